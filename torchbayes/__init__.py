@@ -1,0 +1,1 @@
+"""brms-style Bayesian regression on PyTorch and Pyro."""

@@ -1,0 +1,83 @@
+"""A formula and a table, as arrays and names. Nothing above this layer reads a DataFrame's columns."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.intp]
+
+# brms's codes.
+LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, INTERVAL_CENSORED = -1, 0, 1, 2
+
+
+@dataclass(frozen=True, eq=False)
+class GroupTerm:
+    """All that one grouping factor adds to one linear predictor: `matrix[row] @ effects[index[row]]`."""
+
+    group: str  # As typed: "Subject", "batch:cask".
+    levels: tuple[str, ...]
+    coefficients: tuple[str, ...]  # "Intercept", "Days".
+    # Sizes of the runs of coefficients that are correlated: (2,) for (x | g), and (1, 1) for (x || g).
+    blocks: tuple[int, ...]
+    index: Integers  # (row,). In new data, levels that the fit never saw count on from len(levels).
+    matrix: Floats  # (row, coefficient)
+
+    def take(self, rows: Integers | slice) -> Self:
+        return replace(self, index=self.index[rows], matrix=self.matrix[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """The linear predictor of one parameter of the family."""
+
+    parameter: str  # "mu", or the left side of a distributional formula.
+    has_intercept: bool  # False under `0 + x`, and under `0 + Intercept`, where it is a column like any other.
+    coefficients: tuple[str, ...]  # "Days", "GenderM", "zBase:Trt".
+    matrix: Floats  # (row, coefficient), not centred, and without the intercept.
+    offset: Floats  # (row,), zero where there is none.
+    groups: tuple[GroupTerm, ...]  # One for each grouping factor, sorted by its name.
+
+    def take(self, rows: Integers | slice) -> Self:
+        groups = tuple(term.take(rows) for term in self.groups)
+        return replace(self, matrix=self.matrix[rows], offset=self.offset[rows], groups=groups)
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """The left side of the formula. Every array is (row,), and is None where it was not asked for."""
+
+    name: str  # As typed: "RT", "log(RT)".
+    values: Floats | None  # Binary: 0 or 1. Ordinal: 1 to len(levels).
+    levels: tuple[str, ...] = ()  # The categories of an ordinal response, or of a binary one given as text.
+    trials: Floats | None = None
+    se: Floats | None = None
+    se_with_sigma: bool = False  # `se(x, sigma = TRUE)`
+    weights: Floats | None = None
+    censoring: Floats | None = None  # The codes above.
+    upper: Floats | None = None  # Given with `censoring`: an interval's upper end, and `values` elsewhere.
+
+    def take(self, rows: Integers | slice) -> Self:
+        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, **arrays)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """The rows of one table, ready for arithmetic."""
+
+    response: Response
+    predictors: tuple[Predictor, ...]  # "mu" first.
+    row_labels: pd.Index
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.row_labels)
+
+    def take(self, rows: Integers | slice) -> "Design":
+        """The same design on these rows, by position."""
+        predictors = tuple(predictor.take(rows) for predictor in self.predictors)
+        return Design(self.response.take(rows), predictors, self.row_labels[rows])

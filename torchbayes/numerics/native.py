@@ -1,0 +1,154 @@
+"""Compile Python functions to C functions with Numba, and hand them their data.
+
+Compiled code here is written as C would be. It allocates nothing and counts no references, so that threads
+which share an array do not fight over its counter. Its data are structs: a `NamedTuple` of arrays and
+numbers that `Packed` lays out in memory and `load` reads back from the address. Compiled units call each
+other by address too, so the sampler, the density and each family compile once, and apart from each other.
+"""
+
+import hashlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+
+import numba
+import numpy as np
+import platformdirs
+from llvmlite import ir
+from numba import types
+from numba.core import event
+from numba.extending import intrinsic, register_jitable
+from numpy.typing import NDArray
+
+Struct = TypeVar("Struct", bound=tuple)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The types of a struct's fields, beside `int`, `float` and other structs.
+Vector = Annotated[NDArray[np.float64], types.float64[::1]]
+Matrix = Annotated[NDArray[np.float64], types.float64[:, ::1]]
+Cube = Annotated[NDArray[np.float64], types.float64[:, :, ::1]]
+Words = Annotated[NDArray[np.int64], types.int64[::1]]
+# Unsigned, so that Numba leaves out its test for negative indices.
+Indices = Annotated[NDArray[np.uint32], types.uint32[::1]]
+
+# Sums may be reordered, so that they vectorise. Full `fastmath` would also remove the tests for NaN.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
+_PACKAGE = Path(__file__).parent.parent
+_COMPILING = threading.Lock()
+
+
+def compiled(function: Function) -> Function:
+    """Let compiled code call this function."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+def inlined(function: Function) -> Function:
+    """Let compiled code call this short function at no cost."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)
+
+
+def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[str, ...]) -> Any:
+    """Compile `function`, or fetch it from the user's cache. The result has `.address` and `.ctypes`.
+
+    A call through `.ctypes` releases the GIL. `sources` are patterns, within the package, of the files whose
+    code the function reaches. Numba notices a change only in the function's own file, so their digest names
+    the cache folder.
+    """
+    paths = sorted(path for pattern in ("numerics/*.py", *sources) for path in _PACKAGE.glob(pattern))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+    config: Any = numba.config
+    with _COMPILING, event.install_listener("numba:compile", _Notice(function.__name__)):
+        users_folder = config.CACHE_DIR
+        config.CACHE_DIR = str(Path(users_folder or platformdirs.user_cache_dir("torchbayes")) / digest)
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        finally:
+            config.CACHE_DIR = users_folder
+
+
+class _Notice(event.Listener):
+    """Tells the user why the first fit pauses."""
+
+    def __init__(self, name: str) -> None:
+        self.pending = f"torchbayes: compiling {name.strip('_').replace('_', ' ')} (once; it is then cached)\n"
+
+    def on_start(self, event: Any) -> None:
+        sys.stderr.write(self.pending)
+        self.pending = ""
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+class Packed:
+    """A struct laid out at `address`, which is valid for as long as this object lives."""
+
+    def __init__(self, struct: Any, *, keep: object = None) -> None:
+        """`keep` is whatever else the struct points to, such as other `Packed` objects."""
+        self.struct = struct
+        self._keep = keep
+        self._words = np.fromiter(_words(struct, _struct_type(type(struct))), np.int64)
+        self.address: int = self._words.ctypes.data
+
+
+def addresses(structs: list[Packed]) -> Words:
+    """A field that lists structs."""
+    return np.array([struct.address for struct in structs], np.int64)
+
+
+def _words(value: Any, kind: Any) -> Iterator[int]:
+    if isinstance(kind, types.Array):
+        if value.dtype != np.dtype(numba.np.numpy_support.as_dtype(kind.dtype)) or value.ndim != kind.ndim:
+            raise TypeError(f"Expected {kind}, got {value.ndim} dimensions of {value.dtype}.")
+        if not value.flags.c_contiguous:
+            raise TypeError("Compiled code needs C-contiguous arrays.")
+        # Numba's array struct (numba/_arraystruct.h), with no owner.
+        yield from (0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides)
+    elif isinstance(kind, types.BaseTuple):
+        for field, field_kind in zip(value, kind, strict=True):
+            yield from _words(field, field_kind)
+    else:
+        yield int(np.float64(value).view(np.int64)) if kind == types.float64 else int(value)
+
+
+_STRUCT_TYPES: dict[Any, Any] = {int: types.int64, float: types.float64}
+
+
+def _struct_type(annotation: Any) -> Any:
+    if get_args(annotation):
+        return get_args(annotation)[1]
+    if annotation not in _STRUCT_TYPES:
+        fields = [_struct_type(hint) for hint in get_type_hints(annotation, include_extras=True).values()]
+        _STRUCT_TYPES[annotation] = types.BaseTuple.from_types(fields, annotation)
+    return _STRUCT_TYPES[annotation]
+
+
+@intrinsic
+def load(typing_context: Any, struct: Any, address: Any) -> Any:
+    """`load(Struct, address)`, in compiled code: the struct that `Packed` laid out there."""
+    kind = _struct_type(struct.instance_class)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[1], context.get_value_type(kind).as_pointer()))
+
+    return kind(struct, types.int64), generate
+
+
+@intrinsic
+def call(typing_context: Any, address: Any, arguments: Any) -> Any:
+    """`call(address, (a, b))`, in compiled code: the `double` that the C function there returns.
+
+    An array is passed as a pointer to its first element.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        passed = [
+            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+            for kind, value in zip(arguments, numba.core.cgutils.unpack_tuple(builder, values[1]), strict=True)
+        ]
+        function = ir.FunctionType(ir.DoubleType(), [value.type for value in passed])
+        return builder.call(builder.inttoptr(values[0], function.as_pointer()), passed)
+
+    return types.float64(types.int64, arguments), generate
