@@ -1,0 +1,126 @@
+"""Read the formats that store their columns' types: Parquet, SPSS and R."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.errors import DataError, DataWarning, check_choice, listing, warn
+
+
+def read_parquet(path: Path) -> pd.DataFrame:
+    data = pd.read_parquet(path, engine="pyarrow")
+    named = [name for name in data.index.names if name is not None and name not in data.columns]
+    data = (data.reset_index(named) if named else data).reset_index(drop=True)
+    decimals = [name for name, column in data.items() if pd.api.types.infer_dtype(column) == "decimal"]
+    return data.astype(dict.fromkeys(decimals, float))
+
+
+def read_spss(path: Path, *, encoding: str | None) -> pd.DataFrame:
+    import pyreadstat
+
+    data, metadata = pyreadstat.read_sav(str(path), encoding=encoding)
+    for name in data:
+        # SPSS has no missing text but the empty one.
+        column = data[name].mask(data[name] == "")
+        data[name] = _labelled(column, metadata.variable_value_labels.get(name, {}))
+    return data
+
+
+def _labelled(codes: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
+    """Labels in the order of their codes. A scale with labels for only some of its values stays as it is."""
+    if not labels or not codes.dropna().isin(list(labels)).all():
+        return codes
+    uses = Counter(labels.values())
+    levels = {code: text if uses[text] == 1 else f"{text} ({code})" for code, text in sorted(labels.items())}
+    return codes.map(levels).astype(pd.CategoricalDtype(list(levels.values())))
+
+
+def read_r(path: Path, *, encoding: str | None, table: str | None) -> pd.DataFrame:
+    import rdata
+
+    constructors = {
+        **rdata.conversion.DEFAULT_CLASS_MAP,
+        "data.frame": _RDataFrame,
+        "haven_labelled": _haven_labelled,
+        "integer64": _integer64,
+    }
+    parsed = rdata.parser.parse_file(path, extension=path.suffix.lower())
+    with warnings.catch_warnings():
+        # A class without a constructor is read as the class it extends: a tibble as a data frame.
+        warnings.filterwarnings("ignore", "Missing constructor for R class")
+        warnings.filterwarnings("error", "Exception while decoding")
+        try:
+            content = rdata.conversion.convert(
+                parsed, constructors, default_encoding=encoding or parsed.extra.encoding or "utf-8"
+            )
+        except UserWarning as error:
+            raise DataError(
+                f"Its text is in an encoding that it does not state ({error}). "
+                "Name it, as in --encoding windows-1252."
+            ) from error
+
+    objects = content if isinstance(content, dict) else {path.stem: content}
+    frames = {str(name): value for name, value in objects.items() if isinstance(value, _RDataFrame)}
+    if not frames:
+        raise DataError("It holds no data frame. In R, save the result of as.data.frame().")
+    if table is not None:
+        check_choice("--table", table, frames)
+    elif len(frames) > 1:
+        raise DataError(
+            f"It holds several data frames: {listing(frames, limit=20)}. Choose one with --table."
+        )
+    return frames[table or next(iter(frames))].to_pandas()
+
+
+class _RDataFrame:
+    """R's columns, held until one data frame is chosen. rdata's own constructor fails on `scale(x)`."""
+
+    def __init__(self, columns: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
+        self.columns, self.names = columns, list(attributes.get("names", []))
+
+    def to_pandas(self) -> pd.DataFrame:
+        if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise DataError(f"Several columns are called {listing(repeated)}. Give each its own name.")
+        table = {}
+        for name in self.names:
+            if (column := _r_column(self.columns[name])) is None:
+                warn(f"Left out column {str(name)!r}, which holds several values in each row.", DataWarning)
+            else:
+                table[str(name)] = column
+        return pd.DataFrame(table)
+
+
+def _r_column(values: Any) -> pd.Series | None:
+    """A vector, factor or one-column matrix as a Series; None for a list or a wider matrix."""
+    if isinstance(values, pd.Series | pd.Categorical):
+        return pd.Series(values).reset_index(drop=True)
+    if not hasattr(values, "shape") or values.shape[1:] not in [(), (1,)]:
+        return None
+    # tolist() gives None for a masked value, which is how rdata marks NA in integers and logicals.
+    items = np.ma.asarray(values).ravel().tolist()
+    dtype = "boolean" if values.dtype == bool and None in items else None
+    return pd.Series([np.nan if item is None else item for item in items], dtype=dtype)
+
+
+def _haven_labelled(values: Any, attributes: Mapping[str, Any]) -> Any:
+    """An SPSS or Stata column as the R package haven imports it: codes, and a named vector of labels."""
+    codes, labels = _r_column(values), attributes.get("labels")
+    if codes is None or labels is None:
+        return values
+    user_missing = codes.isin(attributes.get("na_values", []))
+    if "na_range" in attributes:
+        user_missing |= codes.between(*attributes["na_range"])
+    named = labels.to_series().dropna()
+    return _labelled(codes.mask(user_missing), {code: str(text) for text, code in named.items()})
+
+
+def _integer64(values: Any, attributes: Mapping[str, Any]) -> pd.Series:
+    """The R package bit64 keeps integers in the bits of doubles, with the smallest of them for NA."""
+    integers = np.asarray(values, dtype=np.float64).view(np.int64)
+    missing = integers == np.iinfo(np.int64).min
+    return pd.Series(pd.arrays.IntegerArray(integers, missing) if missing.any() else integers)
