@@ -1,0 +1,34 @@
+"""brms formulas and a DataFrame, as arrays and names. This layer knows nothing of families or priors."""
+
+from torchbayes.formula.design import (
+    INTERVAL_CENSORED,
+    LEFT_CENSORED,
+    OBSERVED,
+    RIGHT_CENSORED,
+    Design,
+    Floats,
+    GroupTerm,
+    Integers,
+    Predictor,
+    Response,
+)
+from torchbayes.formula.encoder import Encoder
+from torchbayes.formula.reader import Formula, parse_formula
+from torchbayes.formula.response import ResponseKind
+
+__all__ = [
+    "INTERVAL_CENSORED",
+    "LEFT_CENSORED",
+    "OBSERVED",
+    "RIGHT_CENSORED",
+    "Design",
+    "Encoder",
+    "Floats",
+    "Formula",
+    "GroupTerm",
+    "Integers",
+    "Predictor",
+    "Response",
+    "ResponseKind",
+    "parse_formula",
+]

@@ -1,0 +1,293 @@
+"""The allow-list: every function that a formula may call, with R's names and arguments."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import poly as orthogonal_polynomials
+from scipy import special
+
+from torchbayes.errors import DataError, FormulaError, listing, suggestion
+from torchbayes.formula.design import Floats
+from torchbayes.formula.factors import Factor, factorize, match_levels
+from torchbayes.formula.interpreter import OPERATORS, Functions, Interpreter, Value, bind, constants, members
+from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node
+
+MAX_DEGREE = 25
+TRUE, FALSE = Literal("TRUE", True), Literal("FALSE", False)
+
+_FLAGS = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
+_CONTRASTS = ("treatment", "sum", "helmert", "poly")
+
+# What brms and other packages have and this one has not, with the way out.
+_UNSUPPORTED = {
+    **dict.fromkeys(("s", "t2", "te", "ti", "gp", "bs", "ns"), "For a curve, use poly(x, 3)."),
+    **dict.fromkeys(("gr", "mm", "mmc"), "Write group terms as (1 + x | g)."),
+    **dict.fromkeys(("cbind", "mvbind"), "Give one response; for counts, write successes | trials(n)."),
+    **dict.fromkeys(("me", "mi", "cs"), "Use the column as an ordinary predictor."),
+    **dict.fromkeys(
+        ("ar", "ma", "arma", "cosy", "unstr", "car", "sar", "fcor"), "Rows are independent here."
+    ),
+    **dict.fromkeys(("trials", "se", "weights", "cens"), "It belongs after the response and a '|'."),
+    "mo": "For an ordered predictor, use ordered(x).",
+    "Surv": "Write time | cens(censored).",
+    "offset": "Add offset(x) to the formula as a term of its own.",
+    "c": "A list can only follow %in% or levels =.",
+}
+
+
+def flag(node: Node) -> bool:
+    if node.text not in _FLAGS:
+        raise FormulaError(f"Expected TRUE or FALSE, not {node.text!r}.")
+    return _FLAGS[node.text]
+
+
+def _identity(scope: Interpreter, x: Node) -> Value:
+    return scope.value(x)
+
+
+def _elementwise(function: Callable[[Floats], Any]) -> Callable[..., Value]:
+    return lambda scope, x: np.asarray(function(scope.floats(x)))
+
+
+def _pairwise(function: np.ufunc) -> Callable[..., Value]:
+    return lambda scope, x, y: np.asarray(function(scope.floats(x), scope.floats(y)))
+
+
+def _log(scope: Interpreter, x: Node, base: Node | None = None) -> Value:
+    return np.asarray(np.log(scope.floats(x)) / (1 if base is None else np.log(scope.constant(base))))
+
+
+def _round(scope: Interpreter, x: Node, digits: Node | None = None) -> Value:
+    places = 0 if digits is None else int(np.clip(scope.constant(digits), -300, 300))
+    return np.asarray(np.round(scope.floats(x), places))
+
+
+def _ifelse(scope: Interpreter, test: Node, yes: Node, no: Node) -> Value:
+    chosen, first, second = scope.numbers(test) != 0, scope.value(yes), scope.value(no)
+    if isinstance(first, Factor) or isinstance(second, Factor):
+        options = scope.factor(yes, first), scope.factor(no, second)
+        labels = [np.array(option.levels, dtype=object)[option.codes] for option in options]
+        return factorize(pd.Series(np.where(chosen, *labels)))
+    numbers = np.where(chosen, scope.floats(yes, first), scope.floats(no, second))
+    return numbers.astype(np.result_type(first, second))
+
+
+def _statistic(function: Callable[[Floats], Any]) -> Callable[..., Value]:
+    def of_training_data(scope: Interpreter, x: Node, *, na_rm: Node = TRUE) -> Value:
+        flag(na_rm)  # Either way there is nothing to remove: rows with missing values have gone.
+        return np.asarray(scope.learn((function, x), lambda: function(scope.numbers(x))))
+
+    return of_training_data
+
+
+def _root_mean_square(x: Floats) -> float:
+    return np.sqrt(np.square(x).sum() / max(len(x) - 1, 1))
+
+
+def _scale(scope: Interpreter, x: Node, center: Node = TRUE, scale: Node = TRUE) -> Value:
+    values = scope.numbers(x)
+
+    def setting(option: Node, default: float, neutral: float) -> float:
+        return (default if flag(option) else neutral) if option.text in _FLAGS else scope.constant(option)
+
+    def measure() -> tuple[float, float]:
+        # The mean of equal numbers can round away from them, which would hide that there is no spread.
+        shift = setting(center, np.clip(values.mean(), values.min(), values.max()), 0)
+        spread = setting(scale, _root_mean_square(values - shift), 1)
+        if spread == 0 or not np.isfinite(spread):
+            raise DataError(
+                f"{x.text!r} cannot be scaled: its spread is {spread}. Leave it out, or unscaled."
+            )
+        return shift, spread
+
+    shift, spread = scope.learn(("scale", x, center, center.text, scale, scale.text), measure)
+    return (values - shift) / spread
+
+
+def _center(scope: Interpreter, x: Node) -> Value:
+    return _scale(scope, x, scale=FALSE)
+
+
+def _poly(scope: Interpreter, x: Node, degree: Node | None = None, *, raw: Node = FALSE) -> Value:
+    order = 1 if degree is None else scope.constant(degree)
+    if order not in range(1, MAX_DEGREE + 1):
+        raise FormulaError(f"The degree of poly({x.text}) must be a whole number from 1 to {MAX_DEGREE}.")
+    if flag(raw):
+        return orthogonal_polynomials(scope.numbers(x), int(order), raw=True)
+    # The basis is the same in any units, and in standard ones its recurrence neither cancels nor overflows.
+    values = np.asarray(_scale(scope, x))
+    if scope.training and len(np.unique(values)) <= order:
+        raise DataError(
+            f"poly() of degree {order:g} needs more distinct values of {x.text!r}. Lower the degree."
+        )
+    recurrence: dict[str, Any] = scope.learn(("poly", x, order), dict)
+    return np.asarray(orthogonal_polynomials(values, int(order), _state=recurrence))
+
+
+def _factor(
+    scope: Interpreter, x: Node, levels: Node | None = None, *, ordered: Node | None = None
+) -> Factor:
+    factor = replace(scope.factor(x), declared=True)
+    if ordered is not None:
+        factor = replace(factor, ordered=flag(ordered), contrasts="poly" if flag(ordered) else "treatment")
+    if levels is None:
+        return factor
+    listed = constants(levels)
+    if len(set(listed.levels)) < len(listed.levels):
+        raise FormulaError(f"{levels.text!r} repeats a level. List each once.")
+    codes = match_levels(factor, listed, x.text)[factor.codes]
+    scope.require(codes >= 0, x.text, factor, f"one of {levels.text}", "List every level.")
+    return replace(factor, codes=codes, levels=listed.levels).without_unused()
+
+
+def _ordered(scope: Interpreter, x: Node, levels: Node | None = None) -> Factor:
+    return _factor(scope, x, levels, ordered=TRUE)
+
+
+def _relevel(scope: Interpreter, x: Node, ref: Node) -> Factor:
+    """As in R, a number is the position of a level, and text is its name."""
+    factor = _factor(scope, x, ordered=FALSE)
+    if not scope.training:  # New data need not hold the reference level: they are matched by name.
+        return factor
+    wanted = members(ref)[0].value if len(members(ref)) == 1 else None
+    if isinstance(wanted, float) and factor.is_text and wanted in range(1, len(factor.levels) + 1):
+        first = int(wanted) - 1
+    elif isinstance(wanted, str | bool) and constants(ref).levels[0] in factor.levels:
+        first = factor.levels.index(constants(ref).levels[0])
+    else:
+        # Among levels that are numbers, 2 could be a position or a name.
+        raise DataError(
+            f"The reference level of {x.text!r} must be one of {listing(factor.levels, limit=10)}, in "
+            f"quotes, not {ref.text}.{suggestion(wanted, factor.levels)}"
+        )
+    return factor.with_levels([first, *(i for i in range(len(factor.levels)) if i != first)])
+
+
+def _with_contrasts(
+    scope: Interpreter,
+    x: Node,
+    contr: Node | None = None,
+    *,
+    ref: Node | None = None,
+    base: Node | None = None,
+) -> Factor:
+    kind = None if contr is None else _contrast_named(contr)
+    reference = ref or base
+    if (ref and base) or (reference and kind not in (None, "treatment")):
+        raise FormulaError(f"C({x.text}) takes one reference level, and only with treatment contrasts.")
+    factor = _factor(scope, x) if reference is None else _relevel(scope, x, reference)
+    return replace(factor, contrasts=kind or factor.contrasts)
+
+
+def _contrast_named(node: Node) -> str:
+    kind = node.text.strip("\"'").lower().removeprefix("contr.")
+    if kind not in _CONTRASTS:
+        raise FormulaError(
+            f"Unknown contrasts {node.text!r}.{suggestion(kind, _CONTRASTS)} Choose from "
+            f"{listing(_CONTRASTS)}, and set a reference level with C(f, ref = 'a')."
+        )
+    return kind
+
+
+def _as_numeric(scope: Interpreter, x: Node) -> Value:
+    return scope.floats(x)
+
+
+_ELEMENTWISE: dict[str, Callable[[Floats], Any]] = {
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+    "sign": np.sign,
+    "floor": np.floor,
+    "ceiling": np.ceil,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "atanh": np.arctanh,
+    "qlogis": special.logit,
+    "plogis": special.expit,
+    "qnorm": special.ndtri,
+    "pnorm": special.ndtr,
+}
+
+FUNCTIONS: Functions = {
+    **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
+    "I": _identity,
+    "log": _log,
+    "round": _round,
+    "pmin": _pairwise(np.minimum),
+    "pmax": _pairwise(np.maximum),
+    "ifelse": _ifelse,
+    "as.numeric": _as_numeric,
+    "mean": _statistic(np.mean),
+    "median": _statistic(np.median),
+    "sd": _statistic(lambda x: _root_mean_square(x - x.mean())),
+    "min": _statistic(np.min),
+    "max": _statistic(np.max),
+    "scale": _scale,
+    "center": _center,
+    "poly": _poly,
+    "factor": _factor,
+    "as.factor": _factor,
+    "ordered": _ordered,
+    "as.ordered": _ordered,
+    "relevel": _relevel,
+    "C": _with_contrasts,
+}
+
+# Arguments that are settings, in which a bare word is not a column. Each maps to what checks it.
+_SETTINGS: dict[str, Callable[[Node], object]] = {
+    **dict.fromkeys(("raw", "ordered", "na_rm"), flag),
+    **dict.fromkeys(("levels", "ref", "base"), members),
+    "contr": _contrast_named,
+}
+
+
+def columns_in(node: Node) -> list[str]:
+    """The names that an expression reads. It is an error if it calls anything outside the allow-list."""
+    parts = list(node.children)
+    match node:
+        case Name():
+            return [node.name]
+        case Call():
+            parts = _data_arguments(node)
+        case Chain():
+            parts = [node.operands[0]]
+            for operator, operand in node.steps:
+                if operator not in OPERATORS:
+                    raise FormulaError(
+                        f"{operator!r} is not supported in {node.text!r}, which is arithmetic. "
+                        f"Use {' '.join(sorted(OPERATORS))}."
+                    )
+                parts.extend(members(operand) if operator == "%in%" else [operand])
+    return [name for part in parts for name in columns_in(part)]
+
+
+def _data_arguments(call: Call) -> list[Node]:
+    name = call.function
+    if name not in FUNCTIONS:
+        plain = name.rpartition(".")[2]  # np.log
+        advice = _UNSUPPORTED.get(name) or (
+            f"{suggestion(plain, FUNCTIONS)} Compute it as a column first, or use one of: "
+            f"{', '.join(sorted(FUNCTIONS, key=str.lower))}."
+        )
+        raise FormulaError(f"{name}() is not supported in {call.text!r}. {advice.strip()}")
+    arguments = []
+    for parameter, argument in bind(call, FUNCTIONS[name]).items():
+        if parameter in _SETTINGS and name != "log":
+            _SETTINGS[parameter](argument)
+        elif parameter not in ("center", "scale") or argument.text not in _FLAGS:
+            arguments.append(argument)
+    return arguments

@@ -1,0 +1,280 @@
+"""Evaluates an expression on the columns of a table, with no functions but those that it is handed."""
+
+from collections.abc import Callable, Hashable, Mapping
+from copy import copy
+from dataclasses import replace
+from functools import cache
+from inspect import Signature, signature
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from torchbayes.errors import DataError, FormulaError, listing, suggestion
+from torchbayes.formula.design import Floats
+from torchbayes.formula.factors import Factor, factorize, is_number, label_of, match_levels, stray_cells
+from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node, Unary
+
+# Arrays hold floats or booleans: (row,), () for a constant, or (row, column) from poly().
+Value = np.ndarray | Factor
+# A function gets the interpreter, then its arguments as trees.
+Functions = Mapping[str, Callable[..., Value]]
+T = TypeVar("T")
+
+CONSTANTS = {"pi": np.pi}  # A column of the same name comes first.
+
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "^": np.power,
+    "%%": np.mod,
+    "%/%": np.floor_divide,
+}
+_TESTS: dict[str, np.ufunc] = {
+    "==": np.equal,
+    "!=": np.not_equal,
+    "<": np.less,
+    ">": np.greater,
+    "<=": np.less_equal,
+    ">=": np.greater_equal,
+    "&": np.logical_and,
+    "|": np.logical_or,
+}
+OPERATORS = frozenset({*_ARITHMETIC, *_TESTS, "%in%"})
+
+
+@cache
+def _signature(function: Callable[..., object]) -> Signature:
+    """Of the arguments that a formula gives, which are all but the first."""
+    return Signature(list(signature(function).parameters.values())[1:])
+
+
+def bind(call: Call, function: Callable[..., object]) -> dict[str, Node]:
+    """A call's arguments by the names of the function's parameters; R's `na.rm` is `na_rm`."""
+    expected = _signature(function)
+    keywords = {name.replace(".", "_"): value for name, value in call.keywords}
+    try:
+        if len(keywords) < len(call.keywords):
+            raise TypeError("an argument is given twice")
+        return expected.bind(*call.arguments, **keywords).arguments
+    except TypeError as error:
+        usage = ", ".join(expected.parameters).replace("_", ".")
+        raise FormulaError(f"In {call.text!r}: {error}. The form is {call.function}({usage}).") from None
+
+
+def members(node: Node) -> tuple[Literal, ...]:
+    """The constants in `c(...)`, or a constant on its own."""
+    is_list = isinstance(node, Call) and node.function == "c" and node.arguments and not node.keywords
+    return tuple(map(_literal, node.children if is_list else (node,)))
+
+
+def _literal(node: Node) -> Literal:
+    match node:
+        case Literal():
+            return node
+        case Unary(operator="-", operand=Literal(value=float(value))):
+            return Literal(node.text, -value)
+    raise FormulaError(f"Expected a constant such as 2 or 'a' (text goes in quotes), not {node.text!r}.")
+
+
+def constants(node: Node) -> Factor:
+    """The members of `c(...)` as levels."""
+    values = [member.value for member in members(node)]
+    return Factor(np.arange(len(values)), tuple(map(label_of, values)), is_text=isinstance(values[0], str))
+
+
+class Interpreter:
+    """Expressions on one table.
+
+    What is learnt from the training data (a mean, the levels of a factor) is kept in `state`. Hand that
+    to the interpreter of new data, which then reads it and learns nothing.
+    """
+
+    def __init__(
+        self, data: pd.DataFrame, functions: Functions, state: dict[Hashable, Any] | None = None
+    ) -> None:
+        self.data = data
+        self.num_rows = len(data)
+        self.training = state is None
+        self.state = {} if state is None else state
+        self._functions = functions
+
+    def on_rows(self, mask: np.ndarray) -> "Interpreter":
+        """The same interpreter, on part of the table."""
+        part = copy(self)
+        part.data, part.num_rows = self.data[mask], int(mask.sum())
+        return part
+
+    def learn(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """What `compute` gave on the training data."""
+        if key not in self.state:
+            self.state[key] = compute()
+        return self.state[key]
+
+    def value(self, node: Node) -> Value:
+        """Numbers may be NaN or infinite here, since `ifelse` can still discard them."""
+        with np.errstate(all="ignore"):
+            match node:
+                case Literal(value=str()):
+                    return replace(constants(node), codes=np.zeros(self.num_rows, dtype=np.intp))
+                case Literal():
+                    return np.asarray(node.value)
+                case Name():
+                    return self._column(node)
+                case Unary(operator="("):
+                    return self.value(node.operand)
+                case Unary(operator="!"):
+                    return self.numbers(node.operand) == 0
+                case Unary():
+                    return self.floats(node.operand) * (-1 if node.operator == "-" else 1)
+                case Chain() if OPERATORS.issuperset(node.operators):
+                    return self._chain(node)
+                case Call() if node.function in self._functions:
+                    function = self._functions[node.function]
+                    return function(self, **bind(node, function))
+        known = suggestion(node.function, self._functions) if isinstance(node, Call) else ""
+        raise FormulaError(f"{node.text!r} uses a function or operator that is not supported.{known}")
+
+    def floats(self, node: Node, value: Value | None = None) -> Floats:
+        """One number, or one for each row. Pass `value` where the node has been evaluated already."""
+        value = self.value(node) if value is None else value
+        if isinstance(value, Factor):
+            self.refuse_spoilt_numbers(node, value)
+            raise DataError(
+                f"{node.text!r} must be numbers here, but is text or categories: {listing(value.levels)}. "
+                "Convert it to numbers, or use another column."
+            )
+        if value.ndim > 1:
+            raise FormulaError(f"{node.text!r} has several columns, so it can only be a term of its own.")
+        return value.astype(np.float64, copy=False)
+
+    def numbers(self, node: Node, value: Value | None = None) -> Floats:
+        """A finite number for each row."""
+        numbers = np.broadcast_to(self.floats(node, value), self.num_rows).copy()
+        self.require_finite(node.text, numbers)
+        return numbers
+
+    def constant(self, node: Node) -> float:
+        number = self.floats(node)
+        if number.ndim or not np.isfinite(number):
+            raise FormulaError(f"Expected one finite number, not {node.text!r}.")
+        return float(number)
+
+    def factor(self, node: Node, value: Value | None = None) -> Factor:
+        """Any value as categories."""
+        if isinstance(node, Name) and node.name in self.data:
+            column = self.data[node.name]
+            if column.dtype.kind == "f":
+                self.numbers(node)
+            # Not by way of floats, which would merge identifiers above 2⁵³.
+            return value if isinstance(value, Factor) else factorize(column)
+        value = self.value(node) if value is None else value
+        if isinstance(value, Factor):
+            return value
+        return factorize(pd.Series(self.numbers(node, value).astype(value.dtype)))
+
+    def aligned(self, node: Node, factor: Factor) -> Factor:
+        """The factor with the levels and contrasts that it had in training, and no others."""
+        known = self.learn(("levels", node), lambda: factor)
+        found = match_levels(factor, known, node.text)
+        codes = found[factor.codes]
+        if (codes < 0).any():
+            unseen = [factor.levels[i] for i in np.unique(factor.codes[codes < 0])]
+            raise DataError(
+                f"{node.text!r} has levels that the model never saw: {listing(unseen)} "
+                f"({self.rows(codes < 0)}). Use {listing(known.levels, limit=10)}, or drop those rows."
+            )
+        return replace(known, codes=codes)
+
+    def rows(self, mask: np.ndarray) -> str:
+        """The first of these rows, by their labels."""
+        labels = self.data.index[mask]
+        return f"row{'s' if len(labels) > 1 else ''} {listing(labels)}"
+
+    def require(
+        self, holds: np.ndarray, name: str, values: Floats | Factor, rule: str, advice: str = ""
+    ) -> None:
+        """Raise an error with the first rows and values for which a rule does not hold."""
+        if holds.all():
+            return
+        if isinstance(values, Factor):
+            found: list[Any] = [values.levels[code] for code in pd.unique(values.codes[~holds])]
+        else:
+            found = [int(x) if x.is_integer() and abs(x) < 1e15 else x for x in pd.unique(values[~holds])[:5]]
+        raise DataError(
+            f"{name!r} must be {rule}, but is {listing(found)} in {self.rows(~holds)}. "
+            f"{advice or 'Correct or drop those rows.'}"
+        )
+
+    def require_finite(self, name: str, values: Floats) -> None:
+        self.require(np.isfinite(values), name, values, "finite")
+
+    def refuse_spoilt_numbers(self, node: Node, factor: Factor) -> None:
+        """Text that is mostly numbers was read wrongly, and is not meant as one category for each number."""
+        if factor.declared or (stray := stray_cells(factor)) is None:
+            return
+        advice = (
+            "Convert it with pandas.to_numeric(..., errors='coerce'), or write "
+            f"factor({node.text}) if these are categories."
+        )
+        self.require(~stray, node.text, factor, "all numbers, as it is elsewhere", advice)
+        raise DataError(f"{node.text!r} holds numbers as text: {listing(factor.levels)}. {advice}")
+
+    def _column(self, node: Name) -> Value:
+        if node.name not in self.data:
+            if node.name in CONSTANTS:
+                return np.asarray(CONSTANTS[node.name])
+            raise DataError(f"There is no {node.name!r}.{suggestion(node.name, map(str, self.data.columns))}")
+        column = self.data[node.name]
+        holds = infer_dtype(column) if column.dtype == object else column.dtype.kind
+        if holds in ("b", "boolean"):
+            return column.to_numpy(dtype=bool)
+        if holds in ("m", "M", "c", "date", "datetime", "timedelta", "time", "complex"):
+            raise DataError(
+                f"Column {node.name!r} holds dates, times or complex values ({column.dtype}). Convert it "
+                f"to plain numbers, such as days since the start, or write factor({node.text})."
+            )
+        if holds in ("i", "u", "f") or (column.dtype == object and all(map(is_number, column))):
+            numbers = column.to_numpy(dtype=np.float64, na_value=np.nan)
+            self.require_finite(node.name, numbers)
+            return numbers
+        return factorize(column)
+
+    def _chain(self, chain: Chain) -> Value:
+        node = chain.operands[0]
+        value = self.value(node)
+        for operator, right in chain.steps:
+            if operator in _ARITHMETIC:
+                value = np.asarray(_ARITHMETIC[operator](self.floats(node, value), self.floats(right)))
+            elif operator == "%in%":
+                value = self._is_among(node, self.factor(node, value), right)
+            else:
+                value = self._test(node, value, operator, right)
+            node = chain
+        return value
+
+    def _test(self, left: Node, first: Value, operator: str, right: Node) -> np.ndarray:
+        second = self.value(right)
+        if operator not in ("==", "!=") or not (isinstance(first, Factor) or isinstance(second, Factor)):
+            return _TESTS[operator](self.numbers(left, first), self.numbers(right, second))
+        first, second = self.factor(left, first), self.factor(right, second)
+        if isinstance(right, Literal):
+            same = self._is_among(left, first, right)
+        elif isinstance(left, Literal):
+            same = self._is_among(right, second, left)
+        else:
+            same = match_levels(first, second, left.text)[first.codes] == second.codes
+        return same if operator == "==" else ~same
+
+    def _is_among(self, node: Node, factor: Factor, wanted: Node) -> np.ndarray:
+        levels = constants(wanted)
+        found = match_levels(factor, levels, node.text)
+        if self.training and factor.is_text and (found < 0).all():
+            raise DataError(
+                f"{node.text!r} is never {wanted.text}.{suggestion(levels.levels[0], factor.levels)} "
+                f"Its levels are {listing(factor.levels)}."
+            )
+        return found[factor.codes] >= 0

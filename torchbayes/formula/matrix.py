@@ -1,0 +1,170 @@
+"""Terms as columns of numbers, with the coding, order and names of R's `model.matrix`."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+
+import numpy as np
+from formulaic.transforms.contrasts import HelmertContrasts, PolyContrasts, SumContrasts
+
+from torchbayes.errors import DataError, listing
+from torchbayes.formula.design import Floats
+from torchbayes.formula.factors import Factor
+from torchbayes.formula.functions import MAX_DEGREE
+from torchbayes.formula.interpreter import Interpreter, Value
+from torchbayes.formula.syntax import Node
+from torchbayes.formula.terms import INTERCEPT, Terms, term_name
+
+MAX_COLUMNS = 5_000
+MAX_CELLS = 500_000_000  # 4 GB
+
+_CONTRASTS = {"sum": SumContrasts(), "helmert": HelmertContrasts(), "poly": PolyContrasts()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Block:
+    """The columns that one variable brings to one term."""
+
+    name: str
+    value: Value
+    contrasts: str | None = None  # None for numbers, and for a factor that gets a column for each level.
+
+    @property
+    def width(self) -> int:
+        if isinstance(self.value, Factor):
+            return len(self.value.levels) - bool(self.contrasts)
+        return prod(self.value.shape[1:])
+
+    def names(self) -> list[str]:
+        suffixes = [str(i + 1) for i in range(self.width)]
+        if not isinstance(self.value, Factor):
+            return [self.name] if self.width == 1 else [self.name + suffix for suffix in suffixes]
+        if self.contrasts == "poly":
+            suffixes = [".L", ".Q", ".C", *(f"^{suffix}" for suffix in suffixes[3:])][: self.width]
+        elif self.contrasts in (None, "treatment"):
+            suffixes = list(self.value.levels[-self.width :])
+        return [self.name + suffix for suffix in suffixes]
+
+    def columns(self) -> np.ndarray:
+        if not isinstance(self.value, Factor):
+            return self.value.reshape(len(self.value), -1)
+        levels = np.arange(len(self.value.levels))
+        if self.contrasts in _CONTRASTS:
+            return _CONTRASTS[self.contrasts].get_coding_matrix(levels.tolist()).to_numpy()[self.value.codes]
+        return self.value.codes[:, None] == levels[-self.width :]
+
+
+class MatrixBuilder:
+    """Builds the matrices of one design, and holds them all to one limit on size."""
+
+    def __init__(self, scope: Interpreter) -> None:
+        self._scope = scope
+        self._variables: dict[Node, Value] = {}
+        self._num_held = 0  # Columns of the variables.
+        self._num_columns = 0  # Columns of the matrices.
+
+    def build(self, terms: Terms) -> tuple[tuple[str, ...], Floats]:
+        """Names and columns, without the intercept's."""
+        layout = self._layout(terms)
+        widths = [prod(block.width for block in blocks) for blocks in layout]
+        if layout:
+            self.reserve(sum(widths), term_name(terms.terms[widths.index(max(widths))]))
+        names: list[str] = []
+        matrix = np.empty((self._scope.num_rows, sum(widths)))
+        for blocks in layout:
+            # The first variable varies fastest.
+            start = len(names)
+            names += (":".join(parts[::-1]) for parts in product(*(block.names() for block in blocks[::-1])))
+            columns = blocks[0].columns()
+            with np.errstate(all="ignore"):
+                for block in blocks[1:]:
+                    columns = (block.columns()[:, :, None] * columns[:, None, :]).reshape(len(matrix), -1)
+            matrix[:, start : len(names)] = columns
+        for column in np.flatnonzero(~np.isfinite(matrix).all(axis=0)):
+            self._scope.require_finite(names[column], matrix[:, column])
+        if clashes := repeated(names + ["Intercept"] * terms.has_intercept):
+            raise DataError(
+                f"Two coefficients would both be named {listing(clashes)}. Rename a column or a level."
+            )
+        return tuple(names), matrix
+
+    def reserve(self, num_columns: int, culprit: str) -> None:
+        """Count columns towards the limit, before they are made."""
+        self._num_columns += num_columns
+        self._check_size(self._num_columns, culprit)
+
+    def _layout(self, terms: Terms) -> list[list[_Block]]:
+        """R's rule (Chambers and Hastie 1992, section 2.4.1).
+
+        A factor gets contrasts if the rest of its term lies within an earlier term, and otherwise a column
+        for each level. Without an intercept, the first factor stands in for it.
+        """
+        variables = terms.variables
+        if variables:
+            self._check_size(self._num_columns + len(terms.terms), term_name(terms.terms[-1]))
+        bits = {variable: 1 << i for i, variable in enumerate(variables)}
+        needs_intercept = not terms.has_intercept and (INTERCEPT,) not in terms.terms
+        layout, earlier = [], {0}
+        for term in terms.terms:
+            blocks, mask = [], sum(bits[variable] for variable in term)
+            for variable in term:
+                block = _Block(variable.text, self._variable(variable))
+                if isinstance(block.value, Factor):
+                    rest = mask - bits[variable]
+                    if not needs_intercept and (
+                        rest in earlier or any(rest & ~other == 0 for other in earlier)
+                    ):
+                        block = replace(block, contrasts=block.value.contrasts)
+                    needs_intercept = False
+                blocks.append(block)
+            layout.append(blocks)
+            earlier.add(mask)
+        return layout
+
+    def _variable(self, node: Node) -> Value:
+        if node not in self._variables:
+            value = self._variables[node] = self._evaluate(node)
+            self._num_held += 1 if isinstance(value, Factor) else prod(value.shape[1:])
+            self._check_size(self._num_held, node.text)
+        return self._variables[node]
+
+    def _evaluate(self, node: Node) -> Value:
+        scope = self._scope
+        if node == INTERCEPT:
+            return np.ones(scope.num_rows)
+        value = scope.value(node)
+        # New data are read as the training data were, whatever their own types.
+        if not scope.learn(("is factor", node), lambda: isinstance(value, Factor) or value.dtype == bool):
+            return value if isinstance(value, np.ndarray) and value.ndim == 2 else scope.numbers(node, value)
+        if isinstance(value, np.ndarray) and value.dtype == bool:
+            factor = Factor(scope.numbers(node, value).astype(np.intp), ("FALSE", "TRUE"))
+        else:
+            factor = scope.factor(node, value)
+        if scope.training:
+            self._check_levels(node, factor)
+        return scope.aligned(node, factor)
+
+    def _check_levels(self, node: Node, factor: Factor) -> None:
+        self._scope.refuse_spoilt_numbers(node, factor)
+        if len(factor.levels) < 2:
+            raise DataError(
+                f"{node.text!r} has only one level, {factor.levels[0]!r}. Remove it from the formula."
+            )
+        if factor.contrasts == "poly" and len(factor.levels) > MAX_DEGREE + 1:
+            raise DataError(
+                f"{node.text!r} has {len(factor.levels):,} ordered levels; polynomial contrasts allow "
+                f"{MAX_DEGREE + 1}. Write C({node.text}, treatment), or use it as a number."
+            )
+
+    def _check_size(self, num_columns: int, culprit: str) -> None:
+        if num_columns > MAX_COLUMNS or num_columns * self._scope.num_rows > MAX_CELLS:
+            raise DataError(
+                f"With {culprit!r} the design passes the limit of {MAX_COLUMNS:,} columns or {MAX_CELLS:,} "
+                f"cells, on {self._scope.num_rows:,} rows. Use fewer terms, and write a factor that has many "
+                "levels as a group term: (1 | g)."
+            )
+
+
+def repeated(names: list[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]

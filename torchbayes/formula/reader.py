@@ -1,0 +1,186 @@
+"""Reads the text of brms formulas into their parts, and checks all that can be checked without data."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torchbayes.errors import FormulaError
+from torchbayes.formula.functions import FUNCTIONS, columns_in
+from torchbayes.formula.interpreter import bind
+from torchbayes.formula.response import ResponseFormula, read_response
+from torchbayes.formula.syntax import MAX_LENGTH, Call, Chain, Name, Node, parse
+from torchbayes.formula.terms import INTERCEPT, Expander, Term, Terms, is_bar, term_name
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """The left side of one `(x | g)`."""
+
+    terms: Terms
+    correlated: bool
+
+
+@dataclass(frozen=True)
+class GroupFormula:
+    """All the `(... | g)` of one grouping factor."""
+
+    factors: Term
+    slopes: tuple[Slopes, ...]
+
+    @property
+    def name(self) -> str:
+        return term_name(self.factors)
+
+
+@dataclass(frozen=True)
+class PredictorFormula:
+    """The right side of one formula."""
+
+    parameter: str
+    population: Terms
+    offsets: tuple[Node, ...]
+    groups: tuple[GroupFormula, ...]
+
+    @property
+    def population_columns(self) -> list[str]:
+        return _columns([*self.population.variables, *self.offsets])
+
+    @property
+    def slope_columns(self) -> list[str]:
+        return _columns(x for group in self.groups for part in group.slopes for x in part.terms.variables)
+
+    @property
+    def group_columns(self) -> list[str]:
+        return _columns(factor for group in self.groups for factor in group.factors)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A model's formulas, read and checked. `parse_formula` makes one."""
+
+    texts: tuple[str, ...]
+    response: ResponseFormula = field(repr=False)
+    predictors: tuple[PredictorFormula, ...] = field(repr=False)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The parameters that have a linear predictor, "mu" first."""
+        return tuple(predictor.parameter for predictor in self.predictors)
+
+    @property
+    def additions(self) -> frozenset[str]:
+        """Which of "trials", "se", "weights" and "cens" follow the response."""
+        return frozenset(name for name in ("trials", "se", "weights", "cens") if getattr(self.response, name))
+
+    @property
+    def has_groups(self) -> bool:
+        return any(predictor.groups for predictor in self.predictors)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return parse_formula, (self.texts,)
+
+
+def parse_formula(formula: str | Sequence[str]) -> Formula:
+    """Read a formula, or a list of the response's formula and one for each distributional parameter.
+
+    >>> formula = parse_formula(["y | weights(w) ~ x + (x | g)", "sigma ~ x"])
+    >>> formula.parameters, set(formula.additions), formula.has_groups
+    (('mu', 'sigma'), {'weights'}, True)
+    """
+    texts = (formula,) if isinstance(formula, str) else formula
+    if not isinstance(texts, Sequence) or not texts or not all(isinstance(text, str) for text in texts):
+        raise FormulaError(
+            "The formula must be a string such as 'y ~ x', or a list such as ['y ~ x', 'sigma ~ x']."
+        )
+    if (length := sum(map(len, texts))) > MAX_LENGTH:
+        raise FormulaError(f"The formula has {length:,} characters; the limit is {MAX_LENGTH:,}. Shorten it.")
+    expander = Expander()
+    (left, right), *others = map(_sides, texts)
+    response = read_response(left)
+    predictors = {"mu": _predictor("mu", right, expander)}
+    for left, right in others:
+        if not isinstance(left, Name):
+            raise FormulaError(
+                f"Each formula after the first is for a parameter of the family, as in 'sigma ~ x'; "
+                f"{left.text!r} is not one. Put the response's formula first."
+            )
+        if left.name in predictors:
+            raise FormulaError(f"There are two formulas for {left.name!r}. Join them into one.")
+        predictors[left.name] = _predictor(left.name, right, expander)
+    if (response.value,) in predictors["mu"].population.terms:
+        raise FormulaError(
+            f"The response {response.value.text!r} is also a predictor. Remove it from the right."
+        )
+    return Formula(tuple(texts), response, tuple(predictors.values()))
+
+
+def _columns(nodes: Iterable[Node]) -> list[str]:
+    return [name for node in nodes if node != INTERCEPT for name in columns_in(node)]
+
+
+def _sides(text: str) -> tuple[Node, ...]:
+    tree = None if text.lstrip().startswith("~") else parse(text)
+    if not isinstance(tree, Chain) or tree.operators != ("~",):
+        raise FormulaError(f"{text[:200]!r} must have one '~', between a response and its terms: 'y ~ x'.")
+    return tree.operands
+
+
+def _offset(call: Call) -> Node:
+    argument = bind(call, FUNCTIONS["I"])["x"]
+    columns_in(argument)
+    return argument
+
+
+def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormula:
+    everything = expander.expand(node)
+    population, offsets = [], []
+    groups: dict[frozenset[Node], GroupFormula] = {}
+    for term in everything.terms:
+        match term:
+            case (Chain() as bar,) if is_bar(bar):
+                for group in _groups(bar, expander):
+                    earlier = groups.get(frozenset(group.factors), GroupFormula(group.factors, ()))
+                    groups[frozenset(group.factors)] = GroupFormula(
+                        earlier.factors, earlier.slopes + group.slopes
+                    )
+            case (Call(function="offset") as call,):
+                offsets.append(_offset(call))
+            case _:
+                population.append(term)
+    return PredictorFormula(
+        parameter,
+        _checked(Terms(everything.has_intercept, tuple(population))),
+        tuple(offsets),
+        tuple(sorted(groups.values(), key=lambda group: (group.name.casefold(), group.name))),
+    )
+
+
+def _groups(bar: Chain, expander: Expander) -> list[GroupFormula]:
+    if len(bar.operands) > 2:
+        raise FormulaError(
+            f"({bar.text}) is not supported: effects cannot be correlated across formulas. "
+            f"Write ({bar.operands[0].text} | {bar.operands[-1].text})."
+        )
+    slopes, factors = (_checked(expander.expand(side)) for side in bar.operands)
+    if not slopes.has_intercept and not slopes.terms:
+        raise FormulaError(
+            f"({bar.text}) has no coefficients. For an intercept in each group, write (1 | g)."
+        )
+    if not factors.has_intercept or not factors.terms:
+        raise FormulaError(f"({bar.text}) needs a grouping column after the bar, as in (1 | g).")
+    expander.reserve(len(slopes.terms) * (len(factors.terms) - 1))
+    return [GroupFormula(term, (Slopes(slopes, bar.operators == ("|",)),)) for term in factors.terms]
+
+
+def _checked(terms: Terms) -> Terms:
+    for variable in terms.variables:
+        if is_bar(variable):
+            raise FormulaError(
+                f"({variable.text}) cannot be part of another term. Add it with '+', and write nested "
+                "groups as (1 | a/b)."
+            )
+        columns_in(variable)
+    if terms.has_intercept and INTERCEPT in terms.variables:
+        raise FormulaError(
+            "'Intercept' is reserved for the uncentred intercept. Write '0 + Intercept', or rename the column."
+        )
+    return terms
