@@ -1,0 +1,218 @@
+"""A number that writes vector instructions when it is used in arithmetic, and carries its own derivatives.
+
+Running an ordinary Python function on `Lanes`, inside a Numba intrinsic, leaves straight-line LLVM code
+for the function and its gradient (forward mode), on several rows at once. Numba has nothing to type, so
+compiling is quick, and a derivative that is known to be zero costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+DOUBLE, WORD, _INT = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
+# Products may fuse with sums. Any flag also stops Numba from adding `reassoc`, which would undo the
+# compensated sums in `exp` and `log1p`.
+_FLAGS = ("contract",)
+
+
+class Lanes:
+    """A vector of doubles, or of truth values. `slopes[k]` is its derivative by input `k`, unless zero."""
+
+    def __init__(self, builder: ir.IRBuilder, value: Any, slopes: Mapping[int, Lanes] | None = None) -> None:
+        self.builder = builder
+        self.value = value
+        self.slopes = slopes or {}
+
+    @classmethod
+    def repeat(cls, builder: ir.IRBuilder, scalar: Any, width: int) -> Lanes:
+        """The same run-time scalar in every lane."""
+        blank = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
+        first = builder.insert_element(blank, scalar, _INT(0))
+        return cls(builder, builder.shuffle_vector(first, blank, ir.VectorType(_INT, width)([0] * width)))
+
+    @property
+    def width(self) -> int:
+        return self.value.type.count
+
+    @property
+    def plain(self) -> Lanes:
+        """The value without its derivatives."""
+        return Lanes(self.builder, self.value)
+
+    def lift(self, number: Lanes | float) -> Lanes:
+        """A Python constant as lanes of this width."""
+        if isinstance(number, Lanes):
+            return number
+        return Lanes(self.builder, ir.VectorType(DOUBLE, self.width)([float(number)] * self.width))
+
+    def as_input(self, index: int) -> Lanes:
+        """This value, as the input by which `slopes[index]` differentiates."""
+        return Lanes(self.builder, self.value, {index: self.lift(1)})
+
+    def slope(self, index: int) -> Lanes:
+        return self.lift(self.slopes.get(index, 0))
+
+    def depending_on(self, *sources: tuple[Lanes, Callable[[], Lanes | float]]) -> Lanes:
+        """The chain rule. Each source comes with a function that gives the derivative of `self` by it."""
+        slopes: dict[int, Lanes] = {}
+        for source, derivative in sources:
+            factor = derivative() if source.slopes else 0
+            for index, slope in source.slopes.items():
+                slopes[index] = slopes[index] + slope * factor if index in slopes else slope * factor
+        return Lanes(self.builder, self.value, slopes)
+
+    def _emit(self, instruction: str, other: Lanes) -> Lanes:
+        return Lanes(self.builder, getattr(self.builder, instruction)(self.value, other.value, flags=_FLAGS))
+
+    def __add__(self, other: Lanes | float) -> Lanes:
+        other = self.lift(other)
+        return self._emit("fadd", other).depending_on((self, lambda: 1), (other, lambda: 1))
+
+    def __sub__(self, other: Lanes | float) -> Lanes:
+        other = self.lift(other)
+        return self._emit("fsub", other).depending_on((self, lambda: 1), (other, lambda: -1))
+
+    def __mul__(self, other: Lanes | float) -> Lanes:
+        factor = self.lift(other)
+        return self._emit("fmul", factor).depending_on(
+            (self, lambda: factor.plain), (factor, lambda: self.plain)
+        )
+
+    def __truediv__(self, other: Lanes | float) -> Lanes:
+        divisor = self.lift(other)
+        ratio = self._emit("fdiv", divisor)
+        return ratio.depending_on(
+            (self, lambda: 1 / divisor.plain), (divisor, lambda: -ratio * (1 / divisor.plain))
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> Lanes:
+        return self.lift(other) - self
+
+    def __rtruediv__(self, other: float) -> Lanes:
+        return self.lift(other) / self
+
+    def __neg__(self) -> Lanes:
+        return self * -1
+
+    def _compare(self, operator: str, other: Any) -> Lanes:
+        return Lanes(self.builder, self.builder.fcmp_ordered(operator, self.value, self.lift(other).value))
+
+    def __lt__(self, other: Lanes | float) -> Lanes:
+        return self._compare("<", other)
+
+    def __le__(self, other: Lanes | float) -> Lanes:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Lanes | float) -> Lanes:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Lanes | float) -> Lanes:
+        return self._compare(">=", other)
+
+    def __eq__(self, other: object) -> Lanes:  # type: ignore[override]
+        return self._compare("==", other)
+
+    def __and__(self, other: Lanes) -> Lanes:
+        return Lanes(self.builder, self.builder.and_(self.value, other.value))
+
+    def __or__(self, other: Lanes) -> Lanes:
+        return Lanes(self.builder, self.builder.or_(self.value, other.value))
+
+    def __invert__(self) -> Lanes:
+        return Lanes(self.builder, self.builder.xor(self.value, self.value.type([1] * self.width)))
+
+    def __bool__(self) -> bool:
+        raise TypeError("Portable arithmetic cannot branch on a value. Use where().")
+
+    def select(self, if_true: Lanes | float, if_false: Lanes | float) -> Lanes:
+        """Choose by these truth values. Derivatives are chosen too, so a NaN not chosen is harmless."""
+        first, second = self.lift(if_true), self.lift(if_false)
+        indices = sorted({*first.slopes, *second.slopes})
+        slopes = {index: self.select(first.slope(index), second.slope(index)) for index in indices}
+        return Lanes(self.builder, self.builder.select(self.value, first.value, second.value), slopes)
+
+    def apply(self, intrinsic: str) -> Lanes:
+        """One of LLVM's functions of one argument, such as "sqrt", without derivatives."""
+        name = f"llvm.{intrinsic}.v{self.width}f64"
+        return Lanes(self.builder, _call(self.builder, name, self.value.type, self.value))
+
+    def lane(self, index: int) -> Any:
+        return self.builder.extract_element(self.value, _INT(index))
+
+    @contextmanager
+    def if_any(self) -> Iterator[None]:
+        """The code written in this block runs only if some lane is true."""
+        bits = self.builder.bitcast(self.value, ir.IntType(self.width))
+        with self.builder.if_then(self.builder.icmp_unsigned("!=", bits, bits.type(0))):
+            yield
+
+    def load(self, pointer: Any) -> Lanes:
+        """The doubles from `pointer` on. Memory is read only in the true lanes; the rest are zero."""
+        zeros = self.lift(0).value
+        name = f"llvm.masked.load.v{self.width}f64.p0"
+        return Lanes(self.builder, _call(self.builder, name, zeros.type, pointer, _INT(8), self.value, zeros))
+
+    def store(self, pointer: Any, values: Lanes) -> None:
+        """Write the lanes that are true."""
+        name = f"llvm.masked.store.v{self.width}f64.p0"
+        _call(self.builder, name, ir.VoidType(), values.value, pointer, _INT(8), self.value)
+
+
+class Total:
+    """A sum, without derivatives, that lasts across the branches and loops of the code being written."""
+
+    def __init__(self, like: Lanes) -> None:
+        self._builder = like.builder
+        self._slot = cgutils.alloca_once_value(like.builder, like.lift(0).value)
+
+    def add(self, term: Lanes) -> None:
+        self._builder.store((self.read() + term.plain).value, self._slot)
+
+    def read(self) -> Lanes:
+        return Lanes(self._builder, self._builder.load(self._slot))
+
+
+@contextmanager
+def strides(builder: ir.IRBuilder, count: Any, width: int) -> Iterator[tuple[Any, Lanes]]:
+    """Write a loop over `count` items, `width` at a time. Gives the first index and the live lanes."""
+    with cgutils.for_range_slice(builder, WORD(0), count, WORD(width)) as (start, _):
+        left = Lanes.repeat(builder, builder.sub(count, start), width).value
+        yield start, Lanes(builder, builder.icmp_signed("<", left.type(list(range(width))), left))
+
+
+def weighted_sum(
+    function: Callable[[Lanes], Lanes], scale: Lanes, nodes: Sequence[float], weights: Sequence[float]
+) -> Lanes:
+    """Σ weight · function(scale · node), as a loop, which compiles far sooner than its terms written out."""
+    builder = scale.builder
+    numbers = ir.ArrayType(DOUBLE, 2 * len(nodes))([*nodes, *weights])
+    table = cgutils.global_constant(builder.module, builder.module.get_unique_name("rule"), numbers)
+    # Which derivatives need a sum is known only once the body is written, so the block before it stays open.
+    total, before, start = Total(scale), builder.block, builder.append_basic_block()
+    builder.position_at_end(start)
+
+    def entry(index: Any) -> Lanes:
+        return Lanes.repeat(builder, builder.load(builder.gep(table, [WORD(0), index])), scale.width)
+
+    with cgutils.for_range(builder, WORD(len(nodes))) as loop:
+        term = function(scale * entry(loop.index)) * entry(builder.add(loop.index, WORD(len(nodes))))
+        with builder.goto_block(before):
+            slopes = {index: Total(scale) for index in term.slopes}
+            builder.branch(start)
+        total.add(term)
+        for index, slope in slopes.items():
+            slope.add(term.slopes[index])
+    return Lanes(builder, total.read().value, {index: slope.read() for index, slope in slopes.items()})
+
+
+def _call(builder: ir.IRBuilder, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)

@@ -1,0 +1,88 @@
+"""The portable operations. Arithmetic over these runs on torch tensors, NumPy arrays and compiled `Lanes`.
+
+Such code never branches on a value: it calls `where`. Torch sends a zero gradient down the side that was not
+chosen, and 0 · ∞ is NaN, so both sides must be finite. Clamp their arguments with `minimum` and `maximum`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from scipy import special
+
+from torchbayes.numerics import elementary, lanes
+from torchbayes.numerics.lanes import Lanes
+
+# A tensor, an array, a float or `Lanes`.
+Value: TypeAlias = Any
+Operation: TypeAlias = Callable[[Value], Value]
+
+_TERMS_IN_MEMORY = 2**20
+
+
+def _portable(on_tensors: Operation, on_arrays: Operation, on_lanes: Operation) -> Operation:
+    def operation(x: Value) -> Value:
+        if isinstance(x, torch.Tensor):
+            return on_tensors(x)
+        return on_lanes(x) if isinstance(x, Lanes) else on_arrays(x)
+
+    return operation
+
+
+exp = _portable(torch.exp, np.exp, elementary.exp)
+expm1 = _portable(torch.expm1, np.expm1, elementary.expm1)
+log = _portable(torch.log, np.log, elementary.log)
+log1p = _portable(torch.log1p, np.log1p, elementary.log1p)
+sqrt = _portable(torch.sqrt, np.sqrt, elementary.sqrt)
+log_sigmoid = _portable(torch.nn.functional.logsigmoid, special.log_expit, elementary.log_sigmoid)
+log_ndtr = _portable(torch.special.log_ndtr, special.log_ndtr, elementary.log_ndtr)
+# These three are for x ≥ 0.
+lgamma = _portable(torch.lgamma, special.gammaln, elementary.lgamma)
+erfcx = _portable(torch.special.erfcx, special.erfcx, elementary.erfcx)
+arccot = _portable(
+    lambda x: torch.atan2(torch.ones_like(x), x), lambda x: np.arctan2(1, x), elementary.arccot
+)
+# The same value, which derivatives do not pass through.
+detach = _portable(torch.detach, lambda x: x, lambda x: x.plain)
+
+
+def where(condition: Value, if_true: Value, if_false: Value) -> Value:
+    """At most one side may be a Python number, since torch would give two of them its default precision."""
+    if isinstance(condition, torch.Tensor):
+        return torch.where(condition, if_true, if_false)
+    if isinstance(condition, Lanes):
+        return condition.select(if_true, if_false)
+    return np.where(condition, if_true, if_false)
+
+
+def minimum(x: Value, limit: float) -> Value:
+    """NaN stays NaN."""
+    return x.clamp(max=limit) if isinstance(x, torch.Tensor) else where(x > limit, limit, x)
+
+
+def maximum(x: Value, limit: float) -> Value:
+    """NaN stays NaN."""
+    return x.clamp(min=limit) if isinstance(x, torch.Tensor) else where(x < limit, limit, x)
+
+
+def absolute(x: Value) -> Value:
+    """|x| with slope 1 at zero, so that a smooth function pieced together at zero keeps its gradient."""
+    return where(x < 0, -x, x)
+
+
+def weighted_sum(
+    function: Operation, scale: Value, nodes: Sequence[float], weights: Sequence[float]
+) -> Value:
+    """Σ weight · function(scale · node). `scale` has the shape of the result."""
+    if isinstance(scale, Lanes):
+        return lanes.weighted_sum(function, scale, nodes, weights)
+    if isinstance(scale, torch.Tensor):
+        rule: Value = torch.tensor([nodes, weights], dtype=scale.dtype, device=scale.device)
+        size = scale.numel()
+    else:
+        rule, size = np.array([nodes, weights]), scale.size
+    rule = rule.reshape(2, -1, *[1] * scale.ndim)
+    step = max(1, _TERMS_IN_MEMORY // max(1, size))
+    parts = (rule[:, start : start + step] for start in range(0, len(nodes), step))
+    return sum((function(scale * part[0]) * part[1]).sum(0) for part in parts)

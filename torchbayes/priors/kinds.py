@@ -1,0 +1,115 @@
+"""The kinds of prior, each defined once in portable arithmetic, with Stan's names and arguments."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torchbayes.numerics import tails
+from torchbayes.numerics.ops import Value, absolute, lgamma, log, log1p, log_sigmoid
+from torchbayes.numerics.special import HALF_LOG_2_PI, LOG_2, log1m_exp, log_beta, log_gamma_ratio
+from torchbayes.numerics.tails import Tails
+
+# Arguments with other names must be positive.
+SIGNED_ARGUMENTS = frozenset({"mu", "lower", "upper"})
+
+
+@dataclass(frozen=True)
+class Density:
+    """A proper density. Each function takes the prior's arguments last."""
+
+    log_kernel: Callable[..., Value]  # Of x: the terms of the log density that depend on it.
+    log_normaliser: Callable[..., Value]  # The other terms.
+    log_tails: Callable[..., Tails]  # Of x.
+    in_scipy: Callable[..., Any]  # Of the module `scipy.stats`, which is slow to import.
+
+
+@dataclass(frozen=True)
+class Kind:
+    arguments: tuple[str, ...]
+    density: Density | None
+    support: Callable[..., tuple[float, float]] = lambda *arguments: (-math.inf, math.inf)
+
+
+def _positive(*arguments: float) -> tuple[float, float]:
+    return 0.0, math.inf
+
+
+def _location_scale(
+    log_kernel: Callable[[Value], Value],
+    constant: float,
+    log_tails: Callable[[Value], Tails],
+    scipy_name: str,
+) -> Kind:
+    density = Density(
+        lambda x, mu, sigma: log_kernel((x - mu) / sigma),
+        lambda mu, sigma: constant - log(sigma),
+        lambda x, mu, sigma: log_tails((x - mu) / sigma),
+        lambda stats, mu, sigma: getattr(stats, scipy_name)(mu, sigma),
+    )
+    return Kind(("mu", "sigma"), density)
+
+
+def _square(x: Value) -> Value:
+    return x * x
+
+
+_STUDENT = Density(
+    lambda x, nu, mu, sigma: -0.5 * (nu + 1) * log1p(_square((x - mu) / sigma) / nu),
+    lambda nu, mu, sigma: log_gamma_ratio(nu / 2, 0.5) - 0.5 * log(nu * math.pi) - log(sigma),
+    lambda x, nu, mu, sigma: tails.student_tails(nu, (x - mu) / sigma),
+    lambda stats, nu, mu, sigma: stats.t(nu, mu, sigma),
+)
+_EXPONENTIAL = Density(
+    lambda x, rate: -rate * x,
+    log,
+    lambda x, rate: Tails(log1m_exp(-rate * x), -rate * x),
+    lambda stats, rate: stats.expon(scale=1 / rate),
+)
+_GAMMA = Density(
+    lambda x, shape, rate: (shape - 1) * log(x) - rate * x,
+    lambda shape, rate: shape * log(rate) - lgamma(shape),
+    lambda x, shape, rate: tails.gamma_tails(shape, log(rate) + log(x)),
+    lambda stats, shape, rate: stats.gamma(shape, scale=1 / rate),
+)
+_INVERSE_GAMMA = Density(
+    lambda x, shape, scale: -(shape + 1) * log(x) - scale / x,
+    _GAMMA.log_normaliser,
+    lambda x, shape, scale: tails.gamma_tails(shape, log(scale) - log(x)).mirrored(),
+    lambda stats, shape, scale: stats.invgamma(shape, scale=scale),
+)
+_LOGNORMAL = Density(
+    lambda x, mu, sigma: -0.5 * _square((log(x) - mu) / sigma) - log(x),
+    lambda mu, sigma: -HALF_LOG_2_PI - log(sigma),
+    lambda x, mu, sigma: tails.normal_tails((log(x) - mu) / sigma),
+    lambda stats, mu, sigma: stats.lognorm(sigma, scale=math.exp(mu)),
+)
+_UNIFORM = Density(
+    lambda x, lower, upper: 0 * x,
+    lambda lower, upper: -log(upper - lower),
+    lambda x, lower, upper: Tails(log((x - lower) / (upper - lower)), log((upper - x) / (upper - lower))),
+    lambda stats, lower, upper: stats.uniform(lower, upper - lower),
+)
+_BETA = Density(
+    lambda x, alpha, beta: (alpha - 1) * log(x) + (beta - 1) * log1p(-x),
+    lambda alpha, beta: -log_beta(alpha, beta),
+    lambda x, alpha, beta: tails.beta_tails(alpha, beta, log(x) - log1p(-x)),
+    lambda stats, alpha, beta: stats.beta(alpha, beta),
+)
+
+KINDS: dict[str, Kind] = {
+    "flat": Kind((), None),
+    "normal": _location_scale(lambda z: -0.5 * z * z, -HALF_LOG_2_PI, tails.normal_tails, "norm"),
+    "student_t": Kind(("nu", "mu", "sigma"), _STUDENT),
+    "cauchy": _location_scale(lambda z: -log1p(z * z), -math.log(math.pi), tails.cauchy_tails, "cauchy"),
+    "double_exponential": _location_scale(lambda z: -absolute(z), -LOG_2, tails.laplace_tails, "laplace"),
+    "logistic": _location_scale(lambda z: 2 * log_sigmoid(z) - z, 0.0, tails.logistic_tails, "logistic"),
+    "exponential": Kind(("rate",), _EXPONENTIAL, _positive),
+    "gamma": Kind(("shape", "rate"), _GAMMA, _positive),
+    "inv_gamma": Kind(("shape", "scale"), _INVERSE_GAMMA, _positive),
+    "lognormal": Kind(("mu", "sigma"), _LOGNORMAL, _positive),
+    "uniform": Kind(("lower", "upper"), _UNIFORM, lambda lower, upper: (lower, upper)),
+    "beta": Kind(("alpha", "beta"), _BETA, lambda alpha, beta: (0.0, 1.0)),
+    # A prior on a matrix: see `correlation`.
+    "lkj": Kind(("eta",), None, lambda eta: (-1.0, 1.0)),
+}
