@@ -15,6 +15,7 @@ from torchbayes.formula.interpreter import CONSTANTS, Interpreter
 from torchbayes.formula.matrix import MatrixBuilder
 from torchbayes.formula.reader import Formula
 from torchbayes.formula.response import ResponseKind, encode_response
+from torchbayes.formula.syntax import Name
 from torchbayes.formula.terms import INTERCEPT
 
 
@@ -168,7 +169,7 @@ def _select(data: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
             advice = suggestion(name, present)
             if name in data.index.names:
                 advice = " It is in the index: call reset_index() first."
-            elif quoted := [x for x in present if name in x and not x.replace(".", "_").isidentifier()]:
+            elif quoted := [x for x in present if name in x and Name(x, x).source != x]:
                 advice = f" Did you mean `{quoted[0]}`? Such a name needs backticks."
             elif name in present:
                 advice = " Column names must be strings: call rename(columns=str) first."
@@ -204,4 +205,5 @@ def _missing(data: pd.DataFrame, names: Iterable[str]) -> tuple[np.ndarray, tupl
 def _own_copy(data: pd.DataFrame) -> pd.DataFrame:
     own = data.copy(deep=True)
     own.index = data.index.copy(deep=True)  # A deep copy of a frame still shares its index's memory.
+    own.attrs = {}
     return own

@@ -41,7 +41,7 @@ class Factor:
         return self.with_levels(np.flatnonzero(np.bincount(self.codes)))
 
 
-def is_number(value: object) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, Real | Decimal | np.bool_)
 
 
@@ -63,23 +63,27 @@ def number_in(label: str) -> Decimal | None:
     return Decimal(label) if _NUMBER.fullmatch(label) else _TRUTH.get(label.lower())
 
 
+def is_categorical(column: pd.Series) -> bool:
+    return isinstance(column.dtype, pd.CategoricalDtype)
+
+
 def factorize(column: pd.Series) -> Factor:
     """The levels that occur in a column without missing values. A Categorical keeps its order."""
+    has_order = is_categorical(column) or column.dtype.kind in "biufmM"
     try:
-        codes, distinct = pd.factorize(column, sort=column.dtype.kind != "O" or column.dtype == "category")
-    except TypeError:
+        codes, distinct = pd.factorize(column, sort=has_order)
+    except (TypeError, NotImplementedError):
         raise DataError(
             f"Column {column.name!r} holds lists or the like. Give each cell one value."
         ) from None
     # Iterating over an index would widen a float32 0.1 to 0.10000000149.
     values = list(distinct.to_numpy()) if distinct.dtype.kind == "f" else distinct.tolist()
     labels = [label_of(value) for value in values]
-    is_text = not all(map(is_number, values))
+    is_text = not all(map(_is_number, values))
     factor = Factor(codes, tuple(labels), is_text=is_text)
-    if column.dtype == "category":
-        if column.cat.ordered:
-            factor = replace(factor, ordered=True, contrasts="poly")
-    elif column.dtype.kind == "O":
+    if is_categorical(column) and column.cat.ordered:
+        factor = replace(factor, ordered=True, contrasts="poly")
+    if not has_order:
         keys = [_alphabetical(label) for label in labels] if is_text else values
         factor = replace(factor.with_levels(sorted(range(len(keys)), key=keys.__getitem__)), declared=False)
     # Cells such as 1 and "1", which spreadsheets mix, are one level.
@@ -119,15 +123,26 @@ def match_levels(factor: Factor, known: Factor, name: str) -> Integers:
     return found
 
 
-def stray_cells(factor: Factor) -> np.ndarray | None:
-    """If this text is really a column of numbers, which of its rows are not numbers; otherwise None."""
+def stray_cells(factor: Factor, *, are_labels: bool) -> np.ndarray | None:
+    """If this text is really a column of numbers, which of its rows are not numbers; otherwise None.
+
+    With `are_labels`, as for a group's identifiers, only a mark for a missing value is out of place.
+    """
     numeric = np.array([bool(_NUMBER.fullmatch(level.replace(",", ""))) for level in factor.levels])
     stray = ~numeric[factor.codes]
     words = {level.strip().lower() for level, ok in zip(factor.levels, numeric, strict=True) if not ok}
-    # Codes such as "1", "2", "3" or "0", "10", "placebo" are few, and each has a fair share of the rows.
-    too_many = numeric.sum() > min(20, max(5, len(stray) / 2)) and stray.mean() < 0.5
-    spoilt = bool(words) and numeric.any() and (words <= _MISSING_MARKS or stray.mean() <= 0.05)
-    return stray if too_many or spoilt else None
+    num_numbers = numeric.sum()
+    if num_numbers and words and words <= _MISSING_MARKS:
+        return stray
+    if are_labels or num_numbers <= len(words):
+        return None
+    # Real categories, such as "1", "2", "3" or "0", "10", "placebo", are few and share the rows.
+    seldom_repeat = num_numbers > len(stray) / 2
+    if words:
+        spoilt = num_numbers > 5 or seldom_repeat or stray.mean() <= 0.05
+    else:
+        spoilt = num_numbers > 20 or (num_numbers > 5 and seldom_repeat)
+    return stray if spoilt else None
 
 
 def combinations(codes: Sequence[Integers]) -> tuple[Integers, list[tuple[int, ...]]]:

@@ -31,6 +31,8 @@ _UNSUPPORTED = {
         ("ar", "ma", "arma", "cosy", "unstr", "car", "sar", "fcor"), "Rows are independent here."
     ),
     **dict.fromkeys(("trials", "se", "weights", "cens"), "It belongs after the response and a '|'."),
+    "interaction": "Write a:b.",
+    "Q": "Put the name in backticks.",
     "mo": "For an ordered predictor, use ordered(x).",
     "Surv": "Write time | cens(censored).",
     "offset": "Add offset(x) to the formula as a term of its own.",
@@ -103,7 +105,7 @@ def _scale(scope: Interpreter, x: Node, center: Node = TRUE, scale: Node = TRUE)
             )
         return shift, spread
 
-    shift, spread = scope.learn(("scale", x, center, center.text, scale, scale.text), measure)
+    shift, spread = scope.learn(("scale", x, center, scale), measure)
     return (values - shift) / spread
 
 
@@ -250,7 +252,7 @@ FUNCTIONS: Functions = {
 # Arguments that are settings, in which a bare word is not a column. Each maps to what checks it.
 _SETTINGS: dict[str, Callable[[Node], object]] = {
     **dict.fromkeys(("raw", "ordered", "na_rm"), flag),
-    **dict.fromkeys(("levels", "ref", "base"), members),
+    **dict.fromkeys(("levels", "ref"), members),
     "contr": _contrast_named,
 }
 
@@ -286,7 +288,7 @@ def _data_arguments(call: Call) -> list[Node]:
         raise FormulaError(f"{name}() is not supported in {call.text!r}. {advice.strip()}")
     arguments = []
     for parameter, argument in bind(call, FUNCTIONS[name]).items():
-        if parameter in _SETTINGS and name != "log":
+        if parameter in _SETTINGS:
             _SETTINGS[parameter](argument)
         elif parameter not in ("center", "scale") or argument.text not in _FLAGS:
             arguments.append(argument)

@@ -26,6 +26,8 @@ def encode_group(
 ) -> GroupTerm:
     factors = [scope.factor(node) for node in group.factors]
     if scope.training:
+        for node, factor in zip(group.factors, factors, strict=True):
+            scope.refuse_spoilt_numbers(node, factor, are_labels=True)
         index, found = combinations([factor.codes for factor in factors])
         levels = scope.learn(("group", group.factors), lambda: _training_levels(group, factors, found))
     else:
@@ -37,7 +39,6 @@ def encode_group(
     for slopes in group.slopes:
         names, matrix = builder.build(slopes.terms)
         if slopes.terms.has_intercept:
-            builder.reserve(1, group.name)
             names = ("Intercept", *names)
             columns.append(np.ones((scope.num_rows, 1)))
         coefficients += names

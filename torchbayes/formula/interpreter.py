@@ -13,7 +13,7 @@ from pandas.api.types import infer_dtype
 
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
 from torchbayes.formula.design import Floats
-from torchbayes.formula.factors import Factor, factorize, is_number, label_of, match_levels, stray_cells
+from torchbayes.formula.factors import Factor, factorize, label_of, match_levels, stray_cells
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node, Unary
 
 # Arrays hold floats or booleans: (row,), () for a constant, or (row, column) from poly().
@@ -110,9 +110,12 @@ class Interpreter:
 
     def learn(self, key: Hashable, compute: Callable[[], T]) -> T:
         """What `compute` gave on the training data."""
-        if key not in self.state:
-            self.state[key] = compute()
-        return self.state[key]
+        if key in self.state:
+            return self.state[key]
+        learnt = compute()
+        if self.training:
+            self.state[key] = learnt
+        return learnt
 
     def value(self, node: Node) -> Value:
         """Numbers may be NaN or infinite here, since `ifelse` can still discard them."""
@@ -212,15 +215,15 @@ class Interpreter:
     def require_finite(self, name: str, values: Floats) -> None:
         self.require(np.isfinite(values), name, values, "finite")
 
-    def refuse_spoilt_numbers(self, node: Node, factor: Factor) -> None:
+    def refuse_spoilt_numbers(self, node: Node, factor: Factor, *, are_labels: bool = False) -> None:
         """Text that is mostly numbers was read wrongly, and is not meant as one category for each number."""
-        if factor.declared or (stray := stray_cells(factor)) is None:
+        if factor.declared or (stray := stray_cells(factor, are_labels=are_labels)) is None:
             return
         advice = (
             "Convert it with pandas.to_numeric(..., errors='coerce'), or write "
-            f"factor({node.text}) if these are categories."
+            f"factor({node.source}) if these are categories."
         )
-        self.require(~stray, node.text, factor, "all numbers, as it is elsewhere", advice)
+        self.require(~stray, node.text, factor, "a number in every row", advice)
         raise DataError(f"{node.text!r} holds numbers as text: {listing(factor.levels)}. {advice}")
 
     def _column(self, node: Name) -> Value:
@@ -235,13 +238,15 @@ class Interpreter:
         if holds in ("m", "M", "c", "date", "datetime", "timedelta", "time", "complex"):
             raise DataError(
                 f"Column {node.name!r} holds dates, times or complex values ({column.dtype}). Convert it "
-                f"to plain numbers, such as days since the start, or write factor({node.text})."
+                f"to plain numbers, such as days since the start, or write factor({node.source})."
             )
-        if holds in ("i", "u", "f") or (column.dtype == object and all(map(is_number, column))):
-            numbers = column.to_numpy(dtype=np.float64, na_value=np.nan)
-            self.require_finite(node.name, numbers)
-            return numbers
-        return factorize(column)
+        if holds not in ("i", "u", "f", "integer", "floating"):
+            factor = factorize(column)
+            if factor.is_text or factor.declared:
+                return factor
+        numbers = column.to_numpy(dtype=np.float64, na_value=np.nan)
+        self.require_finite(node.name, numbers)
+        return numbers
 
     def _chain(self, chain: Chain) -> Value:
         node = chain.operands[0]

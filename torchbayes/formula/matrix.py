@@ -66,12 +66,10 @@ class MatrixBuilder:
 
     def build(self, terms: Terms) -> tuple[tuple[str, ...], Floats]:
         """Names and columns, without the intercept's."""
+        before = self._num_columns + terms.has_intercept
         layout = self._layout(terms)
-        widths = [prod(block.width for block in blocks) for blocks in layout]
-        if layout:
-            self.reserve(sum(widths), term_name(terms.terms[widths.index(max(widths))]))
         names: list[str] = []
-        matrix = np.empty((self._scope.num_rows, sum(widths)))
+        matrix = np.empty((self._scope.num_rows, self._num_columns - before))
         for blocks in layout:
             # The first variable varies fastest.
             start = len(names)
@@ -89,7 +87,7 @@ class MatrixBuilder:
             )
         return tuple(names), matrix
 
-    def reserve(self, num_columns: int, culprit: str) -> None:
+    def _reserve(self, num_columns: int, culprit: str) -> None:
         """Count columns towards the limit, before they are made."""
         self._num_columns += num_columns
         self._check_size(self._num_columns, culprit)
@@ -100,10 +98,10 @@ class MatrixBuilder:
         A factor gets contrasts if the rest of its term lies within an earlier term, and otherwise a column
         for each level. Without an intercept, the first factor stands in for it.
         """
-        variables = terms.variables
-        if variables:
+        self._reserve(terms.has_intercept, INTERCEPT.name)
+        if terms.terms:  # Each term takes a column at least, which is known before any is evaluated.
             self._check_size(self._num_columns + len(terms.terms), term_name(terms.terms[-1]))
-        bits = {variable: 1 << i for i, variable in enumerate(variables)}
+        bits = {variable: 1 << i for i, variable in enumerate(terms.variables)}
         needs_intercept = not terms.has_intercept and (INTERCEPT,) not in terms.terms
         layout, earlier = [], {0}
         for term in terms.terms:
@@ -118,6 +116,7 @@ class MatrixBuilder:
                         block = replace(block, contrasts=block.value.contrasts)
                     needs_intercept = False
                 blocks.append(block)
+            self._reserve(prod(block.width for block in blocks), term_name(term))
             layout.append(blocks)
             earlier.add(mask)
         return layout
@@ -154,7 +153,7 @@ class MatrixBuilder:
         if factor.contrasts == "poly" and len(factor.levels) > MAX_DEGREE + 1:
             raise DataError(
                 f"{node.text!r} has {len(factor.levels):,} ordered levels; polynomial contrasts allow "
-                f"{MAX_DEGREE + 1}. Write C({node.text}, treatment), or use it as a number."
+                f"{MAX_DEGREE + 1}. Write C({node.source}, treatment), or use it as a number."
             )
 
     def _check_size(self, num_columns: int, culprit: str) -> None:

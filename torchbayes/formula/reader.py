@@ -1,7 +1,7 @@
 """Reads the text of brms formulas into their parts, and checks all that can be checked without data."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchbayes.errors import FormulaError
 from torchbayes.formula.functions import FUNCTIONS, columns_in
@@ -114,7 +114,7 @@ def parse_formula(formula: str | Sequence[str]) -> Formula:
 
 
 def _columns(nodes: Iterable[Node]) -> list[str]:
-    return [name for node in nodes if node != INTERCEPT for name in columns_in(node)]
+    return [name for node in dict.fromkeys(nodes) if node != INTERCEPT for name in columns_in(node)]
 
 
 def _sides(text: str) -> tuple[Node, ...]:
@@ -148,7 +148,7 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
                 population.append(term)
     return PredictorFormula(
         parameter,
-        _checked(Terms(everything.has_intercept, tuple(population))),
+        _checked(replace(everything, terms=tuple(population))),
         tuple(offsets),
         tuple(sorted(groups.values(), key=lambda group: (group.name.casefold(), group.name))),
     )
@@ -172,15 +172,15 @@ def _groups(bar: Chain, expander: Expander) -> list[GroupFormula]:
 
 
 def _checked(terms: Terms) -> Terms:
-    for variable in terms.variables:
+    for variable in terms.variables + terms.removed:
         if is_bar(variable):
             raise FormulaError(
-                f"({variable.text}) cannot be part of another term. Add it with '+', and write nested "
-                "groups as (1 | a/b)."
+                f"({variable.text}) cannot be removed, or be part of another term. Add it with '+', "
+                "and write nested groups as (1 | a/b)."
             )
         columns_in(variable)
     if terms.has_intercept and INTERCEPT in terms.variables:
         raise FormulaError(
-            "'Intercept' is reserved for the uncentred intercept. Write '0 + Intercept', or rename the column."
+            "'Intercept' names the uncentred intercept. Write '0 + Intercept', or rename the column."
         )
     return terms

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
 from torchbayes.formula.design import (
@@ -16,7 +15,7 @@ from torchbayes.formula.design import (
     Floats,
     Response,
 )
-from torchbayes.formula.factors import Factor, number_in
+from torchbayes.formula.factors import Factor, is_categorical, number_in
 from torchbayes.formula.functions import FALSE, columns_in, flag
 from torchbayes.formula.interpreter import Interpreter, bind
 from torchbayes.formula.syntax import Call, Chain, Name, Node, without_parentheses
@@ -58,12 +57,20 @@ def _columns(*nodes: Node | None) -> list[str]:
     return [name for node in nodes if node is not None for name in columns_in(node)]
 
 
+def _with_se(response: ResponseFormula, x: Node, sigma: Node = FALSE) -> ResponseFormula:
+    return replace(response, se=x, se_with_sigma=flag(sigma))
+
+
+def _with_cens(response: ResponseFormula, x: Node, y2: Node | None = None) -> ResponseFormula:
+    return replace(response, cens=x, upper=y2)
+
+
 # The arguments have brms's names.
 _ADDITIONS: dict[str, Callable[..., ResponseFormula]] = {
     "trials": lambda response, x: replace(response, trials=x),
-    "se": lambda response, x, sigma=FALSE: replace(response, se=x, se_with_sigma=flag(sigma)),
+    "se": _with_se,
     "weights": lambda response, x: replace(response, weights=x),
-    "cens": lambda response, x, y2=None: replace(response, cens=x, upper=y2),
+    "cens": _with_cens,
 }
 
 
@@ -155,7 +162,7 @@ def _binary(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
         factor = scope.aligned(node, _two_levels(node, value, scope))
         return factor.codes.astype(np.float64), factor.levels
     numbers = scope.numbers(node, numbers)
-    advice = f"Say which value is the event, as in I({node.text} == {numbers.max():g}), or recode it."
+    advice = f"Say which value is the event, as in I({node.source} == {numbers.max():g}), or recode it."
     scope.require((numbers == 0) | (numbers == 1), node.text, numbers, "0 or 1 in a binary model", advice)
     return numbers, ()
 
@@ -163,7 +170,7 @@ def _binary(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
 def _two_levels(node: Node, factor: Factor, scope: Interpreter) -> Factor:
     scope.refuse_spoilt_numbers(node, factor)
     column = scope.data.get(node.name) if isinstance(node, Name) else None
-    if column is not None and column.dtype == "category" and len(column.cat.categories) == 2:
+    if column is not None and is_categorical(column) and len(column.cat.categories) == 2:
         # The categories say which is the event, even where only one of them occurs.
         codes = column.cat.codes.to_numpy(dtype=np.intp)
         factor = replace(factor, codes=codes, levels=tuple(map(str, column.cat.categories)))
@@ -184,14 +191,14 @@ def _ordinal(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
             scope.refuse_spoilt_numbers(node, value)
             rows = scope.rows(np.ones(scope.num_rows, dtype=bool))
             raise DataError(
-                f"The ordinal response {node.text!r} has levels in no order: {listing(value.levels)} ({rows}). "
-                "Use pandas.Categorical(..., categories=[...], ordered=True), or whole numbers from 1."
+                f"The ordinal response {node.text!r} has levels in no order: {listing(value.levels)} "
+                f"({rows}). Use pandas.Categorical(..., ordered=True), or whole numbers from 1."
             )
         factor = value
     else:
         numbers = scope.numbers(node, value)
         holds = _is_count(numbers - 1) & (numbers <= MAX_CATEGORIES)
-        advice = f"Recode it, or write ordered({node.text}) to take its values as the categories."
+        advice = f"Recode it, or write ordered({node.source}) to take its values as the categories."
         scope.require(holds, node.text, numbers, f"a whole number from 1 to {MAX_CATEGORIES:,}", advice)
         factor = Factor(numbers.astype(np.intp) - 1, tuple(map(str, range(1, int(numbers.max()) + 1))))
     factor = scope.aligned(node, factor)
@@ -200,7 +207,7 @@ def _ordinal(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
             f"An ordinal response needs 2 to {MAX_CATEGORIES:,} categories, but {node.text!r} has "
             f"{len(factor.levels):,}. Check the column, or choose another family."
         )
-    return factor.codes + 1.0, factor.levels
+    return factor.codes.astype(np.float64) + 1, factor.levels
 
 
 def _censoring(node: Node, scope: Interpreter) -> Floats:
@@ -223,11 +230,10 @@ def _upper(formula: ResponseFormula, scope: Interpreter, values: Floats, interva
         )
     # Only intervals have an upper end: other rows may hold anything, or nothing.
     intervals = scope.on_rows(interval)
-    if (
-        missing := pd.isna(intervals.data[[x for x in formula.upper_columns if x in scope.data]]).any(axis=1)
-    ).any():
+    missing = intervals.data.filter(formula.upper_columns).isna().any(axis=1).to_numpy()
+    if missing.any():
         raise DataError(
-            f"{formula.upper.text!r} is missing in the interval-censored {intervals.rows(missing.to_numpy())}. "
+            f"{formula.upper.text!r} is missing in the interval-censored {intervals.rows(missing)}. "
             "Fill it in, or mark those rows as right-censored."
         )
     upper[interval] = intervals.numbers(formula.upper)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from torchbayes.errors import FormulaError
@@ -29,28 +30,48 @@ _TOKEN = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
     """Part of an expression. Nodes are equal when they differ only in spacing and quoting."""
 
-    text: str = field(compare=False)  # As typed; a name on its own loses its backticks.
+    text: str = field(repr=False)  # As typed; a name on its own loses its backticks.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and self._structure == other._structure
+
+    def __hash__(self) -> int:
+        return hash(self._structure)
+
+    @cached_property
+    def _structure(self) -> str:
+        # Unlike the fields themselves, this tells TRUE from 1, and is hashed only once.
+        return repr(self)
+
+    @property
+    def source(self) -> str:
+        """The text to type for this node, for use in advice."""
+        return self.text
 
     @property
     def children(self) -> tuple["Node", ...]:
         return ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Literal(Node):
     value: float | bool | str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Name(Node):
     name: str
 
+    @property
+    def source(self) -> str:
+        return self.name if self.name.replace(".", "_").isidentifier() else f"`{self.name}`"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Unary(Node):
     operator: str  # "+", "-", "!", or "(" for parentheses.
     operand: Node
@@ -60,7 +81,7 @@ class Unary(Node):
         return (self.operand,)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Chain(Node):
     """Operators of one precedence, applied from the left. It is flat, so that a long sum is not deep."""
 
@@ -77,7 +98,7 @@ class Chain(Node):
         return zip(self.operators, self.operands[1:], strict=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call(Node):
     function: str
     arguments: tuple[Node, ...]

@@ -19,6 +19,7 @@ INTERCEPT = Name("Intercept", "Intercept")
 class Terms:
     has_intercept: bool
     terms: tuple[Term, ...]  # By degree, then as typed.
+    removed: tuple[Node, ...] = ()  # Variables that were mentioned, but are in none of the terms.
 
     @property
     def variables(self) -> tuple[Node, ...]:
@@ -54,7 +55,9 @@ class Expander:
         self.reserve(len(masks))
         self._spend(sum(mask.bit_count() for mask in masks))
         variables = list(self._bits)
-        return Terms(self._has_intercept, tuple(_variables_of(mask, variables) for mask in masks))
+        terms = tuple(_variables_of(mask, variables) for mask in masks)
+        unused = (1 << len(variables)) - 1 - reduce(or_, masks, 0)
+        return Terms(self._has_intercept, terms, _variables_of(unused, variables))
 
     def reserve(self, num_terms: int) -> None:
         self._num_terms += num_terms
@@ -62,9 +65,9 @@ class Expander:
             raise _too_many()
 
     def _expand(self, node: Node, sign: int) -> list[int]:
-        """`sign` is 1 where terms are added, -1 where they are removed, and 0 inside an interaction."""
+        """`sign` is 1 where terms are added, and -1 where they are removed."""
         match node:
-            case Literal(value=float(value)) if value in (0, 1) and sign:
+            case Literal(value=float(value)) if value in (0, 1):
                 self._has_intercept = (value == 1) == (sign == 1)
                 return []
             case Literal():
@@ -78,19 +81,19 @@ class Expander:
                 return self._variable(node.operand)
             case Unary(operator="(" | "+"):
                 return self._expand(node.operand, sign)
-            case Unary(operator="-") if sign:
-                self._expand(node.operand, -sign)
+            case Unary(operator="-"):
+                self._remove({}, node.operand, sign)
                 return []
             case Chain() if is_bar(node):
                 raise FormulaError(f"In {node.text!r}, put each group term in parentheses: x + (1 | g).")
             case Chain() if node.operators[0] in ("+", "-"):
                 return self._sum(node, sign)
             case Chain(operators=("^",)):
-                return self._power(*node.operands)
+                return self._power(node.operands[0], node.operands[1], sign)
             case Chain() if {"*", "/", ":", "%in%"}.issuperset(node.operators):
-                terms = self._expand(node.operands[0], 0)
+                terms = self._factors(node.operands[0], sign)
                 for operator, operand in node.steps:
-                    terms = self._product(terms, operator, self._expand(operand, 0))
+                    terms = self._product(terms, operator, self._factors(operand, sign))
                 return terms
             case Chain() | Unary():
                 raise FormulaError(f"{node.text!r} is not a term. To compute it, write I({node.text}).")
@@ -105,11 +108,28 @@ class Expander:
             if operator == "+":
                 terms.update(dict.fromkeys(self._expand(operand, sign)))
             else:
-                for term in self._expand(operand, -sign):
-                    terms.pop(term, None)
+                self._remove(terms, operand, sign)
             if len(terms) > MAX_TERMS:
                 raise _too_many()
         return list(terms)
+
+    def _remove(self, terms: dict[int, None], node: Node, sign: int) -> None:
+        unwanted = self._expand(node, -sign)
+        # R lets this pass, though it is either a misspelling or meant as arithmetic.
+        if unwanted and terms.keys().isdisjoint(unwanted):
+            raise FormulaError(
+                f"'- {node.text}' removes nothing: there is no such term before it. Leave it out, or "
+                "write a difference as I(a - b)."
+            )
+        for term in unwanted:
+            terms.pop(term, None)
+
+    def _factors(self, node: Node, sign: int) -> list[int]:
+        if not (terms := self._expand(node, sign)):
+            raise FormulaError(
+                f"{node.text!r} has no terms to cross. Put arithmetic inside I(), as in I(2 * x)."
+            )
+        return terms
 
     def _product(self, left: list[int], operator: str, right: list[int]) -> list[int]:
         outer = [reduce(or_, left, 0)] if operator == "/" else left
@@ -118,19 +138,19 @@ class Expander:
         kept = {"*": left + right, "/": left}.get(operator, [])
         return _distinct([*kept, *(a | b for a in outer for b in inner)])
 
-    def _power(self, base: Node, exponent: Node) -> list[int]:
+    def _power(self, base: Node, exponent: Node, sign: int) -> list[int]:
         degree = exponent.value if isinstance(exponent, Literal) else None
         if not isinstance(degree, float) or not degree.is_integer() or degree < 1:
             raise FormulaError(
                 f"Among terms, ^ takes a whole number, as in (a + b)^2. For a power, write "
-                f"I({base.text}^{exponent.text})."
+                f"I({base.source}^{exponent.text})."
             )
-        terms = factors = self._expand(base, 0)
+        terms = factors = self._factors(base, sign)
         if len(factors) == 1:
             # R reads x^2 as x, which nobody who types it means.
             raise FormulaError(
                 f"Among terms, ^ crosses a sum with itself, so {base.text}^{exponent.text} is only "
-                f"{base.text}. For a power, write I({base.text}^{exponent.text})."
+                f"{base.text}. For a power, write I({base.source}^{exponent.text})."
             )
         for _ in range(min(int(degree), len(factors)) - 1):
             terms = self._product(factors, ":", terms)
@@ -151,7 +171,7 @@ def _variables_of(mask: int, variables: list[Node]) -> Term:
 
 
 def _distinct(terms: Iterable[int]) -> list[int]:
-    distinct = list(dict.fromkeys(term for term in terms if term))
+    distinct = list(dict.fromkeys(terms))
     if len(distinct) > MAX_TERMS:
         raise _too_many()
     return distinct
