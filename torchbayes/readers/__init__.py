@@ -103,7 +103,9 @@ def read_table(
 
 def _check_readable(path: Path) -> None:
     try:
-        path.open("rb").close()
+        with path.open("rb") as file:
+            if not file.read(1):
+                raise DataError(f"Cannot read {path}. It is empty.")
     except FileNotFoundError as error:
         neighbours = [file.name for file in path.parent.glob("*")]
         raise DataError(f"There is no file {path}.{suggestion(path.name, neighbours)}") from error

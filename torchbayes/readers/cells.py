@@ -18,6 +18,8 @@ _NOT_A_NUMBER = frozenset({"NaN", "nan", "NAN"})
 _BOOLEANS = {"true": True, "false": False}
 _LARGEST_EXACT_FLOAT = 2**53
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥]\s?|\s?[$€£¥]$")
+_ACCOUNTING_MINUS = re.compile(r"^\((.+)\)$|^(.+)-$")
+_TO_ASCII = str.maketrans("０１２３４５６７８９．，－−", "0123456789.,--")
 _GROUPING = r"[ '’\xa0\u2009\u202f]"
 
 
@@ -51,7 +53,9 @@ def readings(cell: Cell) -> Readings:
     """
     if not isinstance(cell, str):
         return dict.fromkeys(_NUMBERS, repr(cell))
-    text = _CURRENCY.sub(r"\1", cell.replace("\N{MINUS SIGN}", "-"))
+    text = _CURRENCY.sub(r"\1", _ACCOUNTING_MINUS.sub(r"-\1\2", cell.translate(_TO_ASCII)))
+    if text.endswith("%"):  # A spreadsheet stores 0.12 where it shows, and exports, 12%.
+        text = text[:-1].rstrip() + "e-2"
     return {
         mark: re.sub(rf"[^\w+\-{mark}]", "", text).replace(",", ".")
         for mark, pattern in _NUMBERS.items()

@@ -59,9 +59,9 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
     lines: Iterator[str] = io.StringIO(text, newline=None)
     if separator == " ":
         lines = (line.strip() + "\n" for line in lines)
-    # Strict parsing notices a quote that is never closed, but would also refuse spaces after a closing one.
-    padding = re.compile(rf'" +(?={re.escape(separator)}|$)')
-    if separator != " ":
+    else:
+        # Strict parsing notices a quote that is never closed, but would refuse spaces after a closing one.
+        padding = re.compile(rf'(?<!")" +(?={re.escape(separator)}|$)')
         lines = (padding.sub('"', line) for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     start = 1
@@ -81,14 +81,15 @@ def _find_separator(text: str, header_row: int | None) -> str:
     first = (header_row or 1) - 1
     sample = "".join(islice(io.StringIO(text, newline=None), first, first + _SAMPLE_LINES))
     lines = [line for line in _QUOTED.sub("text", sample).split("\n") if line.strip() and line[0] != "#"]
-    candidates = ";\t|," if any(map(_COMMA_OUTSIDE_NUMBER.search, lines)) else ";\t|"
+    # Commas that only ever stand between digits are decimal marks.
+    candidates = "\t;|," if any(map(_COMMA_OUTSIDE_NUMBER.search, lines)) else "\t;|"
     scores = {mark: _score([line.split(mark) for line in lines]) for mark in candidates}
     best = [mark for mark, score in scores.items() if score == max(scores.values())]
     if scores[best[0]] == 0:
         words = [line.split() for line in lines]
         if _score(words) and any(is_number(word) for line in words for word in line):
             return " "
-        # One column, or very uneven rows. A comma that could be a decimal mark must not divide anything.
+        # One column, or very uneven rows.
         return max(candidates, key=lambda mark: sum(mark in line for line in lines[1:]))
     if len(best) > 1:
         raise DataError(

@@ -39,15 +39,20 @@ def _choose_sheet(workbook: Any, name: str | None) -> Any:
     if name is not None:
         check_choice("--sheet", name, [sheet.title for sheet in workbook.worksheets])
         return workbook[name]
-    used = [
-        sheet
-        for sheet in workbook.worksheets
-        if sheet.sheet_state == "visible" and any(value is not None for row in sheet.values for value in row)
+    visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
+    widths = {sheet: _width(sheet) for sheet in visible}
+    # A sheet of notes has one cell to a row.
+    tables = [sheet for sheet in visible if widths[sheet] > 1] or [
+        sheet for sheet in visible if widths[sheet]
     ]
-    if len(used) > 1:
-        titles = listing([sheet.title for sheet in used], limit=20)
-        raise DataError(f"It has several sheets: {titles}. Choose one with --sheet.")
-    return used[0] if used else workbook.worksheets[0]
+    if len(tables) > 1:
+        titles = listing([sheet.title for sheet in tables], limit=20)
+        raise DataError(f"It has several sheets with data: {titles}. Choose one with --sheet.")
+    return (tables or visible)[0]
+
+
+def _width(worksheet: Any) -> int:
+    return max((len(row) - row.count(None) for row in worksheet.values), default=0)
 
 
 def _check_formulas_have_values(path: Path, worksheet: Any) -> None:

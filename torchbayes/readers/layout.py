@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from torchbayes.errors import DataError, DataWarning, listing, warn
@@ -61,20 +61,31 @@ def _find_header(rows: list[Row]) -> Row:
     sample = rows[:_SAMPLE_ROWS]
     counts = Counter(place for row in sample for place in row.filled)
     usual = sorted(place for place, count in counts.items() if 2 * count >= max(counts.values()))
-    for row, following in zip_longest(sample, sample[1:]):
+    last_value = max((row.number for row in sample if any(map(_is_value, row.cells))), default=0)
+    for row, following in pairwise(sample):
         spans = 2 * len(row.filled) > len(usual) or row.filled == usual[1:]
-        if spans and not (following and _is_preamble(row, following, len(usual))):
+        # Only above values does a row of words stand out as a header.
+        may_be_header = (
+            following.number < last_value
+            and len(following.filled) >= len(usual)
+            and not any(_is_value(cell) or cell in MISSING - {""} for cell in following.cells)
+        )
+        if spans and not _is_preamble(row, following, may_be_header):
             return row
     return rows[0]
 
 
-def _is_preamble(row: Row, following: Row, width: int) -> bool:
-    """Whether a wide row is a comment, or a line such as "Exported, 2024", above a better header."""
-    if str(row.cells[0]).startswith("#") and len(row.cells) != len(following.cells):
-        return True
-    if len(following.filled) < width or any(map(_is_value, following.cells)):
-        return False
-    return len(following.filled) > len(row.filled) + 1 or any(map(_is_value, row.cells))
+def _is_preamble(row: Row, following: Row, following_may_be_header: bool) -> bool:
+    """Whether a row that spans the table is still only a comment or a title, such as "Exported, 2024"."""
+    if str(row.cells[0]).startswith("#") and row.cells[0] != "#":
+        return following_may_be_header or len(row.cells) != len(following.cells)
+    has_gaps = any(row.cells[place] == "" for place in following.filled if 0 < place < len(row.cells))
+    return following_may_be_header and (
+        has_gaps
+        or len(following.filled) > len(row.cells) + 1
+        or following.number > row.number + 1
+        or any(map(_is_value, row.cells))
+    )
 
 
 def _is_value(cell: Cell) -> bool:
@@ -91,16 +102,29 @@ def _check_header(header: Row, body: list[Row]) -> None:
     names = [header.cells[place] for place in numeric]
     if names and all(map(is_number, names)):
         raise DataError(
-            f"Row {header.number} has numbers ({listing(names)}) where the names of the columns belong. Add a "
-            f"header, or pass --header-row {header.number} if these are the names."
+            f"Row {header.number} has numbers ({listing(names)}) where the names of the columns belong. "
+            f"Add a header, or pass --header-row {header.number} if these are the names."
         )
-    first = [body[0].cells[place] for place in numeric]
-    if len(first) > 1 and len(set(first)) > 1 and not any(is_number(c) or c in MISSING for c in first):
+    if _is_second_header(body[0], body[1:], numeric, header.filled):
         raise DataError(
             f"Rows {header.number} and {body[0].number} both look like a header: the second has text "
-            f"({listing(first)}) above numbers. Pass --header-row {body[0].number} if it holds the names of "
-            "the columns; otherwise delete it."
+            f"({listing([body[0].cells[place] for place in numeric])}) above numbers. Pass "
+            f"--header-row {body[0].number} if it names the columns, delete it if it holds units, "
+            f"or pass --header-row {header.number} if it is data."
         )
+
+
+def _is_second_header(first: Row, rest: list[Row], numeric: list[int], named: list[int]) -> bool:
+    """Whether the first row is unlike the rest in two columns or more. One stray cell is not enough."""
+    words = [first.cells[place] for place in numeric if first.cells[place] not in MISSING]
+    if not words or any(map(is_number, words)):
+        return False
+    levels = {place: {row.cells[place] for row in rest} for place in named if place not in numeric}
+    if any(first.cells[place] in seen - MISSING for place, seen in levels.items()):
+        return False
+    return len(words) > 1 or any(
+        first.cells[place] == "" or 2 * len(seen) <= len(rest) + 1 for place, seen in levels.items()
+    )
 
 
 def _without_notes(header: Row, body: list[Row]) -> list[Row]:
@@ -167,7 +191,8 @@ def _check_widths(header: Row, body: list[Row]) -> None:
             continue
         raise DataError(
             f"Row {row.number} has {len(row.cells)} cells ({listing(row.cells)}), but the header in row "
-            f"{header.number} has {width}. {advice}; or pass --header-row or --separator if either was mistaken."
+            f"{header.number} has {width}. {advice}. "
+            "If the header or the separator was mistaken, pass --header-row or --separator."
         )
 
 
@@ -183,7 +208,7 @@ def _named_columns(header: Row, body: list[Row]) -> list[Column]:
         columns.append(Column(re.sub(r"\s*[\n\xa0]\s*", " ", str(name)), cells, numbers))
     if repeated := [name for name, count in Counter(column.name for column in columns).items() if count > 1]:
         raise DataError(
-            f"The header in row {header.number} has {listing(repeated)} more than once. Give each column its own "
-            "name, or pass --header-row if the names are in another row."
+            f"The header in row {header.number} has {listing(repeated)} more than once. "
+            "Give each column its own name, or pass --header-row if the names are in another row."
         )
     return columns

@@ -46,11 +46,15 @@ def read_r(path: Path, *, encoding: str | None, table: str | None) -> pd.DataFra
     constructors = {
         **rdata.conversion.DEFAULT_CLASS_MAP,
         "data.frame": _RDataFrame,
+        "factor": _factor,
+        "ordered": _factor,
         "haven_labelled": _haven_labelled,
         "integer64": _integer64,
     }
-    parsed = rdata.parser.parse_file(path, extension=path.suffix.lower())
     with warnings.catch_warnings():
+        # The content tells .rds from .rda, whatever the file is called.
+        warnings.filterwarnings("ignore", "Wrong extension|Unknown file type")
+        parsed = rdata.parser.parse_file(path)
         # A class without a constructor is read as the class it extends: a tibble as a data frame.
         warnings.filterwarnings("ignore", "Missing constructor for R class")
         warnings.filterwarnings("error", "Exception while decoding")
@@ -105,6 +109,14 @@ def _r_column(values: Any) -> pd.Series | None:
     items = np.ma.asarray(values).ravel().tolist()
     dtype = "boolean" if values.dtype == bool and None in items else None
     return pd.Series([np.nan if item is None else item for item in items], dtype=dtype)
+
+
+def _factor(codes: Any, attributes: Mapping[str, Any]) -> pd.Categorical:
+    """Codes count from 1. rdata writes NA as 0, which its own constructor takes for the last level."""
+    levels = attributes["levels"].tolist()
+    values = [levels[code - 1] if code else None for code in codes.tolist()]
+    named = [level for level in levels if level is not None]
+    return pd.Categorical(values, named, ordered="ordered" in attributes["class"])
 
 
 def _haven_labelled(values: Any, attributes: Mapping[str, Any]) -> Any:
