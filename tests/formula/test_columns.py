@@ -119,6 +119,8 @@ def test_awkward_names_work_everywhere(encoder, name):
         ("y ~ x", {"x": [1, np.inf]}, "'x' must be finite, but is inf in row 1"),
         ("y ~ I(1 / x)", {"x": [1, -np.inf]}, "'x' must be finite"),
         ("y ~ (1 | x)", {"x": [1, np.inf]}, "'x' must be finite"),
+        ("y ~ (1 | x)", {"x": pd.Series([1, np.inf], dtype=object)}, "'x' must be finite"),
+        ("y ~ month", {"month": pd.period_range("2020", periods=2, freq="M")}, "factor(month)"),
         ("y ~ log(x)", {"x": [1, -1]}, "'log(x)' must be finite, but is nan in row 1"),
         ("y ~ scale(log(x))", {"x": [1, 0]}, "'log(x)' must be finite, but is -inf in row 1."),
         ("y ~ I(log(x) > 0)", {"x": [1, -1]}, "'log(x)' must be finite"),

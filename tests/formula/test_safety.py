@@ -88,6 +88,7 @@ OVERSIZED = {
     "power": f"y ~ ({ALPHABET})^20",
     "product": "y ~ " + "*".join(string.ascii_uppercase),
     "repeats": "y ~ " + "+".join([f"({ALPHABET})^3"] * 500),
+    "long names": f"y ~ I({'x+' * 2_000}x):({ALPHABET})^2",
     "groups": f"y ~ (({ALPHABET})^2 | ({ALPHABET})^2)",
     "columns": "y ~ factor(id)",
     "interaction": "y ~ f:h",

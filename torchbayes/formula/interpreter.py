@@ -24,6 +24,9 @@ T = TypeVar("T")
 
 CONSTANTS = {"pi": np.pi}  # A column of the same name comes first.
 
+# NumPy's kinds, and pandas's words for what an object column holds.
+_NOT_PLAIN_NUMBERS = ("m", "M", "c", "date", "datetime", "timedelta", "time", "complex")
+
 _ARITHMETIC: dict[str, np.ufunc] = {
     "+": np.add,
     "-": np.subtract,
@@ -169,11 +172,12 @@ class Interpreter:
     def factor(self, node: Node, value: Value | None = None) -> Factor:
         """Any value as categories."""
         if isinstance(node, Name) and node.name in self.data:
-            column = self.data[node.name]
-            if column.dtype.kind == "f":
-                self.numbers(node)
             # Not by way of floats, which would merge identifiers above 2⁵³.
-            return value if isinstance(value, Factor) else factorize(column)
+            factor = value if isinstance(value, Factor) else factorize(self.data[node.name])
+            if not factor.is_text:
+                finite = np.array([level not in ("inf", "-inf") for level in factor.levels])
+                self.require(finite[factor.codes], node.name, factor, "finite")
+            return factor
         value = self.value(node) if value is None else value
         if isinstance(value, Factor):
             return value
@@ -235,7 +239,7 @@ class Interpreter:
         holds = infer_dtype(column) if column.dtype == object else column.dtype.kind
         if holds in ("b", "boolean"):
             return column.to_numpy(dtype=bool)
-        if holds in ("m", "M", "c", "date", "datetime", "timedelta", "time", "complex"):
+        if holds in _NOT_PLAIN_NUMBERS or isinstance(column.dtype, pd.PeriodDtype):
             raise DataError(
                 f"Column {node.name!r} holds dates, times or complex values ({column.dtype}). Convert it "
                 f"to plain numbers, such as days since the start, or write factor({node.source})."

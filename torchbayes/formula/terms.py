@@ -10,6 +10,7 @@ from torchbayes.formula.syntax import Chain, Literal, Name, Node, Unary
 
 MAX_TERMS = 5_000
 _MAX_STEPS = 200 * MAX_TERMS  # Terms that cancel or repeat also take time.
+MAX_EXPANDED_LENGTH = 1_000_000  # A long expression is repeated in every term that it enters.
 
 Term = tuple[Node, ...]  # The variables that are multiplied, in the order of their first mention.
 INTERCEPT = Name("Intercept", "Intercept")
@@ -45,6 +46,7 @@ class Expander:
     def __init__(self) -> None:
         self._steps = 0
         self._num_terms = 0
+        self._length = 0
         # While expanding, a term is an integer with one bit for each of its variables.
         self._bits: dict[Node, int] = {}
         self._has_intercept = True
@@ -56,10 +58,17 @@ class Expander:
         self._spend(sum(mask.bit_count() for mask in masks))
         variables = list(self._bits)
         terms = tuple(_variables_of(mask, variables) for mask in masks)
+        self._length += sum(len(variable.text) for term in terms for variable in term)
+        if self._length > MAX_EXPANDED_LENGTH:
+            raise FormulaError(
+                f"The formula expands past the limit of {MAX_EXPANDED_LENGTH:,} characters. "
+                "Compute long expressions as columns first."
+            )
         unused = (1 << len(variables)) - 1 - reduce(or_, masks, 0)
         return Terms(self._has_intercept, terms, _variables_of(unused, variables))
 
     def reserve(self, num_terms: int) -> None:
+        """Count terms towards the limit."""
         self._num_terms += num_terms
         if self._num_terms > MAX_TERMS:
             raise _too_many()
