@@ -33,7 +33,8 @@ def row_kernel(family: Family, *, censored: bool) -> Any:
     def kernel(
         n: int, y: Any, known: Any, weights: Any, censoring: Any, upper: Any, inputs: Any, slopes: Any
     ) -> Any:
-        return _sum_rows(name, link, censored, (n, y, known, weights, censoring, upper, inputs, slopes))
+        arguments = (n, y, known, weights, censoring, upper, inputs, slopes)
+        return _sum_rows(name, link, censored, arguments)  # type: ignore[call-arg]
 
     # A name of its own gives each kernel its own cache files, which processes can then write side by side.
     kernel.__name__ = kernel.__qualname__ = f"the_{'censored_' * censored}{name}_{link}_likelihood"

@@ -10,7 +10,7 @@ from torchbayes.families.distribution import Row
 from torchbayes.families.family import Family, Mask, observed
 from torchbayes.families.links import PROBABILITY_LINKS
 from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, RIGHT_CENSORED, Floats, Response
-from torchbayes.numerics.ops import Value, lgamma, log, log_sigmoid, maximum, where
+from torchbayes.numerics.ops import Value, log, log_factorial, log_sigmoid, maximum, where
 from torchbayes.numerics.special import log_gamma_ratio
 from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails
 
@@ -81,7 +81,8 @@ class Binomial(_Count):
     def log_density(self, y: Value, row: Row) -> Value:
         log_p, log_q = self.link.log_tails(row.eta)
         failures = row.known - y
-        return y * log_p + failures * log_q + (lgamma(row.known + 1) - lgamma(y + 1) - lgamma(failures + 1))
+        ways = log_factorial(row.known) - log_factorial(y) - log_factorial(failures)
+        return ways + y * log_p + failures * log_q
 
     def log_tails(self, y: Value, row: Row) -> Tails:
         """P(Y > y) = I(p; y + 1, n - y)."""
@@ -127,7 +128,7 @@ class Poisson(_Count):
     mu_range = (0, math.inf)
 
     def log_density(self, y: Value, row: Row) -> Value:
-        return y * self.link.log_mean(row.eta) - self.link.mean(row.eta) - lgamma(y + 1)
+        return y * self.link.log_mean(row.eta) - self.link.mean(row.eta) - log_factorial(y)
 
     def log_tails(self, y: Value, row: Row) -> Tails:
         """More than y events come by time mu if the wait for event y + 1 is shorter than that."""
@@ -156,7 +157,7 @@ class NegativeBinomial(Poisson):
 
     def log_density(self, y: Value, row: Row) -> Value:
         (shape,), log_odds = row.auxiliary, self._log_odds(row)
-        ways = log_gamma_ratio(shape, y) - lgamma(y + 1)
+        ways = log_gamma_ratio(shape, y) - log_factorial(y)
         return ways + shape * log_sigmoid(log_odds) + y * log_sigmoid(-log_odds)
 
     def log_tails(self, y: Value, row: Row) -> Tails:

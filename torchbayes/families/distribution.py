@@ -45,7 +45,7 @@ def log_censored(family: "Family", y: Value, row: Row, censoring: Value, upper: 
 class FamilyDistribution(TorchDistribution):
     """Censoring changes only `log_prob`: means and draws are those of the uncensored response."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(
         self,

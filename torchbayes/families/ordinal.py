@@ -37,7 +37,7 @@ class Cumulative(Family):
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         latent = row.eta + self.link.forward(rng.random(row.eta.shape))
-        return 1 + sum(latent > threshold for threshold in row.auxiliary)
+        return sum((latent > threshold for threshold in row.auxiliary), np.ones(row.eta.shape))
 
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         count = len(response.levels)

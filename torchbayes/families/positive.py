@@ -12,7 +12,7 @@ from torchbayes.families.family import Auxiliary, Family, Mask, observed
 from torchbayes.families.links import PROBABILITY_LINKS
 from torchbayes.formula.design import Floats, Response
 from torchbayes.numerics.ops import Value, exp, expm1, lgamma, log, log1p, where
-from torchbayes.numerics.special import HALF_LOG_2_PI, log_beta
+from torchbayes.numerics.special import HALF_LOG_2_PI
 from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails, normal_tails
 
 _TINY = np.finfo(float).tiny
@@ -122,8 +122,11 @@ class Beta(Family):
         return row.auxiliary[0] * exp(log_mu), row.auxiliary[0] * exp(log_rest)
 
     def log_density(self, y: Value, row: Row) -> Value:
-        a, b = self._shapes(row)
-        return (a - 1) * log(y) + (b - 1) * log1p(-y) - log_beta(a, b)
+        (phi,), (a, b) = row.auxiliary, self._shapes(row)
+        # Γ(a) = Γ(a + 1) / a, with log(a) taken from the link, stays right after a has underflowed.
+        log_shapes = 2 * log(phi) + sum(self.link.log_tails(row.eta))
+        log_normaliser = lgamma(phi) - lgamma(a + 1) - lgamma(b + 1) + log_shapes
+        return (a - 1) * log(y) + (b - 1) * log1p(-y) + log_normaliser
 
     def log_tails(self, y: Value, row: Row) -> Tails:
         return beta_tails(*self._shapes(row), log(y) - log1p(-y))

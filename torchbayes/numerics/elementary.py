@@ -13,7 +13,7 @@ from llvmlite import ir
 from numpy.polynomial import chebyshev
 from scipy import special
 
-from torchbayes.numerics.lanes import WORD, Lanes
+from torchbayes.numerics.lanes import WORD, Lanes, Total, look_up
 
 # log(2) in two parts. The first has 32 bits, so that its product with any exponent is exact.
 _LOG_2_HIGH, _LOG_2_LOW = float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10
@@ -24,6 +24,7 @@ _MANTISSA_BITS, _BIAS = 52, 1023
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_FROM = 8
 _ERFCX_CENTRE = 3.75
+_LOG_FACTORIALS = [math.lgamma(n + 1) for n in range(512)]
 
 
 def _polynomial(x: Lanes, coefficients: Sequence[Any]) -> Lanes:
@@ -60,14 +61,24 @@ def _power_of_two(exponent: Lanes) -> Lanes:
 
 def _reduce(x: Lanes) -> tuple[Lanes, Lanes]:
     """k and expm1(r), where x = k log(2) + r and |r| ≤ log(2) / 2."""
-    x = (x < -746).select(-746, (x > 710).select(710, x))
     k = (x * (1 / math.log(2)) + _ROUNDER) - _ROUNDER
     r = (x - k * _LOG_2_HIGH) - k * _LOG_2_LOW
     return k, r + r * r * _polynomial(r, [1 / math.factorial(n) for n in range(2, 14)])
 
 
+def _within_range(x: Lanes) -> Lanes:
+    return (x < -746).select(-746, (x > 710).select(710, x.plain))
+
+
+def _exp_of_negative(x: Lanes) -> Lanes:
+    """Quicker than `exp`, since it rounds subnormal results to zero."""
+    k, fraction = _reduce(x)
+    scale = _power_of_two(k)
+    return (x < -708).select(0, scale * fraction + scale)
+
+
 def exp(x: Lanes) -> Lanes:
-    k, fraction = _reduce(x.plain)
+    k, fraction = _reduce(_within_range(x))
     # Two factors, since 2ᵏ alone overflows or underflows a little before the result does.
     half = (k * 0.5 + _ROUNDER) - _ROUNDER
     result = (1 + fraction) * _power_of_two(half) * _power_of_two(k - half)
@@ -75,7 +86,7 @@ def exp(x: Lanes) -> Lanes:
 
 
 def expm1(x: Lanes) -> Lanes:
-    k, fraction = _reduce(x.plain)
+    k, fraction = _reduce(_within_range(x))
     power, scale = exp(x.plain), _power_of_two(k)
     result = (k.apply("fabs") < 2).select(scale * fraction + (scale - 1), power - 1)
     return result.depending_on((x, lambda: power))
@@ -96,9 +107,10 @@ def _twice_artanh(s: Lanes) -> Lanes:
 
 
 def _log1p_of_small(x: Lanes) -> Lanes:
-    """For -0.6 ≤ x ≤ 1.8, where the second term restores what 1 + x rounded away."""
-    total = 1 + x
-    return _log_of_normal(total) + (x - (total - 1)) * (1 / total)
+    """For 0 ≤ x ≤ 1: as above with m = 1 + x or half of that, but without rounding 1 + x."""
+    halved = x > math.sqrt(2) - 1
+    s = halved.select(x - 1, x) / (x + halved.select(3, 2))
+    return halved.select(math.log(2), 0) + _twice_artanh(s)
 
 
 def log(x: Lanes) -> Lanes:
@@ -122,9 +134,9 @@ def sqrt(x: Lanes) -> Lanes:
 
 
 def log_sigmoid(x: Lanes) -> Lanes:
-    odds = exp(-x.apply("fabs"))
+    odds = _exp_of_negative(-x.apply("fabs"))
     result = (x < 0).select(x.plain, 0) - _log1p_of_small(odds)
-    return result.depending_on((x, lambda: (x < 0).select(1, odds) * (1 / (1 + odds))))
+    return result.depending_on((x, lambda: (x < 0).select(1, odds) / (1 + odds)))
 
 
 def lgamma(x: Lanes) -> Lanes:
@@ -134,7 +146,18 @@ def lgamma(x: Lanes) -> Lanes:
     z = small.select(x + _STIRLING_FROM, x)
     inverse = 1 / z
     series = inverse * _polynomial(inverse * inverse, _STIRLING) + 0.5 * (math.log(2 * math.pi) - 1)
-    return (x < 0).select(math.nan, (z - 0.5) * (log(z) - 1) + series - log(small.select(product, 1)))
+    log_z = _log_of_normal(z.plain).depending_on((z, lambda: inverse.plain))
+    return (x < 0).select(math.nan, (z - 0.5) * (log_z - 1) + series - log(small.select(product, 1)))
+
+
+def log_factorial(n: Lanes) -> Lanes:
+    """For counts in the data, so without derivatives. Nearly all are small enough to look up."""
+    listed = (n >= 0) & (n < len(_LOG_FACTORIALS))
+    result = Total(n)
+    result.add(listed.select(look_up(_LOG_FACTORIALS, listed.select(n, 0)), 0))
+    with (~listed).if_any():
+        result.add(listed.select(0, lgamma(n + 1)))
+    return result.read()
 
 
 def _flattened_erfcx(t: Any) -> Any:
@@ -152,9 +175,9 @@ def log_ndtr(x: Lanes) -> Lanes:
     """From Φ(-|x|) = exp(-x² / 2) erfcx(|x| / √2) / 2."""
     scaled_tail = 0.5 * erfcx(x.apply("fabs") * math.sqrt(0.5))
     exponent = -0.5 * x.plain * x.plain
-    height = exp(exponent)
+    height = _exp_of_negative(exponent)
     tail = scaled_tail * height
-    result = (x > 0).select(_log1p_of_small(-tail), log(scaled_tail) + exponent)
+    result = (x > 0).select(-_log1p_of_small(tail / (1 - tail)), log(scaled_tail) + exponent)
     ratio = (x > 0).select(height, 1) / (x > 0).select(1 - tail, scaled_tail)
     return result.depending_on((x, lambda: ratio * (1 / math.sqrt(2 * math.pi))))
 

@@ -157,11 +157,13 @@ class Lanes:
     def load(self, pointer: Any) -> Lanes:
         """The doubles from `pointer` on. Memory is read only in the true lanes; the rest are zero."""
         zeros = self.lift(0).value
+        pointer = self.builder.bitcast(pointer, zeros.type.as_pointer())
         name = f"llvm.masked.load.v{self.width}f64.p0"
         return Lanes(self.builder, _call(self.builder, name, zeros.type, pointer, _INT(8), self.value, zeros))
 
     def store(self, pointer: Any, values: Lanes) -> None:
         """Write the lanes that are true."""
+        pointer = self.builder.bitcast(pointer, values.value.type.as_pointer())
         name = f"llvm.masked.store.v{self.width}f64.p0"
         _call(self.builder, name, ir.VoidType(), values.value, pointer, _INT(8), self.value)
 
@@ -193,8 +195,7 @@ def weighted_sum(
 ) -> Lanes:
     """Σ weight · function(scale · node), as a loop, which compiles far sooner than its terms written out."""
     builder = scale.builder
-    numbers = ir.ArrayType(DOUBLE, 2 * len(nodes))([*nodes, *weights])
-    table = cgutils.global_constant(builder.module, builder.module.get_unique_name("rule"), numbers)
+    table = _table(builder, [*nodes, *weights])
     # Which derivatives need a sum is known only once the body is written, so the block before it stays open.
     total, before, start = Total(scale), builder.block, builder.append_basic_block()
     builder.position_at_end(start)
@@ -211,6 +212,24 @@ def weighted_sum(
         for index, slope in slopes.items():
             slope.add(term.slopes[index])
     return Lanes(builder, total.read().value, {index: slope.read() for index, slope in slopes.items()})
+
+
+def look_up(numbers: Sequence[float], positions: Lanes) -> Lanes:
+    """The numbers at these positions, which must all be valid."""
+    builder, result = positions.builder, positions.lift(0).value
+    table, indices = (
+        _table(builder, numbers),
+        builder.fptosi(positions.value, ir.VectorType(_INT, positions.width)),
+    )
+    for lane in range(positions.width):
+        entry = builder.gep(table, [WORD(0), builder.extract_element(indices, _INT(lane))])
+        result = builder.insert_element(result, builder.load(entry), _INT(lane))
+    return Lanes(builder, result)
+
+
+def _table(builder: ir.IRBuilder, numbers: Sequence[float]) -> Any:
+    array = ir.ArrayType(DOUBLE, len(numbers))(list(numbers))
+    return cgutils.global_constant(builder.module, builder.module.get_unique_name("table"), array)
 
 
 def _call(builder: ir.IRBuilder, name: str, result: Any, *arguments: Any) -> Any:

@@ -4,6 +4,7 @@ Such code never branches on a value: it calls `where`. Torch sends a zero gradie
 chosen, and 0 · ∞ is NaN, so both sides must be finite. Clamp their arguments with `minimum` and `maximum`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -30,19 +31,28 @@ def _portable(on_tensors: Operation, on_arrays: Operation, on_lanes: Operation) 
     return operation
 
 
+def _log_ndtr_of_tensor(x: torch.Tensor) -> torch.Tensor:
+    # Torch's own has no rule for vmap, and its gradient cancels far to the left.
+    t = absolute(x) * math.sqrt(0.5)
+    scaled_tail, exponent = 0.5 * torch.special.erfcx(t), -t * t
+    return torch.where(x < 0, scaled_tail.log() + exponent, torch.log1p(-scaled_tail * exponent.exp()))
+
+
 exp = _portable(torch.exp, np.exp, elementary.exp)
 expm1 = _portable(torch.expm1, np.expm1, elementary.expm1)
 log = _portable(torch.log, np.log, elementary.log)
 log1p = _portable(torch.log1p, np.log1p, elementary.log1p)
 sqrt = _portable(torch.sqrt, np.sqrt, elementary.sqrt)
 log_sigmoid = _portable(torch.nn.functional.logsigmoid, special.log_expit, elementary.log_sigmoid)
-log_ndtr = _portable(torch.special.log_ndtr, special.log_ndtr, elementary.log_ndtr)
+log_ndtr = _portable(_log_ndtr_of_tensor, special.log_ndtr, elementary.log_ndtr)
 # These three are for x ≥ 0.
 lgamma = _portable(torch.lgamma, special.gammaln, elementary.lgamma)
 erfcx = _portable(torch.special.erfcx, special.erfcx, elementary.erfcx)
 arccot = _portable(
     lambda x: torch.atan2(torch.ones_like(x), x), lambda x: np.arctan2(1, x), elementary.arccot
 )
+# For whole numbers that are data.
+log_factorial = _portable(lambda n: lgamma(n + 1), lambda n: lgamma(n + 1), elementary.log_factorial)
 # The same value, which derivatives do not pass through.
 detach = _portable(torch.detach, lambda x: x, lambda x: x.plain)
 

@@ -30,7 +30,8 @@ class Tails(NamedTuple):
 
 
 def _from_one_tail(log_tail: Value, is_below: Value) -> Tails:
-    other = log1m_exp(log_tail)
+    # Under a vanishing shape, rounding can lift the tail just above one.
+    other = log1m_exp(ops.minimum(log_tail, -1e-300))
     return Tails(where(is_below, log_tail, other), where(is_below, other, log_tail))
 
 

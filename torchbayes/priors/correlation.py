@@ -26,7 +26,7 @@ def sample_correlation_cholesky(
     return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
 
 
-class LKJCholesky(pyro.distributions.LKJCholesky):  # type: ignore[name-defined]
+class LKJCholesky(pyro.distributions.LKJCholesky):
     """Pyro's distribution with exact draws. Its own are biased from three dimensions up."""
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LKJCholesky":

@@ -26,7 +26,7 @@ class PriorDistribution(TorchDistribution):
     arbitrary point of the support. Anyone else gets a `PriorError`, so no false prior draw reaches a result.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, prior: "Prior", device: torch.device, batch_shape: Sequence[int] = ()) -> None:
         self.prior = prior

@@ -16,7 +16,7 @@ def log_kernel_and_slope(code: int, x: float, a: float, b: float, c: float) -> t
 
     `code` is `Prior.code`, and a, b and c are its arguments, padded with zeros.
     """
-    return _evaluate(code, x, a, b, c)
+    return _evaluate(code, x, a, b, c)  # type: ignore[call-arg]
 
 
 @intrinsic
