@@ -63,17 +63,10 @@ class Cumulative(Family):
         return self.link.forward(np.cumsum(counts)[:-1] / counts.sum())
 
     def distribution(
-        self,
-        eta: Tensor,
-        parameters: Sequence[Tensor],
-        *,
-        known: Tensor | None,
-        censoring: Tensor | None = None,
-        upper: Tensor | None = None,
-        censored_rows: Tensor | None = None,
+        self, eta: Tensor, parameters: Sequence[Tensor], **data: Tensor | None
     ) -> FamilyDistribution:
         """`parameters` holds one tensor, the thresholds: (..., 1, categories - 1). They tell `known`."""
-        if censoring is not None:
+        if data.get("censoring") is not None:
             raise InputError("The cumulative family does not allow cens().")
         (thresholds,) = [parameters] if isinstance(parameters, Tensor) else parameters
         return _OrdinalDistribution(self, eta, thresholds)
