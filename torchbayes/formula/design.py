@@ -35,7 +35,9 @@ class Predictor:
     """The linear predictor of one parameter of the family."""
 
     parameter: str  # "mu", or the left side of a distributional formula.
-    has_intercept: bool  # False under `0 + x`, and under `0 + Intercept`, where it is a column like any other.
+    has_intercept: (
+        bool  # False under `0 + x`, and under `0 + Intercept`, where it is a column like any other.
+    )
     coefficients: tuple[str, ...]  # "Days", "GenderM", "zBase:Trt".
     matrix: Floats  # (row, coefficient), not centred, and without the intercept.
     offset: Floats  # (row,), zero where there is none.
@@ -81,3 +83,6 @@ class Design:
         """The same design on these rows, by position."""
         predictors = tuple(predictor.take(rows) for predictor in self.predictors)
         return Design(self.response.take(rows), predictors, self.row_labels[rows])
+
+    def without_groups(self) -> "Design":
+        return replace(self, predictors=tuple(replace(predictor, groups=()) for predictor in self.predictors))

@@ -1,0 +1,91 @@
+"""A regression in words and equations."""
+
+import math
+
+import pandas as pd
+
+from torchbayes.program.program import Program
+from torchbayes.program.sites import PredictorSites, Site
+
+
+def prior_table(program: Program) -> pd.DataFrame:
+    """Each sampled parameter's prior, and whether that is a `default` or the `user`'s."""
+    rows = {
+        name: (str(site.prior), "default" if site.is_default else "user")
+        for site in program.sites
+        for name in site.parameter_names
+    }
+    names = pd.Index([name for name in program.parameter_names if name in rows], name="parameter")
+    return pd.DataFrame([rows[name] for name in names], index=names, columns=["prior", "source"])
+
+
+def heading(program: Program) -> dict[str, str]:
+    """The family, formula and data, as labelled lines."""
+    encoder, response = program.encoder, program.design.response
+    rows = f"{program.design.num_rows:,} rows"
+    if encoder.dropped_rows:
+        rows += f" ({encoder.dropped_rows:,} more left out for missing {', '.join(encoder.dropped_columns)})"
+    lines = {
+        "Family": f"{program.family.name} (link: {program.family.link.name})",
+        "Formula": "; ".join(encoder.formula.texts),
+        "Data": rows,
+    }
+    if response.levels and program.family.response_kind == "binary":
+        lines["Event"] = f"{response.name} = {response.levels[-1]}"
+    elif response.levels:
+        lines["Order"] = " < ".join(response.levels)
+    return lines
+
+
+def equations_text(program: Program) -> str:
+    """The likelihood, each linear predictor, and the distribution of each group's effects."""
+    design, family = program.design, program.family
+    lines = [f"{design.response.name} ~ {family.equation}"]
+    if design.response.se is not None:
+        total = "sqrt(sigma² + se²)" if design.response.se_with_sigma else "se"
+        lines[0] += f", with {total} in place of sigma"
+    links = {"mu": "mu" if family.link.name == "identity" else f"{family.link.name}(mu)"}
+    links |= {
+        each.name: f"log({each.name}{f' - {each.lower:g}' * bool(each.lower)})" for each in family.auxiliary
+    }
+    for predictor, sites in zip(design.predictors, program.sites.predictors, strict=True):
+        parts = _population_parts(predictor.coefficients, sites) + ["offset"] * bool(predictor.offset.any())
+        for term, own in zip(predictor.groups, sites.terms, strict=True):
+            for name in term.coefficients:
+                parts.append(f"r_{own.label}[{term.group},{name}]" + f" * {name}" * (name != "Intercept"))
+        left = links[predictor.parameter]
+        if sites.intercept and sites.intercept.role == "thresholds":
+            left, parts = "mu", parts or ["0"]
+            lines.append(f"{family.link.name}(P({design.response.name} <= k)) = Intercept[k] - mu")
+        lines.append(f"{left} = " + f"\n{' ' * len(left)} + ".join(parts))
+    for term, own in program.terms:
+        spread = f"sd_{own.label}" + f", cor_{own.label}" * any(own.correlations)
+        lines.append(f"r_{own.label}[level] ~ Normal(0, {spread}), for {len(term.levels):,} levels")
+    return "\n".join(lines)
+
+
+def model_text(program: Program) -> str:
+    table = prior_table(program)
+    sites = {name: site for site in program.sites for name in site.parameter_names}
+    width = max(map(len, table.index))
+    priors = [
+        f"{name:<{width}} ~ {sites[name].prior}{_bounds(sites[name])}{'  (default)' * sites[name].is_default}"
+        for name in table.index
+    ]
+    top = [f"{label + ':':<9}{text}" for label, text in heading(program).items()]
+    return "\n".join([*top, "", equations_text(program), "", *priors])
+
+
+def _population_parts(names: tuple[str, ...], sites: PredictorSites) -> list[str]:
+    parts = [sites.intercept.name] if sites.intercept and sites.intercept.role == "intercept" else []
+    for name, site, mean in zip(names, sites.coefficients, sites.centre, strict=True):
+        column = f"({name} {'-+'[int(mean < 0)]} {abs(mean):.6g})" if abs(mean) > 1e-12 else name
+        parts.append(f"{site.name} * {column}")
+    return parts
+
+
+def _bounds(site: Site) -> str:
+    lower, upper = site.prior.lower, site.prior.upper
+    if site.role == "correlation" or not (math.isfinite(lower) or math.isfinite(upper)):
+        return ""
+    return f" on ({lower:g}, {upper:g})"

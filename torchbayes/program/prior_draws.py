@@ -1,0 +1,38 @@
+"""Exact draws from a regression's prior."""
+
+import numpy as np
+import torch
+
+from torchbayes.errors import PriorError, listing
+from torchbayes.priors import sample_correlation_cholesky
+from torchbayes.program.draws import Draws
+from torchbayes.program.equations import scale_factor
+from torchbayes.program.program import Program
+
+
+def check_priors_are_proper(program: Program, purpose: str) -> None:
+    """`purpose` completes "... needs proper priors"."""
+    if flat := [site.name for site in program.sites if not site.prior.proper]:
+        raise PriorError(
+            f"{purpose} needs proper priors, but the prior is flat for {listing(flat, 20)}. "
+            f"Set one for each, or for its class, such as priors={{{flat[0]!r}: 'normal(0, 1)'}}."
+        )
+
+
+def draw_from_prior(program: Program, num_draws: int, rng: np.random.Generator) -> Draws:
+    check_priors_are_proper(program, "Drawing from the prior")
+    values = {}
+    for site in program.sites:
+        if site.role == "correlation":
+            value = sample_correlation_cholesky(rng, site.dimension, site.prior.arguments[0], num_draws)
+        elif site.role == "thresholds":
+            value = np.sort(site.prior.sample(rng, (num_draws, site.size)))
+        else:
+            value = site.prior.sample(rng, num_draws)
+        values[site.name] = torch.from_numpy(value)[None]
+    effects = tuple(
+        rng.standard_normal((1, num_draws, len(term.levels), len(sites.sds)))
+        @ scale_factor(sites, values).mT.numpy()
+        for term, sites in program.terms
+    )
+    return Draws(program.parameter_names, program.parameters(values), effects)
