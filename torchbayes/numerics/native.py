@@ -72,7 +72,9 @@ class _Notice(event.Listener):
     """Tells the user why the first fit pauses."""
 
     def __init__(self, name: str) -> None:
-        self.pending = f"torchbayes: compiling {name.strip('_').replace('_', ' ')} (once; it is then cached)\n"
+        self.pending = (
+            f"torchbayes: compiling {name.strip('_').replace('_', ' ')} (once; it is then cached)\n"
+        )
 
     def on_start(self, event: Any) -> None:
         sys.stderr.write(self.pending)
@@ -146,9 +148,26 @@ def call(typing_context: Any, address: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         passed = [
             context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-            for kind, value in zip(arguments, numba.core.cgutils.unpack_tuple(builder, values[1]), strict=True)
+            for kind, value in zip(
+                arguments, numba.core.cgutils.unpack_tuple(builder, values[1]), strict=True
+            )
         ]
         function = ir.FunctionType(ir.DoubleType(), [value.type for value in passed])
         return builder.call(builder.inttoptr(values[0], function.as_pointer()), passed)
 
     return types.float64(types.int64, arguments), generate
+
+
+@intrinsic
+def vector_at(typing_context: Any, pointer: Any, size: Any) -> Any:
+    """`vector_at(pointer, size)`, in compiled code. Numba's own `carray` needs reference counts."""
+    kind = types.float64[::1]
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, width = context.make_array(kind)(context, builder), context.get_constant(types.intp, 8)
+        context.populate_array(
+            array, data=values[0], shape=[values[1]], strides=[width], itemsize=width, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(pointer, types.int64), generate

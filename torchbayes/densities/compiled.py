@@ -1,0 +1,233 @@
+"""A regression's posterior as a compiled density: lays its structure out for the kernels."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from scipy import sparse, special
+
+from torchbayes.densities.density import NativeDensity
+from torchbayes.densities.kernels import parameters as kinds
+from torchbayes.densities.kernels.likelihood import InputData, Quadratic, Rows
+from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
+from torchbayes.densities.kernels.stage import StageData
+from torchbayes.densities.kernels.vectors import split_matrix
+from torchbayes.densities.row_kernel import BLOCK, row_kernel
+from torchbayes.formula.design import OBSERVED, Floats, GroupTerm
+from torchbayes.numerics.native import Packed, addresses
+from torchbayes.program.sites import Site
+from torchbayes.structure.conditional import Conditional, Stage
+from torchbayes.structure.inputs import Input, positions
+from torchbayes.structure.merging import row_weights
+from torchbayes.structure.model import Structure, exact_weights_and_target
+
+# Keeps one thread's small arrays off the cache lines of another's.
+_PADDING = 8
+# Effects found in one call, between which Ctrl-C is heard.
+_EFFECTS_PER_CALL = 1_000_000
+
+
+class CompiledDensity(NativeDensity):
+    def __init__(self, structure: Structure) -> None:
+        self.structure = structure
+        self.size = structure.num_sampled
+        self.address = regression_density().address
+        program = structure.program
+        self._positions = positions(program)
+        self._sigma = next((int(at[0]) for site, at in self._positions.items() if site.name == "sigma"), -1)
+
+        rows = [row for site in program.sites for row in _parameter_rows(site)]
+        kind, code, bounds, arguments, constants = map(np.array, zip(*rows, strict=True))
+        self._parameter_table = (kind, code, bounds.astype(float), arguments.astype(float))
+        num_standardised = self.size - structure.num_globals
+        self._constant = constants.sum() - 0.5 * num_standardised * math.log(2 * math.pi)
+
+        ends = structure.num_globals + np.cumsum([len(stage.shift) for stage in structure.stages], dtype=int)
+        self._starts = {
+            stage: end - len(stage.shift) for stage, end in zip(structure.stages, ends, strict=True)
+        }
+        self._stage_tables = {
+            stage: self._stage_table(linear, stage, term)
+            for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
+            if conditional
+            for stage, (_, term) in zip(conditional.stages, linear.terms, strict=True)
+        }
+        self._quadratic = self._pack_quadratic() if structure.is_exact else None
+        self._row_table = () if structure.is_exact else self._make_row_table()
+        self._own_workspace = self.workspace()
+
+    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+        points = np.ascontiguousarray(points)
+        gradients = np.empty_like(points)
+        return self._call(self._own_workspace, points, gradients), gradients
+
+    def effects(self, points: Floats, *, seed: np.random.SeedSequence, cores: int = 1) -> tuple[Floats, ...]:
+        """From (chain, draw, coordinate) to each term's effects, as (chain, draw, level, coefficient).
+
+        To spare memory the standardised effects in `points` are overwritten, and the results are views. The
+        stage that was integrated out is drawn from its exact conditional.
+        """
+        integrated = self.structure.integrated
+        noise = np.empty((*points.shape[:2], len(integrated.shift) if integrated else 0))
+        step = 1 + _EFFECTS_PER_CALL // (self.size + noise.shape[-1])
+        pieces = [
+            (chain, slice(at, at + step))
+            for chain in range(len(points))
+            for at in range(0, points.shape[1], step)
+        ]
+
+        def find(piece: tuple[int, slice], piece_seed: np.random.SeedSequence) -> None:
+            np.random.default_rng(piece_seed).standard_normal(out=noise[piece])
+            self._call(self.workspace(finds_effects=True), points[piece], noise[piece])
+
+        if self.structure.stages:
+            with ThreadPoolExecutor(cores) as threads:
+                list(threads.map(find, pieces, seed.spawn(len(pieces))))
+        effects = {}
+        for stage, start in self._starts.items():
+            flat = noise if stage is integrated else points[..., start : start + len(stage.shift)]
+            effects[stage.term] = flat.reshape(*flat.shape[:2], *stage.shape).swapaxes(-1, -2)
+        return tuple(effects[number] for number in sorted(effects))
+
+    def workspace(self, *, finds_effects: bool = False) -> Packed:
+        structure = self.structure
+        scratch = (_zeros(structure.num_globals) for _ in range(3))
+        parameters = Packed(kinds.Parameters(*self._parameter_table, *scratch))
+        pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
+        inputs = [
+            self._pack_input(*pair, parameters) for pair in (pairs[:1] if structure.is_exact else pairs)
+        ]
+        rows = Packed(Rows(*self._row_table, _zeros(3, BLOCK), _zeros(3, BLOCK))) if self._row_table else None
+        model = Model(
+            self.size,
+            self._constant,
+            parameters.address,
+            addresses(inputs),
+            self._quadratic.address if self._quadratic else 0,
+            rows.address if rows else 0,
+            finds_effects,
+        )
+        return Packed(model, keep=(parameters, inputs, rows, self._quadratic))
+
+    def _call(self, workspace: Packed, points: Floats, gradients: Floats) -> Floats:
+        log_densities = np.empty(len(points))
+        batch = Packed(Batch(self.address, workspace.address, points, gradients, log_densities))
+        density_loop()(batch.address)
+        return log_densities
+
+    def _pack_input(self, linear: Input, conditional: Conditional | None, parameters: Packed) -> Packed:
+        num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
+        effects, slopes = (_zeros(num_fixed + sum(len(stage.shift) for stage in stages)) for _ in range(2))
+        packed = []
+        for stage in stages:
+            size, num_levels = stage.shape
+            score = _zeros(size, num_levels)
+            data = StageData(
+                parameters.address,
+                *self._stage_tables[stage],
+                effects,
+                slopes,
+                *(each[num_fixed:][stage.effects].reshape(stage.shape) for each in (effects, slopes)),
+                *(_zeros(size, size) for _ in range(3)),
+                score.ravel(),
+                score,
+                *(_zeros(size, size, num_levels) for _ in range(3)),
+                *(_zeros(size, num_levels) for _ in range(5)),
+            )
+            packed.append(Packed(data))
+        arrays = (linear.columns, linear.origin, linear.rotation, linear.basis, linear.offset)
+        link = (linear.floor is not None, linear.floor or 0.0)
+        return Packed(
+            InputData(*map(np.ascontiguousarray, arrays), *link, addresses(packed), effects, slopes),
+            keep=packed,
+        )
+
+    def _stage_table(self, linear: Input, stage: Stage, term: GroupTerm) -> tuple:
+        """The fields of `StageData` that all threads share."""
+        sites, size = self.structure.program.sites.terms[stage.term], stage.shape[0]
+        partials = np.full((size, size), -1)
+        for site, end, block in zip(sites.correlations, np.cumsum(term.blocks), term.blocks, strict=True):
+            if site:
+                partials[end - block : end, end - block : end][np.tril_indices(block, -1)] = self._positions[
+                    site
+                ]
+        rows = slice(0 if self.structure.is_exact else None)
+        return (
+            np.concatenate([self._positions[site] for site in sites.sds]),
+            partials.ravel(),
+            self._sigma if linear.parameter == "mu" and self.structure.is_scaled_by_sigma else -1,
+            -1 if stage is self.structure.integrated else self._starts[stage],
+            stage.precision,
+            np.ascontiguousarray(stage.shift),
+            split_matrix(stage.fixed_coupling, stage.coupling),
+            term.index[rows].astype(np.uint32),
+            np.ascontiguousarray(term.matrix[rows].T),
+        )
+
+    def _make_row_table(self) -> tuple:
+        family, response = self.structure.program.family, self.structure.design.response
+        y = response.values
+        assert y is not None
+        num_observed = len(y) if response.censoring is None else int((response.censoring == OBSERVED).sum())
+        columns = (y, family.known(response), row_weights(response), response.censoring, response.upper)
+        return (
+            row_kernel(family, censored=False).address,
+            row_kernel(family, censored=True).address if num_observed < len(y) else 0,
+            num_observed,
+            *(np.ascontiguousarray(y if column is None else column) for column in columns),
+        )
+
+    def _pack_quadratic(self) -> Packed:
+        structure = self.structure
+        family, design, linear = structure.program.family, structure.design, structure.inputs[0]
+        weights, target = exact_weights_and_target(family, design.response, linear)
+        left, projection = (linear.basis * weights) @ linear.basis.T, linear.basis @ (weights * target)
+        right = sparse.csc_array((len(left), 0))
+        if (conditional := structure.conditionals[0]) and (count := conditional.stages[-1].start):
+            mixed = conditional.fixed_gram[:count]
+            left, projection = (
+                np.vstack([left, mixed]),
+                np.concatenate([projection, conditional.projection[:count]]),
+            )
+            right = sparse.vstack([sparse.csr_array(mixed.T), conditional.gram[:count, :count]], format="csc")
+
+        # What is left of the log-likelihood at a perfect fit with κ = 1: the normalisers and the Jacobian.
+        se = None if design.response.se is None else torch.tensor(design.response.se)
+        sigma = torch.tensor(float(se is None), dtype=torch.float64)
+        at_data = family.distribution(torch.tensor(target + linear.offset), [sigma], known=se)
+        counts = row_weights(design.response)
+        self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
+        return Packed(
+            Quadratic(split_matrix(left, right), projection, weights @ target**2, counts.sum(), self._sigma)
+        )
+
+
+def _parameter_rows(site: Site) -> list[tuple]:
+    """Kind, prior code, bounds, arguments and normalising constant of each of a site's coordinates."""
+    prior = site.prior
+    if site.role == "correlation":
+        shapes = prior.arguments[0] + (site.dimension - 2 - np.tril_indices(site.dimension, -1)[1]) / 2
+        return [
+            (
+                kinds.PARTIAL_CORRELATION,
+                0,
+                (-1, 1),
+                (b, 0, 0),
+                -special.betaln(b, b) - (2 * b - 1) * math.log(2),
+            )
+            for b in shapes
+        ]
+    by_bounds = [[kinds.UNBOUNDED, kinds.BELOW], [kinds.ABOVE, kinds.BETWEEN]]
+    kind = by_bounds[math.isfinite(prior.lower)][math.isfinite(prior.upper)]
+    shared = (prior.code, (prior.lower, prior.upper), (*prior.arguments, 0, 0, 0)[:3])
+    # Sorted draws are size! times as dense as unsorted ones.
+    return [
+        (kinds.ORDERED if number else kind, *shared, prior.log_constant + math.log(number + 1))
+        for number in range(site.size)
+    ]
+
+
+def _zeros(*shape: int) -> Floats:
+    size = math.prod(shape)
+    return np.zeros(size + 2 * _PADDING)[_PADDING : _PADDING + size].reshape(shape)

@@ -1,0 +1,60 @@
+"""What a sampler or an optimiser sees of a posterior."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchbayes.formula.design import Floats
+from torchbayes.numerics.native import Packed
+
+
+class Density(ABC):
+    """A log density on unconstrained vectors of length `size`. Its integral is the marginal likelihood."""
+
+    size: int
+
+    @abstractmethod
+    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+        """From (point, coordinate) to the log densities and their gradients."""
+
+
+class NativeDensity(Density):
+    """A density that compiled code can call: `double f(model, point, gradient)`, at `address`."""
+
+    address: int
+
+    @abstractmethod
+    def workspace(self) -> Packed:
+        """A `model` for one thread's use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """Roughly where a density's mass lies: x = centre + T y, with y about standard normal."""
+
+    centre: Floats
+    dense_scale: Floats  # T's leading block.
+    scale: Floats  # T's diagonal after that block.
+
+    def unwhiten(self, whitened: Floats) -> Floats:
+        head, tail = np.split(whitened, [len(self.dense_scale)], axis=-1)
+        return self.centre + np.concatenate([head @ self.dense_scale.T, tail * self.scale], axis=-1)
+
+    def whiten(self, points: Floats) -> Floats:
+        head, tail = np.split(points - self.centre, [len(self.dense_scale)], axis=-1)
+        # Rows are equilibrated first: the parameters' units can differ by many orders of magnitude.
+        units = np.abs(self.dense_scale).max(axis=1, initial=0)
+        head = np.linalg.solve(self.dense_scale / units[:, None], (head / units).T).T
+        return np.concatenate([head, tail / self.scale], axis=-1)
+
+    def whiten_gradient(self, gradients: Floats) -> Floats:
+        head, tail = np.split(gradients, [len(self.dense_scale)], axis=-1)
+        return np.concatenate([head @ self.dense_scale, tail * self.scale], axis=-1)
+
+    def with_dense(self, size: int) -> "Geometry":
+        """The same, with room for correlations among the first `size` coordinates."""
+        known = len(self.dense_scale)
+        dense_scale = np.diag(np.concatenate([np.zeros(known), self.scale[: size - known]]))
+        dense_scale[:known, :known] = self.dense_scale
+        return Geometry(self.centre, dense_scale, self.scale[size - known :])

@@ -1,0 +1,1 @@
+"""The compiled log density of any regression, with its gradient worked out by hand."""

@@ -1,0 +1,123 @@
+"""The C function that joins the parameters, the stages and the likelihood."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from numba import types
+
+from torchbayes.densities.kernels.likelihood import InputData, quadratic_log_likelihood, row_log_likelihood
+from torchbayes.densities.kernels.parameters import Parameters, constrain, finish_gradient
+from torchbayes.densities.kernels.stage import StageData, backward, condition, integrate, place
+from torchbayes.densities.kernels.vectors import assign, fill
+from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, vector_at
+
+_POINTER = types.CPointer(types.float64)
+
+
+class Model(NamedTuple):
+    size: int
+    constant: float
+    parameters: int  # Addresses, of a `Parameters`,
+    inputs: Words  # of each `InputData`,
+    quadratic: int  # and of either a `Quadratic`
+    rows: int  # or a `Rows`. The other is 0.
+    # If set, the function only finds the group effects. They replace ε in the point, and the integrated
+    # stage's replace the standard normal draws that are passed in place of the gradient.
+    finds_effects: int
+
+
+def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any) -> float:
+    model = load(Model, address)
+    parameters = load(Parameters, model.parameters)
+    point, gradient = vector_at(point_pointer, model.size), vector_at(gradient_pointer, model.size)
+    total = model.constant + constrain(
+        model.parameters, point, parameters.slopes if model.finds_effects else gradient
+    )
+    for k in range(len(model.inputs)):
+        linear = load(InputData, model.inputs[k])
+        _rotate(model.inputs[k], parameters.values)
+        for number in range(len(linear.stages)):
+            at = linear.stages[number]
+            stage = load(StageData, at)
+            total += condition(at)
+            if stage.coordinate < 0 and not model.finds_effects:
+                total += integrate(at)
+                continue
+            noise = (
+                vector_at(gradient_pointer, len(stage.shift))
+                if stage.coordinate < 0
+                else point[stage.coordinate :]
+            )
+            total += place(at, noise)
+            if model.finds_effects:
+                _write_effects(stage.effects, noise)
+    if model.finds_effects:
+        return 0.0
+
+    if model.quadratic:
+        total += quadratic_log_likelihood(model.quadratic, model.inputs[0], model.parameters)
+    else:
+        total += row_log_likelihood(model.rows, model.inputs)
+
+    for k in range(len(model.inputs)):
+        stages = load(InputData, model.inputs[k]).stages
+        for number in range(len(stages) - 1, -1, -1):
+            backward(stages[number], gradient)
+        _rotate_back(model.inputs[k], parameters.slopes)
+    finish_gradient(model.parameters, gradient)
+    return total
+
+
+@compiled
+def _rotate(address: int, parameters: Vector) -> None:
+    """Find γ, and clear the slopes."""
+    own = load(InputData, address)
+    fill(own.slopes, 0.0)
+    for k in range(len(own.rotation)):
+        total = 0.0
+        for j in range(len(own.columns)):
+            total += own.rotation[k, j] * (parameters[own.columns[j]] - own.origin[j])
+        own.effects[k] = total
+
+
+@compiled
+def _rotate_back(address: int, slopes: Vector) -> None:
+    own = load(InputData, address)
+    for k in range(len(own.rotation)):
+        for j in range(len(own.columns)):
+            slopes[own.columns[j]] += own.rotation[k, j] * own.slopes[k]
+
+
+@compiled
+def _write_effects(effects: Matrix, target: Vector) -> None:
+    size, num_levels = effects.shape
+    for i in range(size):
+        assign(target[i * num_levels :][:num_levels], 1.0, effects[i])
+
+
+class Batch(NamedTuple):
+    function: int
+    model: int
+    points: Matrix
+    gradients: Matrix
+    log_densities: Vector
+
+
+def _density_loop(address: int) -> None:
+    batch = load(Batch, address)
+    for i in range(len(batch.points)):
+        batch.log_densities[i] = call(batch.function, (batch.model, batch.points[i], batch.gradients[i]))
+
+
+_SOURCES = ("densities/kernels/*.py", "densities/row_kernel.py", "priors/kernel.py", "priors/kinds.py")
+
+
+@cache
+def regression_density() -> Any:
+    return c_function(_regression_density, types.float64(types.int64, _POINTER, _POINTER), sources=_SOURCES)
+
+
+@cache
+def density_loop() -> Any:
+    """The C function that takes the address of a `Batch`."""
+    return c_function(_density_loop, types.void(types.int64), sources=_SOURCES).ctypes

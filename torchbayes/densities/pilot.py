@@ -1,0 +1,181 @@
+"""The pilot fit. It finds the posterior's mode and curvature, and the weights that q(u | θ) is built from.
+
+Where the likelihood is not exactly quadratic, each row's is replaced by the parabola with the same expected
+slope and curvature under q. At a fixed point q is the best normal approximation (Opper and Archambeau 2009).
+All of this is frozen before any draw is made, so NUTS stays exact.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbayes.densities.compiled import CompiledDensity
+from torchbayes.densities.density import Geometry
+from torchbayes.densities.mode import find_mode
+from torchbayes.densities.start import first_guesses
+from torchbayes.formula.design import Floats
+from torchbayes.program import Program
+from torchbayes.program.equations import scale_factor
+from torchbayes.structure.conditional import Conditional, build_conditional, effects_matrix
+from torchbayes.structure.coordinates import GlobalCoordinates
+from torchbayes.structure.inputs import Input, build_inputs
+from torchbayes.structure.merging import merge_rows, row_weights
+from torchbayes.structure.model import Structure, exact_weights_and_target
+
+_ROUNDS = 8
+# The root mean square move of θ, in posterior sds, below which another round is not worth its time.
+_SETTLED = 0.5
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
+
+
+@dataclass(frozen=True, eq=False)
+class Pilot:
+    structure: Structure
+    density: CompiledDensity
+    geometry: Geometry  # Dense over θ.
+
+
+def run_pilot(program: Program) -> Pilot:
+    design = merge_rows(program.design, program.family)
+    inputs = build_inputs(program, design)
+    bare = Structure(program, design, inputs, (None,) * len(inputs))
+    approximator = Approximator(bare)
+    pilots = [_settle(approximator, guess) for guess in first_guesses(bare)]
+    return pilots[0] if len(pilots) == 1 else max(pilots, key=_log_mass)
+
+
+def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
+    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
+    structure = approximator.build(guess.centre, approximator.bare)
+    needs_rounds = len(structure.stages) > structure.is_exact
+    for number in range(_ROUNDS):
+        density = CompiledDensity(structure)
+        start = _with_effects(guess, density.size)
+        mode = find_mode(density, start)
+        guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
+        moved = np.sqrt(np.mean(mode.whiten(start.centre)[: structure.num_globals] ** 2))
+        if not needs_rounds or moved < _SETTLED or number == _ROUNDS - 1:
+            break
+        effects = density.effects(mode.centre[None, None].copy(), seed=np.random.SeedSequence(0))
+        structure = approximator.build(guess.centre, structure, [each[0, 0] for each in effects])
+    return Pilot(structure, density, mode)
+
+
+def _with_effects(geometry: Geometry, size: int) -> Geometry:
+    count = size - len(geometry.centre)
+    return Geometry(np.concatenate([geometry.centre, np.zeros(count)]), geometry.dense_scale, np.ones(count))
+
+
+def _log_mass(pilot: Pilot) -> float:
+    height = pilot.density(pilot.geometry.centre[None])[0][0]
+    return float(np.nan_to_num(height + np.linalg.slogdet(pilot.geometry.dense_scale)[1], nan=-np.inf))
+
+
+class Approximator:
+    """Builds q(u | θ) for one model, at any θ."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.bare = replace(structure, conditionals=(None,) * len(structure.inputs))
+        self._coordinates = GlobalCoordinates(structure.program.sites)
+        self._matrices = {linear: effects_matrix(linear) for linear in structure.inputs if linear.terms}
+        if self._matrices and not structure.is_exact:
+            self._equations = structure.program.equations(structure.design)
+
+    def build(self, point: Floats, previous: Structure, effects: list[Floats] | None = None) -> Structure:
+        """One step towards the best q at this unconstrained θ.
+
+        The parabolas are fitted around `effects`, each (level, coefficient), or else the previous q's mean.
+        """
+        bare = self.bare
+        if not self._matrices:
+            return bare
+        values, _ = self._coordinates.constrain(torch.tensor(point))
+        parameters = self._coordinates.vector(values).numpy()
+        sigma = float(values["sigma"]) if bare.is_scaled_by_sigma else 1.0
+        root_kappas = {linear: 1 / sigma if linear.parameter == "mu" else 1.0 for linear in self._matrices}
+        by_term = {number: root for linear, root in root_kappas.items() for number, _ in linear.terms}
+        terms = bare.program.sites.terms
+        scales = [by_term[number] * scale_factor(term, values).numpy() for number, term in enumerate(terms)]
+
+        if bare.is_exact:
+            weights, target = exact_weights_and_target(
+                bare.program.family, bare.design.response, bare.inputs[0]
+            )
+            parabolas = {bare.inputs[0]: (weights, weights * target)}
+        else:
+            fitted, spreads = {}, {}
+            for linear, conditional in zip(bare.inputs, previous.conditionals, strict=True):
+                if linear.parameter:
+                    fitted[linear] = self._fitted(linear, conditional, parameters, scales, effects)
+                if linear.terms:
+                    spreads[linear] = _row_spread(linear, conditional, scales, root_kappas[linear])
+            etas = {
+                str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()
+            }
+            if (site := bare.program.sites.predictors[0].intercept) and site.role == "thresholds":
+                etas["mu"] += values[site.name].mean()
+            parabolas = {}
+            for linear, spread in spreads.items():
+                slope, curvature = self._expected_derivatives(values, etas, str(linear.parameter), spread)
+                kappa = root_kappas[linear] ** 2
+                parabolas[linear] = (curvature / kappa, (curvature * fitted[linear] + slope) / kappa)
+        conditionals = (
+            build_conditional(linear, self._matrices[linear], *parabolas[linear], scales)
+            if linear.terms
+            else None
+            for linear in bare.inputs
+        )
+        return replace(bare, conditionals=tuple(conditionals))
+
+    def _fitted(
+        self,
+        linear: Input,
+        conditional: Conditional | None,
+        parameters: Floats,
+        scales: list[Floats],
+        effects: list[Floats] | None,
+    ) -> Floats:
+        """The linear predictor, less its offset."""
+        coefficients = linear.coefficients(parameters)
+        fitted = coefficients @ linear.basis
+        if conditional is None:
+            return fitted
+        if effects is None:
+            return fitted + self._matrices[linear] @ conditional.means(coefficients, scales)
+        return fitted + self._matrices[linear] @ np.concatenate(
+            [effects[k].T.ravel() for k, _ in linear.terms]
+        )
+
+    def _expected_derivatives(
+        self, values: dict[str, Tensor], etas: dict[str, Tensor], parameter: str, spread: Floats
+    ) -> tuple[Floats, Floats]:
+        """E[ℓ'] and -E[ℓ''] by Gauss-Hermite quadrature, using Stein's E[ℓ''] = E[ℓ' ε] / spread."""
+        equations = self._equations
+        slope, curvature = np.zeros(len(spread)), np.zeros(len(spread))
+        for node, weight in zip(_NODES, _NODE_WEIGHTS / _NODE_WEIGHTS.sum(), strict=True):
+            with torch.enable_grad():
+                eta = (etas[parameter] + torch.from_numpy(node * spread)).requires_grad_()
+                total = equations.response(values, etas | {parameter: eta}).log_prob(equations.y).sum()
+                slopes = torch.autograd.grad(total, eta)[0].numpy()
+            slope += weight * slopes
+            curvature -= weight * node * slopes / spread
+        # A row that leaves the link's range says nothing, and an outlier under a heavy tail adds no precision.
+        weights = row_weights(self.bare.design.response)
+        is_valid = np.isfinite(slope) & np.isfinite(curvature)
+        return np.where(is_valid, weights * slope, 0), np.where(
+            is_valid, weights * np.maximum(curvature, 0), 0
+        )
+
+
+def _row_spread(
+    linear: Input, conditional: Conditional | None, scales: list[Floats], root_kappa: float
+) -> Floats:
+    """The sd of each row's linear predictor under q, given θ."""
+    variance = np.full(len(linear.offset), (1e-3 * linear.unit) ** 2)
+    for stage, (_, term) in zip(conditional.stages if conditional else (), linear.terms, strict=False):
+        covariances = stage.covariances(scales[stage.term]) / root_kappa**2
+        for a, b in np.ndindex(*covariances.shape[1:]):
+            variance += term.matrix[:, a] * covariances[term.index, a, b] * term.matrix[:, b]
+    return np.sqrt(np.abs(variance))

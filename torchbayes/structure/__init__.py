@@ -1,0 +1,1 @@
+"""What being a regression buys: merged rows, cross-products, and q(u | θ)."""

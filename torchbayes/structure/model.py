@@ -1,0 +1,64 @@
+"""A regression with its structure worked out."""
+
+from dataclasses import dataclass
+
+from torchbayes.families import Family
+from torchbayes.formula.design import Design, Floats, Response
+from torchbayes.program import Program
+from torchbayes.structure.conditional import Conditional, Stage
+from torchbayes.structure.inputs import Input
+from torchbayes.structure.merging import row_weights
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """The samplers' coordinates are θ, unconstrained, and then each stage's effects, standardised by q(u | θ)."""
+
+    program: Program
+    design: Design  # With equal rows merged.
+    inputs: tuple[Input, ...]
+    conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group terms.
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the log-likelihood is quadratic in the effects, with weights that θ only scales."""
+        response = self.design.response
+        return (
+            self.program.family.to_gaussian is not None
+            and len(self.design.predictors) == 1
+            and response.censoring is None
+            and not response.se_with_sigma
+        )
+
+    @property
+    def is_scaled_by_sigma(self) -> bool:
+        """Whether κ is 1/σ² in mu's conditional. Elsewhere it is 1."""
+        has_sigma = any(site.name == "sigma" for site in self.program.sites.auxiliary)
+        return has_sigma and self.program.family.scaled_by_sigma and self.design.response.se is None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for conditional in self.conditionals if conditional for stage in conditional.stages]
+
+    @property
+    def integrated(self) -> Stage | None:
+        """The stage that NUTS need not sample, since its conditional is exact."""
+        return self.stages[-1] if self.is_exact and self.stages else None
+
+    @property
+    def num_globals(self) -> int:
+        return sum(site.size for site in self.program.sites)
+
+    @property
+    def num_sampled(self) -> int:
+        """The number of coordinates that NUTS moves in."""
+        return self.num_globals + sum(
+            len(stage.shift) for stage in self.stages if stage is not self.integrated
+        )
+
+
+def exact_weights_and_target(family: Family, response: Response, linear: Input) -> tuple[Floats, Floats]:
+    """w and t of a likelihood that is exactly quadratic. t is measured from the least-squares fit."""
+    assert family.to_gaussian is not None
+    weights = row_weights(response) if response.se is None else row_weights(response) / response.se**2
+    return weights, family.to_gaussian(response.values) - linear.offset
