@@ -1,0 +1,264 @@
+"""One class for the result of every method."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.errors import InputError, check_choice, check_count, check_probability
+from torchbayes.fit.diagnostics import Diagnostics
+from torchbayes.fit.prediction import Piece, join, pieces
+from torchbayes.fit.summary import ESTIMATES, estimates, summarise
+from torchbayes.formula.design import Design, Floats, Integers
+from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.program import Draws, Program, PyroProgram
+
+Method = Literal["nuts", "svi", "grid", "prior"]
+NewLevels = Literal["error", "sample"]
+
+
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    """What a saved fit keeps of a Pyro model: no code, only its observations and their log-likelihood."""
+
+    observed: Floats | None
+    log_likelihood: Floats | None  # (draw, observation)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """Draws from a model, by NUTS, by SVI, from a grid or from the prior.
+
+    Attributes:
+        method: "nuts", "svi", "grid" or "prior".
+        diagnostics: Whether the draws can be trusted.
+        seconds: How long the fit took.
+        settings: The options that it ran with, the seed included, defaults resolved.
+        sample_stats: For NUTS, the sampler's statistics as (chain, draw) arrays.
+        guide: For SVI, the fitted Pyro guide. It is not saved.
+        elbo: For SVI, the ELBO at the start and after each step.
+        grid: For a grid, one row for each point: the parameters, and its `probability`.
+    """
+
+    source: Program | PyroProgram | SavedModel
+    posterior: Draws
+    method: Method
+    diagnostics: Diagnostics
+    seconds: float
+    settings: Mapping[str, str | int | float]
+    sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    guide: Callable[..., Any] | None = None
+    elbo: Floats | None = None
+    grid: pd.DataFrame | None = None
+
+    @property
+    def program(self) -> Program:
+        """The regression that was fitted."""
+        if not isinstance(self.source, Program):
+            raise InputError(
+                "This needs the fit of a regression, with a formula and data; this one is of a Pyro model. "
+                "Work from fit.draws(), or use pyro.infer.Predictive."
+            )
+        return self.source
+
+    @property
+    def is_regression(self) -> bool:
+        return isinstance(self.source, Program)
+
+    @property
+    def num_draws(self) -> int:
+        """Over all chains."""
+        return self.posterior.values[..., 0].size
+
+    @property
+    def observed(self) -> Floats | None:
+        """The response that was fitted, as `predict` codes it."""
+        return (
+            self.source.design.response.values if isinstance(self.source, Program) else self.source.observed
+        )
+
+    def draws(self, *, groups: bool = True) -> pd.DataFrame:
+        """One row for each (chain, draw), and one column for each parameter and, with `groups`, group effect."""
+        posterior = self.posterior
+        names, blocks = list(posterior.names), [posterior.values]
+        for number, effects in enumerate(posterior.effects if groups else ()):
+            names += self.program.effect_names(number)
+            blocks += list(np.moveaxis(effects, -1, 0))
+        index = pd.MultiIndex.from_product(map(range, posterior.values.shape[:2]), names=["chain", "draw"])
+        return pd.DataFrame(np.concatenate(blocks, axis=-1).reshape(len(index), -1), index, names, copy=False)
+
+    def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
+        """By parameter, without group effects. R-hat and the sample sizes are NaN unless the draws are chains."""
+        index = pd.Index(self.posterior.names, name="parameter")
+        return summarise(
+            self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts"
+        )
+
+    def group_effects(
+        self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti"
+    ) -> pd.DataFrame:
+        """The same summary by level and coefficient. The effects of `sigma ~ (1 | g)` are under "g__sigma"."""
+        labels = [sites.label for sites in self.program.sites.terms]
+        if not labels:
+            raise InputError(
+                "This model has no group terms. Add one, such as `(1 | subject)`, to the formula."
+            )
+        check_choice("group", group, labels)
+        number = labels.index(group)
+        term = self.program.terms[number][0]
+        index = pd.MultiIndex.from_product([term.levels, term.coefficients], names=["level", "coefficient"])
+        draws = self.posterior.effects[number]
+        return summarise(draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
+
+    def fitted(
+        self,
+        newdata: pd.DataFrame | None = None,
+        *,
+        summary: bool = True,
+        groups: bool = True,
+        scale: Literal["response", "linear"] = "response",
+        parameter: str = "mu",
+        new_levels: NewLevels = "error",
+        prob: float = 0.95,
+        draws: int | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """The expected response of each row: a DataFrame or, with `summary=False`, an array (draw, row).
+
+        An ordinal model gives each category's probability: the array gains a last dimension, and each of the
+        frame's columns becomes one for each category.
+
+        Args:
+            newdata: Other rows than the fitted ones. The response is not needed.
+            groups: If false, leave the group effects out.
+            scale: "linear" gives the linear predictor.
+            parameter: Another parameter that has a formula, such as "sigma".
+            new_levels: "sample" draws effects for unseen groups from the fitted normal distribution.
+            draws: Use only this many, evenly spaced.
+        """
+        check_choice("scale", scale, ("response", "linear"))
+        check_choice("parameter", parameter, [each.parameter for each in self.program.design.predictors])
+        floors = {each.name: each.lower for each in self.program.family.auxiliary}
+
+        def expected(piece: Piece) -> Floats:
+            if scale == "linear":
+                return piece.linear(parameter).numpy()
+            return (
+                piece.response.mean
+                if parameter == "mu"
+                else floors[parameter] + piece.linear(parameter).exp()
+            ).numpy()
+
+        design = self._design(newdata, groups=groups, new_levels=new_levels)
+        parts = map(expected, self._pieces(design, draws, seed_sequence(seed)))
+        return _collect(parts, design.row_labels, design.response.levels, prob if summary else None)
+
+    def predict(
+        self,
+        newdata: pd.DataFrame | None = None,
+        *,
+        summary: bool = True,
+        groups: bool = True,
+        scale: Literal["response"] = "response",
+        new_levels: NewLevels = "error",
+        prob: float = 0.95,
+        draws: int | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """Draws of the response, with the options of `fitted`. Categories are coded 0/1, or from 1 if ordinal."""
+        check_choice("scale for predictive draws", scale, ("response",))
+        for_levels, for_response = seed_sequence(seed).spawn(2)
+        if isinstance(self.source, PyroProgram) and newdata is None and groups:
+            parameters = self._parameters()[self._chosen(draws)]
+            predictions = self.source.predictions(parameters, seed=int(for_response.generate_state(1)[0]))
+            return _collect(
+                iter([predictions]), pd.RangeIndex(predictions.shape[1]), (), prob if summary else None
+            )
+        design, rng = (
+            self._design(newdata, groups=groups, new_levels=new_levels),
+            np.random.default_rng(for_response),
+        )
+        parts = (piece.response.draw(rng) for piece in self._pieces(design, draws, for_levels))
+        return _collect(parts, design.row_labels, (), prob if summary else None)
+
+    def log_lik(
+        self, newdata: pd.DataFrame | None = None, *, new_levels: NewLevels = "error", seed: int | None = None
+    ) -> Floats:
+        """The log-likelihood as an array (draw, row), times each row's weight."""
+        if newdata is None:
+            return join(self.log_lik_chunks(), 0 if self.observed is None else len(self.observed))
+        design = self._design(newdata, response=True, new_levels=new_levels)
+        self.program.family.check_response(design.response, design.row_labels)
+        return join(self.log_lik_chunks(design, seed=seed), design.num_rows)
+
+    def log_lik_chunks(self, design: Design | None = None, *, seed: int | None = None) -> Iterator[Floats]:
+        """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
+        if isinstance(self.source, Program):
+            chosen = self._pieces(design or self.source.design, None, seed_sequence(seed))
+            return (piece.log_likelihood().numpy() for piece in chosen)
+        if isinstance(self.source, PyroProgram):
+            return iter([self.source.log_likelihood(self._parameters())])
+        if self.source.log_likelihood is None:
+            raise InputError(
+                "The saved Pyro model had no observations in a `pyro.plate`. Add one, and fit again."
+            )
+        return iter([self.source.log_likelihood])
+
+    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
+        """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since."""
+        from torchbayes.fit.arviz_bridge import to_arviz
+
+        return to_arviz(self, log_likelihood=log_likelihood)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one netCDF file, which `torchbayes.load` reads. A failed save leaves an older file whole."""
+        from torchbayes.fit.storage import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        from torchbayes.fit.display import fit_text
+
+        return fit_text(self)
+
+    def _repr_html_(self) -> str:
+        from torchbayes.fit.notebook import fit_html
+
+        return fit_html(self)
+
+    def _parameters(self) -> Floats:
+        return self.posterior.values.reshape(self.num_draws, -1)
+
+    def _design(self, newdata: pd.DataFrame | None, **options: Any) -> Design:
+        check_choice("new_levels", options["new_levels"], ("error", "sample"))
+        if newdata is not None:
+            return self.program.encoder.encode(newdata, **options)
+        return self.program.design if options["groups"] else self.program.design.without_groups()
+
+    def _chosen(self, draws: int | None) -> Integers:
+        if draws is None:
+            return np.arange(self.num_draws)
+        check_count("draws", draws)
+        if draws > self.num_draws:
+            raise InputError(
+                f"draws={draws} is more than the {self.num_draws:,} that the fit has. Ask for fewer."
+            )
+        return np.arange(draws) * self.num_draws // draws
+
+    def _pieces(self, design: Design, draws: int | None, seed: np.random.SeedSequence) -> Iterator[Piece]:
+        return pieces(self.program, self.posterior, design, chosen=self._chosen(draws), seed=seed)
+
+
+def _collect(parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], prob: float | None) -> Any:
+    """The (draw, row, ...) pieces as one array or, given `prob`, summarised as they come."""
+    if prob is None:
+        return join(parts, len(rows))
+    check_probability("prob", prob)
+    table = np.concatenate([estimates(np.moveaxis(part, 0, -1), prob) for part in parts])
+    if table.ndim == 2:
+        return pd.DataFrame(table, rows, ESTIMATES)
+    columns = pd.MultiIndex.from_product([ESTIMATES, categories], names=[None, "category"])
+    return pd.DataFrame(table.swapaxes(1, 2).reshape(len(rows), -1), rows, columns)

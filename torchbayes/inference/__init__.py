@@ -1,0 +1,1 @@
+"""NUTS and SVI. They see a density or a Pyro model, never a formula or a DataFrame."""

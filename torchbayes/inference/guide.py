@@ -1,0 +1,77 @@
+"""A Pyro guide made of a flow and a change of coordinates, and the noise that drives it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from torchbayes.inference.flow import Flow
+from torchbayes.program.pyro_program import Latent
+
+# From (particle, size) to each site's value and the log Jacobian.
+Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
+NOISE_SITE = "_noise"
+
+
+class Guide(nn.Module):
+    """Draws standard normal noise, shapes its first coordinates by the flow, and maps all of it to the sites.
+
+    For a regression the flow covers θ, and `constrain` turns the rest of the noise into draws from q(u | θ).
+    The parameters live in this module and not in Pyro's global store, so two guides never share any.
+    """
+
+    def __init__(self, flow: Flow, constrain: Constrain, latents: Sequence[Latent]) -> None:
+        super().__init__()
+        self.flow, self.constrain, self.latents = flow, constrain, tuple(latents)
+        self.size = sum(latent.size for latent in latents)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        zero = self.flow.centre.new_zeros(())
+        standard_normal = dist.Normal(zero, zero + 1).expand([self.size]).to_event(1)
+        noise = pyro.sample(NOISE_SITE, standard_normal, infer={"is_auxiliary": True})
+        batch = noise.shape[:-1]
+        shaped, plain = noise.reshape(-1, self.size).split(
+            [self.flow.size, self.size - self.flow.size], dim=-1
+        )
+        points, flow_jacobian = self.flow(shaped)
+        values, log_jacobian = self.constrain(torch.cat([points, plain], dim=-1))
+        pyro.factor("_jacobian", -(flow_jacobian + log_jacobian).reshape(batch), has_rsample=True)
+
+        plates = {each for latent in self.latents for each in latent.plates}
+        opened = {each: pyro.plate(*each[:2], dim=each[2], device=zero.device) for each in sorted(plates)}
+        result = {}
+        for latent in self.latents:
+            outer = batch[: max(0, len(batch) - len(latent.shape) + latent.event_dims)]
+            value = values[latent.name].reshape((*outer, *latent.shape))
+            with ExitStack() as stack:
+                for each in latent.plates:
+                    stack.enter_context(opened[each])
+                result[latent.name] = pyro.sample(latent.name, dist.Delta(value, event_dim=latent.event_dims))
+        return result
+
+
+def even_normals(count: int, size: int) -> Tensor:
+    """Standard normal draws, in random order, that cover the space more evenly than independent ones."""
+    seed = int(torch.randint(2**31, ()))
+    shares = torch.quasirandom.SobolEngine(size, scramble=True, seed=seed).draw(count, dtype=torch.float64)
+    # The first point comes in single precision, and the rest on a grid that includes zero.
+    return torch.special.ndtri((shares + 2**-31).clamp(max=1 - 2**-31))[torch.randperm(count)]
+
+
+def balanced_noise(count: int, num_whitened: int, size: int) -> Tensor:
+    """Fixed particles for the ELBO: mirrored pairs with unit variances, the first coordinates uncorrelated.
+
+    With these moments exact, the ELBO is exact for a normal posterior from very few particles.
+    """
+    half = torch.randn(count // 2, size, dtype=torch.float64)
+    if num_whitened:
+        head = even_normals(len(half), num_whitened)
+        half[:, :num_whitened] = torch.linalg.solve_triangular(
+            torch.linalg.cholesky(head.T @ head), head.T, upper=False
+        ).T
+    half /= half.square().mean(dim=0).sqrt()
+    return torch.stack([half, -half], dim=1).flatten(0, 1)

@@ -1,0 +1,182 @@
+"""Fits a guide by its ELBO, and draws from it. Call everything here inside `isolated_pyro`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbayes.errors import InputError
+from torchbayes.formula.design import Floats
+from torchbayes.inference.elbo import FixedElbo, Model, Particles
+from torchbayes.inference.guide import Guide, balanced_noise, even_normals
+from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
+from torchbayes.program.pyro_program import Latent
+
+# The ELBO still to be gained, in nats, at which to stop: that of a mean 0.03 posterior sds from its best.
+_NEGLIGIBLE_GAIN = 5e-4
+_STEPS_BEFORE_RESCALING = 40
+_MAX_STEPS = 3000
+# Numbers that the model may work through in one evaluation of the ELBO, which sets the number of particles.
+_BUDGET = 1_500_000
+_FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
+# The weight of a tail is a fourth moment, which fewer particles than this would overfit.
+_PARTICLES_FOR_TAILS = 128
+_MOST_EVEN_COORDINATES = 1000
+
+
+@dataclass
+class Ascent:
+    """The climb so far, over every phase of a fit."""
+
+    max_steps: int | None
+    on_step: Callable[[float], None]
+    elbo: list[float] = field(default_factory=list)
+    was_cut_short: bool = False
+
+    @property
+    def num_steps(self) -> int:
+        return max(0, len(self.elbo) - 1)
+
+    def follow(self, iterates: Iterator[Iterate], *, limit: float, tolerance: float) -> tuple[Floats, bool]:
+        """The point reached within `limit` steps, and whether it is the top."""
+        calm_steps, iterate = 0, next(iterates)
+        if not np.isfinite(iterate.value) or not np.isfinite(iterate.gradient).all():
+            raise InputError(
+                "The ELBO is not finite where the guide starts: some of its draws are impossible under the model. "
+                "Use a link that keeps the mean in range, or fit_nuts."
+            )
+        self.elbo = self.elbo or [-iterate.value]
+        while calm_steps < 2 and limit > 0:
+            if self.num_steps >= (self.max_steps or _MAX_STEPS):
+                self.was_cut_short = True
+                break
+            if (following := next(iterates, None)) is None:
+                return iterate.point, True
+            gain, iterate, limit = iterate.value - following.value, following, limit - 1
+            calm_steps = calm_steps + 1 if iterate.expected_gain < tolerance and gain < 20 * tolerance else 0
+            self.elbo.append(-iterate.value)
+            self.on_step(-iterate.value)
+        return iterate.point, calm_steps == 2
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    model: Model  # It broadcasts over a plate of particles.
+    # Given a batch size: the model of a fresh random batch of rows, weighted to stand for them all.
+    draw_batch: Callable[[], Model] | None = None
+
+
+def fit_own_guide(problem: Problem, particles: Particles, ascent: Ascent, *, starts_far: bool) -> None:
+    """`starts_far` says that the flow's centre and scale are no estimate of the posterior's."""
+    guide = particles.guide
+    assert isinstance(guide, Guide)
+    flow = guide.flow
+    num_whitened = flow.links.shape[1] or min(flow.size, _FEWEST_PARTICLES // 4)
+    # Fixed particles must outnumber the correlated coordinates well, or the guide fits them and not the posterior.
+    count = max(_affordable(particles, _FEWEST_PARTICLES, _MOST_PARTICLES), 4 * num_whitened)
+    noise = balanced_noise(count, num_whitened, guide.size).to(particles.device)
+    learnt = [
+        each for name, each in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS
+    ]
+    phases = [([flow.location, flow.log_scale], 0.1)] * starts_far + [(learnt, _NEGLIGIBLE_GAIN)]
+    for parameters, tolerance in phases:
+        elbo, is_at_top = FixedElbo(particles, parameters, count, noise), False
+        while not (is_at_top or ascent.was_cut_short):
+            is_at_top = _climb(problem, elbo, ascent, limit=_STEPS_BEFORE_RESCALING, tolerance=tolerance)
+            flow.absorb()
+
+
+def fit_users_guide(
+    problem: Problem, particles: Particles, parameters: Sequence[Tensor], size: int, ascent: Ascent
+) -> None:
+    """Its particles are independent draws, so it needs more. `size` is the number of latent coordinates."""
+    is_full_rank = sum(each.numel() for each in parameters) > size**2 / 2
+    count = max(_affordable(particles, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES), 4 * size * is_full_rank)
+    _climb(
+        problem,
+        FixedElbo(particles, parameters, count, None),
+        ascent,
+        limit=np.inf,
+        tolerance=_NEGLIGIBLE_GAIN / 10,
+    )
+
+
+def _affordable(particles: Particles, fewest: int, most: int) -> int:
+    return int(np.clip(2 ** int(np.log2(max(1, _BUDGET / particles.cost))), fewest, most))
+
+
+def _climb(problem: Problem, elbo: FixedElbo, ascent: Ascent, *, limit: float, tolerance: float) -> bool:
+    whole = partial(elbo, problem.model)
+    if (draw_batch := problem.draw_batch) is None:
+        iterates = descend(whole, elbo.read())
+    else:
+        iterates = _descend_by_batches(whole, lambda: partial(elbo, draw_batch()), elbo.read())
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        # A trial step that overflows is expected; the line search backs off.
+        warnings.filterwarnings("ignore", "Encountered NaN")
+        point, is_at_top = ascent.follow(iterates, limit=limit, tolerance=tolerance)
+    elbo.write(point)
+    return is_at_top
+
+
+def _descend_by_batches(
+    whole: Objective, draw_batch: Callable[[], Objective], point: Floats
+) -> Iterator[Iterate]:
+    """Each step solves the problem on one batch, corrected to have the whole data's gradient where it starts.
+
+    A batch's own optimum is √(rows / batch) posterior sds from the right one. The correction (as in SVRG and
+    DANE: Johnson and Zhang 2013; Shamir, Srebro and Zhang 2014) removes that error, at the price of one pass
+    over all rows for each step, and the fixed point is exactly that of the whole data.
+    """
+    value, gradient = whole(point)
+    gain = np.inf
+    while True:
+        current = Iterate(point, value, gradient, gain)
+        yield current
+        step = _solve_on_batch(draw_batch(), current) - point
+        found = line_search(whole, current, step, 1.0) or line_search(whole, current, -gradient, 1.0)
+        if found is None:
+            return
+        point, value, gradient = found
+        # The gain just made, scaled by how far the gradient has shrunk.
+        gain = (current.value - value) * float(gradient @ gradient / (current.gradient @ current.gradient))
+
+
+def _solve_on_batch(batch: Objective, anchor: Iterate) -> Floats:
+    correction = anchor.gradient - batch(anchor.point)[1]
+
+    def corrected(point: Floats) -> tuple[float, Floats]:
+        value, gradient = batch(point)
+        step = point - anchor.point
+        # The spring holds a coefficient of which the batch happens to say nothing.
+        return value + correction @ step + 0.05 * step @ step, gradient + correction + 0.1 * step
+
+    for number, iterate in enumerate(descend(corrected, anchor.point)):
+        if iterate.expected_gain < _NEGLIGIBLE_GAIN / 10 or number == _STEPS_BEFORE_RESCALING // 2:
+            break
+    return iterate.point
+
+
+def draw_from_guide(
+    model: Model, particles: Particles, latents: Sequence[Latent], count: int
+) -> Iterator[tuple[dict[str, Tensor], Floats | None]]:
+    """Fresh draws in chunks: each site's values and, for as many as are cheap, log p - log q."""
+    guide, padded = particles.guide, count + count % 2
+    num_ratios = 8 * _affordable(particles, _FEWEST_PARTICLES // 2, _MOST_PARTICLES // 2)
+    if isinstance(guide, Guide):
+        even = even_normals(padded, min(guide.flow.size, _MOST_EVEN_COORDINATES)).to(particles.device)
+    for some in particles.chunks(padded):
+        size, noise = some.stop - some.start, None
+        if isinstance(guide, Guide):
+            noise = torch.randn(size, guide.size, dtype=torch.float32, device=particles.device).double()
+            noise[:, : even.shape[1]] = even[some]
+        trace, ratios = particles.trace(model if some.start < num_ratios else None, size, noise)
+        kept = slice(count - some.start)
+        values = {
+            each.name: trace.nodes[each.name]["value"].reshape(size, *each.shape)[kept] for each in latents
+        }
+        yield values, None if ratios is None else ratios[kept]

@@ -1,0 +1,154 @@
+"""What every model can do."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from typing import Literal, cast
+
+import torch
+
+from torchbayes.errors import (
+    DiagnosticWarning,
+    InputError,
+    check_choice,
+    check_count,
+    check_probability,
+    warn,
+)
+from torchbayes.fit import Fit
+from torchbayes.models.guides import GUIDES
+from torchbayes.models.nuts_fit import Init, NutsRequest, run_nuts
+from torchbayes.models.svi_fit import GuideFactory, SviRequest, run_svi
+from torchbayes.models.targets import Target
+from torchbayes.numerics.seeding import seed_sequence
+
+_DEEPEST_TREE = 20
+
+
+class Model(ABC):
+    @abstractmethod
+    def _target(self, engine: str, device: torch.device) -> Target: ...
+
+    def fit_nuts(
+        self,
+        *,
+        chains: int = 4,
+        draws: int = 1000,
+        warmup: int | None = None,
+        target_accept: float | None = None,
+        max_treedepth: int = 10,
+        init: Init = None,
+        cores: int | None = None,
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+        engine: Literal["auto", "compiled", "torch"] = "auto",
+        progress: bool = True,
+    ) -> Fit:
+        """Draw from the posterior with the No-U-Turn sampler.
+
+        Args:
+            draws: For each chain, after the warm-up.
+            warmup: Iterations for each chain; by default 200 for a regression and 500 for a Pyro model.
+            target_accept: By default 0.8, and then 0.95 and 0.99 if a run has divergences.
+            init: Starting values by name, such as `{"sigma": 1.0}`, or a list with a dict for each chain.
+            cores: Threads for the chains; by default all. The draws do not depend on it.
+            device: "cuda" runs the torch engine on a GPU.
+            engine: "auto" is "compiled" for a regression on the CPU, and otherwise "torch".
+        """
+        started, sequence = time.perf_counter(), seed_sequence(seed)
+        for name, count in {"chains": chains, "draws": draws, "max_treedepth": max_treedepth}.items():
+            check_count(name, count)
+        if max_treedepth > _DEEPEST_TREE:
+            raise InputError(f"max_treedepth must be at most {_DEEPEST_TREE}, not {max_treedepth}.")
+        if warmup is not None:
+            check_count("warmup", warmup, minimum=0)
+        if target_accept is not None:
+            check_probability("target_accept", target_accept)
+        check_choice("engine", engine, ("auto", "compiled", "torch"))
+        cores, device = _resolve_cores(cores), _resolve_device(device)
+
+        target = self._target(engine, device)
+        warmup = target.default_warmup if warmup is None else warmup
+        request = NutsRequest(chains, draws, warmup, target_accept, max_treedepth, init, cores, progress)
+        posterior, run, diagnostics, rate = run_nuts(target, request, sequence)
+        settings: dict[str, str | int | float] = {
+            "seed": cast(int, sequence.entropy),
+            "warmup": int(warmup),
+            "target_accept": float(rate),
+            "max_treedepth": int(max_treedepth),
+            "engine": target.engine,
+            "device": str(device),
+        }
+        seconds = time.perf_counter() - started
+        return warn_of_problems(
+            Fit(target.source, posterior, "nuts", diagnostics, seconds, settings, run.statistics)
+        )
+
+    def fit_svi(
+        self,
+        *,
+        draws: int = 4000,
+        guide: Literal["auto", "meanfield", "fullrank"] | GuideFactory = "auto",
+        max_steps: int | None = None,
+        batch_size: int | None = None,
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+        progress: bool = True,
+    ) -> Fit:
+        """Approximate the posterior by variational inference, and judge the approximation.
+
+        Args:
+            guide: A built-in guide, or a function from a Pyro model to a Pyro guide, such as `AutoNormal`.
+            max_steps: Stop here at the latest. A fit that this cuts short is not ok.
+            batch_size: Take most steps on random batches of this many rows.
+        """
+        started, sequence = time.perf_counter(), seed_sequence(seed)
+        check_count("draws", draws)
+        for name, count in {"max_steps": max_steps, "batch_size": batch_size}.items():
+            if count is not None:
+                check_count(name, count)
+        if not callable(guide):
+            check_choice("guide", guide, GUIDES)
+        device = _resolve_device(device)
+
+        target = self._target("auto", device)
+        request = SviRequest(draws, guide, max_steps, batch_size, _resolve_cores(None), progress)
+        posterior, fitted, elbo, diagnostics = run_svi(target, request, sequence)
+        settings: dict[str, str | int | float] = {
+            "seed": cast(int, sequence.entropy),
+            "guide": guide if isinstance(guide, str) else getattr(guide, "__name__", "custom").strip("<>"),
+            "steps": len(elbo) - 1,
+            "device": str(device),
+        }
+        seconds = time.perf_counter() - started
+        return warn_of_problems(
+            Fit(target.source, posterior, "svi", diagnostics, seconds, settings, guide=fitted, elbo=elbo)
+        )
+
+
+def warn_of_problems(fit: Fit) -> Fit:
+    if not fit.diagnostics.ok:
+        warn(" ".join(fit.diagnostics.problems), DiagnosticWarning)
+    return fit
+
+
+def _resolve_cores(cores: int | None) -> int:
+    if cores is None:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    check_count("cores", cores)
+    return cores
+
+
+def _resolve_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f"Unknown device {name!r}. Use 'cpu', 'cuda' or 'cuda:1'.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"The device {str(name)!r} is not supported. Use 'cpu' or 'cuda'.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"The device {str(name)!r} is not available: this build of torch ({torch.__version__}) sees "
+            f"{torch.cuda.device_count()} CUDA GPUs. Use device='cpu', or install a CUDA build on a machine with a GPU."
+        )
+    return device

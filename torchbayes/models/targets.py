@@ -1,0 +1,171 @@
+"""A model made ready for inference: its density, where to start, and the way from points back to parameters."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbayes.densities import Density, Geometry
+from torchbayes.densities.pilot import run_pilot
+from torchbayes.densities.traced import TorchDensity
+from torchbayes.errors import InputError, check_choice, warn
+from torchbayes.formula.design import Floats
+from torchbayes.program import Draws, Program, PyroProgram
+from torchbayes.program.equations import scale_factor
+from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.structure.coordinates import StructuredCoordinates
+
+Values = dict[str, Tensor]
+# A dense metric costs the square of this in every step.
+_MOST_DENSE = 128
+
+
+class Target(ABC):
+    source: Program | PyroProgram
+    engine: str
+    pyro: PyroProgram  # On the chosen device.
+    density: Density
+    geometry: Geometry
+    default_warmup: int
+    cost: int  # Roughly the numbers that one gradient works through.
+
+    @abstractmethod
+    def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
+        """From the density's coordinates, (chain, draw, coordinate), which may be overwritten."""
+
+    @abstractmethod
+    def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
+        """From `count` draws of the Pyro model's latent variables, as one chain."""
+
+    @abstractmethod
+    def points(self, draws: Draws, chosen: slice) -> Floats:
+        """The inverse of `draws`, for some draws of each chain."""
+
+    @abstractmethod
+    def with_values(self, point: Floats, given: Mapping[str, object]) -> Floats:
+        """The point, with some sites moved to the given values."""
+
+
+class RegressionTarget(Target):
+    # The pilot has already found the mode and the curvature.
+    default_warmup = 200
+
+    def __init__(self, program: Program, engine: str, device: torch.device) -> None:
+        self.source: Program = program
+        self.engine, self.device = engine, device
+        self.pilot = run_pilot(program)
+        structure = self.structure = self.pilot.structure
+        ends = structure.num_globals + np.cumsum([len(stage.shift) for stage in structure.stages], dtype=int)
+        num_dense = max([structure.num_globals, *ends[ends <= min(_MOST_DENSE, structure.num_sampled)]])
+        self.geometry = self.pilot.geometry.with_dense(num_dense)
+        stage_cost = sum(10 * len(stage.shift) + stage.coupling.nnz // 2 for stage in structure.stages)
+        self.cost = stage_cost + (0 if structure.is_exact else 4 * structure.design.num_rows)
+        self.density = self.pilot.density
+        if engine == "torch":
+            coordinates = StructuredCoordinates(structure, device)
+            self.density = TorchDensity(self.pyro, coordinates.constrain_sampled, structure.num_sampled)
+
+    @cached_property
+    def pyro(self) -> PyroProgram:  # type: ignore[override]
+        return PyroProgram(self.source.equations(self.structure.design, self.device), self.device)
+
+    @cached_property
+    def coordinates(self) -> StructuredCoordinates:
+        """On the CPU."""
+        return StructuredCoordinates(self.structure)
+
+    def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
+        values, _ = self.coordinates.globals.constrain(
+            torch.from_numpy(points[..., : self.structure.num_globals])
+        )
+        parameters = self.source.parameters(values)
+        return Draws(
+            self.source.parameter_names,
+            parameters,
+            self.pilot.density.effects(points, seed=seed, cores=cores),
+        )
+
+    def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
+        program, start = self.source, 0
+        parameters = np.empty((1, count, len(program.parameter_names)))
+        effects = tuple(
+            np.empty((1, count, len(term.levels), len(sites.sds))) for term, sites in program.terms
+        )
+        for values in chunks:
+            some = slice(start, start := start + len(next(iter(values.values()))))
+            parameters[0, some] = program.parameters(values)
+            for whole, sites in zip(effects, program.sites.terms, strict=True):
+                whole[0, some] = (values[sites.standard_site] @ scale_factor(sites, values).mT).numpy(
+                    force=True
+                )
+        return Draws(program.parameter_names, parameters, effects)
+
+    def points(self, draws: Draws, chosen: slice) -> Floats:
+        values = self.source.site_values(draws.values[:, chosen])
+        for effects, sites in zip(draws.effects, self.source.sites.terms, strict=True):
+            values[sites.standard_site] = torch.linalg.solve_triangular(
+                scale_factor(sites, values), torch.tensor(effects[:, chosen]).mT, upper=False
+            ).mT
+        return self.coordinates.unconstrain(values)[..., : self.density.size].numpy()
+
+    def with_values(self, point: Floats, given: Mapping[str, object]) -> Floats:
+        coordinates, count = self.coordinates.globals, self.structure.num_globals
+        values = _override(coordinates.constrain(torch.tensor(point[:count]))[0], given)
+        return np.concatenate([coordinates.unconstrain(values).numpy(), point[count:]])
+
+
+class PyroTarget(Target):
+    engine = "torch"
+    default_warmup = 500
+
+    def __init__(self, program: PyroProgram) -> None:
+        self.source = self.pyro = program
+        self.density = TorchDensity(program, program.constrain, program.size)
+        # No pilot: the mode of an arbitrary model can lie at the tip of a funnel, far from its mass.
+        unit = Geometry(np.zeros(program.size), np.zeros((0, 0)), np.ones(program.size))
+        self.geometry = unit.with_dense(program.size if program.size <= _MOST_DENSE else 0)
+        # Even a tiny model pays for some hundred torch operations.
+        self.cost = 20_000 + 20 * program.cost
+        if not program.can_batch:
+            warn(
+                "The model cannot be batched, so it runs one chain or particle at a time, which is much slower. "
+                "The usual causes are `if`, `.item()` or in-place writes on a latent variable: use `torch.where`."
+            )
+
+    def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
+        flat = torch.from_numpy(points.reshape(-1, self.pyro.size)).to(self.pyro.device)
+        with isolated_pyro(), torch.no_grad():
+            chunks = [self.pyro.constrain_batch(some)[0] for some in flat.split(self.pyro.batch_size)]
+        draws = self.draws_from_sites(chunks, len(flat))
+        return Draws(draws.names, draws.values.reshape(*points.shape[:2], -1))
+
+    def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
+        return Draws(
+            self.pyro.parameter_names, np.concatenate([self.pyro.parameters(each) for each in chunks])[None]
+        )
+
+    def points(self, draws: Draws, chosen: slice) -> Floats:
+        parameters = draws.values[:, chosen]
+        values = self.pyro.site_values(parameters.reshape(-1, parameters.shape[-1]))
+        return self.pyro.map(self.pyro.unconstrain, values).reshape(*parameters.shape[:2], -1)
+
+    def with_values(self, point: Floats, given: Mapping[str, object]) -> Floats:
+        with isolated_pyro():
+            values = _override(self.pyro.constrain(torch.tensor(point, device=self.pyro.device))[0], given)
+            return self.pyro.unconstrain(values).numpy(force=True)
+
+
+def _override(values: Values, given: Mapping[str, object]) -> Values:
+    for name, value in given.items():
+        check_choice("name in init", name, values)
+        try:
+            values[name] = torch.as_tensor(value).to(values[name]).expand(values[name].shape)
+        except (RuntimeError, TypeError, ValueError):
+            shape = tuple(values[name].shape)
+            raise InputError(
+                f"init[{name!r}] must be a number or an array of shape {shape}, not {value!r}."
+            ) from None
+    return values

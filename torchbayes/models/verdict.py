@@ -1,0 +1,97 @@
+"""Judges a guide's draws against short Markov chains on the true posterior.
+
+Pareto k-hat cannot do it: light tails make it large for accurate guides. Nor can importance sampling, whose
+weights collapse once there are many group effects. Short chains estimate the true means and intervals in any
+dimension (as in Wang, Kasprzak and Huggins 2023), and run only until the verdict is clear.
+"""
+
+import numpy as np
+
+from torchbayes.densities import Geometry
+from torchbayes.fit.agreement import Gaps, Limits, gaps, limits_for, marginals
+from torchbayes.fit.diagnostics import varying
+from torchbayes.formula.design import Floats
+from torchbayes.inference.sampling import Chains, NutsOptions, dispersed_starts
+from torchbayes.models.targets import RegressionTarget, Target
+from torchbayes.program import Draws
+
+_CHAINS, _WARMUP = 4, 80
+_FIRST_DRAWS = (80, 1000)  # In each chain: for the dearest gradients, and for the cheapest.
+# Gradients, times the target's cost, after which no further round is begun.
+_BUDGET = 2e9
+_ROUNDS = 4
+_EFFECTS_PER_TERM = 16
+# In Monte Carlo errors beyond a limit: surely outside, surely inside, and outside on the final evidence.
+_OUTSIDE, _INSIDE, _FINAL = 4.0, -1.5, 0.5
+_MAX_R_HAT, _MIN_ESS, _MAX_DIVERGENT_SHARE = 1.05, 100, 0.02
+
+
+def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: int) -> list[str]:
+    """The problems with these draws: none, that they are off, or that they could not be checked."""
+    for_starts, for_chains, for_effects = seed.spawn(3)
+    names, approximate = _watched(target, draws)
+    if not np.isfinite(approximate).all():
+        return ["Some of the guide's draws are not finite. Use fit_nuts."]
+    limits = limits_for(target.source.family.name if isinstance(target, RegressionTarget) else None)
+    geometry = target.geometry if isinstance(target, RegressionTarget) else _geometry_of(target, draws)
+    starts = dispersed_starts(target.density, geometry, _CHAINS, np.random.default_rng(for_starts))
+    chains = Chains(target.density, geometry, starts, NutsOptions(0.85, 9, cores), seed=for_chains)
+    length = int(np.clip(_BUDGET / 1000 / target.cost, *_FIRST_DRAWS))
+    chains.warm_up(max(_WARMUP, min(length, target.default_warmup)))
+
+    kept, diverging = [], []
+    for round_seed in for_effects.spawn(_ROUNDS):
+        run = chains.sample(length)
+        kept.append(_watched(target, target.draws(run.points, seed=round_seed, cores=cores))[1])
+        diverging.append(run.statistics["diverging"].ravel())
+        probe = np.concatenate(kept, axis=1)
+        moving, length = varying(probe), probe.shape[1]
+        truth = marginals(probe[..., moving], is_markov=True)
+        found = gaps(marginals(approximate[..., moving], is_markov=False), truth, limits)
+        has_mixed = (truth.r_hat <= _MAX_R_HAT).all() and (truth.ess >= _MIN_ESS).all()
+        is_clear = has_mixed and not _INSIDE < found.excess.max() < _OUTSIDE
+        if is_clear or chains.num_gradients * target.cost > (_BUDGET if has_mixed else 30 * _BUDGET):
+            break
+
+    if has_mixed and found.excess.max() > _FINAL:
+        return [_describe(np.array(names, dtype=object)[moving], found, limits)]
+    if not has_mixed or np.concatenate(diverging).mean() > _MAX_DIVERGENT_SHARE:
+        return [
+            "The guide's accuracy is unverified: the short Markov chains that check it did not explore the "
+            "posterior reliably. Run fit_nuts, and compare the two with compare_fits."
+        ]
+    return []
+
+
+def _watched(target: Target, draws: Draws) -> tuple[list[str], Floats]:
+    """Every global parameter, and an even spread of each term's effects."""
+    names, blocks = list(draws.names), [draws.values]
+    for number, effects in enumerate(draws.effects):
+        assert isinstance(target, RegressionTarget)
+        every = target.source.effect_names(number)
+        chosen = np.unique(np.linspace(0, len(every) - 1, _EFFECTS_PER_TERM).astype(int))
+        coefficients, levels = np.divmod(chosen, effects.shape[2])
+        names += [every[each] for each in chosen]
+        blocks.append(effects[:, :, levels, coefficients])
+    return names, np.concatenate(blocks, axis=-1)
+
+
+def _geometry_of(target: Target, draws: Draws) -> Geometry:
+    points = target.points(draws, slice(200))[0]
+    spread = np.where(points.std(axis=0) > 0, points.std(axis=0), 0.1)
+    return Geometry(points.mean(axis=0), np.zeros((0, 0)), spread).with_dense(
+        len(target.geometry.dense_scale)
+    )
+
+
+def _describe(names: np.ndarray, found: Gaps, limits: Limits) -> str:
+    worst = [number for number in np.argsort(-found.excess) if found.excess[number] > _FINAL]
+    faults = [
+        f"{names[number]} (mean off by {found.shift[number]:+.2f} sd, interval {found.width_ratio[number]:.2f} times as wide)"
+        for number in worst[:3]
+    ]
+    others = f" and {len(worst) - 3} more" * (len(worst) > 3)
+    return (
+        f"The guide does not match the posterior for {', '.join(faults)}{others}; the limits are {limits.shift} sd "
+        f"and a factor of {limits.width}. Use fit_nuts."
+    )
