@@ -1,0 +1,99 @@
+"""Whether fits suit an analysis, and whether two of them share their data or their model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from torchbayes.errors import InputError, listing
+from torchbayes.fit import Fit
+from torchbayes.program import Program, PyroProgram
+
+
+def check_fit(role: str, fit: object) -> None:
+    if not isinstance(fit, Fit):
+        raise InputError(
+            f"{role} must be a fit, not a {type(fit).__name__}. Pass the result of fit_nuts or fit_svi."
+        )
+
+
+def check_posterior(purpose: str, fit: Fit) -> None:
+    check_fit(f"The argument of {purpose}", fit)
+    if fit.method == "prior":
+        raise InputError(f"{purpose} needs a posterior, and these are prior draws. Use fit_nuts or fit_svi.")
+
+
+def check_named(purpose: str, fits: object) -> None:
+    if not isinstance(fits, Mapping) or not fits:
+        raise InputError(f"{purpose} needs a dict of fits by name, such as {{'full': fit1, 'null': fit0}}.")
+
+
+def model_difference(first: Fit, second: Fit) -> str | None:
+    """The first way in which the two fits' models differ, in words. Spelling and the order of terms do not count."""
+    if first.is_regression != second.is_regression:
+        return "one is a regression and the other a Pyro model"
+    if first.is_regression and _family(first.program) != _family(second.program):
+        return f"their families are {_family(first.program)} and {_family(second.program)}"
+    if unshared := sorted(set(first.posterior.names) ^ set(second.posterior.names)):
+        return f"only one of them has {listing(unshared)}"
+    if not is_same(first.observed, second.observed):
+        return "they were fitted to different data"
+    if isinstance(first.source, PyroProgram) and isinstance(second.source, PyroProgram):
+        return _density_difference(first.source, second.source, first)
+    if not first.is_regression:
+        return None
+    if changed := _changed(_columns(first.program), _columns(second.program)):
+        return f"their data differ in {listing(changed)}"
+    if changed := _changed(_priors(first.program), _priors(second.program)):
+        return f"their priors differ for {listing(changed)}"
+    return None
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Arrays of floats may differ by the rounding of another machine's arithmetic."""
+    if not (isinstance(first, np.ndarray) and isinstance(second, np.ndarray)):
+        return type(first) is type(second) and first == second
+    if first.shape != second.shape:
+        return False
+    spread = np.std(first) if np.isfinite(first).all() else 0
+    return np.allclose(first, second, rtol=1e-14, atol=1e-9 * spread, equal_nan=True)
+
+
+def response_columns(program: Program) -> dict[str, object]:
+    """All that says what was observed."""
+    response = program.design.response
+    return {name: getattr(response, name) for name in ("values", "trials", "weights", "censoring", "upper")}
+
+
+def _family(program: Program) -> str:
+    return f"{program.family.name} ({program.family.link.name} link)"
+
+
+def _columns(program: Program) -> dict[str, object]:
+    columns = response_columns(program) | {"se": program.design.response.se}
+    for predictor, sites in zip(program.design.predictors, program.sites.predictors, strict=True):
+        columns[f"offset of {predictor.parameter}"] = predictor.offset
+        columns.update(zip((site.name for site in sites.coefficients), predictor.matrix.T, strict=True))
+    for term, own in program.terms:
+        columns |= {f"levels of {own.label}": term.levels, f"r_{own.label}": term.index}
+        columns.update(zip((site.name for site in own.sds), term.matrix.T, strict=True))
+    return columns
+
+
+def _priors(program: Program) -> dict[str, object]:
+    return {name: site.prior for site in program.sites for name in site.parameter_names}
+
+
+def _changed(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
+    return [name for name in {**first, **second} if not is_same(first.get(name), second.get(name))]
+
+
+def _density_difference(first: PyroProgram, second: PyroProgram, fit: Fit) -> str | None:
+    """Code cannot be compared, but its joint density at a few draws can."""
+    if first.parameter_names != second.parameter_names:
+        return "they draw their variables in different orders"
+    draws = fit.posterior.values[0, :8]
+    densities = [each.map(each.log_joint, each.site_values(draws)) for each in (first, second)]
+    if np.allclose(densities[0], densities[1], rtol=1e-6, equal_nan=True):
+        return None
+    return "their joint densities differ, so their priors, likelihoods or data do"

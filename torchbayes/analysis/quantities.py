@@ -1,0 +1,97 @@
+"""Named draws, from a fit or from whatever the user derived from one."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.errors import InputError, check_choice
+from torchbayes.fit import Fit
+from torchbayes.formula.design import Floats
+
+_FORMS = (
+    "a fit, a Series or array of draws, a DataFrame or array (draw, quantity), or a dict of draws by name"
+)
+
+
+class Quantities:
+    """Looks draws up by name. A fit's group effects are not copied, or even named, until one is asked for."""
+
+    def __init__(self, source: Any) -> None:
+        self.fit = source if isinstance(source, Fit) else None
+        if self.fit is None:
+            self._main = _derived(source)
+        else:
+            posterior = self.fit.posterior
+            self._main = dict(zip(posterior.names, np.moveaxis(posterior.values, -1, 0), strict=True))
+
+    @property
+    def names(self) -> list[str]:
+        """All but the group effects."""
+        return list(self._main)
+
+    @property
+    def all_names(self) -> list[str]:
+        return [*self._main, *self._effects]
+
+    def choose(self, parameters: str | Sequence[str] | None, default: list[str]) -> list[str]:
+        if parameters is None:
+            return default
+        chosen = [parameters] if isinstance(parameters, str) else parameters
+        if not isinstance(chosen, list | tuple | pd.Index) or not len(chosen):
+            raise InputError(f"parameters must be a name or a list of names, not {parameters!r}.")
+        return list(chosen)
+
+    def __getitem__(self, name: str) -> Floats:
+        """(draw,), with the chains end to end."""
+        if isinstance(name, str) and name in self._main:
+            return self._main[name].ravel()
+        check_choice("parameter", name, self._effects if str(name) in self._effects else self.all_names)
+        effects, position = self._effects[name]
+        coefficient, level = divmod(position, effects.shape[2])
+        return effects[:, :, level, coefficient].ravel()
+
+    @cached_property
+    def _effects(self) -> dict[str, tuple[Floats, int]]:
+        if self.fit is None:
+            return {}
+        return {
+            name: (effects, position)
+            for number, effects in enumerate(self.fit.posterior.effects)
+            for position, name in enumerate(self.fit.program.effect_names(number))
+        }
+
+
+def _derived(source: Any) -> dict[str, Floats]:
+    if isinstance(source, pd.DataFrame | Mapping):
+        items = list(source.items())
+    elif isinstance(source, pd.Series):
+        items = [("value" if source.name is None else source.name, source)]
+    elif (array := _numbers("The argument", source)).ndim == 2:
+        items = [(f"value[{number}]", column) for number, column in enumerate(array.T)]
+    else:
+        items = [("value", array)]
+    columns = {str(name): _numbers(repr(name), values) for name, values in items}
+    if not columns or len(columns) < len(items):
+        raise InputError(f"Expected at least one quantity, each with a name of its own. Pass {_FORMS}.")
+    for name, values in columns.items():
+        if values.ndim != 1 or len(values) < 2:
+            raise InputError(
+                f"{name!r} has shape {values.shape}, which is not a run of draws. Pass {_FORMS}."
+            )
+        if count := int((~np.isfinite(values)).sum()):
+            raise InputError(
+                f"{name!r} is missing or infinite in {count:,} of {len(values):,} draws. Check how it is derived."
+            )
+    return columns
+
+
+def _numbers(role: str, values: Any) -> Floats:
+    try:
+        return np.asarray(values, dtype=float)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{role} is a {type(values).__name__} that is not all numbers. Pass {_FORMS}."
+        ) from None
