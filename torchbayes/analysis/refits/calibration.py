@@ -1,0 +1,111 @@
+"""Simulation-based calibration (Talts et al. 2018), with the log-likelihood ranked too (Modrák et al. 2023)."""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.analysis.refits.results import Calibration
+from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
+from torchbayes.errors import DataError, InputError, check_count, check_probability
+from torchbayes.fit import Fit
+from torchbayes.formula.design import Floats, Integers
+from torchbayes.models import Regression
+from torchbayes.program import Draws, Program
+from torchbayes.program.prior_draws import check_priors_are_proper
+
+
+def calibrate(
+    model: Regression | Fit,
+    *,
+    simulations: int = 200,
+    max_rank: int = 99,
+    false_alarm_rate: float = 0.01,
+    method: Method = "nuts",
+    seed: int | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Calibration:
+    """Check that a method finds this model's posterior, on responses simulated from its prior.
+
+    Args:
+        simulations: How many times to draw the truth, simulate the response and fit.
+        max_rank: Each fit is thinned to this many draws. Keep it well below their effective sample size.
+        false_alarm_rate: The most that the chance may be of failing a method that is right.
+        options: For `fit_nuts` or `fit_svi`.
+    """
+    program = program_of(model, "calibrate")
+    check_count("simulations", simulations, minimum=2)
+    check_count("max_rank", max_rank)
+    check_probability("false_alarm_rate", false_alarm_rate)
+    check_priors_are_proper(program, "Calibration")
+    if unsuited := sorted(program.encoder.formula.additions & {"weights", "cens"}):
+        raise InputError(
+            f"Calibration simulates the response, and {unsuited[0]}() does not say how. "
+            "Calibrate the model without it."
+        )
+    numbers = {f"simulation {number}": number for number in range(simulations)}
+    found, refits = run_refits(
+        dict.fromkeys(numbers, partial(_rank_truth, program, max_rank)),
+        label="Calibration",
+        method=method,
+        options=options,
+        seed=seed,
+        executor=executor,
+        progress=progress,
+    )
+    ranks = pd.DataFrame(
+        np.stack(list(found.values())),
+        pd.Index([numbers[name] for name in found], name="simulation"),
+        [*program.parameter_names, "log_likelihood"],
+    )
+    return warn_once(
+        Calibration(**vars(refits), ranks=ranks, max_rank=max_rank, false_alarm_rate=false_alarm_rate)
+    )
+
+
+def _rank_truth(program: Program, max_rank: int, fitter: Fitter) -> tuple[Integers, list[str]]:
+    rng = np.random.default_rng(fitter.seed)
+    for_truth, for_response, for_fit = rng.integers(2**62, size=3).tolist()
+    truth = Regression.from_program(program).sample_prior(draws=1, seed=for_truth)
+    simulated = _with_simulated(program, truth.predict(summary=False, seed=for_response)[0])
+    fit = replace(fitter, seed=for_fit)(simulated)
+    drawn, true = _quantities(_thinned(fit, max_rank)), _quantities(replace(truth, source=simulated))
+    # Ties are broken at random, which keeps the ranks uniform.
+    return (drawn < true).sum(axis=0) + rng.integers(
+        (drawn == true).sum(axis=0) + 1
+    ), fit.diagnostics.problems
+
+
+def _with_simulated(program: Program, values: Floats) -> Program:
+    if not np.isfinite(values).all():
+        raise DataError("The simulated response is not finite. Set priors that keep it in a plausible range.")
+    simulated = program.with_response(values)
+    response, sites = simulated.design.response, program.sites
+    program.family.check_response(response, program.design.row_labels)
+    # Past a bound that the response sets, as on `ndt`, the likelihood is zero. Cutting the prior there leaves
+    # the posterior as it is, and spares the sampler a wall.
+    bounds = {each.name: (each.lower, each.upper(response)) for each in program.family.auxiliary}
+    auxiliary = tuple(
+        replace(site, prior=site.prior.truncated(*bounds[site.name])) for site in sites.auxiliary
+    )
+    return replace(simulated, sites=replace(sites, auxiliary=auxiliary))
+
+
+def _thinned(fit: Fit, count: int) -> Fit:
+    if count > fit.num_draws:
+        raise InputError(f"max_rank={count} needs as many draws, but a fit has {fit.num_draws}. Raise draws.")
+    posterior = fit.posterior
+    chosen = np.divmod(np.arange(count) * fit.num_draws // count, posterior.values.shape[1])
+    effects = tuple(each[chosen][None] for each in posterior.effects)
+    return replace(fit, posterior=Draws(posterior.names, posterior.values[chosen][None], effects))
+
+
+def _quantities(fit: Fit) -> Floats:
+    """(draw, quantity). A method that ignored the data would rank the parameters well, but not the last."""
+    log_likelihood = sum(chunk.sum(axis=1) for chunk in fit.log_lik_chunks())
+    return np.column_stack([fit.posterior.values[0], log_likelihood])

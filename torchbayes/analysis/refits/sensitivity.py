@@ -1,0 +1,110 @@
+"""How far the posterior moves under other priors."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.analysis.refits.results import BASELINE, PriorSensitivity
+from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
+from torchbayes.errors import InputError, PriorError, check_probability
+from torchbayes.fit import Fit
+from torchbayes.models import Regression
+from torchbayes.program import Program, build_program
+
+Priors = Mapping[str, object]
+
+
+def prior_sensitivity(
+    model: Regression | Fit,
+    priors: Mapping[str, Priors] | Sequence[Priors] | Priors,
+    *,
+    prob: float = 0.95,
+    method: Method = "nuts",
+    seed: int | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> PriorSensitivity:
+    """Fit the model under its own priors, as "baseline", and under each alternative.
+
+    Args:
+        priors: The alternatives by name, such as `{"tight": {"b": "normal(0, 0.1)"}}`; or a list of them; or
+            just one. Each replaces the prior of every parameter that its keys reach, and keeps the rest.
+        prob: Of the intervals.
+        options: For `fit_nuts` or `fit_svi`.
+    """
+    program = program_of(model, "prior_sensitivity")
+    check_probability("prob", prob)
+    programs = {BASELINE: program}
+    programs |= {name: _with_priors(program, name, each) for name, each in _named(priors).items()}
+    results, refits = run_refits(
+        {name: partial(_summarise, each, prob) for name, each in programs.items()},
+        label="Priors",
+        method=method,
+        options=options,
+        seed=seed,
+        executor=executor,
+        progress=progress,
+    )
+    summaries = {name: summary for name, (summary, _) in results.items()}
+    baseline = summaries.get(BASELINE, next(iter(summaries.values())) * np.nan)
+    moves = {name: _moves(summary, baseline) for name, summary in summaries.items()}
+    draws = {name: each for name, (_, each) in results.items()}
+    table = pd.concat(moves, names=["prior"])
+    return warn_once(PriorSensitivity(**vars(refits), table=table, draws=draws, prob=prob))
+
+
+def _named(priors: Any) -> dict[str, Priors]:
+    if isinstance(priors, Mapping) and not any(isinstance(each, Mapping) for each in priors.values()):
+        priors = [priors]
+    alternatives = list(priors.values()) if isinstance(priors, Mapping) else priors
+    is_list = isinstance(alternatives, Sequence) and len(alternatives) > 0
+    if not is_list or not all(isinstance(each, Mapping) and each for each in alternatives):
+        raise InputError(
+            "priors must hold one or more alternatives, each a dict of priors, such as "
+            "{'tight': {'b': 'normal(0, 0.1)'}, 'wide': {'b': 'normal(0, 10)'}}."
+        )
+    if isinstance(priors, Mapping):
+        names = [str(name) for name in priors]
+    else:
+        names = [", ".join(f"{key} ~ {prior}" for key, prior in each.items()) for each in alternatives]
+    if len({BASELINE, *names}) <= len(names):
+        raise InputError(f"Each alternative needs a name of its own, other than {BASELINE!r}. Rename them.")
+    return dict(zip(names, alternatives, strict=True))
+
+
+def _with_priors(program: Program, name: str, priors: Priors) -> Program:
+    # As defaults, the model's own priors give way to any key: `b` also replaces one that was set as `b_x`.
+    current: dict[str, Any] = {site.name: site.prior for site in program.sites}
+    encoder, family = program.encoder, program.family
+    try:
+        return build_program(
+            encoder.formula.texts,
+            encoder,
+            family=family.name,
+            link=family.link.name,
+            priors=priors,
+            defaults=current,
+        )
+    except PriorError as error:
+        raise PriorError(f"In the alternative {name!r}: {error}") from None
+
+
+def _summarise(
+    program: Program, prob: float, fitter: Fitter
+) -> tuple[tuple[pd.DataFrame, pd.DataFrame], list[str]]:
+    fit = fitter(program)
+    return (fit.summary(prob=prob), fit.draws(groups=False)), fit.diagnostics.problems
+
+
+def _moves(summary: pd.DataFrame, baseline: pd.DataFrame) -> pd.DataFrame:
+    error = 0.0 if summary is baseline else np.hypot(summary["mcse"], baseline["mcse"])
+    return summary[["mean", "sd", "lower", "upper"]].assign(
+        mean_shift=(summary["mean"] - baseline["mean"]) / baseline["sd"],
+        shift_mcse=error / baseline["sd"],
+        sd_ratio=summary["sd"] / baseline["sd"],
+    )
