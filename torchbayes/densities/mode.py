@@ -23,10 +23,10 @@ def find_mode(density: Density, guess: Geometry) -> Geometry:
 
     Climbing and rescaling by the curvature alternate, so the guess's scales can be far out.
     """
-    geometry, _ = _rescale(density, guess)
+    geometry, _ = rescale_by_curvature(density, guess)
     for _ in range(_ROUNDS):
         geometry, has_arrived = _climb(density, geometry)
-        geometry, was_well_scaled = _rescale(density, geometry)
+        geometry, was_well_scaled = rescale_by_curvature(density, geometry)
         if has_arrived and was_well_scaled:
             break
     return geometry
@@ -49,7 +49,7 @@ def _until_negligible(iterates: Iterator[Iterate]) -> Iterator[Floats]:
             return
 
 
-def _rescale(density: Density, geometry: Geometry) -> tuple[Geometry, bool]:
+def rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometry, bool]:
     """Whiten by the Hessian, from central differences of the gradient."""
     size = len(geometry.dense_scale)
     hessian = np.empty((size, size))

@@ -15,30 +15,28 @@ from torchbayes.program.pyro_program import Latent
 # From (particle, size) to each site's value and the log Jacobian.
 Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
 NOISE_SITE = "_noise"
+_MOST_EVEN = 1000
 
 
 class Guide(nn.Module):
-    """Draws standard normal noise, shapes its first coordinates by the flow, and maps all of it to the sites.
+    """Draws standard normal noise, shapes it by the flow, and maps the result to the sites.
 
-    For a regression the flow covers θ, and `constrain` turns the rest of the noise into draws from q(u | θ).
+    For a regression the flow's coordinates are θ and the noise that `constrain` turns into q(u | θ).
     The parameters live in this module and not in Pyro's global store, so two guides never share any.
     """
 
     def __init__(self, flow: Flow, constrain: Constrain, latents: Sequence[Latent]) -> None:
         super().__init__()
         self.flow, self.constrain, self.latents = flow, constrain, tuple(latents)
-        self.size = sum(latent.size for latent in latents)
+        self.size = flow.size
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         zero = self.flow.centre.new_zeros(())
         standard_normal = dist.Normal(zero, zero + 1).expand([self.size]).to_event(1)
         noise = pyro.sample(NOISE_SITE, standard_normal, infer={"is_auxiliary": True})
         batch = noise.shape[:-1]
-        shaped, plain = noise.reshape(-1, self.size).split(
-            [self.flow.size, self.size - self.flow.size], dim=-1
-        )
-        points, flow_jacobian = self.flow(shaped)
-        values, log_jacobian = self.constrain(torch.cat([points, plain], dim=-1))
+        points, flow_jacobian = self.flow(noise.reshape(-1, self.size))
+        values, log_jacobian = self.constrain(points)
         pyro.factor("_jacobian", -(flow_jacobian + log_jacobian).reshape(batch), has_rsample=True)
 
         plates = {each for latent in self.latents for each in latent.plates}
@@ -56,22 +54,20 @@ class Guide(nn.Module):
 
 def even_normals(count: int, size: int) -> Tensor:
     """Standard normal draws, in random order, that cover the space more evenly than independent ones."""
-    seed = int(torch.randint(2**31, ()))
-    shares = torch.quasirandom.SobolEngine(size, scramble=True, seed=seed).draw(count, dtype=torch.float64)
-    # The first point comes in single precision, and the rest on a grid that includes zero.
-    return torch.special.ndtri((shares + 2**-31).clamp(max=1 - 2**-31))[torch.randperm(count)]
+    seed, num_even = int(torch.randint(2**31, ())), min(size, _MOST_EVEN)
+    shares = torch.quasirandom.SobolEngine(num_even, scramble=True, seed=seed).draw(count, dtype=torch.float64)
+    # The points lie on a grid that includes zero, and the first is rounded to single precision.
+    even = torch.special.ndtri((shares + 2**-31).clamp(max=1 - 2**-31))[torch.randperm(count)]
+    return torch.cat([even, torch.randn(count, size - num_even, dtype=torch.float64)], dim=1)
 
 
 def balanced_noise(count: int, num_whitened: int, size: int) -> Tensor:
-    """Fixed particles for the ELBO: mirrored pairs with unit variances, the first coordinates uncorrelated.
+    """Fixed particles for the ELBO: mirrored pairs of unit variance, uncorrelated with the first coordinates.
 
     With these moments exact, the ELBO is exact for a normal posterior from very few particles.
     """
-    half = torch.randn(count // 2, size, dtype=torch.float64)
-    if num_whitened:
-        head = even_normals(len(half), num_whitened)
-        half[:, :num_whitened] = torch.linalg.solve_triangular(
-            torch.linalg.cholesky(head.T @ head), head.T, upper=False
-        ).T
+    half = even_normals(count // 2, size)
+    head = torch.linalg.qr(half[:, :num_whitened]).Q
+    half = torch.cat([head, half[:, num_whitened:] - head @ (head.T @ half[:, num_whitened:])], dim=1)
     half /= half.square().mean(dim=0).sqrt()
     return torch.stack([half, -half], dim=1).flatten(0, 1)

@@ -25,7 +25,6 @@ _BUDGET = 1_500_000
 _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 # The weight of a tail is a fourth moment, which fewer particles than this would overfit.
 _PARTICLES_FOR_TAILS = 128
-_MOST_EVEN_COORDINATES = 1000
 
 
 @dataclass
@@ -70,14 +69,12 @@ class Problem:
     draw_batch: Callable[[], Model] | None = None
 
 
-def fit_own_guide(problem: Problem, particles: Particles, ascent: Ascent, *, starts_far: bool) -> None:
-    """`starts_far` says that the flow's centre and scale are no estimate of the posterior's."""
+def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: Ascent, *, starts_far: bool) -> None:
+    """Use `count` particles. `starts_far` says that the flow starts at no estimate of the posterior."""
     guide = particles.guide
     assert isinstance(guide, Guide)
     flow = guide.flow
-    num_whitened = flow.links.shape[1] or min(flow.size, _FEWEST_PARTICLES // 4)
-    # Fixed particles must outnumber the correlated coordinates well, or the guide fits them and not the posterior.
-    count = max(_affordable(particles, _FEWEST_PARTICLES, _MOST_PARTICLES), 4 * num_whitened)
+    num_whitened = flow.links.shape[1] or min(flow.size, count // 4)
     noise = balanced_noise(count, num_whitened, guide.size).to(particles.device)
     learnt = [
         each for name, each in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS
@@ -95,7 +92,7 @@ def fit_users_guide(
 ) -> None:
     """Its particles are independent draws, so it needs more. `size` is the number of latent coordinates."""
     is_full_rank = sum(each.numel() for each in parameters) > size**2 / 2
-    count = max(_affordable(particles, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES), 4 * size * is_full_rank)
+    count = max(affordable_particles(particles.cost, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES), 4 * size * is_full_rank)
     _climb(
         problem,
         FixedElbo(particles, parameters, count, None),
@@ -105,8 +102,9 @@ def fit_users_guide(
     )
 
 
-def _affordable(particles: Particles, fewest: int, most: int) -> int:
-    return int(np.clip(2 ** int(np.log2(max(1, _BUDGET / particles.cost))), fewest, most))
+def affordable_particles(cost: int, fewest: int = _FEWEST_PARTICLES, most: int = _MOST_PARTICLES) -> int:
+    """A power of two, given the numbers that the model works through for each particle."""
+    return int(np.clip(2 ** int(np.log2(max(1, _BUDGET / cost))), fewest, most))
 
 
 def _climb(problem: Problem, elbo: FixedElbo, ascent: Ascent, *, limit: float, tolerance: float) -> bool:
@@ -166,9 +164,9 @@ def draw_from_guide(
 ) -> Iterator[tuple[dict[str, Tensor], Floats | None]]:
     """Fresh draws in chunks: each site's values and, for as many as are cheap, log p - log q."""
     guide, padded = particles.guide, count + count % 2
-    num_ratios = 8 * _affordable(particles, _FEWEST_PARTICLES // 2, _MOST_PARTICLES // 2)
+    num_ratios = 8 * affordable_particles(particles.cost, _FEWEST_PARTICLES // 2, _MOST_PARTICLES // 2)
     if isinstance(guide, Guide):
-        even = even_normals(padded, min(guide.flow.size, _MOST_EVEN_COORDINATES)).to(particles.device)
+        even = even_normals(padded, guide.flow.links.shape[1] or 1).to(particles.device)
     for some in particles.chunks(padded):
         size, noise = some.stop - some.start, None
         if isinstance(guide, Guide):

@@ -3,6 +3,9 @@
 import os
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal, cast
 
 import torch
@@ -23,6 +26,7 @@ from torchbayes.models.targets import Target
 from torchbayes.numerics.seeding import seed_sequence
 
 _DEEPEST_TREE = 20
+_WARNS = ContextVar("warns", default=True)
 
 
 class Model(ABC):
@@ -126,8 +130,18 @@ class Model(ABC):
         )
 
 
+@contextmanager
+def no_diagnostic_warnings() -> Iterator[None]:
+    """For code that reads the diagnostics itself. Unlike a warnings filter, this leaves other threads alone."""
+    token = _WARNS.set(False)
+    try:
+        yield
+    finally:
+        _WARNS.reset(token)
+
+
 def warn_of_problems(fit: Fit) -> Fit:
-    if not fit.diagnostics.ok:
+    if _WARNS.get() and not fit.diagnostics.ok:
         warn(" ".join(fit.diagnostics.problems), DiagnosticWarning)
     return fit
 

@@ -1,26 +1,37 @@
-"""The built-in guides, set up for a regression or for any Pyro model."""
+"""The built-in guides, set up for a regression or for any Pyro model.
+
+Fixed particles must outnumber what a guide can bend to, or it fits them and not the posterior. So each guide is
+built together with its number of particles, and is only as flexible as that number can support.
+"""
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torchbayes.densities import Geometry
+from torchbayes.densities.mode import rescale_by_curvature
 from torchbayes.densities.pilot import Approximator
 from torchbayes.errors import InputError
 from torchbayes.inference.flow import Flow
 from torchbayes.inference.guide import Guide
+from torchbayes.inference.svi import affordable_particles
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.program import PyroProgram
 from torchbayes.structure.coordinates import StructuredCoordinates
 
 GUIDES = ("auto", "meanfield", "fullrank")
 _MOST_FULL_RANK = 1500
-# Past this size the automatic guide of a Pyro model correlates every coordinate with only the first few.
+# Past this size, the automatic guide of a Pyro model correlates every coordinate with only the first few.
 _MOST_LINKED, _FEW = 128, 16
-_REFRESH_STEPS = 3
+# Particles for each column of the flow's links, and for each of its funnel and bend.
+_PER_LINK, _PER_SHAPE = 4, 16
+# Each effect's correction gains a little from the particles' noise, and the sum of those gains distorts θ.
+_CORRECTIONS_PER_PARTICLE = 8
+# Steps from the normal at the effects' mode, which the pilot gives, towards the one with the best ELBO.
+_REFINEMENTS = 3
 
 
-def build_guide(target: Target, kind: str) -> Guide:
+def build_guide(target: Target, kind: str) -> tuple[Guide, int]:
+    """The guide, and the number of particles to fit it with."""
     size = target.pyro.size
     if kind == "fullrank" and size > _MOST_FULL_RANK:
         raise InputError(
@@ -28,76 +39,70 @@ def build_guide(target: Target, kind: str) -> Guide:
             "Use guide='auto'."
         )
     if not isinstance(target, RegressionTarget):
-        return _for_pyro_model(target.pyro, kind)
-    return _structured(target) if kind == "auto" else _plain(target, kind)
+        guide, count = _for_pyro_model(target.pyro, kind)
+    else:
+        guide, count = _structured(target) if kind == "auto" else _plain(target, kind)
+    return guide.to(target.pyro.device), count
 
 
-class Refresher:
-    """Refits q(u | θ) around a guide's centre, where that depends on the centre."""
-
-    def __init__(self, target: RegressionTarget) -> None:
-        self.target, self.structure = target, target.structure
-        self.approximator = Approximator(target.structure)
-
-    def __call__(self, guide: Guide) -> None:
-        centre = guide.flow.centre.numpy(force=True)
-        for _ in range(1 if self.structure.is_exact else _REFRESH_STEPS):
-            self.structure = self.approximator.build(centre, self.structure)
-        guide.constrain = StructuredCoordinates(self.structure, self.target.device, joint=True).constrain
+def _particles(program: PyroProgram, num_linked: int) -> int:
+    return max(affordable_particles(program.cost), _PER_LINK * num_linked)
 
 
-def _structured(target: RegressionTarget) -> Guide:
-    structure, mode = target.structure, target.pilot.geometry
-    num_scales = sum(site.role in ("auxiliary", "sd") for site in target.source.sites)
-    laplace = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
-    flow = Flow(laplace, num_linked=structure.num_globals, num_scales=num_scales).to(target.device)
-    return Guide(
-        flow, StructuredCoordinates(structure, target.device, joint=True).constrain, target.pyro.latents
-    )
+def _structured(target: RegressionTarget) -> tuple[Guide, int]:
+    """The flow over θ, and q(u | θ) with what it misses put back into its noise.
+
+    Levels of the smaller factors are independent in q(u | θ), but not in the posterior: their mean trades off
+    against the largest factor's. The Laplace approximation in these coordinates supplies that correlation.
+    Where particles are cheap, the flow also learns a correction for each effect whose conditional is inexact.
+    """
+    structure, mode, program = target.structure, target.pilot.geometry, target.pyro
+    num_globals = structure.num_globals
+    smaller = [stage for each in structure.conditionals if each for stage in each.stages[:-1]]
+    num_coupled = num_globals + sum(len(stage.shift) for stage in smaller)
+    if num_globals < num_coupled <= _MOST_FULL_RANK:
+        mode, _ = rescale_by_curvature(target.pilot.density, mode.with_dense(num_coupled))
+    centre = np.pad(mode.centre[:num_globals], (0, program.size - num_globals))
+    if not structure.is_exact:
+        approximator = Approximator(structure)
+        for _ in range(_REFINEMENTS):
+            structure = approximator.build(centre[:num_globals], structure)
+
+    count, num_learnt = _particles(program, num_globals), num_globals
+    num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
+    corrections = (structure.num_sampled - num_globals) * (num_globals + 2 * num_shaping + 4)
+    needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
+    if needed <= affordable_particles(program.cost, most=4096):
+        count, num_learnt = max(count, needed), structure.num_sampled
+    geometry = Geometry(centre, mode.dense_scale, np.ones(program.size - len(mode.dense_scale)))
+    flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
+    return Guide(flow, StructuredCoordinates(structure, target.device).constrain, program.latents), count
 
 
-def _plain(target: RegressionTarget, kind: str) -> Guide:
-    """A normal guide over the Pyro model's own sites, started from the moments of the structured one."""
-    coordinates = StructuredCoordinates(target.structure, target.device)
-    terms, size = target.source.terms, target.pyro.size
-
-    def constrain(points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        head, *rest = points.split(
-            [target.structure.num_globals, *(len(term.levels) * len(sites.sds) for term, sites in terms)],
-            dim=-1,
-        )
-        values, log_jacobian = coordinates.globals.constrain(head)
-        for (term, sites), piece in zip(terms, rest, strict=True):
-            values[sites.standard_site] = piece.unflatten(-1, (len(term.levels), -1))
-        return values, log_jacobian
-
-    with torch.no_grad():
-        start = _structured(target).flow
-        noise = torch.randn(
-            max(200, 4 * size * (kind == "fullrank")), size, dtype=torch.float64, device=target.device
-        )
-        head, _ = start(noise[:, : start.size])
-        values, _ = coordinates.constrain(torch.cat([head, noise[:, start.size :]], dim=-1))
-        points = torch.cat(
-            [head, *(values[sites.standard_site].flatten(1) for _, sites in terms)], dim=-1
-        ).numpy(force=True)
+def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
+    """A normal guide over the Pyro model's own sites, started from the moments of the pilot's approximation."""
+    structure, size, coordinates = target.structure, target.pyro.size, target.coordinates
+    noise = torch.randn(max(200, _PER_LINK * size * (kind == "fullrank")), size, dtype=torch.float64)
+    sampled = slice(structure.num_sampled)
+    noise[:, sampled] = torch.from_numpy(target.pilot.geometry.unwhiten(noise[:, sampled].numpy()))
+    values, _ = coordinates.constrain(noise)
+    effects = (values[sites.standard_site].flatten(1) for sites in target.source.sites.terms)
+    points = torch.cat([noise[:, : structure.num_globals], *effects], dim=-1).numpy()
     centre = points.mean(axis=0)
     if kind == "fullrank":
-        geometry = Geometry(
-            centre, np.linalg.qr(points - centre, mode="r").T / np.sqrt(len(points)), np.zeros(0)
-        )
+        geometry = Geometry(centre, np.linalg.qr(points - centre, mode="r").T / np.sqrt(len(points)), np.zeros(0))
     else:
         geometry = Geometry(centre, np.zeros((0, 0)), points.std(axis=0))
-    flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_scales=None)
-    return Guide(flow.to(target.device), constrain, target.pyro.latents)
+    flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_shaping=None)
+    constrain = StructuredCoordinates(structure, target.device).constrain_sites
+    return Guide(flow, constrain, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
 
 
-def _for_pyro_model(program: PyroProgram, kind: str) -> Guide:
+def _for_pyro_model(program: PyroProgram, kind: str) -> tuple[Guide, int]:
     size = program.size
     num_linked = {"meanfield": 0, "fullrank": size, "auto": size if size <= _MOST_LINKED else _FEW}[kind]
-    num_scales = min(_FEW, sum(latent.size for latent in program.latents if latent.is_scale))
-    start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(
-        size * (num_linked == size)
-    )
-    flow = Flow(start, num_linked=num_linked, num_scales=num_scales if kind == "auto" else None)
-    return Guide(flow.to(program.device), program.constrain_batch, program.latents)
+    count = _particles(program, num_linked)
+    num_shaping = min(size, _FEW, count // _PER_SHAPE, _CORRECTIONS_PER_PARTICLE * count // (2 * size))
+    start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(size * (num_linked == size))
+    flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping if kind == "auto" else None)
+    return Guide(flow, program.constrain_batch, program.latents), count

@@ -14,7 +14,7 @@ from torchbayes.fit import Diagnostics
 from torchbayes.formula.design import Floats
 from torchbayes.inference.elbo import BroadcastModel, Model, Particles
 from torchbayes.inference.svi import Ascent, Problem, draw_from_guide, fit_own_guide, fit_users_guide
-from torchbayes.models.guides import Refresher, build_guide
+from torchbayes.models.guides import build_guide
 from torchbayes.models.progress import progress_bar
 from torchbayes.models.targets import RegressionTarget, Target, Values
 from torchbayes.models.verdict import judge
@@ -59,13 +59,7 @@ def run_svi(
 
         ascent = Ascent(request.max_steps, on_step)
         with isolated_pyro(seed=int(for_torch.generate_state(1)[0]), device=program.device) as store:
-            guide = (
-                build_guide(target, request.guide)
-                if isinstance(request.guide, str)
-                else request.guide(program.model)
-            )
-            particles = Particles(guide, program.plate_depth, program.cost, program.device)
-            _fit(target, problem, particles, request.guide, ascent)
+            particles = _fit(target, problem, request.guide, ascent)
             draws = target.draws_from_sites(fresh_draws(), count)
         bar.set_postfix_str("checking the guide")
         if ascent.was_cut_short:
@@ -78,6 +72,7 @@ def run_svi(
 
     kept = slice(request.draws)
     draws = Draws(draws.names, draws.values[:, kept], tuple(effects[:, kept] for effects in draws.effects))
+    guide = particles.guide
     fitted = guide if isinstance(guide, torch.nn.Module) else _WithParameters(guide, store)
     return (
         draws,
@@ -87,25 +82,15 @@ def run_svi(
     )
 
 
-def _fit(
-    target: Target, problem: Problem, particles: Particles, kind: str | GuideFactory, ascent: Ascent
-) -> None:
-    guide: Any = particles.guide
-    if not isinstance(kind, str):
-        fit_users_guide(problem, particles, _users_parameters(guide, target), target.pyro.size, ascent)
-    elif (
-        kind == "auto"
-        and isinstance(target, RegressionTarget)
-        and not target.structure.is_exact
-        and target.structure.stages
-    ):
-        # The pilot's mode underestimates the sds where groups say little, so q(u | θ) is refitted once it is known better.
-        refresh = Refresher(target)
-        for _ in range(2):
-            refresh(guide)
-            fit_own_guide(problem, particles, ascent, starts_far=False)
+def _fit(target: Target, problem: Problem, kind: str | GuideFactory, ascent: Ascent) -> Particles:
+    program = target.pyro
+    guide, count = build_guide(target, kind) if isinstance(kind, str) else (kind(program.model), None)
+    particles = Particles(guide, program.plate_depth, program.cost, program.device)
+    if count is None:
+        fit_users_guide(problem, particles, _users_parameters(guide, target), program.size, ascent)
     else:
-        fit_own_guide(problem, particles, ascent, starts_far=not isinstance(target, RegressionTarget))
+        fit_own_guide(problem, particles, count, ascent, starts_far=not isinstance(target, RegressionTarget))
+    return particles
 
 
 def _problem(target: Target, batch_size: int | None, rng: np.random.Generator) -> Problem:

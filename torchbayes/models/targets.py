@@ -62,7 +62,7 @@ class RegressionTarget(Target):
         num_dense = max([structure.num_globals, *ends[ends <= min(_MOST_DENSE, structure.num_sampled)]])
         self.geometry = self.pilot.geometry.with_dense(num_dense)
         stage_cost = sum(10 * len(stage.shift) + stage.coupling.nnz // 2 for stage in structure.stages)
-        self.cost = stage_cost + (0 if structure.is_exact else 4 * structure.design.num_rows)
+        self.cost = 100 + structure.num_globals**2 + stage_cost + (0 if structure.is_exact else 4 * structure.design.num_rows)
         self.density = self.pilot.density
         if engine == "torch":
             coordinates = StructuredCoordinates(structure, device)

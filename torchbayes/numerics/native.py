@@ -59,7 +59,7 @@ def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[s
     paths = sorted(path for pattern in ("numerics/*.py", *sources) for path in _PACKAGE.glob(pattern))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
     config: Any = numba.config
-    with _COMPILING, event.install_listener("numba:compile", _Notice(function.__name__)):
+    with _COMPILING, event.install_listener("numba:run_pass", _Notice(function.__name__)):
         users_folder = config.CACHE_DIR
         config.CACHE_DIR = str(Path(users_folder or platformdirs.user_cache_dir("torchbayes")) / digest)
         try:

@@ -36,7 +36,7 @@ class Equations:
         response = design.response
         self.y, self.weights = self._optional(response.values), self._optional(response.weights)
         known = family.known(response)
-        self._data = {"known": self._tensor(known) if known.any() else None}
+        self._data = {"known": self._tensor(known) if known.any() or response.trials is not None else None}
         if response.censoring is not None and response.censoring.any():
             self._data |= {
                 "censoring": self._tensor(response.censoring),

@@ -13,8 +13,8 @@ _TOLERANCE = 1e-9
 
 
 def check_flat_priors_are_safe(design: Design, family: Family, sites: Sites) -> None:
-    weights = design.response.weights
-    rows = slice(None) if weights is None else weights > 0
+    counts = [each > 0 for each in (design.response.weights, design.response.trials) if each is not None]
+    rows = np.logical_and.reduce(counts) if counts else slice(None)
     for predictor, own in zip(design.predictors, sites.predictors, strict=True):
         numbers = [k for k, site in enumerate(own.coefficients) if not site.prior.proper]
         flat = [own.coefficients[k] for k in numbers]

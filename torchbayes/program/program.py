@@ -167,5 +167,6 @@ def _check_design_suits_family(design: Design, family: Family) -> None:
         raise FormulaError(
             "Under se() there is no sigma to model. Write `se(column, sigma = TRUE)` to add one."
         )
-    if response.weights is not None and not response.weights.any():
-        raise DataError("Every weight is zero, so the data say nothing. Check the weights column.")
+    for name, counts in {"weights": response.weights, "trials": response.trials}.items():
+        if counts is not None and not counts.any():
+            raise DataError(f"{name}() is zero in every row, so the data say nothing. Check its column.")

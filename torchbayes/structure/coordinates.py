@@ -18,16 +18,13 @@ from torch.distributions import biject_to
 
 from torchbayes.program.equations import prior_distribution, scale_factor
 from torchbayes.program.sites import Sites
-from torchbayes.structure.conditional import Conditional, Stage
+from torchbayes.structure.conditional import Stage
 from torchbayes.structure.model import Structure
 
 Values = Mapping[str, Tensor]
 # A small triangular matrix for each level, as rows of (..., level) tensors. LAPACK, called once for each
 # 2 x 2 matrix, is some hundred times slower.
 Triangles = list[list[Tensor]]
-
-# The earlier stages are drawn jointly while they have this many effects, and this many couplings to the last.
-_JOINT_EFFECTS, _JOINT_COUPLINGS = 200, 100_000
 
 
 class GlobalCoordinates:
@@ -68,15 +65,9 @@ class GlobalCoordinates:
 
 
 class StructuredCoordinates:
-    """θ, and the group effects standardised by q(u | θ).
+    """θ, and the group effects standardised by q(u | θ)."""
 
-    With `joint`, the stages before the last are drawn together from their exact conditional, where that is
-    cheap. A guide gains accuracy by it; NUTS, which is exact anyway, would only lose time.
-    """
-
-    def __init__(
-        self, structure: Structure, device: torch.device | str = "cpu", *, joint: bool = False
-    ) -> None:
+    def __init__(self, structure: Structure, device: torch.device | str = "cpu") -> None:
         self.structure = structure
         self.globals = GlobalCoordinates(structure.program.sites, device)
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
@@ -88,7 +79,6 @@ class StructuredCoordinates:
                 tensor(linear.rotation.T),
                 linear.parameter == "mu" and structure.is_scaled_by_sigma,
                 [_StageTensors(stage, self.globals.zero) for stage in conditional.stages],
-                _JointTensors(conditional, self.globals.zero) if joint and _is_cheap(conditional) else None,
             )
             for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
             if conditional
@@ -109,44 +99,40 @@ class StructuredCoordinates:
         values, log_jacobian = self.constrain(torch.nn.functional.pad(points, (0, missing)))
         return values, log_jacobian + 0.5 * missing * math.log(2 * math.pi)
 
+    def constrain_sites(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The same for points that hold, after θ, the model's standardised sites themselves."""
+        terms = self.structure.program.terms
+        sizes = [len(term.levels) * len(term.coefficients) for term, _ in terms]
+        head, *rest = points.split([self.structure.num_globals, *sizes], dim=-1)
+        values, log_jacobian = self.globals.constrain(head)
+        for (term, sites), piece in zip(terms, rest, strict=True):
+            values[sites.standard_site] = piece.unflatten(-1, (len(term.levels), -1))
+        return values, log_jacobian
+
     def unconstrain(self, values: Values) -> Tensor:
-        """The inverse of `constrain`, without `joint`."""
+        """The inverse of `constrain`."""
         return torch.cat([self.globals.unconstrain(values), *self._sweep(values, None)[1]], dim=-1)
 
     def _sweep(self, values: Values, noise: Tensor | None) -> tuple[dict[str, Tensor], list[Tensor], Tensor]:
         """Go through the stages, finding the sites from the noise or, with none, the noise from the sites."""
         terms = self.structure.program.sites.terms
         sites, noises, log_scale, position = {}, [], self.globals.zero, 0
-        for columns, origin, rotation, is_scaled, stages, joint in self._predictors:
+        for columns, origin, rotation, is_scaled, stages in self._predictors:
             coefficients = (self.globals.vector(values).index_select(-1, columns) - origin) @ rotation
             kappa = values["sigma"][..., None, None] ** -2 if is_scaled else self.globals.zero + 1
-            scales = [scale_factor(terms[stage.term], values) for stage in stages]
-            factors = [
-                None if joint and stage is not stages[-1] else stage.factor(kappa, scale)
-                for stage, scale in zip(stages, scales, strict=True)
-            ]
-            if joint:
-                assert noise is not None
-                own_noise = noise[..., position : position + stages[-1].start]
-                together, joint_scale = joint.draw(
-                    own_noise, coefficients, kappa, scales, stages[-1], factors[-1]
-                )
-                log_scale = log_scale + joint_scale
-
             effects: list[Tensor] = []
-            for stage, scale, factor in zip(stages, scales, factors, strict=True):
+            for stage in stages:
                 name, size = terms[stage.term].standard_site, math.prod(stage.shape)
-                if factor is None:
-                    standard = together[..., stage.start : stage.start + size].unflatten(-1, stage.shape)
+                scale = scale_factor(terms[stage.term], values)
+                factor = stage.factor(kappa, scale)
+                mean = _solve(factor, (kappa * scale.mT) @ stage.score(coefficients, effects))
+                log_scale = log_scale - sum(row[-1].log().sum(-1) for row in factor)
+                if noise is None:
+                    standard = values[name].mT
+                    noises.append((_multiply_transposed(factor, standard) - mean).flatten(-2))
                 else:
-                    mean = _solve(factor, (kappa * scale.mT) @ stage.score(coefficients, effects))
-                    log_scale = log_scale - sum(row[-1].log().sum(-1) for row in factor)
-                    if noise is None:
-                        standard = values[name].mT
-                        noises.append((_multiply_transposed(factor, standard) - mean).flatten(-2))
-                    else:
-                        own_noise = noise[..., position : position + size].unflatten(-1, stage.shape)
-                        standard = _solve_transposed(factor, mean + own_noise)
+                    own_noise = noise[..., position : position + size].unflatten(-1, stage.shape)
+                    standard = _solve_transposed(factor, mean + own_noise)
                 sites[name], position = standard.mT, position + size
                 if stage is not stages[-1]:
                     effects.append((scale @ standard).flatten(-2))
@@ -155,7 +141,7 @@ class StructuredCoordinates:
 
 class _StageTensors:
     def __init__(self, stage: Stage, zero: Tensor) -> None:
-        self.term, self.start, self.shape = stage.term, stage.start, stage.shape
+        self.term, self.shape = stage.term, stage.shape
         self.precision = zero.new_tensor(stage.precision).flatten(0, 1)
         self.shift, self.fixed_coupling = (
             zero.new_tensor(stage.shift),
@@ -209,61 +195,6 @@ class _Operator:
         return vectors.new_zeros(*shape[:-1], self.num_rows).scatter_add(
             -1, self.rows.expand(shape), products
         )
-
-
-def _is_cheap(conditional: Conditional) -> bool:
-    last = conditional.stages[-1]
-    return 0 < last.start <= _JOINT_EFFECTS and last.start * len(last.shift) <= _JOINT_COUPLINGS
-
-
-class _JointTensors:
-    """All stages but the last as one level, with A and b the Schur complements at this very θ."""
-
-    def __init__(self, conditional: Conditional, zero: Tensor) -> None:
-        last = conditional.stages[-1]
-        self.gram = zero.new_tensor(conditional.gram[: last.start, : last.start].toarray())
-        self.fixed_gram = zero.new_tensor(conditional.fixed_gram[: last.start].T)
-        self.projection = zero.new_tensor(conditional.projection[: last.start])
-        self.coupling = zero.new_tensor(last.coupling.T.toarray()).unflatten(-1, last.shape)
-        self.shapes = [stage.shape for stage in conditional.stages[:-1]]
-
-    def draw(
-        self,
-        noise: Tensor,
-        coefficients: Tensor,
-        kappa: Tensor,
-        scales: Sequence[Tensor],
-        last: _StageTensors,
-        factor: Triangles,
-    ) -> tuple[Tensor, Tensor]:
-        """v for the earlier stages, and its log Jacobian."""
-        weighted_scale = kappa * scales[-1].mT
-        own_mean = _solve(factor, weighted_scale @ last.score(coefficients, [])).flatten(-2)
-        for_each_effect = [[entry[..., None, :] for entry in row] for row in factor]
-        rotated = torch.einsum("...ab,ebl->...eal", weighted_scale, self.coupling)
-        explained = _solve(for_each_effect, rotated).flatten(-2)
-        precision = kappa * self.gram - explained @ explained.mT
-        score = (
-            kappa * (self.projection - coefficients @ self.fixed_gram)[..., None]
-            - explained @ own_mean[..., None]
-        )
-
-        inner = self._scale_rows(scales, self._scale_rows(scales, precision).mT)
-        lower = torch.linalg.cholesky_ex(
-            inner + torch.eye(len(self.gram), dtype=inner.dtype, device=inner.device)
-        ).L
-        mean = torch.linalg.solve_triangular(lower, self._scale_rows(scales, score), upper=False)
-        standard = torch.linalg.solve_triangular(lower.mT, mean + noise[..., None], upper=True)
-        return standard[..., 0], -lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-
-    def _scale_rows(self, scales: Sequence[Tensor], matrix: Tensor) -> Tensor:
-        """Λ' times a matrix whose rows are effects."""
-        pieces = matrix.split([math.prod(shape) for shape in self.shapes], dim=-2)
-        scaled = (
-            (scale.mT @ piece.reshape(*piece.shape[:-2], shape[0], -1)).reshape(piece.shape)
-            for scale, piece, shape in zip(scales, pieces, self.shapes, strict=False)
-        )
-        return torch.cat(list(scaled), dim=-2)
 
 
 def _solve(factor: Triangles, vectors: Tensor) -> Tensor:
