@@ -1,0 +1,130 @@
+"""The commands' options, and the checks on them that need no data."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from torchbayes.errors import InputError
+
+READER_OPTIONS = ("encoding", "separator", "decimal", "header_row", "sheet", "table")
+NUTS_OPTIONS = ("warmup", "target_accept", "max_treedepth")
+_EXAMPLE = """example:
+  torchbayes fit study.csv "rt ~ dose + (dose | subject)" --family lognormal \\
+      --prior "b=normal(0, 1)" --method both --report study.html"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}. See `{self.prog} --help`.\n")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """`priors` becomes a dict. An output that could not be written is refused now, and not after the fit."""
+    options = _parser().parse_args(argv)
+    taken: dict[str, Path] = {}
+    if options.command == "fit":
+        options.priors, taken = _priors(options.priors), {"the data file": options.file}
+        for name in NUTS_OPTIONS:
+            if options.method == "svi" and getattr(options, name) is not None:
+                raise InputError(
+                    f"--{name.replace('_', '-')} is for NUTS. Leave it out, or use --method nuts."
+                )
+    for flag in ("save", "report"):
+        if (path := getattr(options, flag, None)) is not None:
+            _check_output(f"--{flag}", path, taken)
+            taken[f"the path of --{flag}"] = path
+    return options
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="torchbayes", description="brms-style Bayesian regression, by NUTS and by SVI.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{demo,fit}")
+
+    about = "Fit a mixed model to simulated data by SVI and by NUTS, and compare the two."
+    demo = commands.add_parser("demo", help=about, description=about)
+    demo.add_argument(
+        "--report", type=_path, default="torchbayes-demo.html", metavar="PATH", help="default: %(default)s"
+    )
+
+    about = "Fit a regression to a CSV, TSV, Excel, Parquet, SPSS or R data file."
+    fit = commands.add_parser(
+        "fit",
+        help=about,
+        description=about,
+        epilog=_EXAMPLE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = fit.add_argument
+    add("file", type=_path, metavar="FILE")
+    add(
+        "formulas",
+        nargs="+",
+        metavar="FORMULA",
+        help="in quotes; more model other parameters, as 'sigma ~ x'",
+    )
+    add(
+        "--family", default="gaussian", metavar="F", help="such as lognormal or bernoulli (default: gaussian)"
+    )
+    add("--link", metavar="L", help="default: the family's usual link")
+    add(
+        "--prior", action="append", default=[], dest="priors", metavar="KEY=VALUE", help="once for each prior"
+    )
+    add(
+        "--method", choices=["nuts", "svi", "both"], default="nuts", help="both compares them (default: nuts)"
+    )
+    add("--seed", type=int, metavar="N", help="makes the draws repeatable")
+    add(
+        "--save", type=_path, metavar="PATH", help="write the fit (of both, the NUTS one) for torchbayes.load"
+    )
+    add("--report", type=_path, metavar="PATH", help="write an HTML report")
+
+    add = fit.add_argument_group("sampling, where a warning asks for more").add_argument
+    add("--draws", type=int, metavar="N", help="for each NUTS chain (default: 1000), or from SVI (4000)")
+    add("--warmup", type=int, metavar="N", help="iterations for each NUTS chain")
+    add("--target-accept", type=float, metavar="P", help="NUTS's acceptance rate")
+    add("--max-treedepth", type=int, metavar="N", help="NUTS's deepest tree (default: 10)")
+
+    add = fit.add_argument_group("reading, where the file is ambiguous").add_argument
+    add("--encoding", metavar="NAME", help="where it is not UTF-8, UTF-16 or Windows-1252")
+    add("--separator", metavar="S", help="',', ';', '|', tab or space")
+    add("--decimal", metavar="MARK", help="'.' or ','")
+    add("--header-row", type=int, metavar="N", help="the row that names the columns, counted from 1")
+    add("--sheet", metavar="NAME", help="in a workbook with several")
+    add("--table", metavar="NAME", help="in an R file with several data frames")
+    return parser
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _priors(given: list[str]) -> dict[str, str]:
+    priors = {}
+    for text in given:
+        # A key can hold "=", as `b_I(x == 1)TRUE` does, and a prior cannot.
+        key, _, value = (part.strip() for part in text.rpartition("="))
+        if not key or not value:
+            raise InputError(f"--prior takes KEY=VALUE, such as --prior 'b=normal(0, 1)', not {text!r}.")
+        if key in priors:
+            raise InputError(f"--prior sets {key!r} twice. Keep one of them.")
+        priors[key] = value
+    return priors
+
+
+def _check_output(flag: str, path: Path, taken: dict[str, Path]) -> None:
+    try:
+        for role, other in taken.items():
+            if path.resolve() == other.resolve() or (
+                path.exists() and other.exists() and path.samefile(other)
+            ):
+                raise InputError(
+                    f"{flag} {path} is also {role}, which it would overwrite. Choose another path."
+                )
+        if path.exists():
+            path.open("ab").close()
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give {flag} another path.") from error

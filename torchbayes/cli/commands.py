@@ -1,0 +1,68 @@
+"""What the commands do."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from torchbayes.analysis import compare_fits
+from torchbayes.cli.arguments import NUTS_OPTIONS, READER_OPTIONS
+from torchbayes.datasets import simulated_reading
+from torchbayes.fit import Fit
+from torchbayes.models import MixedEffectsRegression, Regression
+from torchbayes.readers import read_table
+
+
+def demo_model() -> Regression:
+    return MixedEffectsRegression(
+        "rt ~ c_cond + length + (c_cond | subject) + (1 | item)",
+        simulated_reading(),
+        family="lognormal",
+        priors={"Intercept": "normal(6, 1.5)", "b": "normal(0, 0.5)", "sd": "normal(0, 1)", "cor": "lkj(2)"},
+    )
+
+
+def demo(options: Namespace) -> None:
+    print(
+        "A mixed model of simulated reading times (no one took part), fitted by SVI and by NUTS.\n",
+        flush=True,
+    )
+    model = demo_model()
+    fits = {"SVI": model.fit_svi(seed=1), "NUTS": model.fit_nuts(seed=1)}
+    _print_results(fits)
+    _write_report(fits, options.report, "A simulated reading experiment")
+
+
+def fit(options: Namespace) -> None:
+    data = read_table(options.file, **_given(options, *READER_OPTIONS))
+    model = Regression(options.formulas, data, options.family, options.link, options.priors)
+    fits = {}
+    if options.method != "nuts":
+        fits["SVI"] = model.fit_svi(**_given(options, "seed", "draws"))
+    if options.method != "svi":
+        fits["NUTS"] = model.fit_nuts(**_given(options, "seed", "draws", *NUTS_OPTIONS))
+    try:
+        _print_results(fits)
+    finally:  # A closed pipe must not cost the fit.
+        if options.save:
+            name, last = list(fits.items())[-1]
+            last.save(options.save)
+            print(f"Saved the {name} fit to {options.save.absolute()}", file=sys.stderr)
+        if options.report:
+            _write_report(fits, options.report, options.file.name)
+
+
+def _given(options: Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _print_results(fits: dict[str, Fit]) -> None:
+    comparisons = [compare_fits(*fits.values())] if len(fits) == 2 else []
+    print(*fits.values(), *comparisons, sep="\n\n\n", flush=True)
+
+
+def _write_report(fits: dict[str, Fit], path: Path, title: str) -> None:
+    from torchbayes.reporting import report
+
+    report(fits, path, title=title)
+    print(f"Wrote the report to {path.absolute()}", file=sys.stderr)

@@ -1,0 +1,157 @@
+"""Prior and posterior predictive checks."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from torchbayes.analysis.checks import check_fit
+from torchbayes.errors import InputError, check_choice
+from torchbayes.fit import Fit
+from torchbayes.fit.fit import NewLevels
+from torchbayes.formula.design import Floats, Response
+from torchbayes.plots.canvas import INK, PALE_BLUE, caption, hide_height, legend, literal, panels
+from torchbayes.plots.overlays import draw_bars, draw_densities, draw_survival, note_on_hidden
+from torchbayes.plots.replicates import Panel, replicates, split_rows
+from torchbayes.plots.window import Window
+
+Statistic = Callable[[Floats], Any]
+_STATISTICS: dict[str, Statistic] = {
+    "mean": np.mean,
+    "median": np.median,
+    "sd": partial(np.std, ddof=1),
+    "var": partial(np.var, ddof=1),
+    "min": np.min,
+    "max": np.max,
+}
+
+
+def pp_check(
+    fit: Fit,
+    *,
+    kind: Literal["density", "stat"] | None = None,
+    stat: str | Statistic | None = None,
+    group: Any = None,
+    newdata: pd.DataFrame | None = None,
+    draws: int | None = None,
+    new_levels: NewLevels = "error",
+    seed: int | None = None,
+) -> Figure:
+    """Compare the response with data sets drawn from a fit, or from the prior of `model.sample_prior()`.
+
+    Args:
+        kind: "density" overlays whole distributions: as bars for a discrete response, and as survival curves
+            for a censored one. "stat", the default where `stat` is given, shows one statistic's distribution.
+        stat: "mean" (the default), "median", "sd", "var", "min", "max", or a function from one data set's
+            response, an array in the order of the rows, to a number.
+        group: A column's name, or a value for each row, for a panel each.
+        newdata: Check on these rows, against their own response. A group without one shows only predictions.
+        draws: How many data sets: by default 100 for "density" and 1,000 for "stat", and fewer for large data.
+    """
+    check_fit("fit", fit)
+    kind = ("density" if stat is None else "stat") if kind is None else kind
+    check_choice("kind", kind, ("density", "stat"))
+    if kind == "density" and stat is not None:
+        raise InputError("stat is for kind='stat'. Use that kind, or leave stat out.")
+    if stat is not None and not callable(stat):
+        check_choice("stat", stat, _STATISTICS)
+    parts = split_rows(fit, newdata, group, new_levels)
+    num_rows = len(newdata) if newdata is not None else sum(len(part.rows) for part in parts)
+    if draws is None:
+        usual = 100 if kind == "density" else 1000
+        draws = min(fit.num_draws, usual, max(usual // 10, usual * 100_000 // num_rows))
+    batches = replicates(fit, newdata, num_rows, draws, new_levels, seed)
+    with panels(len(parts), height=1.9) as (figure, all_axes):
+        if kind == "stat":
+            key, notes = _check_statistic(all_axes, parts, batches, stat or "mean")
+        else:
+            key, notes = _check_distribution(all_axes, parts, np.concatenate(list(batches)), fit)
+        for axes, part in zip(all_axes, parts, strict=True):
+            axes.set_title(literal(part.title, 32), fontsize=9)
+        source = "prior" if fit.method == "prior" else "posterior"
+        legend(figure, {label.replace("predicted", f"{source} predictive"): key[label] for label in key})
+        caption(figure, f"{draws:,} predicted data sets.", *notes)
+        return figure
+
+
+def _is_censored(response: Response) -> bool:
+    return response.censoring is not None and bool(response.censoring.any())
+
+
+def _check_distribution(
+    all_axes: list[Axes], parts: list[Panel], predicted: Floats, fit: Fit
+) -> tuple[dict[str, Any], list[str]]:
+    if any(_is_censored(part.response) for part in parts):
+        return draw_survival(all_axes, parts, predicted)
+    if fit.is_regression:
+        is_discrete, is_ordinal = fit.program.family.discrete, fit.program.family.response_kind == "ordinal"
+    else:
+        is_discrete, is_ordinal = bool((predicted % 1 == 0).all() and predicted.min() >= 0), False
+    if is_discrete:
+        return draw_bars(all_axes, parts, predicted, first=int(is_ordinal))
+    return draw_densities(all_axes, parts, predicted)
+
+
+def _check_statistic(
+    all_axes: list[Axes], parts: list[Panel], batches: Iterator[Floats], stat: str | Statistic
+) -> tuple[dict[str, Any], list[str]]:
+    function = _STATISTICS[stat] if isinstance(stat, str) else stat
+    name = stat if isinstance(stat, str) else getattr(stat, "__name__", "")
+    label = literal(f"{name if name.isidentifier() else 'statistic'} of {parts[0].response.name}", 40)
+    predicted = np.array(
+        [[_apply(function, y[part.rows]) for part in parts] for batch in batches for y in batch]
+    )
+    if np.isnan(predicted).all():
+        raise InputError("The statistic is undefined (NaN) for every predicted data set. Choose another.")
+    observed = [
+        np.nan if each.values is None or _is_censored(each) else _apply(function, each.values.copy())
+        for each in (part.response for part in parts)
+    ]
+    defined = [values for values in predicted.T if not np.isnan(values).all()]
+    window = Window.around(defined, include=[value for value in observed if np.isfinite(value)])
+    edges = _edges(window, predicted)
+    for axes, values, actual in zip(all_axes, predicted.T, observed, strict=True):
+        axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=PALE_BLUE)
+        window.apply(axes, label)
+        if np.isfinite(actual):
+            axes.axvline(actual, color=INK, linewidth=1.8)
+        hide_height(axes, "data sets")
+        sns.despine(ax=axes)
+    key: dict[str, Any] = {"predicted": Patch(color=PALE_BLUE)}
+    if np.isfinite(observed).any():
+        key["observed"] = Line2D([], [], color=INK, linewidth=1.8)
+    notes = [note_on_hidden(window, predicted)]
+    if any(_is_censored(part.response) for part in parts):
+        notes.append("Where rows are censored, the observed statistic is unknown and is not drawn.")
+    if any(part.response.weights is not None for part in parts):
+        notes.append("The statistic is of the unweighted rows.")
+    return key, notes
+
+
+def _apply(function: Statistic, response: Floats) -> float:
+    with np.errstate(all="ignore"):
+        value = np.asarray(function(response))
+    if value.size != 1 or value.dtype.kind not in "biuf":
+        raise InputError(
+            f"stat must give one number for a data set, but it gave {value.dtype} of shape {value.shape}."
+        )
+    return float(value.item())
+
+
+def _edges(window: Window, values: Floats) -> Floats:
+    """Bins that each hold equally many of the possible values, where those are evenly spaced, as a proportion's are."""
+    distinct = np.unique(values[(values >= window.low) & (values <= window.high)].round(12))
+    if window.scale != "linear" or not 1 < len(distinct) < values.size / 4:
+        return window.edges(36)
+    gap = np.median(np.diff(distinct))
+    width = gap * np.ceil((window.high - window.low) / (36 * gap))
+    if width < (window.high - window.low) / 200:
+        return window.edges(36)
+    return np.arange(distinct[0] - gap / 2, distinct[-1] + width, width)

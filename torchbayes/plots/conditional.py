@@ -1,0 +1,233 @@
+"""The expected response as one or two predictors vary and the rest are held."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from torchbayes.analysis.checks import check_fit
+from torchbayes.errors import DataError, InputError, check_choice
+from torchbayes.fit import Fit
+from torchbayes.fit.summary import interval_bounds
+from torchbayes.formula import Encoder, Floats
+from torchbayes.formula.factors import factorize, label_of
+from torchbayes.plots.canvas import (
+    GREY,
+    LINES,
+    caption,
+    colours,
+    legend,
+    literal,
+    name_columns,
+    panels,
+    percent,
+)
+
+_MARKERS = "osD^v"
+_MAX_POINTS, _MAX_DRAWS = 3000, 4000
+
+
+class _Values(NamedTuple):
+    """Those that a predictor takes in a plot."""
+
+    column: str | None
+    values: list[Any]
+    is_continuous: bool = False
+
+    @property
+    def labels(self) -> list[str]:
+        return [label_of(value) for value in self.values]
+
+
+def effects(
+    fit: Fit,
+    predictors: str | Sequence[str] | None = None,
+    *,
+    at: Mapping[str, Any] | None = None,
+    parameter: str = "mu",
+    prob: float = 0.95,
+    points: bool = False,
+) -> Figure:
+    """Conditional effects: the median and interval of the expected response, without group effects.
+
+    Other predictors are held at their mean or first level. A binomial response is shown as a proportion, and
+    an ordinal one as each category's probability.
+
+    Args:
+        predictors: A column, an interaction such as "dose:sex", or a list of these for a panel each. By
+            default every predictor.
+        at: Other values to hold predictors at or, as a list, to draw a plotted predictor at.
+        parameter: Another parameter that has a formula, such as "sigma".
+        points: Also draw the data.
+    """
+    check_fit("fit", fit)
+    encoder, at = fit.program.encoder, dict(at or {})
+    columns = list(dict.fromkeys(x for each in encoder.formula.predictors for x in each.population_columns))
+    columns = [column for column in columns if column in encoder.data]
+    if not columns:
+        raise InputError("This model has no population-level predictor. Use plots.halfeye on its parameters.")
+    for column in at:
+        check_choice("predictor in `at`", column, encoder.predictor_columns)
+    asked = columns if predictors is None else [predictors] if isinstance(predictors, str) else predictors
+    terms = [_split(term, columns) for term in asked]
+    if not terms:
+        raise InputError("predictors is empty. Name at least one, or leave it out.")
+    is_ordinal = fit.program.family.response_kind == "ordinal"
+    if points and (is_ordinal or parameter != "mu"):
+        raise InputError("The data are not on the scale of this plot. Leave points out.")
+    held = {column: _typical(encoder, column) for column in encoder.predictor_columns} | at
+    views = [view for term in terms for view in _views(encoder, term, at, held, is_ordinal)]
+    with panels(len(views), columns=2, height=2.7) as (figure, all_axes):
+        for axes, (x, hue) in zip(all_axes, views, strict=True):
+            bands = _bands(fit, x, hue, held, parameter, prob)
+            if is_ordinal:
+                if hue.column:
+                    axes.set_title(literal(f"{hue.column} = {hue.labels[0]}"))
+                response = fit.program.design.response
+                hue, bands = _Values(response.name, list(response.levels)), bands[:, 0].swapaxes(1, 2)
+            _draw(axes, x, hue, bands)
+            if points:
+                _draw_data(axes, fit, x)
+            axes.set(xlabel=literal(x.column), ylabel=literal(_response_label(fit, parameter), 36))
+        fixed = [f"{x} = {_short(held[x])}" for x in columns if not all(x in term for term in terms)]
+        conditions = f"Where not shown, {', '.join(fixed)}." * bool(fixed)
+        caption(figure, f"Medians and {percent(prob)} intervals.", conditions)
+        return figure
+
+
+def _split(term: str, columns: list[str]) -> list[str]:
+    parts = [term] if term in columns else [part.strip().strip("`") for part in str(term).split(":")]
+    for part in parts:
+        check_choice("predictor", part, columns)
+    if len(parts) > 2 or len(set(parts)) < len(parts):
+        raise InputError(f"Cannot plot {term!r}. Name one or two predictors, and hold others with `at`.")
+    return parts
+
+
+def _is_continuous(encoder: Encoder, column: str) -> bool:
+    values = encoder.data[column]
+    if values.dtype.kind not in "iuf" or values.nunique() <= 2:
+        return False
+    # Numbers that the formula makes categorical, as in `factor(period)`, have nothing between them.
+    between = encoder.data.iloc[:1].assign(**{column: np.unique(values)[:2].mean()})
+    try:
+        encoder.encode(between, groups=False)
+    except DataError:
+        return False
+    return True
+
+
+def _levels(values: pd.Series) -> list[Any]:
+    return values.iloc[np.unique(factorize(values).codes, return_index=True)[1]].tolist()
+
+
+def _typical(encoder: Encoder, column: str) -> Any:
+    values = encoder.data[column]
+    if column in encoder.formula.response.predictor_columns:
+        return values.max()  # A number of trials must be whole, and above 0.
+    if values.dtype.kind in "iuf":
+        try:
+            encoder.encode(encoder.data.iloc[:1].assign(**{column: values.mean()}), groups=False)
+        except DataError:
+            return values.min()
+        return values.mean()
+    return _levels(values)[0]
+
+
+def _views(
+    encoder: Encoder, term: list[str], at: Mapping[str, Any], held: Mapping[str, Any], is_ordinal: bool
+) -> list[tuple[_Values, _Values]]:
+    """What runs along the x axis and what tells the lines apart, for each panel of a term."""
+    for column in held.keys() - set(term):
+        if pd.api.types.is_list_like(held[column]):
+            raise InputError(
+                f"`at` has several values of {column!r}. Give one, or plot '{term[0]}:{column}'."
+            )
+    x, *others = (_range(encoder, name, at, is_x=name == term[0]) for name in term)
+    hue = others[0] if others else _Values(None, [None])
+    # An ordinal response uses the colours for its categories.
+    return [(x, hue._replace(values=[value])) for value in hue.values] if is_ordinal else [(x, hue)]
+
+
+def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) -> _Values:
+    values, is_continuous = encoder.data[column], _is_continuous(encoder, column)
+    if column in at:
+        given = list(at[column]) if pd.api.types.is_list_like(at[column]) else [at[column]]
+        return _Values(column, given, is_continuous and len(given) > 1)
+    if not is_continuous:
+        return _Values(column, _levels(values))
+    if is_x:
+        return _Values(column, list(np.linspace(values.min(), values.max(), 60)), True)
+    digits = 2 - int(np.floor(np.log10(values.std())))
+    spread = np.clip(values.mean() + values.std() * np.array([-1, 0, 1]), values.min(), values.max())
+    return _Values(column, list(np.unique(spread.round(digits))))
+
+
+def _bands(fit: Fit, x: _Values, hue: _Values, held: dict[str, Any], parameter: str, prob: float) -> Floats:
+    """The lower bound, median and upper bound: (3, hue, x) or, for an ordinal model, (3, hue, x, category)."""
+    rows = pd.DataFrame([{**held, hue.column: h, x.column: v} for h, v in product(hue.values, x.values)])
+    draws = fit.fitted(
+        rows, summary=False, groups=False, parameter=parameter, draws=min(fit.num_draws, _MAX_DRAWS)
+    )
+    if (trials := fit.program.encoder.encode(rows, groups=False).response.trials) is not None:
+        draws = draws / trials
+    draws = np.moveaxis(draws, 0, -1)
+    lower, upper = interval_bounds(draws, prob)
+    bands = np.stack([lower, np.median(draws, axis=-1), upper])
+    return bands.reshape(3, len(hue.values), len(x.values), *bands.shape[2:])
+
+
+def _draw(axes: Axes, x: _Values, hue: _Values, bands: Floats) -> None:
+    key, count = {}, len(hue.values)
+    for number, (label, colour) in enumerate(zip(hue.labels, colours(count), strict=True)):
+        lower, median, upper = bands[:, number]
+        style: dict[str, Any] = {"color": colour}
+        if x.is_continuous:
+            style["linestyle"] = LINES[number % len(LINES)]
+            axes.fill_between(x.values, lower, upper, color=colour, alpha=0.2, linewidth=0)
+            sns.lineplot(x=x.values, y=median, ax=axes, errorbar=None, **style)
+        else:
+            style |= {"marker": _MARKERS[number % len(_MARKERS)], "linestyle": ""}
+            places = np.arange(len(median)) + (number - (count - 1) / 2) * min(0.15, 0.7 / count)
+            axes.vlines(places, lower, upper, color=colour)
+            axes.plot(places, median, **style)
+        key[label] = Line2D([], [], **style)
+    if not x.is_continuous:
+        name_columns(axes, x.labels)
+        axes.set_xlim(-0.5, len(x.values) - 0.5)
+    if hue.column:
+        legend(axes, key, title=literal(hue.column, 16), loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _draw_data(axes: Axes, fit: Fit, x: _Values) -> None:
+    response, column = fit.program.design.response, fit.program.encoder.data[x.column]
+    y = np.asarray(response.values) / (1 if response.trials is None else np.maximum(response.trials, 1))
+    if x.is_continuous:
+        places = column.to_numpy(float)
+    else:
+        places = pd.Index(x.values).get_indexer(column).astype(float)
+        places[places < 0] = np.nan
+        places += np.random.default_rng(0).uniform(-0.2, 0.2, len(y))
+    some = slice(None, None, -(-len(y) // _MAX_POINTS))
+    sns.scatterplot(x=places[some], y=y[some], ax=axes, color=GREY, s=7, alpha=0.4, linewidth=0, zorder=0)
+
+
+def _response_label(fit: Fit, parameter: str) -> str:
+    response, kind = fit.program.design.response, fit.program.family.response_kind
+    if parameter != "mu":
+        return parameter
+    if kind == "binary":
+        return f"P({response.name} = {response.levels[-1] if response.levels else 1})"
+    if kind == "ordinal":
+        return "probability"
+    return f"expected {response.name}" + " per trial" * (response.trials is not None)
+
+
+def _short(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else label_of(value)

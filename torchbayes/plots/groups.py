@@ -1,0 +1,94 @@
+"""Group effects, level by level."""
+
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from torchbayes.analysis.checks import check_fit
+from torchbayes.errors import InputError, check_choice, listing
+from torchbayes.fit import Fit
+from torchbayes.fit.summary import chunks, interval_bounds
+from torchbayes.formula.design import Floats
+from torchbayes.plots.canvas import BLUE, GREY, INK, canvas, caption, literal, name_rows, percent
+from torchbayes.plots.selection import Names, pick
+
+Transform = Callable[[Floats], Floats]
+
+
+def group_effects(
+    fit: Fit,
+    group: str | None = None,
+    *,
+    coefficients: Names = None,
+    add_population: bool = False,
+    transform: Transform | None = None,
+    prob: float = 0.95,
+) -> Figure:
+    """Each level's median and interval, sorted, with a panel for each coefficient.
+
+    Args:
+        group: A grouping factor, as in `fit.group_effects`. It may be left out where there is only one.
+        coefficients: Such as "Intercept"; by default all.
+        add_population: Add the population-level coefficient, draw by draw.
+        transform: Applied to each draw after that, such as `np.exp`.
+    """
+    check_fit("fit", fit)
+    number, group = _find_term(fit, group)
+    term = fit.program.terms[number][0]
+    chosen = pick({name: column for column, name in enumerate(term.coefficients)}, coefficients)
+    parameter = group.removeprefix(term.group).removeprefix("__")
+    prefix, change = f"b_{parameter}_" if parameter else "b_", transform or np.asarray
+    with canvas(1 + 3.2 * len(chosen), min(1.5 + 0.17 * len(term.levels), 8.5)) as figure:
+        for axes, name in zip(figure.subplots(1, len(chosen), squeeze=False)[0], chosen, strict=True):
+            population = _population(fit, prefix + name) if add_population else np.zeros(1)
+            draws = fit.posterior.effects[number][..., chosen[name]]
+            _caterpillar(axes, _estimates(draws, population, change, prob), term.levels, term.group)
+            axes.axvline(float(np.median(change(population))), color=GREY, linewidth=0.8, linestyle=":")
+            label = f"{prefix}{name} + " * add_population + f"r_{group}[{name}]"
+            if transform:
+                function = getattr(transform, "__name__", "")
+                label = f"{function if function.isidentifier() else 'transformed'}({label})"
+            axes.set_xlabel(literal(label, 44))
+        caption(figure, f"Medians and {percent(prob)} intervals. The dotted line is the population's value.")
+        return figure
+
+
+def _find_term(fit: Fit, group: str | None) -> tuple[int, str]:
+    labels = [sites.label for sites in fit.program.sites.terms]
+    if not labels:
+        raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
+    if group is None and len(labels) > 1:
+        raise InputError(f"Name the group to plot: {listing(labels, 20)}.")
+    group = labels[0] if group is None else group
+    check_choice("group", group, labels)
+    return labels.index(group), group
+
+
+def _population(fit: Fit, name: str) -> Floats:
+    if name not in fit.posterior.names:
+        raise InputError(
+            f"The model has no {name!r} to add. Leave add_population out, or choose other coefficients."
+        )
+    return fit.posterior.values[..., fit.posterior.names.index(name)].ravel()
+
+
+def _estimates(draws: Floats, population: Floats, change: Transform, prob: float) -> Floats:
+    """From (chain, draw, level) to the lower bounds, medians and upper bounds: (3, level)."""
+    count, parts = draws[..., 0].size, []
+    for some in chunks(draws.shape[-1], count):
+        values = change(np.ascontiguousarray(draws[..., some].reshape(count, -1).T) + population)
+        lower, upper = interval_bounds(values, prob)
+        parts.append([lower, np.median(values, axis=-1), upper])
+    return np.concatenate(parts, axis=1)
+
+
+def _caterpillar(axes: Axes, estimates: Floats, levels: tuple[str, ...], group: str) -> None:
+    order, rows = np.argsort(-estimates[1]), np.arange(len(levels))
+    lower, median, upper = estimates[:, order]
+    is_all_named = name_rows(axes, [levels[level] for level in order])
+    is_dense = len(levels) > 1000
+    axes.hlines(rows, lower, upper, color=BLUE, linewidth=1.3 if is_all_named else 0.6, rasterized=is_dense)
+    axes.plot(median, rows, "o", color=INK, markersize=3.5 if is_all_named else 1.3, rasterized=is_dense)
+    axes.set_ylabel(literal(group) + f" ({len(levels):,} levels, some named)" * (not is_all_named))

@@ -1,0 +1,214 @@
+"""One row for each quantity: intervals, densities, or both."""
+
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from torchbayes.analysis.description import Rope, equivalence_test
+from torchbayes.errors import InputError, check_probability
+from torchbayes.fit.summary import interval_bounds
+from torchbayes.formula.design import Floats
+from torchbayes.plots.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    PALE_BLUE,
+    WIDTH,
+    canvas,
+    caption,
+    legend,
+    name_rows,
+    percent,
+)
+from torchbayes.plots.selection import Names, Source, select
+from torchbayes.plots.window import Window
+
+Probs = float | Sequence[float]
+Interval = Literal["eti", "hdi"]
+# Draws one quantity at a height of an axes whose rows count downwards.
+Painter = Callable[[Axes, Window, int, Floats], None]
+_MAX_OWN_AXES = 16
+
+
+def intervals(
+    source: Source,
+    parameters: Names = None,
+    *,
+    prob: Probs = (0.5, 0.95),
+    interval: Interval = "eti",
+    same_axis: bool | None = None,
+) -> Figure:
+    """The median and nested intervals of each parameter.
+
+    Args:
+        source: A fit, or draws of any quantities as a Series, a DataFrame or a dict.
+        parameters: Names, in which `*` stands for any text. By default those that a fit prints.
+        prob: The probability of each interval.
+        interval: Equal-tailed, or of highest density.
+        same_axis: By default the rows share an axis unless that would shrink one of them to a dot.
+    """
+    bars = _Bars(prob, interval)
+    return _rows(select(source, parameters), bars.paint, bars.key(), same_axis, row_height=0.28)
+
+
+def halfeye(
+    source: Source,
+    parameters: Names = None,
+    *,
+    prob: Probs = (0.5, 0.95),
+    interval: Interval = "eti",
+    same_axis: bool | None = None,
+) -> Figure:
+    """Each parameter's density above its median and intervals. The options are those of `intervals`."""
+    bars = _Bars(prob, interval)
+
+    def paint(axes: Axes, window: Window, row: int, draws: Floats) -> None:
+        x, top = _outline(window, draws, row, 0.8)
+        axes.fill_between(x, row, top, color=PALE_BLUE, linewidth=0)
+        bars.paint(axes, window, row, draws)
+
+    return _rows(select(source, parameters), paint, bars.key(), same_axis, headroom=0.9)
+
+
+def areas(
+    source: Source,
+    parameters: Names = None,
+    *,
+    prob: float = 0.95,
+    interval: Interval = "eti",
+    same_axis: bool | None = None,
+) -> Figure:
+    """Each parameter's density, with its median marked and its interval shaded. See `intervals`."""
+    check_probability("prob", prob)
+
+    def paint(axes: Axes, window: Window, row: int, draws: Floats) -> None:
+        x, top = _outline(window, draws, row, 0.8)
+        lower, upper = interval_bounds(draws, prob, interval)
+        median = np.median(draws)
+        axes.fill_between(x, row, top, where=(x >= lower) & (x <= upper), color=PALE_BLUE, linewidth=0)
+        axes.plot([*x, x[-1], x[0], x[0]], [*top, row, row, top[0]], color=BLUE, linewidth=0.9)
+        axes.vlines(median, row, np.interp(median, x, top), color=INK)
+
+    key = {"median": Line2D([], [], color=INK), _interval_name(prob, interval): Patch(color=PALE_BLUE)}
+    return _rows(select(source, parameters), paint, key, same_axis, headroom=0.9)
+
+
+def ridges(source: Source, parameters: Names = None, *, same_axis: bool | None = None) -> Figure:
+    """Overlapping densities, one behind the other. See `intervals`."""
+
+    def paint(axes: Axes, window: Window, row: int, draws: Floats) -> None:
+        x, top = _outline(window, draws, row, 1.5)
+        axes.fill_between(x, row, top, facecolor=PALE_BLUE, edgecolor=BLUE, alpha=0.9, linewidth=0.9)
+
+    return _rows(select(source, parameters), paint, {}, same_axis, row_height=0.4, headroom=1.6)
+
+
+def rope(
+    source: Source,
+    parameters: Names = None,
+    *,
+    rope: Rope = None,
+    prob: float = 0.95,
+    same_axis: bool | None = None,
+) -> Figure:
+    """The decisions of `equivalence_test`: each density and its HDI against the region of practical equivalence."""
+    names = None if parameters is None else list(select(source, parameters))
+    table = equivalence_test(source, rope=rope, prob=prob, parameters=names)
+    region, bars = table[["rope_lower", "rope_upper"]].to_numpy()[0], _Bars(prob, "hdi")
+
+    def paint(axes: Axes, window: Window, row: int, draws: Floats) -> None:
+        x, top = _outline(window, draws, row, 0.8)
+        axes.fill_between(x, row, top, color=PALE_BLUE, linewidth=0, zorder=2)
+        axes.fill_betweenx([row - 0.9, row + 0.1], *region, color=ORANGE, alpha=0.3, linewidth=0, zorder=2.1)
+        bars.paint(axes, window, row, draws)
+
+    chosen = select(source, list(table.index))
+    named = {f"{name}\n{table.loc[name, 'decision']}": draws for name, draws in chosen.items()}
+    key = bars.key() | {f"ROPE, {region[0]:.3g} to {region[1]:.3g}": Patch(color=ORANGE, alpha=0.3, lw=0)}
+    return _rows(named, paint, key, same_axis, headroom=0.9, include=region)
+
+
+class _Bars:
+    """A median on intervals that grow thicker as they grow shorter."""
+
+    def __init__(self, prob: Any, interval: Interval) -> None:
+        probs = [prob] if isinstance(prob, Real | str) or prob is None else list(prob)
+        if not probs:
+            raise InputError("prob is empty. Give one probability or several, such as (0.5, 0.95).")
+        for each in probs:
+            check_probability("prob", each)
+        self.interval = interval
+        self.styles: dict[Any, dict[str, Any]] = {
+            each: {"linewidth": 1.2 + 2 * rank, "color": BLUE if rank % 2 else INK, "solid_capstyle": "butt"}
+            for rank, each in enumerate(sorted(set(probs), reverse=True))
+        }
+        self.dot: dict[str, Any] = {"marker": "o", "markersize": 5, "mfc": "white", "color": INK, "ls": ""}
+
+    def paint(self, axes: Axes, window: Window, row: int, draws: Floats) -> None:
+        for prob, style in self.styles.items():
+            axes.plot(interval_bounds(draws, prob, self.interval), [row, row], zorder=3, **style)
+        axes.plot(np.median(draws), row, zorder=4, **self.dot)
+
+    def key(self) -> dict[str, Any]:
+        return {"median": Line2D([], [], **self.dot)} | {
+            _interval_name(prob, self.interval): Line2D([], [], **style)
+            for prob, style in reversed(self.styles.items())
+        }
+
+
+def _interval_name(prob: float, interval: str) -> str:
+    return f"{percent(prob)} {'HDI' if interval == 'hdi' else 'interval'}"
+
+
+def _outline(window: Window, draws: Floats, row: int, height: float) -> tuple[Floats, Floats]:
+    x, density = window.density(draws)
+    return x, row - height * density / density.max()
+
+
+def _rows(
+    chosen: dict[str, Floats],
+    paint: Painter,
+    key: dict[str, Any],
+    same_axis: bool | None,
+    *,
+    row_height: float = 0.55,
+    headroom: float = 0.0,
+    include: Any = (),
+) -> Figure:
+    names, count = list(chosen), len(chosen)
+    whole = Window.around(chosen.values(), include=include)
+    if same_axis is None:
+        same_axis = count > _MAX_OWN_AXES or not any(_is_dot(whole, draws) for draws in chosen.values())
+    blocks = [names] if same_axis else [[name] for name in names]
+    height = min(1.4 + count * row_height, 11) if same_axis else 0.9 + count * (0.3 + 0.8 * row_height)
+    with canvas(WIDTH * 0.85, max(height, 2.4 if headroom else 0)) as figure:
+        for axes, block in zip(figure.subplots(len(blocks), squeeze=False)[:, 0], blocks, strict=True):
+            window = whole if same_axis else Window.around([chosen[block[0]]], include=include)
+            window.apply(axes, "value" if block is blocks[-1] else "")
+            if window.low < 0 < window.high:
+                axes.axvline(0, color=GREY, linewidth=0.7, linestyle=":")
+            for row, name in enumerate(block):
+                paint(axes, window, row, chosen[name].ravel())
+            if not name_rows(axes, block):
+                axes.set_ylabel(f"{count:,} quantities, some named")
+            if headroom:
+                axes.set_ylim(len(block) - 0.8, -headroom)
+            sns.despine(ax=axes, left=True)
+            axes.tick_params(axis="y", length=0)
+        if key:
+            legend(figure, key)
+        caption(figure, "Each row has its own axis." * (len(blocks) > 1))
+        return figure
+
+
+def _is_dot(window: Window, draws: Floats) -> bool:
+    own, whole = (np.ptp(window.forward(x)) for x in (np.quantile(draws, [0.025, 0.975]), window.edges(1)))
+    return bool(own < 0.04 * whole)

@@ -1,0 +1,147 @@
+"""A response's distribution over those of predicted data sets, in the form that suits the response.
+
+Each function takes an axes for each panel and the predictions as (draw, row), and returns the entries of the
+legend and the sentences of the caption.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from scipy import stats
+
+from torchbayes.formula.design import LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, Floats, Response
+from torchbayes.plots.canvas import BLUE, INK, PALE_GREY, hide_height, literal, name_columns
+from torchbayes.plots.replicates import Panel
+from torchbayes.plots.window import Window
+
+Drawn = tuple[dict[str, Any], list[str]]
+_MAX_BARS, _MAX_RUG = 30, 100
+
+
+def note_on_hidden(window: Window, predicted: Floats) -> str:
+    share = window.share_outside(predicted)
+    return f"{share:.0%} of the predictions are undefined or beyond the axis." if share >= 0.015 else ""
+
+
+def draw_densities(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
+    window, key = _window(parts, predicted), {"predicted": Line2D([], [], color=BLUE, alpha=0.5)}
+    for axes, part in zip(all_axes, parts, strict=True):
+        response = part.response
+        window.apply(axes, literal(response.name))
+        curves = [window.density(y[part.rows], response.weights) for y in predicted]
+        _draw_lines(axes, curves)
+        # The odd data set of a vague prior is a spike, which must not flatten the others.
+        top = np.quantile([heights.max() for _, heights in curves], 0.9)
+        if response.values is not None:
+            x, heights = window.density(response.values, response.weights)
+            (key["observed"],) = axes.plot(x, heights, color=INK, linewidth=1.6)
+            top = max(top, min(heights.max(), 4 * top) if np.ptp(response.values) == 0 else heights.max())
+            if len(part.rows) <= _MAX_RUG:
+                sns.rugplot(x=response.values, ax=axes, color=INK, height=0.05, expand_margins=False)
+        hide_height(axes)
+        axes.set_ylim(0, 1.15 * top or 1)
+    return key, [note_on_hidden(window, predicted)]
+
+
+def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, first: int) -> Drawn:
+    """`first` is the code of the lowest category."""
+    levels = parts[0].response.levels
+    starts = np.arange(len(levels)) + first if levels else _count_bins(parts, predicted)
+    ranges = [f"{a:.0f}" + f"–{b - 1:.0f}" * bool(b > a + 1) for a, b in pairwise(starts)]
+    labels = list(levels) or [*ranges, f"{starts[-1]:.0f}" + "+" * bool(predicted.max() > starts[-1])]
+    places, key = np.arange(len(starts)), {}
+
+    def shares(values: Floats, weights: Floats | None) -> Floats:
+        counts = np.bincount(np.searchsorted(starts[1:], values, "right"), weights, len(starts))
+        return counts / counts.sum()
+
+    for axes, part in zip(all_axes, parts, strict=True):
+        response = part.response
+        if response.values is not None:
+            heights = shares(response.values, response.weights)
+            sns.barplot(x=places, y=heights, ax=axes, color=PALE_GREY, edgecolor=INK, lw=0.5, errorbar=None)
+            key["observed"] = Patch(facecolor=PALE_GREY, edgecolor=INK, linewidth=0.5)
+        each = [shares(y[part.rows], response.weights) for y in predicted]
+        lower, median, upper = np.quantile(each, [0.025, 0.5, 0.975], axis=0)
+        axes.vlines(places, lower, upper, color=BLUE, zorder=3)
+        (key["predicted median and 95% interval"],) = axes.plot(
+            places, median, "o", color=BLUE, markersize=3.5
+        )
+        axes.set(xlabel=literal(response.name), ylabel="share of rows", xlim=(-0.6, len(places) - 0.4))
+        axes.set_ylim(bottom=0)
+        name_columns(axes, labels)
+    return key, []
+
+
+def draw_survival(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
+    """Predictions are not censored, so they are compared with what the censored rows imply of the whole."""
+    window = _window(parts, predicted, tail=0.05)
+    x = window.edges(300)
+    drawn: dict[str, Any] = {"predicted": Line2D([], [], color=BLUE, alpha=0.5)}
+    for axes, part in zip(all_axes, parts, strict=True):
+        response = part.response
+        window.apply(axes, literal(response.name))
+        _draw_lines(axes, [(x, _share_above(y[part.rows], response.weights, x)) for y in predicted])
+        axes.set(ylabel="share of rows above", ylim=(0, 1.02))
+        if response.values is None or response.censoring is None:
+            continue
+        if response.weights is None and np.isin(response.censoring, (OBSERVED, RIGHT_CENSORED)).all():
+            data = stats.CensoredData.right_censored(response.values, response.censoring == RIGHT_CENSORED)
+            within = x[x <= response.values.max()]
+            curve = stats.ecdf(data).sf.evaluate(within)
+            (drawn["observed (Kaplan–Meier)"],) = axes.step(within, curve, where="post", color=INK, lw=1.6)
+        else:
+            least, most = (_share_above(ends, response.weights, x) for ends in _possible_values(response))
+            drawn["observed (all that censoring allows)"] = axes.fill_between(
+                x, least, most, step="post", facecolor=(INK, 0.25), edgecolor=INK, zorder=3
+            )
+    return drawn, []
+
+
+def _window(parts: list[Panel], predicted: Floats, tail: float = 0.005) -> Window:
+    observed = [part.response.values for part in parts if part.response.values is not None]
+    ends = np.quantile(np.concatenate(observed), [0.001, 0.999], method="nearest") if observed else ()
+    return Window.around([predicted.ravel()], tail=tail, include=ends)
+
+
+def _draw_lines(axes: Axes, curves: list[tuple[Floats, Floats]]) -> None:
+    alpha = float(np.clip(15 / len(curves), 0.03, 0.6))
+    lines = LineCollection(
+        [np.column_stack(curve) for curve in curves], color=BLUE, alpha=alpha, linewidth=0.6
+    )
+    axes.add_collection(lines, autolim=False)
+
+
+def _count_bins(parts: list[Panel], predicted: Floats) -> Floats:
+    """The lowest count of each bar. The last bar takes all that is higher."""
+    window = _window(parts, predicted, tail=0.02)
+    low, high = (
+        np.floor(max(min(window.low, predicted.min()), 0)),
+        np.ceil(min(window.high, 1e6 + window.low)),
+    )
+    high = max(1, min(high, max(predicted.max(), np.floor(window.high))))
+    if high - low < _MAX_BARS:
+        return np.arange(min(low, high - 1), high + 1)
+    if high - low > 10 * (np.median(predicted) - low + 1):
+        return low + np.array([0, *2.0 ** np.arange(np.log2(high - low))])
+    return np.arange(low, high + 1, np.ceil((high - low + 1) / _MAX_BARS))
+
+
+def _share_above(values: Floats, weights: Floats | None, x: Floats) -> Floats:
+    counts = np.bincount(np.searchsorted(x, values), weights, len(x) + 1)
+    return 1 - counts.cumsum()[:-1] / counts.sum()
+
+
+def _possible_values(response: Response) -> tuple[Floats, Floats]:
+    """The least and the most that each row's true value can be."""
+    values, upper = np.asarray(response.values), np.asarray(response.upper)
+    return (
+        np.where(response.censoring == LEFT_CENSORED, -np.inf, values),
+        np.where(response.censoring == RIGHT_CENSORED, np.inf, upper),
+    )

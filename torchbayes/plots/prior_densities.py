@@ -1,0 +1,199 @@
+"""Priors as exact densities: a model's, candidates for one, or against a posterior."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from scipy import special, stats
+
+from torchbayes.errors import InputError, PriorError
+from torchbayes.fit import Fit
+from torchbayes.formula.design import Floats
+from torchbayes.models import Regression
+from torchbayes.plots.canvas import (
+    BLUE,
+    GREY,
+    LINES,
+    ORANGE,
+    PALE_BLUE,
+    caption,
+    colours,
+    hide_height,
+    legend,
+    literal,
+    panels,
+)
+from torchbayes.plots.selection import Names, first_few, pick, select
+from torchbayes.plots.window import Window
+from torchbayes.priors import Prior, parse_prior
+from torchbayes.program import Program
+
+_SHARES = special.expit(np.linspace(-8, 8, 801))
+
+
+class _Marginal(NamedTuple):
+    """The prior of one number."""
+
+    label: str
+    quantile: Callable[[Floats], Floats] | None  # None where the prior is improper.
+    is_bounded: tuple[bool, bool] = (False, False)
+
+
+def priors(
+    source: Any,
+    parameters: Names = None,
+    *,
+    bounds: tuple[float, float] | None = None,
+    transform: Callable[[Floats], Floats] | None = None,
+) -> Figure:
+    """Prior densities.
+
+    Args:
+        source: A model, for its priors; a fit, for each prior against its posterior; a prior such as
+            "normal(0, 1)", or a list of candidates to overlay; or a dict of those, for a panel each.
+        parameters: Which panels to draw.
+        bounds: Truncate the candidates, such as to `(0, math.inf)` for an sd.
+        transform: A monotone function to show the priors through, such as `scipy.special.expit`.
+    """
+    change = transform or np.asarray
+    if isinstance(source, Fit | Regression):
+        if bounds is not None:
+            raise InputError("bounds is for candidate priors. A model's are already truncated: leave it out.")
+        available = _of_model(source.program)
+    else:
+        by_name = source if isinstance(source, Mapping) else {"value": source}
+        available = {str(name): _candidates(given, bounds) for name, given in by_name.items()}
+    if not available or not all(available.values()):
+        raise InputError("There is no prior to plot. Give at least one, such as 'normal(0, 1)'.")
+    chosen, note = first_few(pick(available, parameters), parameters, 24)
+    posterior = select(source, list(chosen)) if isinstance(source, Fit) and source.method != "prior" else {}
+    with panels(len(chosen), height=1.8) as (figure, all_axes):
+        for axes, (name, marginals) in zip(all_axes, chosen.items(), strict=True):
+            draws = change(posterior[name].ravel()) if posterior else None
+            _draw(axes, literal(name + ", transformed" * bool(transform), 30), marginals, change, draws)
+        if posterior:
+            legend(figure, {"prior": Line2D([], [], color=ORANGE), "posterior": Patch(color=PALE_BLUE)})
+        caption(figure, note)
+        return figure
+
+
+def _marginal(prior: Prior) -> _Marginal:
+    is_bounded = bool(np.isfinite(prior.lower)), bool(np.isfinite(prior.upper))
+    return _Marginal(str(prior), prior.quantile if prior.proper else None, is_bounded)
+
+
+def _correlation(prior: Prior, dimension: int) -> _Marginal:
+    """Under LKJ(η), (r + 1) / 2 is Beta(a, a) with a = η - 1 + d / 2 (Lewandowski, Kurowicka and Joe 2009)."""
+    shape = prior.arguments[0] - 1 + dimension / 2
+    return _Marginal(str(prior), stats.beta(shape, shape, loc=-1, scale=2).ppf, (True, True))
+
+
+def _threshold(prior: Prior, rank: int, count: int, shares: Floats) -> Floats:
+    """Thresholds are sorted draws of their prior, and the k-th of n sorted uniforms is Beta(k, n + 1 - k)."""
+    return prior.quantile(stats.beta.ppf(shares, rank, count + 1 - rank))
+
+
+def _of_model(program: Program) -> dict[str, list[_Marginal]]:
+    found = {}
+    for site in program.sites:
+        for rank, name in enumerate(site.parameter_names, start=1):
+            if site.role == "correlation":
+                found[name] = _correlation(site.prior, site.dimension)
+            elif site.role == "thresholds" and site.prior.proper:
+                found[name] = _Marginal(
+                    f"{site.prior}, sorted", partial(_threshold, site.prior, rank, site.size)
+                )
+            else:
+                found[name] = _marginal(site.prior)
+    return {name: [found[name]] for name in program.parameter_names if name in found}
+
+
+def _candidates(given: Any, bounds: tuple[float, float] | None) -> list[_Marginal]:
+    parsed = map(parse_prior, given if isinstance(given, list | tuple) else [given])
+    if bounds is not None and np.shape(bounds) != (2,):
+        raise PriorError(f"bounds must be a pair such as (0, math.inf), not {bounds!r}.")
+    return [
+        _correlation(prior, 2)
+        if prior.kind == "lkj"
+        else _marginal(prior.truncated(*bounds) if bounds else prior)
+        for prior in parsed
+    ]
+
+
+def _draw(axes: Axes, label: str, marginals: list[_Marginal], change: Any, draws: Floats | None) -> None:
+    quantiles = [_changed(each.quantile(_SHARES), change) if each.quantile else None for each in marginals]
+    window = _window(marginals, quantiles, draws)
+    window.apply(axes, label)
+    key, peaks = {}, []
+    palette = colours(len(marginals)) if draws is None else [ORANGE]
+    for number, (marginal, x, colour) in enumerate(zip(marginals, quantiles, palette, strict=True)):
+        style: dict[str, Any] = {"color": colour, "linestyle": LINES[number % len(LINES)]}
+        key[marginal.label + " (improper, not drawn)" * (x is None)] = Line2D([], [], **style)
+        if x is not None:
+            # The density is the slope of the distribution function, on whatever scale the axis has.
+            is_step = np.diff(x) != 0
+            heights = np.diff(_SHARES)[is_step] / np.abs(np.diff(window.forward(x))[is_step])
+            middles = ((x[1:] + x[:-1]) / 2)[is_step]
+            sns.lineplot(x=middles, y=heights, ax=axes, estimator=None, zorder=3, **style)
+            # A density that is infinite at a bound must not flatten the rest.
+            peaks.append(
+                np.interp(window.edges(200)[1:-1], *_sorted(middles, heights), left=0, right=0).max()
+            )
+    if draws is not None:
+        x, heights = window.density(draws)
+        axes.fill_between(x, heights, facecolor=PALE_BLUE, edgecolor=BLUE, linewidth=0.6)
+        peaks.append(heights.max())
+    hide_height(axes)
+    axes.set_ylim(0, 1.08 * max(peaks, default=0) or 1)
+    if not peaks:
+        axes.set_xticks([])
+    if len(key) > 1:
+        legend(axes, key, fontsize=8)
+    else:
+        axes.set_title(next(iter(key)), color=GREY, fontsize=8.5)
+
+
+def _changed(quantiles: Floats, change: Any) -> Floats:
+    with np.errstate(over="ignore"):
+        x = np.clip(np.asarray(change(quantiles), dtype=float), -1e100, 1e100)
+    if (
+        x.shape != quantiles.shape
+        or not ((np.diff(x) >= 0).all() or (np.diff(x) <= 0).all())
+        or x[0] == x[-1]
+    ):
+        raise InputError(
+            "transform must rise or fall over the whole prior, as np.exp does. For any other, "
+            "transform the draws of model.sample_prior() and use plots.halfeye."
+        )
+    return x
+
+
+def _sorted(x: Floats, heights: Floats) -> tuple[Floats, Floats]:
+    return (x, heights) if x[0] <= x[-1] else (x[::-1], heights[::-1])
+
+
+def _window(marginals: list[_Marginal], quantiles: list[Floats | None], draws: Floats | None) -> Window:
+    even = np.linspace(0.005, 0.995, 199)
+    samples = [np.interp(even, _SHARES, x) for x in quantiles if x is not None]
+    if draws is not None:
+        # Some way beyond the posterior, as far as the prior reaches, but not so far that it becomes a spike.
+        low, high = np.quantile(draws, [0.001, 0.999])
+        reach = [np.clip(each[[0, -1]], 3 * low - 2 * high, 3 * high - 2 * low) for each in samples]
+        return Window.around([draws], include=reach)
+    if not samples:
+        return Window(-1, 1)
+    window = Window.around(samples, tail=0)
+    if window.scale != "linear":
+        return window
+    ends = [
+        x[[0, -1]][list(each.is_bounded)]
+        for each, x in zip(marginals, quantiles, strict=True)
+        if x is not None
+    ]
+    return Window.around(samples, tail=0, include=np.concatenate(ends))

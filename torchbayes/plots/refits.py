@@ -1,0 +1,85 @@
+"""The results of `prior_sensitivity` and `calibrate`."""
+
+import math
+
+import numpy as np
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from scipy import stats
+
+from torchbayes.analysis.refits import Calibration, PriorSensitivity
+from torchbayes.errors import InputError
+from torchbayes.plots.canvas import (
+    BLUE,
+    INK,
+    LINES,
+    PALE_GREY,
+    RED,
+    caption,
+    colours,
+    hide_height,
+    legend,
+    literal,
+    panels,
+)
+from torchbayes.plots.selection import Names, first_few, pick
+from torchbayes.plots.window import Window
+
+
+def prior_sensitivity(result: PriorSensitivity, parameters: Names = None) -> Figure:
+    """Each parameter's posterior density under each of the priors."""
+    _check_result(result, PriorSensitivity, "prior_sensitivity")
+    names = dict.fromkeys(next(iter(result.draws.values())).columns)
+    chosen, note = first_few(pick(names, parameters), parameters, 12)
+    palette = [INK, *colours(len(result.draws) - 1)]
+    styles = [
+        {"color": colour, "linestyle": LINES[number % len(LINES)]} for number, colour in enumerate(palette)
+    ]
+    with panels(len(chosen), height=1.8) as (figure, all_axes):
+        for axes, name in zip(all_axes, chosen, strict=True):
+            samples = [draws[name].to_numpy() for draws in result.draws.values()]
+            window = Window.around(samples)
+            window.apply(axes, literal(name, 30))
+            for sample, style in zip(samples, styles, strict=True):
+                x, heights = window.density(sample)
+                sns.lineplot(x=x, y=heights, ax=axes, estimator=None, **style)
+            hide_height(axes)
+        key = {name: Line2D([], [], **style) for name, style in zip(result.draws, styles, strict=True)}
+        legend(figure, key, ncols=max(1, min(len(key), 70 // (8 + max(map(len, key))))))
+        caption(figure, note, *result.notes)
+        return figure
+
+
+def calibration(result: Calibration, parameters: Names = None) -> Figure:
+    """How far the distribution of each quantity's ranks lies from uniform.
+
+    A hump above zero means that the fits lie too high, and one below that they lie too low. A rise and then a
+    dip means that they are too narrow, and the reverse that they are too wide.
+    """
+    _check_result(result, Calibration, "calibrate")
+    passed = result.table["passed"]
+    in_order = passed if parameters is not None else passed.sort_values(kind="stable")
+    chosen, note = first_few(pick(in_order.to_dict(), parameters), parameters, 12)
+    count, shares = len(result.ranks), np.linspace(0, 1, result.max_rank + 2)
+    band = [stats.binom.ppf(tail, count, shares) / count - shares for tail in (0.005, 0.995)]
+    with panels(len(chosen), height=1.8) as (figure, all_axes):
+        for axes, (name, is_uniform) in zip(all_axes, chosen.items(), strict=True):
+            below = np.bincount(result.ranks[name] + 1, minlength=len(shares)).cumsum() / count
+            axes.fill_between(shares, *band, color=PALE_GREY, linewidth=0)
+            sns.lineplot(
+                x=shares, y=below - shares, ax=axes, estimator=None, color=BLUE if is_uniform else RED
+            )
+            title = literal(name + " (not uniform)" * (not is_uniform), 30)
+            axes.set_title(title, color=INK if is_uniform else RED, fontsize=9)
+            reach = max(1.8 / math.sqrt(count), 1.1 * np.abs(below - shares).max())
+            axes.set(xlabel="rank of the truth, as a share", ylabel="ECDF − uniform", ylim=(-reach, reach))
+        legend(figure, {"where 99% of uniform ranks lie, point by point": Patch(color=PALE_GREY)})
+        caption(figure, f"{count:,} simulations.", note, *result.notes)
+        return figure
+
+
+def _check_result(result: object, kind: type, function: str) -> None:
+    if not isinstance(result, kind):
+        raise InputError(f"This plots the result of torchbayes.{function}, not a {type(result).__name__}.")

@@ -1,0 +1,67 @@
+"""Which draws a plot shows."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.analysis.quantities import Quantities
+from torchbayes.errors import InputError, listing, suggestion
+from torchbayes.fit import Fit
+from torchbayes.formula.design import Floats
+
+Source = Fit | pd.Series | pd.DataFrame | Mapping[Any, Any] | np.ndarray
+Names = str | Sequence[str] | None
+Item = TypeVar("Item")
+
+
+def select(source: Source, parameters: Names) -> dict[str, Floats]:
+    """Draws by name, as (chain, draw). A fit's default is what it prints: no group effects, no centred intercept."""
+    quantities, chains = Quantities(source), _num_chains(source)
+    names = quantities.names if parameters is None else quantities.all_names
+    if parameters is None and quantities.fit and quantities.fit.is_regression:
+        intercepts = (each.intercept for each in quantities.fit.program.sites.predictors if each.intercept)
+        centred = {name for site in intercepts for name in site.parameter_names}
+        names = [name for name in names if name not in centred]
+    return {name: quantities[name].reshape(chains, -1) for name in pick(dict.fromkeys(names), parameters)}
+
+
+def pick(available: Mapping[str, Item], parameters: Names) -> dict[str, Item]:
+    """In the order asked for. In a name that is not there, `*` stands for any text."""
+    if parameters is None:
+        return dict(available)
+    chosen = {}
+    for pattern in map(str, [parameters] if isinstance(parameters, str) else parameters):
+        matches = re.compile(".*".join(map(re.escape, pattern.split("*")))).fullmatch
+        names = [pattern] if pattern in available else list(filter(matches, available))
+        if not names:
+            raise InputError(
+                f"No parameter is called {pattern!r}.{suggestion(pattern, islice(available, 1000))} "
+                f"Choose from {listing(available, 12)}, or use a pattern such as 'b_*'."
+            )
+        chosen.update({name: available[name] for name in names})
+    if not chosen:
+        raise InputError("parameters is empty. Name at least one, or leave it out.")
+    return chosen
+
+
+def first_few(chosen: dict[str, Item], parameters: Names, limit: int) -> tuple[dict[str, Item], str]:
+    """Cut a default selection down to what a page can hold, with a sentence that says so."""
+    if parameters is not None or len(chosen) <= limit:
+        return chosen, ""
+    note = f"The first {limit} of {len(chosen):,} parameters; choose others with `parameters`."
+    return dict(islice(chosen.items(), limit)), note
+
+
+def _num_chains(source: Source) -> int:
+    """What is derived from `fit.draws()` keeps its index, and so its chains."""
+    if isinstance(source, Fit):
+        return len(source.posterior.values)
+    if isinstance(source, pd.Series | pd.DataFrame) and "chain" in source.index.names:
+        chains = source.index.get_level_values("chain")
+        if chains.is_monotonic_increasing and chains.value_counts().nunique() == 1:
+            return chains.nunique()
+    return 1

@@ -1,0 +1,102 @@
+"""The part of the number line that a plot shows, and densities within it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullLocator
+from scipy.ndimage import gaussian_filter1d
+
+from torchbayes.formula.design import Floats
+
+# The central 99% is 3.8 interquartile ranges wide for a normal, 7.6 for Student's t(3) and 64 for a Cauchy.
+_HEAVY_TAILS = 25
+_LARGEST = 1e100
+_BINS = 400
+
+
+@dataclass(frozen=True)
+class Window:
+    """From `low` to `high` on a "linear", "log" or "asinh" scale. The last is linear within about `unit` of 0."""
+
+    low: float
+    high: float
+    scale: str = "linear"
+    unit: float = 1.0
+
+    @classmethod
+    def around(cls, samples: Iterable[Floats], *, tail: float = 0.001, include: Any = ()) -> "Window":
+        """Show all but the outer `tail` of each sample, and all of `include`. Heavy tails bend the scale."""
+        shares = [tail, 0.005, 0.25, 0.75, 0.995, 1 - tail]
+        marks = np.array([np.nanquantile(np.clip(each, -_LARGEST, _LARGEST), shares) for each in samples])
+        middle = marks[:, 3] - marks[:, 2]
+        is_heavy = ((marks[:, 4] - marks[:, 1] > _HEAVY_TAILS * middle) & (middle > 0)).any()
+        ends = np.concatenate([marks[:, [1, 4] if is_heavy else [0, 5]].ravel(), np.ravel(include)])
+        low, high = float(np.nanmin(ends)), float(np.nanmax(ends))
+        if low == high:
+            return cls(low - (abs(low) or 1) / 10, high + (abs(low) or 1) / 10)
+        if not is_heavy:
+            return cls(low, high)
+        if low > 0:
+            return cls(low, high, "log")
+        sizes = np.abs(marks[:, 2:4])
+        return cls(low, high, "asinh", float(sizes[sizes > 0].min()))
+
+    def forward(self, values: Any) -> Any:
+        """To coordinates in which the axis is even."""
+        if self.scale == "log":
+            return np.log(np.maximum(values, np.finfo(float).tiny))
+        return np.arcsinh(values / self.unit) if self.scale == "asinh" else values
+
+    def edges(self, bins: int) -> Floats:
+        return self._inverse(np.linspace(*self._ends, bins + 1))
+
+    def apply(self, axes: Axes, label: str, direction: str = "x") -> None:
+        """Set up the "x" or "y" axis. `label` must be fit for Matplotlib."""
+        axis = getattr(axes, f"{direction}axis")
+        if self.scale == "linear":
+            axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
+        else:
+            options = {"linear_width": self.unit} if self.scale == "asinh" else {}
+            getattr(axes, f"set_{direction}scale")(self.scale, **options)
+            axis.get_major_locator().set_params(numticks=5)
+            axis.set_minor_locator(NullLocator())
+            label = f"{label} ({'log' if self.scale == 'log' else 'signed log'} scale)".strip()
+        start, end = self._ends
+        limits = self._inverse(np.array([start, end]) + (end - start) * np.array([-0.03, 0.03]))
+        axes.set(**{f"{direction}lim": tuple(limits), f"{direction}label": label})
+
+    def density(self, values: Floats, weights: Floats | None = None) -> tuple[Floats, Floats]:
+        """Points and a kernel density at them, for each unit of `forward`.
+
+        The kernel is reflected at the sample's ends, so no mass spills over a bound such as an sd's 0. Values
+        outside the window count towards the total. The bandwidth is Silverman's rule of thumb.
+        """
+        places, (start, end) = self.forward(np.clip(values, -_LARGEST, _LARGEST)), self._ends
+        first, last = max(start, np.nanmin(places)), min(end, np.nanmax(places))
+        if not first <= last:
+            return np.full(2, self.low), np.zeros(2)
+        if last - first < 1e-9 * (end - start):
+            first, last = first - (end - start) / 200, last + (end - start) / 200
+        counts, edges = np.histogram(places, _BINS, (first, last), weights=weights)
+        lower, upper = np.nanquantile(places, [0.25, 0.75])
+        spread = min(np.nanstd(places), (upper - lower) / 1.34 or np.inf)
+        step = edges[1] - edges[0]
+        bandwidth = np.clip(0.9 * spread * len(values) ** -0.2 / step, 1, _BINS)
+        total = len(values) if weights is None else weights.sum()
+        heights = gaussian_filter1d(counts / (total * step), bandwidth, mode="reflect")
+        return self._inverse(edges[:-1] + step / 2), heights
+
+    def share_outside(self, values: Floats) -> float:
+        return 1 - float(np.mean((values >= self.low) & (values <= self.high)))
+
+    @property
+    def _ends(self) -> tuple[float, float]:
+        return self.forward(self.low), self.forward(self.high)
+
+    def _inverse(self, places: Floats) -> Floats:
+        if self.scale == "log":
+            return np.exp(places)
+        return self.unit * np.sinh(places) if self.scale == "asinh" else places
