@@ -1,6 +1,28 @@
 """Functions of a fit, whichever method made it."""
 
 from torchbayes.analysis.comparison import Comparison, compare_fits
+from torchbayes.analysis.contrasts import contrast
 from torchbayes.analysis.description import describe, equivalence_test
+from torchbayes.analysis.evidence import BayesFactor, bayes_factor
+from torchbayes.analysis.hypotheses import Hypothesis, hypothesis
+from torchbayes.analysis.leave_one_out import Loo, loo, loo_compare
+from torchbayes.analysis.r2 import bayes_r2
+from torchbayes.analysis.tables import Table, table
 
-__all__ = ["Comparison", "compare_fits", "describe", "equivalence_test"]
+__all__ = [
+    "BayesFactor",
+    "Comparison",
+    "Hypothesis",
+    "Loo",
+    "Table",
+    "bayes_factor",
+    "bayes_r2",
+    "compare_fits",
+    "contrast",
+    "describe",
+    "equivalence_test",
+    "hypothesis",
+    "loo",
+    "loo_compare",
+    "table",
+]

@@ -7,6 +7,7 @@ import numpy as np
 
 from torchbayes.errors import InputError, listing
 from torchbayes.fit import Fit
+from torchbayes.formula.design import Response
 from torchbayes.program import Program, PyroProgram
 
 
@@ -29,7 +30,7 @@ def check_named(purpose: str, fits: object) -> None:
 
 
 def model_difference(first: Fit, second: Fit) -> str | None:
-    """The first way in which the two fits' models differ, in words. Spelling and the order of terms do not count."""
+    """How the two fits' models differ, in words. Spelling and the order of terms do not count."""
     if first.is_regression != second.is_regression:
         return "one is a regression and the other a Pyro model"
     if first.is_regression and _family(first.program) != _family(second.program):
@@ -59,10 +60,9 @@ def is_same(first: Any, second: Any) -> bool:
     return np.allclose(first, second, rtol=1e-14, atol=1e-9 * spread, equal_nan=True)
 
 
-def response_columns(program: Program) -> dict[str, object]:
-    """All that says what was observed."""
-    response = program.design.response
-    return {name: getattr(response, name) for name in ("values", "trials", "weights", "censoring", "upper")}
+def response_columns(response: Response) -> dict[str, object]:
+    """What, beside its values, says what was observed."""
+    return {name: getattr(response, name) for name in ("trials", "weights", "censoring", "upper")}
 
 
 def _family(program: Program) -> str:
@@ -70,7 +70,7 @@ def _family(program: Program) -> str:
 
 
 def _columns(program: Program) -> dict[str, object]:
-    columns = response_columns(program) | {"se": program.design.response.se}
+    columns = response_columns(program.design.response) | {"se": program.design.response.se}
     for predictor, sites in zip(program.design.predictors, program.sites.predictors, strict=True):
         columns[f"offset of {predictor.parameter}"] = predictor.offset
         columns.update(zip((site.name for site in sites.coefficients), predictor.matrix.T, strict=True))

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 from torchbayes.analysis.checks import check_fit, model_difference
-from torchbayes.analysis.result import Result
+from torchbayes.analysis.result import METHODS, Result
 from torchbayes.errors import InputError, listing
 from torchbayes.fit import Fit
 from torchbayes.fit.agreement import Limits, gaps, limits_for, marginals
@@ -15,7 +15,6 @@ from torchbayes.fit.diagnostics import MIN_ESS
 from torchbayes.fit.summary import chunks, interval_bounds
 from torchbayes.formula.design import Floats
 
-_METHODS = {"nuts": "NUTS", "svi": "SVI", "grid": "grid", "prior": "prior"}
 _EFFECTS_PER_TERM = 100
 # The most that the chance of a false alarm can be, reached only if every parameter lies right on a limit.
 _FALSE_ALARM = 0.05
@@ -99,7 +98,7 @@ def compare_fits(approximate: Fit, reference: Fit) -> Comparison:
             problems[-1] += " Rely on the reference."
     count, methods = (
         len(approximate.posterior.names),
-        (_METHODS[approximate.method], _METHODS[reference.method]),
+        (METHODS[approximate.method], METHODS[reference.method]),
     )
     return Comparison(
         table.iloc[:count],

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.analysis.quantities import Quantities
-from torchbayes.errors import InputError, listing
+from torchbayes.errors import InputError
 from torchbayes.fit import Fit
 from torchbayes.fit.summary import interval_bounds
 from torchbayes.formula.design import Floats
@@ -33,7 +33,7 @@ def describe(
     Where there is a ROPE, `inside_rope` is the share of all draws in it.
 
     Args:
-        fit_or_draws: A fit; a Series or array of draws; or several, as a DataFrame, a dict or (draw, quantity).
+        fit_or_draws: A fit; a Series or array of draws; or a DataFrame, dict or array (draw, quantity).
         rope: `(lower, upper)`, or a half-width around zero. By default only a regression's coefficients have
             one: ±0.1 sd of y, or of log(y) under lognormal, and ±0.18 on the logit scale.
         parameters: By default, all but the group effects.
@@ -48,8 +48,12 @@ def describe(
         draws = quantities[name]
         lower, upper = interval_bounds(draws, prob, interval)
         row = {"median": np.median(draws), "mean": draws.mean(), "sd": draws.std(ddof=1)}
-        row |= {"lower": lower, "upper": upper, "p_direction": max((draws > 0).mean(), (draws < 0).mean())}
-        rows.append(row | (_in_rope(draws, ropes[name]) if name in ropes else {}))
+        row |= {
+            "lower": float(lower),
+            "upper": float(upper),
+            "p_direction": max((draws > 0).mean(), (draws < 0).mean()),
+        }
+        rows.append(row | ({"inside_rope": _share_inside(draws, *ropes[name])} if name in ropes else {}))
     return pd.DataFrame(rows, pd.Index(names, name="parameter"))
 
 
@@ -72,23 +76,22 @@ def equivalence_test(
         draws = quantities[name]
         if name not in ropes:
             raise InputError(
-                f"There is no default ROPE for {listing([each for each in names if each not in ropes])}: only "
-                "a regression's coefficients have one. Pass rope=(lower, upper), on the scale of the draws."
+                f"There is no default ROPE for {name!r}: only a regression's coefficients have one. "
+                "Pass rope=(lower, upper), on the scale of the draws."
             )
         (lower, upper), (start, end) = interval_bounds(draws, prob, "hdi"), ropes[name]
         if start <= lower and upper <= end:
             decision = "accepted"
         else:
             decision = "rejected" if upper < start or end < lower else "undecided"
-        share = _in_rope(draws[(lower <= draws) & (draws <= upper)], ropes[name])
-        rows.append({"decision": decision, "lower": lower, "upper": upper} | share)
+        share = _share_inside(draws[(lower <= draws) & (draws <= upper)], start, end)
+        rows.append((decision, share, float(lower), float(upper), start, end))
     columns = ["decision", "inside_rope", "lower", "upper", "rope_lower", "rope_upper"]
     return pd.DataFrame(rows, pd.Index(names, name="parameter"), columns)
 
 
-def _in_rope(draws: Floats, rope: Bounds) -> dict[str, Any]:
-    share = ((rope[0] <= draws) & (draws <= rope[1])).mean()
-    return {"inside_rope": share, "rope_lower": rope[0], "rope_upper": rope[1]}
+def _share_inside(draws: Floats, start: float, end: float) -> float:
+    return float(((start <= draws) & (draws <= end)).mean())
 
 
 def _coefficients(fit: Fit | None) -> list[str]:

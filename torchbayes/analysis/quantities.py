@@ -83,7 +83,8 @@ def _derived(source: Any) -> dict[str, Floats]:
             )
         if count := int((~np.isfinite(values)).sum()):
             raise InputError(
-                f"{name!r} is missing or infinite in {count:,} of {len(values):,} draws. Check how it is derived."
+                f"{name!r} is missing or infinite in {count:,} of {len(values):,} draws. "
+                "Check how it is derived."
             )
     return columns
 

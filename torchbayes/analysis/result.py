@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from html import escape
 
+METHODS = {"nuts": "NUTS", "svi": "SVI", "grid": "grid", "prior": "prior"}
+
 
 class Result(ABC):
     """Prints as a short report, at a prompt and in a notebook alike."""

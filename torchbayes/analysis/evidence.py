@@ -1,0 +1,153 @@
+"""Bayes factors, from each model's marginal likelihood."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+
+from torchbayes.analysis.bridge_sampling import Integral, integrate
+from torchbayes.analysis.checks import check_posterior
+from torchbayes.analysis.result import Result
+from torchbayes.analysis.rows import Rows, check_same_rows
+from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
+from torchbayes.fit import Fit
+from torchbayes.fit.diagnostics import MIN_ESS
+from torchbayes.fit.summary import chunks
+from torchbayes.models.nuts_fit import NutsRequest, run_nuts
+from torchbayes.models.targets import PyroTarget, RegressionTarget, Target
+from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.priors.distribution import PriorDistribution
+from torchbayes.program import Program, PyroProgram
+from torchbayes.program.prior_draws import check_priors_are_proper
+from torchbayes.program.pyro_state import isolated_pyro
+
+# Past this the proposal hardly overlaps the posterior, and the error is itself underestimated.
+_MAX_ERROR = 0.2
+
+
+@dataclass(frozen=True, repr=False)
+class BayesFactor(Result):
+    """
+    Attributes:
+        log_marginals: The log marginal likelihoods of the first model and of the second.
+        errors: Their Monte Carlo standard errors.
+        problems: Sentences that say why the estimate is not to be trusted, and what to do.
+    """
+
+    log_marginals: tuple[float, float]
+    errors: tuple[float, float]
+    problems: list[str]
+
+    @property
+    def log_bf10(self) -> float:
+        """Above zero where the data favour the first model."""
+        return self.log_marginals[0] - self.log_marginals[1]
+
+    @property
+    def error(self) -> float:
+        """The Monte Carlo standard error of `log_bf10`."""
+        return math.hypot(*self.errors)
+
+    @property
+    def bf10(self) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(self.log_bf10))
+
+    def __str__(self) -> str:
+        lines = [
+            f"Bayes factor of the first model over the second: {self.bf10:.3g}",
+            f"log_bf10: {self.log_bf10:.3f} (Monte Carlo error {self.error:.3f})",
+            "Log marginal likelihoods: {:.3f} and {:.3f}".format(*self.log_marginals),
+        ]
+        return "\n".join([*lines, *self.problems])
+
+
+def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFactor:
+    """How many times likelier the data are under the first model than under the second, by bridge sampling.
+
+    Both models need proper priors, and the result depends strongly on their widths. Bridge sampling needs
+    exact draws, so for a fit by SVI or on a grid, NUTS is run here and its draws are used instead.
+    """
+    fits, streams = {"fit1": fit1, "fit0": fit0}, seed_sequence(seed).spawn(2)
+    sources = [_checked_source(name, fit) for name, fit in fits.items()]
+    check_same_rows("A Bayes factor", {name: Rows.of(fit) for name, fit in fits.items()})
+    integrals, problems = [], []
+    for (name, fit), source, stream in zip(fits.items(), sources, streams, strict=True):
+        integral, found = _log_marginal(fit, _target(source), stream)
+        integrals.append(integral)
+        problems += [f"The marginal likelihood of {name} is not to be trusted. {each}" for each in found[:1]]
+    if problems:
+        warn(" ".join(problems), DiagnosticWarning)
+    first, second = integrals
+    return BayesFactor((first.log_value, second.log_value), (first.error, second.error), problems)
+
+
+def _target(source: Program | PyroProgram) -> Target:
+    if isinstance(source, Program):
+        return RegressionTarget(source, "compiled", torch.device("cpu"))
+    return PyroTarget(source)
+
+
+def _log_marginal(fit: Fit, target: Target, seed: np.random.SeedSequence) -> tuple[Integral, list[str]]:
+    for_chains, for_proposals = seed.spawn(2)
+    draws, diagnostics = fit.posterior, fit.diagnostics
+    if fit.method != "nuts":
+        request = NutsRequest(
+            chains=4,
+            draws=1000,
+            warmup=target.default_warmup,
+            target_accept=None,
+            max_treedepth=10,
+            init=None,
+            cores=4,
+            progress=False,
+        )
+        draws, _, diagnostics, _ = run_nuts(target, request, for_chains)
+    numbers_per_draw = sum(each[:, 0].size for each in (draws.values, *draws.effects))
+    pieces = [target.points(draws, some) for some in chunks(draws.values.shape[1], numbers_per_draw)]
+    points = np.concatenate(pieces, axis=1)
+    if not (points[:, : points.shape[1] // 2].std(axis=(0, 1)) > 0).all():
+        raise InputError(
+            f"The chains did not move, so there is nothing to integrate. {diagnostics.problems[0]}"
+        )
+    integral, problems = integrate(target.density, points, np.random.default_rng(for_proposals)), []
+    if not integral.error <= _MAX_ERROR:
+        problems.append(
+            f"Its Monte Carlo error is at least {integral.error:.2f}. Use fit_nuts with more draws."
+        )
+    return integral, [*diagnostics.problems, *problems]
+
+
+def _checked_source(name: str, fit: Fit) -> Program | PyroProgram:
+    check_posterior("bayes_factor", fit)
+    source = fit.source
+    if isinstance(source, Program):
+        check_priors_are_proper(source, f"A Bayes factor for {name}")
+    elif isinstance(source, PyroProgram):
+        with isolated_pyro():
+            values = source.site_values(fit.posterior.values[0, :1])
+            nodes = source.run({site: value[0] for site, value in values.items()}).nodes
+        if flat := [site for site in values if _is_flat(nodes[site]["fn"]) or nodes[site]["mask"] is False]:
+            raise PriorError(
+                f"A Bayes factor for {name} needs proper priors, but the prior is flat for "
+                f"{listing(flat, 20)}. Draw each from a proper distribution."
+            )
+    else:
+        raise InputError(
+            f"{name} is a saved fit of a Pyro model, which keeps no density. Fit the model again."
+        )
+    if fit.method == "nuts" and fit.num_draws < MIN_ESS:
+        raise InputError(f"{name} has {fit.num_draws} draws, too few for a Bayes factor. Raise draws.")
+    return source
+
+
+def _is_flat(distribution: Any) -> bool:
+    if isinstance(distribution, PriorDistribution):
+        return not distribution.prior.proper
+    if isinstance(distribution, dist.MaskedDistribution) and not torch.as_tensor(distribution._mask).all():
+        return True
+    inner = getattr(distribution, "base_dist", None)
+    return isinstance(distribution, dist.ImproperUniform) or (inner is not None and _is_flat(inner))

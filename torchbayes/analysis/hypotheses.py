@@ -1,0 +1,100 @@
+"""How probable is a statement about the parameters?"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from torchbayes.analysis.checks import check_posterior
+from torchbayes.analysis.claims import RELATIONS, Claim, read_claim
+from torchbayes.analysis.quantities import Quantities
+from torchbayes.analysis.result import Result
+from torchbayes.analysis.savage_dickey import log_bf01, log_bf01_from_draws
+from torchbayes.errors import InputError
+from torchbayes.fit.display import format_estimate
+from torchbayes.fit.summary import estimates
+from torchbayes.formula.design import Floats
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hypothesis(Result):
+    """
+    Attributes:
+        draws: Of the left side less the right. `estimate` is their mean.
+        probability: The share of draws in which an inequality holds. For an equality, its posterior
+            probability if it had even odds before.
+        bf01: For an equality, the Savage-Dickey Bayes factor in its favour; otherwise None.
+    """
+
+    text: str
+    draws: Floats
+    estimate: float
+    sd: float
+    lower: float
+    upper: float
+    prob: float
+    probability: float
+    bf01: float | None
+
+    @property
+    def evidence_ratio(self) -> float:
+        """The posterior odds of the hypothesis."""
+        if self.bf01 is not None:
+            return self.bf01
+        return self.probability / (1 - self.probability) if self.probability < 1 else np.inf
+
+    def __str__(self) -> str:
+        estimate, lower, upper = (
+            format_estimate(x, self.sd) for x in (self.estimate, self.lower, self.upper)
+        )
+        if self.bf01 is None:
+            evidence = f"{self.probability:.4f}, from {len(self.draws):,} draws"
+        else:
+            evidence = f"{self.probability:.3g}, from even prior odds and bf01 = {self.bf01:.3g}"
+        return (
+            f"Hypothesis:      {self.text}\n"
+            f"Left less right: {estimate}, {100 * self.prob:g}% interval [{lower}, {upper}]\n"
+            f"Probability:     {evidence}"
+        )
+
+
+def hypothesis(fit: Any, text: str, *, prob: float = 0.95, prior: Any = None) -> Hypothesis:
+    """Test one comparison, such as "b_x > 0", "exp(b_x) < 1.1" or "b_x - b_z = 0".
+
+    Args:
+        fit: A fit, or derived draws in any form that `describe` takes. Unnamed draws are called `value`.
+        text: Names are those of `fit.draws()`, bare or in backticks.
+        prior: Prior draws of the same names, which `=` needs unless `fit` is a regression's.
+
+    >>> hypothesis({"a": [1, 2, 3, 4], "b": [2, 1, 1, 1]}, "a > b").probability
+    0.75
+    """
+    quantities = Quantities(fit)
+    claim = read_claim(text, quantities.all_names)
+    draws = claim.difference(quantities.__getitem__)
+    estimate, sd, lower, upper = map(float, estimates(draws, prob))
+    if claim.relation == "==":
+        log_odds = _log_bf01(claim, quantities, draws, prior)
+        probability, bf01 = float(special.expit(log_odds)), float(np.exp(log_odds))
+    elif prior is None:
+        probability, bf01 = float(RELATIONS[claim.relation](draws, 0).mean()), None
+    else:
+        raise InputError(
+            "prior is used only to test an equality. Leave it out, or write the hypothesis with =."
+        )
+    return Hypothesis(text, draws, estimate, sd, lower, upper, prob, probability, bf01)
+
+
+def _log_bf01(claim: Claim, quantities: Quantities, draws: Floats, prior: Any) -> float:
+    fit = quantities.fit
+    if fit is not None:
+        check_posterior("A hypothesis with =", fit)
+    if prior is not None:
+        return log_bf01_from_draws(draws, claim.difference(Quantities(prior).__getitem__))
+    if fit is None or not fit.is_regression:
+        raise InputError(
+            "Testing an equality needs the prior, which only a regression's fit knows. Pass prior draws of "
+            "the same quantities as prior=, or test a direction with < or >."
+        )
+    return log_bf01(fit.program, claim, {name: quantities[name] for name in claim.names})

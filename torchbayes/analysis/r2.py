@@ -1,0 +1,98 @@
+"""The share of the response's variance that a model explains."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from torchbayes.errors import DiagnosticWarning, InputError, check_probability, warn
+from torchbayes.fit import Fit
+from torchbayes.fit.prediction import pieces
+from torchbayes.fit.summary import ESTIMATES, estimates
+from torchbayes.formula.design import Floats
+from torchbayes.structure.merging import row_weights
+
+
+def bayes_r2(
+    fit: Any,
+    *,
+    groups: bool = True,
+    observed: ArrayLike | None = None,
+    prob: float = 0.95,
+    summary: bool = True,
+) -> Any:
+    """The residual-based R² of Gelman, Goodrich, Gabry and Vehtari (2019), as in brms.
+
+    In each draw it is var(ŷ) / (var(ŷ) + var(y - ŷ)) over the rows, where ŷ is the expected response.
+
+    Args:
+        fit: A regression's fit; or expected responses as (draw, row), with `observed`.
+        groups: If false, leave the group effects out of ŷ.
+
+    Returns:
+        One row, "R2", of `mean`, `sd`, `lower` and `upper` or, with `summary=False`, an array (draw,).
+
+    >>> bayes_r2([[0.0, 1.0]], observed=[0.0, 2.0], summary=False)
+    array([0.5])
+    """
+    check_probability("prob", prob)
+    draws = _of_fit(fit, groups, observed) if isinstance(fit, Fit) else _of_arrays(fit, groups, observed)
+    return pd.DataFrame([estimates(draws, prob)], ["R2"], ESTIMATES) if summary else draws
+
+
+def _of_fit(fit: Fit, groups: bool, observed: ArrayLike | None) -> Floats:
+    if observed is not None:
+        raise InputError(
+            "A fit has its own response. Leave `observed` out, or pass expected responses with it."
+        )
+    if not fit.is_regression:
+        raise InputError(
+            "A Pyro model does not say what its expected response is. Compute that as an array (draw, row) "
+            "from fit.draws(), and call bayes_r2(expected, observed=y)."
+        )
+    program, response = fit.program, fit.program.design.response
+    if program.family.response_kind == "ordinal":
+        raise InputError(
+            "Ordered categories have no variance, and so no R². Compare models with loo_compare."
+        )
+    if response.censoring is not None and response.censoring.any():
+        warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
+    design = program.design if groups else program.design.without_groups()
+    parts = pieces(
+        program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=np.random.SeedSequence(0)
+    )
+    return _r2(
+        (piece.response.mean.numpy() for piece in parts), np.asarray(response.values), row_weights(response)
+    )
+
+
+def _of_arrays(expected: Any, groups: bool, observed: Any) -> Floats:
+    form = "Pass a fit, or finite expected responses as (draw, row) with observed= as (row,)."
+    try:
+        expected, observed = np.asarray(expected, dtype=float), np.asarray(observed, dtype=float)
+    except (TypeError, ValueError):
+        raise InputError(form) from None
+    is_finite = np.isfinite(expected).all() and np.isfinite(observed).all()
+    if expected.ndim != 2 or expected.shape[1:] != observed.shape or not is_finite or not expected.size:
+        raise InputError(form)
+    if not groups:
+        raise InputError("groups applies only to a fit. Leave it out.")
+    return _r2(iter([expected]), observed, np.ones(len(observed)))
+
+
+def _r2(parts: Iterator[Floats], y: Floats, weights: Floats) -> Floats:
+    """`parts` are ŷ, as (draw, some rows)."""
+    shares, end = weights / weights.sum(), 0
+    sums: Any = 0
+    # Moments about the first row, since those about zero cancel when y is far from it.
+    origin = None
+    for part in parts:
+        rows = slice(end, end := end + part.shape[1])
+        both = np.stack([part, y[rows] - part])
+        origin = both[..., :1].copy() if origin is None else origin
+        both -= origin
+        sums = sums + np.stack([both @ shares[rows], both**2 @ shares[rows]])
+    explained, residual = sums[1] - sums[0] ** 2
+    return explained / (explained + residual)

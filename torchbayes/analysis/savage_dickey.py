@@ -1,0 +1,142 @@
+"""The Bayes factor of a point hypothesis: the posterior density there over the prior's (Dickey 1971)."""
+
+import math
+
+import numpy as np
+import torch
+from scipy import special
+
+from torchbayes.analysis.claims import Claim
+from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
+from torchbayes.formula.design import Floats
+from torchbayes.priors import Prior, sample_correlation_cholesky
+from torchbayes.program import Program
+from torchbayes.program.sites import Site
+
+_PRIOR_DRAWS = 40_000
+_NARROWEST_KERNEL = 0.3  # In sds.
+_DRAWS_IN_KERNEL = 400
+_FEWEST_BEYOND = 5
+
+
+def log_bf01_from_draws(posterior: Floats, prior: Floats) -> float:
+    """Both are draws of the difference that the hypothesis says is zero."""
+    if not prior.min() < 0 < prior.max():
+        raise PriorError(
+            "The prior's draws all lie on one side of the hypothesis, so its density there is unknown. "
+            "Set a prior that covers that value, or test a direction with < or >."
+        )
+    return _log_density_at_zero(posterior, "posterior") - _log_density_at_zero(prior, "prior")
+
+
+def log_bf01(program: Program, claim: Claim, draws: dict[str, Floats]) -> float:
+    """Under a regression's own priors. `draws` are the posterior's, of each name in the claim."""
+    sites, difference = _sites_behind(program, claim.names), claim.difference(draws.__getitem__)
+    if flat := [site.name for site in sites if not site.prior.proper]:
+        raise PriorError(
+            f"A Bayes factor needs proper priors, but the prior is flat for {listing(flat, 20)}. Set one for "
+            f"each, such as priors={{{flat[0]!r}: 'normal(0, 1)'}}, or test a direction with < or >."
+        )
+    if claim.names == (sites[0].name,) and (value := _root(draws[sites[0].name], difference)) is not None:
+        return _log_bf01_of_site(sites[0], draws[sites[0].name], value)
+    return log_bf01_from_draws(difference, claim.difference(_prior_draws(program, sites).__getitem__))
+
+
+def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Site]:
+    needs = {name: [site] for site in program.sites for name in site.parameter_names}
+    for each in program.sites.predictors:
+        uncentred = [
+            site for site, mean in zip(each.coefficients, each.centre, strict=True) if abs(mean) > 1e-12
+        ]
+        needs |= {name: [each.intercept, *uncentred] for name in each.uncentred_names if each.intercept}
+    if effects := [name for name in names if name not in needs]:
+        raise InputError(
+            f"A group effect such as {effects[0]!r} has no finite prior density at zero, so it cannot be "
+            "tested with =. Test a direction with < or >, or the group's sd."
+        )
+    return list(dict.fromkeys(site for name in names for site in needs[name]))
+
+
+def _prior_draws(program: Program, sites: list[Site]) -> dict[str, Floats]:
+    """Sites are independent under the prior, so the others, which may be flat, are left at zero."""
+    rng, names = np.random.default_rng(0), program.parameter_names
+    values = program.site_values(np.zeros((_PRIOR_DRAWS, len(names))))
+    for site in sites:
+        if site.role == "correlation":
+            drawn = sample_correlation_cholesky(rng, site.dimension, site.prior.arguments[0], _PRIOR_DRAWS)
+        else:
+            drawn = np.sort(site.prior.sample(rng, (_PRIOR_DRAWS, site.size)))
+        values[site.name] = torch.from_numpy(drawn).reshape(values[site.name].shape)
+    return dict(zip(names, program.parameters(values).T, strict=True))
+
+
+def _root(draws: Floats, difference: Floats) -> float | None:
+    """The parameter's value under the hypothesis, if that is linear in it."""
+    low, high = draws.argmin(), draws.argmax()
+    if difference[low] == difference[high]:
+        return None
+    in_units = difference * (draws[high] - draws[low]) / (difference[high] - difference[low])
+    roots, tolerance = draws - in_units, 1e-6 * np.ptp(draws)
+    if np.ptp(roots) > tolerance:
+        return None
+    return 0.0 if abs(roots[low]) < tolerance else float(roots[low])
+
+
+def _log_bf01_of_site(site: Site, draws: Floats, value: float) -> float:
+    """The prior's density is exact here, and the posterior's estimate respects the bounds."""
+    prior = site.prior
+    log_prior = float(prior.log_density(value))
+    if not (math.isfinite(log_prior) and _has_limit(prior, value, 1e-9 * np.ptp(draws))):
+        raise PriorError(
+            f"The prior {prior} of {site.name} has no finite, positive density at {value:g}. "
+            "Set one that has, such as a normal, or test a direction with < or >."
+        )
+    if value in (prior.lower, prior.upper):
+        # Mirrored about the bound, the density has no edge there, and half its height.
+        mirrored = np.concatenate([draws - value, value - draws])
+        is_near = (np.abs(draws - value) < 0.25 * draws.std()).sum() >= _FEWEST_BEYOND
+        if is_near:
+            return math.log(2) + _log_density_at_zero(mirrored, "posterior") - log_prior
+        return _log_density_at_zero(draws - value, "posterior") - log_prior
+    # On the log or logit scale there is no edge either.
+    bounds = [(sign, bound) for sign, bound in [(1, prior.lower), (-1, prior.upper)] if math.isfinite(bound)]
+    if not bounds:
+        return _log_density_at_zero(draws - value, "posterior") - log_prior
+    stretched = np.sum([sign * np.log((draws - bound) / (value - bound)) for sign, bound in bounds], axis=0)
+    slope = sum(1 / abs(value - bound) for _, bound in bounds)
+    return _log_density_at_zero(stretched, "posterior") + math.log(slope) - log_prior
+
+
+def _has_limit(prior: Prior, value: float, step: float) -> bool:
+    """Whether the density settles as it nears the value, which a gamma or lognormal's does not at zero."""
+    beside = prior.log_density(value + (-step if value == prior.upper else step))
+    return bool(abs(beside - prior.log_density(value)) < 0.01)
+
+
+def _log_density_at_zero(draws: Floats, role: str) -> float:
+    """By local likelihood with a quadratic log density (Loader 1996; Hjort and Jones 1996).
+
+    Under a normal kernel of width h, let the weighted draws have mean m and variance v. The estimate is the
+    kernel estimate times (h / √v) exp(-m² / 2v). For normal draws it has no smoothing bias.
+    """
+    lower, upper = np.quantile(draws, [0.25, 0.75])
+    if not lower < upper:
+        raise InputError(f"The hypothesis is constant in most {role} draws, so it has no density.")
+    if min((draws < 0).sum(), (draws > 0).sum()) < _FEWEST_BEYOND:
+        warn(
+            f"Hardly any {role} draws reach the hypothesis, so its density there is extrapolated and bf01 "
+            "may be off by orders of magnitude. For a precise figure, fit both models and use bayes_factor.",
+            DiagnosticWarning,
+        )
+    scale = (upper - lower) / 1.349
+    standard, width = draws / scale, _NARROWEST_KERNEL
+    while True:
+        log_kernel = -0.5 * (standard / width) ** 2
+        weights = special.softmax(log_kernel)
+        if 1 / (weights @ weights) >= min(_DRAWS_IN_KERNEL, len(draws) / 2):
+            break
+        width *= 1.2
+    mean = weights @ standard
+    variance = weights @ (standard - mean) ** 2
+    log_mass = special.logsumexp(log_kernel) - math.log(len(draws) * scale)
+    return float(log_mass - 0.5 * (math.log(2 * math.pi * variance) + mean**2 / variance))
