@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -47,8 +46,8 @@ def pp_check(
     """Compare the response with data sets drawn from a fit, or from the prior of `model.sample_prior()`.
 
     Args:
-        kind: "density" overlays whole distributions: as bars for a discrete response, and as survival curves
-            for a censored one. "stat", the default where `stat` is given, shows one statistic's distribution.
+        kind: "density" overlays whole distributions: bars for a discrete response, and survival curves for a
+            censored one. "stat", the default where `stat` is given, shows one statistic's distribution.
         stat: "mean" (the default), "median", "sd", "var", "min", "max", or a function from one data set's
             response, an array in the order of the rows, to a number.
         group: A column's name, or a value for each row, for a panel each.
@@ -123,7 +122,6 @@ def _check_statistic(
         if np.isfinite(actual):
             axes.axvline(actual, color=INK, linewidth=1.8)
         hide_height(axes, "data sets")
-        sns.despine(ax=axes)
     key: dict[str, Any] = {"predicted": Patch(color=PALE_BLUE)}
     if np.isfinite(observed).any():
         key["observed"] = Line2D([], [], color=INK, linewidth=1.8)
@@ -146,7 +144,7 @@ def _apply(function: Statistic, response: Floats) -> float:
 
 
 def _edges(window: Window, values: Floats) -> Floats:
-    """Bins that each hold equally many of the possible values, where those are evenly spaced, as a proportion's are."""
+    """Where values are evenly spaced, as proportions are, each bin must span equally many of them."""
     distinct = np.unique(values[(values >= window.low) & (values <= window.high)].round(12))
     if window.scale != "linear" or not 1 < len(distinct) < values.size / 4:
         return window.edges(36)

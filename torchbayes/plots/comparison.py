@@ -22,7 +22,7 @@ _MARKS = {True: {"marker": "o", "color": INK}, False: {"marker": "X", "color": R
 
 
 def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> Figure:
-    """Each approximate density over the reference's, beside its error in the mean and in the interval's width.
+    """Each approximate density over the reference's, beside its errors in the mean and the interval's width.
 
     The verdict and the shaded limits are those of `torchbayes.compare_fits`. By default, what disagrees is
     shown before anything else is.
@@ -32,30 +32,27 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> 
     names = _default_rows(comparison, reference) if parameters is None else _chosen_rows(table, parameters)
     first, second = select(approximate, names), select(reference, names)
     shown, (shift, width) = table.loc[names], comparison.limits
+    agree = shown["agrees"].to_numpy()
     ours, theirs = comparison.methods if len(set(comparison.methods)) > 1 else ("approximate", "reference")
     with canvas(8, 2 + 0.46 * len(names)) as figure:
         body = figure.subfigures()
         densities, shifts, widths = body.subplots(1, 3, sharey=True, width_ratios=[5, 2, 2])
         reach = float(np.clip(np.nan_to_num(shown["mean_shift"].abs() + 3 * shown["sd_ratio"]).max(), 4, 10))
         for row, name in enumerate(names):
-            _overlay(
-                densities, row, first[name].ravel(), second[name].ravel(), reach, shown["agrees"].iloc[row]
-            )
+            _overlay(densities, row, first[name].ravel(), second[name].ravel(), reach, agree[row])
         densities.set(xlim=(-reach, reach), xlabel=f"distance from the {theirs} mean, in sds")
         name_rows(densities, names)
         densities.set_ylim(len(names) - 0.5, -0.7)
-        for label, agrees in zip(densities.get_yticklabels(), shown["agrees"], strict=False):
+        for label, agrees in zip(densities.get_yticklabels(), agree, strict=True):
             label.set(color=INK if agrees else RED, fontweight="normal" if agrees else "bold")
 
-        _errors(shifts, shown["mean_shift"].to_numpy(), shown["agrees"].to_numpy(), shift)
-        shifts.set_xlabel("shift of the mean, in sds")
+        _draw_errors(shifts, shown["mean_shift"].to_numpy(), agree, shift)
+        shifts.set_xlabel("shift of the\nmean, in sds")
         with np.errstate(divide="ignore"):
-            end = _errors(
-                widths, np.log(shown["width_ratio"].to_numpy()), shown["agrees"].to_numpy(), np.log(width)
-            )
+            end = _draw_errors(widths, np.log(shown["width_ratio"].to_numpy()), agree, np.log(width))
         factor = float(f"{np.exp(0.75 * end):.2g}")
         widths.set_xticks(np.log(factor) * np.array([-1, 0, 1]), [f"÷{factor:g}", "same", f"×{factor:g}"])
-        widths.set_xlabel("width of the 95% interval")
+        widths.set_xlabel("width of the\n95% interval")
         for axes in (densities, shifts, widths):
             sns.despine(ax=axes, left=True)
             axes.tick_params(axis="y", length=0)
@@ -65,7 +62,7 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> 
             f"{ours} ({approximate.seconds:.2g} s)": Line2D([], [], color=INK),
             "limits of agreement": Patch(color=PALE_GREY),
         }
-        if not shown["agrees"].all():
+        if not agree.all():
             key["disagrees"] = Line2D([], [], color=RED, marker="X")
         legend(body, key)
         colour = INK if comparison.agrees else RED
@@ -73,6 +70,8 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> 
         is_partial = parameters is None and not set(select(reference, None)) <= set(names)
         caption(
             figure,
+            "Past a limit by no more than Monte Carlo error still counts as agreeing."
+            * _is_borderline(shown, comparison),
             f"Beside each density are the {theirs} mean and sd.",
             f"The {len(names)} rows that differ most; choose others with `parameters`." * is_partial,
         )
@@ -94,12 +93,18 @@ def _chosen_rows(table: pd.DataFrame, parameters: Names) -> list[str]:
     return names
 
 
+def _is_borderline(shown: pd.DataFrame, comparison: analysis.Comparison) -> bool:
+    shift, width = comparison.limits
+    is_within = (shown["mean_shift"].abs() <= shift) & shown["width_ratio"].between(1 / width, width)
+    return bool((shown["agrees"] & ~is_within).any())
+
+
 def _headline(comparison: analysis.Comparison, ours: str, theirs: str) -> str:
     if comparison.agrees:
         return f"{ours} agrees with {theirs}"
     table, effects = comparison.table["agrees"], comparison.effects["agrees"]
     if not table.all():
-        return f"{ours} disagrees with {theirs} on {(~table).sum()} of {len(table)} parameters"
+        return f"{ours} disagrees with {theirs} on {(~table).sum()} parameter{'s' * int((~table).sum() > 1)}"
     if not effects.all():
         return f"{ours} disagrees with {theirs} on {(~effects).sum()} of {len(effects)} group effects checked"
     return f"{ours} and {theirs} cannot be said to agree: a fit is not ok, or has too few draws"
@@ -118,14 +123,14 @@ def _overlay(axes: Axes, row: int, ours: Floats, theirs: Floats, reach: float, a
     axes.text(reach, row - 0.05, estimate, color=GREY, fontsize=7, ha="right", va="center")
 
 
-def _errors(axes: Axes, errors: Floats, agrees: np.ndarray, limit: float) -> float:
+def _draw_errors(axes: Axes, errors: Floats, agrees: np.ndarray, limit: float) -> float:
     """Stems from zero, over the band within the limit. Returns how far the axis reaches."""
     end = max(2.5 * limit, 1.2 * np.abs(errors[np.isfinite(errors)]).max(initial=0))
     errors, rows = np.clip(errors, -end, end), np.arange(len(errors))
     axes.axvspan(-limit, limit, color=PALE_GREY, linewidth=0)
     axes.axvline(0, color="white", linewidth=1)
     for state, mark in _MARKS.items():
-        if (some := agrees == state).any():
+        if (some := (agrees | (np.abs(errors) <= limit)) == state).any():
             axes.hlines(rows[some], 0, errors[some], color=mark["color"], linewidth=1)
             sns.scatterplot(x=errors[some], y=rows[some], ax=axes, s=30 if state else 70, zorder=3, **mark)
     axes.set_xlim(-end, end)

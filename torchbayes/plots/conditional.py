@@ -68,13 +68,14 @@ def effects(
     """
     check_fit("fit", fit)
     encoder, at = fit.program.encoder, dict(at or {})
-    columns = list(dict.fromkeys(x for each in encoder.formula.predictors for x in each.population_columns))
-    columns = [column for column in columns if column in encoder.data]
+    columns = plottable_predictors(fit)
     if not columns:
         raise InputError("This model has no population-level predictor. Use plots.halfeye on its parameters.")
     for column in at:
         check_choice("predictor in `at`", column, encoder.predictor_columns)
-    asked = columns if predictors is None else [predictors] if isinstance(predictors, str) else predictors
+    if predictors is None:
+        predictors = plottable_predictors(fit, parameter) or columns
+    asked = [predictors] if isinstance(predictors, str) else predictors
     terms = [_split(term, columns) for term in asked]
     if not terms:
         raise InputError("predictors is empty. Name at least one, or leave it out.")
@@ -99,6 +100,14 @@ def effects(
         conditions = f"Where not shown, {', '.join(fixed)}." * bool(fixed)
         caption(figure, f"Medians and {percent(prob)} intervals.", conditions)
         return figure
+
+
+def plottable_predictors(fit: Fit, parameter: str | None = None) -> list[str]:
+    """The columns that the population-level terms read: of one parameter's formula, or of all."""
+    encoder = fit.program.encoder
+    formulas = (each for each in encoder.formula.predictors if parameter in (None, each.parameter))
+    names = (name for formula in formulas for name in formula.population_columns)
+    return [name for name in dict.fromkeys(names) if name in encoder.data]
 
 
 def _split(term: str, columns: list[str]) -> list[str]:
@@ -170,7 +179,7 @@ def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) 
 
 
 def _bands(fit: Fit, x: _Values, hue: _Values, held: dict[str, Any], parameter: str, prob: float) -> Floats:
-    """The lower bound, median and upper bound: (3, hue, x) or, for an ordinal model, (3, hue, x, category)."""
+    """The lower bound, median and upper bound: (3, hue, x), and by category last for an ordinal model."""
     rows = pd.DataFrame([{**held, hue.column: h, x.column: v} for h, v in product(hue.values, x.values)])
     draws = fit.fitted(
         rows, summary=False, groups=False, parameter=parameter, draws=min(fit.num_draws, _MAX_DRAWS)

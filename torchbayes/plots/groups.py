@@ -51,7 +51,7 @@ def group_effects(
                 function = getattr(transform, "__name__", "")
                 label = f"{function if function.isidentifier() else 'transformed'}({label})"
             axes.set_xlabel(literal(label, 44))
-        caption(figure, f"Medians and {percent(prob)} intervals. The dotted line is the population's value.")
+        caption(figure, f"Medians and {percent(prob)} intervals. Dotted: an effect of 0.")
         return figure
 
 

@@ -119,7 +119,7 @@ def rope(
     prob: float = 0.95,
     same_axis: bool | None = None,
 ) -> Figure:
-    """The decisions of `equivalence_test`: each density and its HDI against the region of practical equivalence."""
+    """`equivalence_test` in a picture: each density and HDI against the region of practical equivalence."""
     names = None if parameters is None else list(select(source, parameters))
     table = equivalence_test(source, rope=rope, prob=prob, parameters=names)
     region, bars = table[["rope_lower", "rope_upper"]].to_numpy()[0], _Bars(prob, "hdi")

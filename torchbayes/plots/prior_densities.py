@@ -18,7 +18,6 @@ from torchbayes.formula.design import Floats
 from torchbayes.models import Regression
 from torchbayes.plots.canvas import (
     BLUE,
-    GREY,
     LINES,
     ORANGE,
     PALE_BLUE,
@@ -73,7 +72,7 @@ def priors(
         raise InputError("There is no prior to plot. Give at least one, such as 'normal(0, 1)'.")
     chosen, note = first_few(pick(available, parameters), parameters, 24)
     posterior = select(source, list(chosen)) if isinstance(source, Fit) and source.method != "prior" else {}
-    with panels(len(chosen), height=1.8) as (figure, all_axes):
+    with panels(len(chosen), height=1.9) as (figure, all_axes):
         for axes, (name, marginals) in zip(all_axes, chosen.items(), strict=True):
             draws = change(posterior[name].ravel()) if posterior else None
             _draw(axes, literal(name + ", transformed" * bool(transform), 30), marginals, change, draws)
@@ -95,7 +94,7 @@ def _correlation(prior: Prior, dimension: int) -> _Marginal:
 
 
 def _threshold(prior: Prior, rank: int, count: int, shares: Floats) -> Floats:
-    """Thresholds are sorted draws of their prior, and the k-th of n sorted uniforms is Beta(k, n + 1 - k)."""
+    """Thresholds are sorted draws of their prior. The k-th of n sorted uniforms is Beta(k, n + 1 - k)."""
     return prior.quantile(stats.beta.ppf(shares, rank, count + 1 - rank))
 
 
@@ -156,7 +155,7 @@ def _draw(axes: Axes, label: str, marginals: list[_Marginal], change: Any, draws
     if len(key) > 1:
         legend(axes, key, fontsize=8)
     else:
-        axes.set_title(next(iter(key)), color=GREY, fontsize=8.5)
+        axes.set_xlabel(f"{axes.get_xlabel()}\n{next(iter(key))}", fontsize=8.8)
 
 
 def _changed(quantiles: Floats, change: Any) -> Floats:

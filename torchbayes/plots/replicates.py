@@ -1,4 +1,4 @@
-"""What a predictive check compares: replicated data sets, the response where it is known, and groups of rows."""
+"""What a predictive check compares: predicted data sets, and the response of each group of rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -46,7 +46,7 @@ def split_rows(fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: N
 def replicates(
     fit: Fit, newdata: pd.DataFrame | None, num_rows: int, draws: int, new_levels: NewLevels, seed: int | None
 ) -> Iterator[Floats]:
-    """Predictive draws as (draw, row), a few draws at a time: a statistic needs every row of one draw at once."""
+    """Predictive draws as (draw, row), a few draws at a time, since a statistic needs all rows at once."""
     check_count("draws", draws)
     if draws > fit.num_draws:
         raise InputError(f"draws={draws} is more than the {fit.num_draws:,} that the fit has. Ask for fewer.")

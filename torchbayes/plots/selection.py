@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 
 def select(source: Source, parameters: Names) -> dict[str, Floats]:
-    """Draws by name, as (chain, draw). A fit's default is what it prints: no group effects, no centred intercept."""
+    """Draws by name, as (chain, draw). By default, those that a fit prints."""
     quantities, chains = Quantities(source), _num_chains(source)
     names = quantities.names if parameters is None else quantities.all_names
     if parameters is None and quantities.fit and quantities.fit.is_regression:

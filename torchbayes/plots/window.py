@@ -19,7 +19,7 @@ _BINS = 400
 
 @dataclass(frozen=True)
 class Window:
-    """From `low` to `high` on a "linear", "log" or "asinh" scale. The last is linear within about `unit` of 0."""
+    """From `low` to `high` on a "linear", "log" or "asinh" scale. The last is linear within `unit` of 0."""
 
     low: float
     high: float
@@ -71,22 +71,24 @@ class Window:
     def density(self, values: Floats, weights: Floats | None = None) -> tuple[Floats, Floats]:
         """Points and a kernel density at them, for each unit of `forward`.
 
-        The kernel is reflected at the sample's ends, so no mass spills over a bound such as an sd's 0. Values
-        outside the window count towards the total. The bandwidth is Silverman's rule of thumb.
+        The bandwidth is Silverman's rule of thumb. The kernel is reflected where the sample ends abruptly, so
+        that no mass spills over a bound such as an sd's 0. Values outside the window count towards the total.
         """
         places, (start, end) = self.forward(np.clip(values, -_LARGEST, _LARGEST)), self._ends
-        first, last = max(start, np.nanmin(places)), min(end, np.nanmax(places))
-        if not first <= last:
-            return np.full(2, self.low), np.zeros(2)
-        if last - first < 1e-9 * (end - start):
-            first, last = first - (end - start) / 200, last + (end - start) / 200
-        counts, edges = np.histogram(places, _BINS, (first, last), weights=weights)
-        lower, upper = np.nanquantile(places, [0.25, 0.75])
+        least, lower, upper, most = np.nanquantile(places, [0, 0.25, 0.75, 1])
         spread = min(np.nanstd(places), (upper - lower) / 1.34 or np.inf)
-        step = edges[1] - edges[0]
-        bandwidth = np.clip(0.9 * spread * len(values) ** -0.2 / step, 1, _BINS)
-        total = len(values) if weights is None else weights.sum()
-        heights = gaussian_filter1d(counts / (total * step), bandwidth, mode="reflect")
+        bandwidth = np.clip(0.9 * spread * len(values) ** -0.2, (end - start) / 1000, end - start)
+        crowd, reach = 10 + len(values) / 500, 3 * bandwidth
+        if (places < least + bandwidth / 2).sum() < crowd or least == most:
+            least = max(least - reach, self.forward(0.0) if np.nanmin(values) > 0 else -np.inf)
+        if (places > most - bandwidth / 2).sum() < crowd or lower == most:
+            most += reach
+        first, last = max(start - reach, least), min(end + reach, most)
+        if not first < last:
+            return np.full(2, self.low), np.zeros(2)
+        counts, edges = np.histogram(places, _BINS, (first, last), weights=weights)
+        step, total = edges[1] - edges[0], len(values) if weights is None else weights.sum()
+        heights = gaussian_filter1d(counts / (total * step), min(bandwidth / step, _BINS), mode="reflect")
         return self._inverse(edges[:-1] + step / 2), heights
 
     def share_outside(self, values: Floats) -> float:
