@@ -1,4 +1,4 @@
-"""New data, subsets and pickles all keep what was learnt in training."""
+"""New data and pickles keep what was learnt in training."""
 
 import pickle
 import re
@@ -38,18 +38,9 @@ def test_an_encoder_rebuilt_from_its_data_is_the_same(encoder, stateful, assert_
     assert_same_design(encoder(STATEFUL, stateful.data).design, stateful.design)
 
 
-def test_subsets_keep_the_training_state_through_a_pickle(stateful, table, assert_same_design):
-    part = stateful.subset([9, 3, 4, 20]).subset([2, 0])
-    for each in (part, pickle.loads(pickle.dumps(part))):
-        assert each.data.index.tolist() == [104, 109]
-        assert_same_design(each.design, stateful.design.take(np.array([4, 9])))
-        assert_same_design(each.encode(table, response=True), stateful.design)
-
-
-@pytest.mark.parametrize("rows", [[], [24], [-1], [0.5], [True] * 24, 3])
-def test_a_subset_takes_positions(stateful, rows):
-    with pytest.raises(InputError, match="positions"):
-        stateful.subset(rows)
+def test_a_pickle_keeps_the_training_state(stateful, table, assert_same_design):
+    restored = pickle.loads(pickle.dumps(stateful))
+    assert_same_design(restored.encode(table[3:7], response=True), stateful.design.take(np.arange(3, 7)))
 
 
 def test_a_pickle_keeps_the_dropped_count_and_does_not_warn_again(encoder):

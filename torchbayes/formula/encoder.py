@@ -1,14 +1,13 @@
 """Turns a formula and a table into a design, and new tables into designs that match it."""
 
-from collections.abc import Iterable, Sequence
-from copy import copy
-from typing import Any, Literal, Self, get_args
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 
-from torchbayes.errors import DataError, DataWarning, InputError, check_choice, listing, suggestion, warn
-from torchbayes.formula.design import Design, Integers, Predictor
+from torchbayes.errors import DataError, DataWarning, check_choice, listing, suggestion, warn
+from torchbayes.formula.design import Design, Predictor
 from torchbayes.formula.functions import FUNCTIONS
 from torchbayes.formula.groups import encode_group
 from torchbayes.formula.interpreter import CONSTANTS, Interpreter
@@ -25,8 +24,6 @@ class Encoder:
     Attributes:
         design: The kept rows as arrays.
         data: A copy of the used columns and the kept rows, with their index labels.
-        training_data: The rows that the levels and means come from: `data`, except in a subset.
-        training_rows: In a subset, the positions of its rows in `training_data`; otherwise None.
         dropped_rows: How many rows were left out for missing values.
         dropped_columns: The columns that those values were in.
         predictor_columns: What terms, group slopes, offsets, `trials()` and `se()` read.
@@ -67,8 +64,7 @@ class Encoder:
                 f"No rows are left: each has a missing value in {listing(self.dropped_columns)}. "
                 "Fill them in, or leave the emptiest column out of the formula."
             )
-        self.data = self.training_data = _own_copy(used[~missing] if self.dropped_rows else used)
-        self.training_rows: Integers | None = None
+        self.data = _own_copy(used[~missing] if self.dropped_rows else used)
 
         scope = Interpreter(self.data, FUNCTIONS)
         self.design = self._design(scope, response=True, groups=True, allow_new=False)
@@ -108,33 +104,13 @@ class Encoder:
             )
         return self._design(scope, response=response, groups=groups, allow_new=new_levels == "sample")
 
-    def subset(self, rows: Sequence[int] | Integers) -> Self:
-        """An encoder of these rows of `data`, by position, that keeps all that was learnt from the whole."""
-        positions, size = np.array(rows), len(self.data)
-        if positions.ndim != 1 or positions.dtype.kind not in "iu" or not len(positions):
-            raise InputError("rows must be one or more positions. For a mask, pass numpy.flatnonzero(mask).")
-        if positions.min() < 0 or positions.max() >= size:
-            raise InputError(f"rows must be positions from 0 to {size - 1}.")
-        part = copy(self)
-        part.data, part.design = self.data.iloc[positions], self.design.take(positions)
-        part.training_rows = positions if self.training_rows is None else self.training_rows[positions]
-        return part
-
-    def __copy__(self) -> Self:
-        # The default would go through __setstate__, and encode everything again.
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
-
     def __getstate__(self) -> tuple[Any, ...]:
-        dropped = self.dropped_rows, self.dropped_columns
-        return self.formula, self.training_data, self.response_kind, self.training_rows, dropped
+        return self.formula, self.data, self.response_kind, self.dropped_rows, self.dropped_columns
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        formula, data, kind, rows, dropped = state
-        whole = Encoder(formula, data, response_kind=kind)
-        whole.dropped_rows, whole.dropped_columns = dropped
-        vars(self).update(vars(whole if rows is None else whole.subset(rows)))
+        formula, data, kind, *dropped = state
+        vars(self).update(vars(Encoder(formula, data, response_kind=kind)))
+        self.dropped_rows, self.dropped_columns = dropped
 
     def _design(self, scope: Interpreter, *, response: bool, groups: bool, allow_new: bool) -> Design:
         left = encode_response(self.formula.response, self.response_kind, scope, response)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -82,7 +83,7 @@ def _with_priors(program: Program, name: str, priors: Priors) -> Program:
     current: dict[str, Any] = {site.name: site.prior for site in program.sites}
     encoder, family = program.encoder, program.family
     try:
-        return build_program(
+        changed = build_program(
             encoder.formula.texts,
             encoder,
             family=family.name,
@@ -92,6 +93,7 @@ def _with_priors(program: Program, name: str, priors: Priors) -> Program:
         )
     except PriorError as error:
         raise PriorError(f"In the alternative {name!r}: {error}") from None
+    return replace(changed, design=program.design)
 
 
 def _summarise(

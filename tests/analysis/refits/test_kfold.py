@@ -1,0 +1,94 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+from scipy import stats
+
+import torchbayes as tb
+
+pytestmark = pytest.mark.filterwarnings("error::torchbayes.TorchbayesWarning")
+QUIET = {"seed": 1, "progress": False}
+
+
+def prior_covariance(data):
+    centred = (data["x"] - data["x"].mean()).to_numpy()
+    return 4 + np.outer(centred, centred) + np.eye(len(data))
+
+
+def assert_exact(result, covariance, effective_draws):
+    """Against the conditional normal, within four Monte Carlo errors of the mean of each row's density."""
+    y = result.observed
+    for row, fold in enumerate(result.folds):
+        kept = result.folds != fold
+        slopes = np.linalg.solve(covariance[np.ix_(kept, kept)], covariance[kept, row])
+        mean, variance = slopes @ y[kept], covariance[row, row] - slopes @ covariance[kept, row]
+        density = stats.norm.pdf(y[row], mean, np.sqrt(variance))
+        # N(y | mu, 1)² = N(y | mu, 1/2) / (2 √π)
+        square = stats.norm.pdf(y[row], mean, np.sqrt(variance - 0.5)) / (2 * np.sqrt(np.pi))
+        error = np.sqrt((square - density**2) / effective_draws)
+        assert abs(np.exp(result.pointwise[row]) - density) < 4 * error
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi"])
+def test_rows_get_their_exact_predictive_densities(conjugate, data, method):
+    result = tb.kfold(conjugate, k=3, method=method, **QUIET)
+    assert_exact(result, prior_covariance(data), 2000)
+    assert np.bincount(result.folds).tolist() == [8, 8, 8]
+    assert result.row_labels.equals(data.index)
+    assert result.elpd == pytest.approx(result.pointwise.sum())
+    assert result.se == pytest.approx(24 * stats.sem(result.pointwise))
+    assert f"elpd {result.elpd:.1f}" in repr(result)
+
+
+@pytest.mark.parametrize(("group", "method"), [("g", "nuts"), (None, "nuts"), ("g", "svi")])
+def test_group_effects_are_new_for_a_level_that_is_held_out_whole(conjugate, data, group, method):
+    priors = {"Intercept": "normal(0, 2)", "b": "normal(0, 1)", "sd": "normal(1.5, 0.001)"}
+    model = conjugate.update(formula="y | se(s) ~ x + (1 | g)", priors=priors)
+    result = tb.kfold(model, k=2, group=group, method=method, **QUIET)
+    same_group = np.equal.outer(*[data["g"].to_numpy()] * 2)
+    assert_exact(result, prior_covariance(data) + 1.5**2 * same_group, 2000)
+    assert (pd.Series(result.folds).groupby(data["g"].to_numpy()).nunique() == 1).all() == (group == "g")
+
+
+def test_models_with_and_without_the_group_term_get_the_same_folds(conjugate):
+    models = [conjugate.update(formula=f"y | se(s) ~ {term}") for term in ("g", "x + (1 | g)")]
+    with pytest.warns(tb.DiagnosticWarning):
+        first, second = (tb.kfold(each, group="g", draws=5, **QUIET) for each in models)
+    assert first.num_refits == 6
+    assert_array_equal(first.folds, second.folds)
+
+
+def test_a_fit_stands_for_its_model(conjugate):
+    fit = conjugate.fit_nuts(**QUIET)
+    assert tb.kfold(fit, k=2, **QUIET).elpd == tb.kfold(conjugate, k=2, **QUIET).elpd
+
+
+def test_a_failed_fold_keeps_the_others_and_names_its_cause(data):
+    model = tb.LinearRegression("y ~ rare", data.assign(rare=np.arange(24) == 0))
+    with pytest.warns(tb.DiagnosticWarning, match="1 of 3 refits failed"):
+        result = tb.kfold(model, folds=data.index, **QUIET)
+    assert list(result.failures) == ["fold 0"]
+    assert "'b_rareTRUE' is constant" in result.failures["fold 0"]
+    assert_array_equal(np.isnan(result.pointwise), data.index == "a")
+    assert np.isnan(result.elpd)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k": 1}, "at least 2"),
+        ({"k": 25}, "the model has 24"),
+        ({"group": "subject"}, "Unknown group 'subject'.*folds="),
+        ({"folds": [0, 1]}, "each of the model's 24 rows"),
+        ({"folds": [0] * 24}, "two different labels"),
+        ({"folds": [0, 1, None] * 8}, "no missing"),
+        ({"folds": [0, 1] * 12, "k": 2}, "Leave out k"),
+        ({"method": "grid"}, "Unknown method"),
+        ({"chain": 2}, "Did you mean 'chains'"),
+        ({"draws": 0}, "Every refit failed.*draws must be"),
+        ({"executor": 4}, "get_executor"),
+    ],
+)
+def test_bad_options(conjugate, options, message):
+    with pytest.raises(tb.InputError, match=message):
+        tb.kfold(conjugate, **options, **QUIET)
