@@ -1,7 +1,7 @@
 """Any Pyro model's posterior as one batched call of torch, on any device."""
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,28 +9,35 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchbayes.densities.density import Density
+from torchbayes.densities.replay import CpuReplay, CudaReplay, Function
 from torchbayes.formula.design import Floats
 from torchbayes.program import PyroProgram
 from torchbayes.program.pyro_state import isolated_pyro
 
 Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
-Batched = Callable[[Tensor], Tensor]
+# A batch is split so that no tensor holds many more numbers than this.
+_LARGEST_TENSOR = {"cpu": 1_000_000, "cuda": 300_000_000}
+_WORTH_FUSING = 20_000_000
 
 
 class TorchDensity(Density):
-    """The model is traced once for each size of batch, to plain tensor operations without Pyro's handlers."""
+    """The model is traced once, for the first size of batch, to tensor operations without Pyro's handlers."""
 
     def __init__(self, program: PyroProgram, constrain: Constrain, size: int) -> None:
         """`constrain` maps one point to the value of each latent variable, and the log Jacobian."""
         self.program, self.constrain, self.size = program, constrain, size
-        self._traces: dict[int, Batched] = {}
+        self._traced: Function | None = None
+        self._batch_size = 0
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
-        if len(points) not in self._traces:
-            self._traces[len(points)] = self._trace(len(points))
-        with torch.no_grad():
-            answers = self._traces[len(points)](torch.from_numpy(np.ascontiguousarray(points))).numpy()
-        return answers[:, 0], answers[:, 1:]
+        if self._traced is None:
+            most = max(1, _LARGEST_TENSOR[self.program.device.type] // self.program.cost)
+            self._batch_size = math.ceil(len(points) / math.ceil(len(points) / most))
+            self._traced = self._trace(torch.tensor(points[: self._batch_size], device=self.program.device))
+        size = self._batch_size
+        padded = np.resize(points, (-(-len(points) // size), size, self.size))
+        answers = np.concatenate([self._traced(torch.from_numpy(batch)).numpy() for batch in padded])
+        return answers[: len(points), 0], answers[: len(points), 1:]
 
     def evaluate(self, points: Tensor) -> Tensor:
         """Without tracing: from (point, coordinate) to rows of the log density followed by its gradient."""
@@ -45,11 +52,15 @@ class TorchDensity(Density):
             (gradients,) = torch.autograd.grad(log_densities.sum(), points)
         return torch.cat([log_densities.detach()[:, None], gradients], dim=1)
 
-    def _trace(self, num_points: int) -> Batched:
-        device = self.program.device
+    def _trace(self, example: Tensor) -> Function:
         if not self.program.can_batch:
-            return lambda points: self.evaluate(points.to(device)).cpu()
-        example = torch.zeros(num_points, self.size, dtype=torch.float64, device=device)
+            return lambda points: self.evaluate(points.to(example.device)).cpu()
         # vmap has shown that no latent's value is read, so whatever else is read is a constant.
-        graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(example)
-        return graph
+        with isolated_pyro():
+            graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(example)
+            graph = make_fx(torch.func.functionalize(graph))(example)
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        if example.is_cuda:
+            return CudaReplay(graph, example, fuse=len(example) * self.program.cost >= _WORTH_FUSING)
+        return CpuReplay(graph, example)

@@ -24,6 +24,7 @@ from torchbayes.models.nuts_fit import Init, NutsRequest, run_nuts
 from torchbayes.models.svi_fit import GuideFactory, SviRequest, run_svi
 from torchbayes.models.targets import Target
 from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.numerics.threads import serial_blas
 
 _DEEPEST_TREE = 20
 _WARNS = ContextVar("warns", default=True)
@@ -33,6 +34,7 @@ class Model(ABC):
     @abstractmethod
     def _target(self, engine: str, device: torch.device) -> Target: ...
 
+    @serial_blas()
     def fit_nuts(
         self,
         *,
@@ -52,8 +54,8 @@ class Model(ABC):
 
         Args:
             draws: For each chain, after the warm-up.
-            warmup: Iterations for each chain; by default 200 for a regression and 500 for a Pyro model.
-            target_accept: By default 0.8, and then 0.95 and 0.99 if a run has divergences.
+            warmup: Iterations for each chain; by default 200 for a regression and 400 for a Pyro model.
+            target_accept: By default 0.8, or 0.9 for a Pyro model, and then higher if a run has divergences.
             init: Starting values by name, such as `{"sigma": 1.0}`, or a list with a dict for each chain.
             cores: Threads for the chains; by default all. The draws do not depend on it.
             device: "cuda" runs the torch engine on a GPU.
@@ -88,6 +90,7 @@ class Model(ABC):
             Fit(target.source, posterior, "nuts", diagnostics, seconds, settings, run.statistics)
         )
 
+    @serial_blas()
     def fit_svi(
         self,
         *,

@@ -17,7 +17,8 @@ from torchbayes.program import Draws
 
 Init = Mapping[str, object] | Sequence[Mapping[str, object]] | None
 # With no target given, a run that diverges is thrown away and made again with smaller steps, as its user would.
-TARGET_ACCEPTS = (0.8, 0.95, 0.99)
+# The metric is known by then, so the warm-up is short.
+_REPEATED_WARMUP = 100
 _EFFECTS_CHECKED = 2
 
 
@@ -39,7 +40,8 @@ def run_nuts(
     """The draws, the run that they came from, its diagnostics, and the target acceptance rate that was used."""
     for_starts, for_chains, for_effects = seed.spawn(3)
     starts = _starts(target, request, np.random.default_rng(for_starts))
-    rates = TARGET_ACCEPTS if request.target_accept is None else (request.target_accept,)
+    rates = target.accept_rates if request.target_accept is None else (request.target_accept,)
+    rates = rates if request.warmup else rates[:1]
     per_attempt = request.chains * (request.warmup + request.draws)
     with progress_bar("NUTS", total=per_attempt, unit="iterations", show=request.progress) as bar:
         options = NutsOptions(rates[0], request.max_treedepth, request.cores)
@@ -51,9 +53,14 @@ def run_nuts(
             seed=for_chains,
             on_progress=lambda done: bar.update(done - bar.n),
         )
-        for attempt, rate in enumerate(rates, start=1):
-            bar.total, chains.options, run = attempt * per_attempt, replace(options, target_accept=rate), None
-            chains.warm_up(request.warmup)
+        run, warmup = None, request.warmup
+        for rate in rates:
+            if run is not None:
+                run, warmup = None, min(warmup, _REPEATED_WARMUP)
+                bar.total += request.chains * (warmup + request.draws)
+                bar.set_postfix_str(f"divergences: again with target_accept={rate}")
+            chains.options = replace(options, target_accept=rate)
+            chains.warm_up(warmup)
             run = chains.sample(request.draws)
             if not run.statistics["diverging"].any():
                 break

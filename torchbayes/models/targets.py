@@ -30,6 +30,7 @@ class Target(ABC):
     density: Density
     geometry: Geometry
     default_warmup: int
+    accept_rates: tuple[float, ...]  # The default target acceptance rate, and those to try if it diverges.
     cost: int  # Roughly the numbers that one gradient works through.
 
     @abstractmethod
@@ -52,6 +53,7 @@ class Target(ABC):
 class RegressionTarget(Target):
     # The pilot has already found the mode and the curvature.
     default_warmup = 200
+    accept_rates = (0.8, 0.95, 0.99)
 
     def __init__(self, program: Program, engine: str, device: torch.device) -> None:
         self.source: Program = program
@@ -119,7 +121,8 @@ class RegressionTarget(Target):
 
 class PyroTarget(Target):
     engine = "torch"
-    default_warmup = 500
+    default_warmup = 400
+    accept_rates = (0.9, 0.99)
 
     def __init__(self, program: PyroProgram) -> None:
         self.source = self.pyro = program

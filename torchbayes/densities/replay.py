@@ -1,0 +1,108 @@
+"""Runs a traced graph of fixed shapes again and again, with as little overhead as each device allows."""
+
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+from torch.utils._triton import has_triton
+
+from torchbayes.numerics.threads import serial_torch
+
+Function = Callable[[Tensor], Tensor]
+_ARITHMETIC = {getattr(torch.ops.aten, name) for name in ("add", "sub", "mul", "div")}
+_WORTH_THREADS = 100_000
+_READS_ONLY_SHAPE = re.compile(r"aten\.(new_(zeros|ones|full)|(zeros|ones|full)_like)\.")
+
+
+class CpuReplay(fx.Interpreter):
+    """Each operation writes into the tensor that it made the first time, as in a CUDA graph.
+
+    Views then stay valid and constants stay constant, so only the arithmetic is repeated. On small tensors,
+    where the cost is all in dispatch, that is several times quicker than running the graph, which
+    must have no operation that works in place.
+    """
+
+    def __init__(self, graph: fx.GraphModule, example: Tensor) -> None:
+        super().__init__(graph, garbage_collect_values=False)
+        self.steps: list[Callable[[], object]] = []
+        self._varying: set[fx.Node] = set()
+        with torch.inference_mode():
+            self._input = example.clone()
+            self._output: Tensor = self.run(self._input)
+        self._is_small = all(each.numel() < _WORTH_THREADS for each in self.env.values() if torch.is_tensor(each))
+
+    def __call__(self, points: Tensor) -> Tensor:
+        with torch.inference_mode(), serial_torch() if self._is_small else nullcontext():
+            self._input.copy_(points)
+            for step in self.steps:
+                step()
+            return self._output.clone()
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        operation: Any = node.target
+        is_varying = node.op == "placeholder" or not self._varying.isdisjoint(node.all_input_nodes)
+        if is_varying and not _READS_ONLY_SHAPE.match(str(operation)):
+            self._varying.add(node)
+            arguments, options = self.fetch_args_kwargs_from_env(node)
+            if node.op == "call_function" and not _is_view(result, arguments):
+                self.steps.append(_writing_into(result, operation, arguments, options))
+        return result
+
+
+def _is_view(result: Any, arguments: Any) -> bool:
+    def storages(tree: Any) -> set[int]:
+        return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
+
+    return storages(result) <= storages(arguments)
+
+
+def _writing_into(result: Any, operation: Any, arguments: Any, options: Any) -> Callable[[], object]:
+    """Torch's own function with `out=`, where that gives the same result; otherwise compute and copy."""
+
+    def compute_and_copy() -> None:
+        for target, value in zip(tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True):
+            if target is not None:
+                target.copy_(value)
+
+    if not isinstance(result, Tensor):
+        return compute_and_copy
+    if operation is torch.ops.aten._to_copy.default or operation is torch.ops.aten.clone.default:
+        return partial(result.copy_, arguments[0])
+    direct = arguments
+    if operation.overloadpacket in _ARITHMETIC:
+        direct = [result.new_tensor(each) if isinstance(each, int | float) else each for each in arguments]
+    function, trial = getattr(torch, operation.overloadpacket.__name__, None), torch.empty_like(result)
+    try:
+        function(*direct, **options, out=trial)  # type: ignore[misc]
+    except (TypeError, RuntimeError):
+        return compute_and_copy
+    is_same = trial.shape == result.shape and torch.allclose(trial, result, equal_nan=True)
+    return partial(function, *direct, **options, out=result) if is_same else compute_and_copy  # type: ignore[arg-type]
+
+
+class CudaReplay:
+    """One CUDA graph, so that a step costs one launch, one copy in and one copy out."""
+
+    def __init__(self, graph: fx.GraphModule, example: Tensor, *, fuse: bool) -> None:
+        """`fuse` spends some seconds in torch's compiler, to make fewer passes over large tensors."""
+        self._input = example.clone()
+        function: Function = torch.compile(graph, dynamic=False) if fuse and has_triton() else graph
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.no_grad(), torch.cuda.device(example.device):
+            # Libraries set themselves up on their first call, which cannot be captured.
+            function(self._input)
+            torch.cuda.synchronize()
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._output = function(self._input)
+        self._function = function  # It owns the constants that the captured kernels read.
+
+    def __call__(self, points: Tensor) -> Tensor:
+        self._input.copy_(points)
+        self._graph.replay()
+        return self._output.cpu()
