@@ -42,7 +42,7 @@ _MOST_CDF_ERROR = 0.03
 def fit_grid(
     program: Program, *, points: int | None, ranges: Ranges | None, draws: int, seed: int | None
 ) -> Fit:
-    """The points are the middles of equal cells that fill the ranges, and a draw is uniform within its cell."""
+    """The points are the middles of equal cells that fill the ranges. A draw is uniform within its cell."""
     started, sequence = time.perf_counter(), seed_sequence(seed)
     check_count("draws", draws)
     bounds = _bounds(program)
@@ -50,7 +50,7 @@ def fit_grid(
         check_count("points", points, minimum=2)
         if int(points) ** len(bounds) > _MOST_POINTS:
             raise InputError(
-                f"points={points} along each of {len(bounds)} parameters is more than {_MOST_POINTS:,} in all. "
+                f"points={points} along {len(bounds)} parameters makes more than {_MOST_POINTS:,} in all. "
                 "Ask for fewer."
             )
     given = _checked_ranges(ranges, bounds)
@@ -110,7 +110,7 @@ def _checked_ranges(ranges: Ranges | None, bounds: Ranges) -> Ranges:
         low, high = checked[name] = max(ends[0], lower), min(ends[1], upper)
         if not low < high:
             raise InputError(
-                f"The range of {name!r}, {ends!r}, holds no value that it can take. Give the lowest value and "
+                f"The range of {name!r}, {ends!r}, holds no possible value. Give the lowest value and "
                 f"then the highest, between {lower:g} and {upper:g}."
             )
     return checked
@@ -211,7 +211,7 @@ def _problems(posterior: _Posterior, low: Floats, high: Floats, probability: Flo
         return ["The posterior is too far from one smooth peak for the grid to be checked. Use fit_nuts."]
     problems, is_outside = [], (sample < low) | (sample > high)
     is_cut = (cut_off := weights @ is_outside) > _MOST_CUT_OFF
-    for number in np.flatnonzero(is_cut):
+    for number in np.flatnonzero(is_cut).tolist():
         problems.append(
             f"The range of {posterior.names[number]!r}, {low[number]:.6g} to {high[number]:.6g}, cuts off "
             f"{cut_off[number]:.1%} of the posterior. Widen it, or leave it out of ranges."

@@ -1,6 +1,5 @@
 import multiprocessing
 import pickle
-import warnings
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
@@ -33,6 +32,16 @@ def analyse(model, executor):
     }
 
 
+@pytest.fixture
+def busy_thread_pool():
+    """Once torch has used several threads, a forked process that does so hangs."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    torch.ones(1_000_000).exp()
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module")
 def serial(model):
     return analyse(model, None)
@@ -43,15 +52,15 @@ def assert_same(results, serial):
         assert_frame_equal(result, serial[name], check_exact=True)
 
 
-def test_threads_give_the_serial_results_and_leave_the_process_as_it_was(model, serial):
-    before = list(warnings.filters), torch.get_num_threads()
+def test_threads_give_the_serial_results_and_leave_torch_as_it_was(model, serial, busy_thread_pool):
     with ThreadPoolExecutor(3) as threads:
         assert_same(analyse(model, threads), serial)
-    assert (warnings.filters, torch.get_num_threads()) == before
+    with ThreadPoolExecutor(1) as fresh:
+        assert (torch.get_num_threads(), fresh.submit(torch.get_num_threads).result()) == (2, 2)
 
 
 @pytest.mark.parametrize("start", ["spawn", "fork"])
-def test_processes_give_the_serial_results(model, serial, start):
+def test_processes_give_the_serial_results(model, serial, start, busy_thread_pool):
     if start not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this system cannot {start}")
     with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as processes:

@@ -63,6 +63,13 @@ def test_a_fit_stands_for_its_model(conjugate):
     assert tb.kfold(fit, k=2, **QUIET).elpd == tb.kfold(conjugate, k=2, **QUIET).elpd
 
 
+def test_loo_compare_takes_the_results(conjugate):
+    models = {"slope": conjugate, "none": conjugate.update(formula="y | se(s) ~ 1", priors={})}
+    results = {name: tb.kfold(model, k=2, **QUIET) for name, model in models.items()}
+    gap = abs(results["slope"].elpd - results["none"].elpd)
+    assert tb.loo_compare(results)["elpd_diff"].tolist() == pytest.approx([0, -gap])
+
+
 def test_a_failed_fold_keeps_the_others_and_names_its_cause(data):
     model = tb.LinearRegression("y ~ rare", data.assign(rare=np.arange(24) == 0))
     with pytest.warns(tb.DiagnosticWarning, match="1 of 3 refits failed"):

@@ -1,4 +1,4 @@
-"""Simulation-based calibration (Talts et al. 2018), with the log-likelihood ranked too (Modrák et al. 2023)."""
+"""Simulation-based calibration (Talts et al. 2018), ranking the log-likelihood too (Modrák et al. 2023)."""
 
 from concurrent.futures import Executor
 from dataclasses import replace

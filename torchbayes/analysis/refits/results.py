@@ -60,7 +60,7 @@ class KFold(Refits):
 
     @property
     def elpd(self) -> float:
-        """The expected log predictive density. NaN if a fold failed: a partial sum would flatter the model."""
+        """The expected log predictive density. NaN if a fold failed, since a partial sum would flatter."""
         return float(self.pointwise.sum())
 
     @property
@@ -100,7 +100,7 @@ class PriorSensitivity(Refits):
 class Calibration(Refits):
     """
     Attributes:
-        ranks: By simulation, and by parameter or "log_likelihood": how many of the thinned draws lie below the
+        ranks: By simulation, and by parameter or "log_likelihood": how many thinned draws lie below the
             truth. Where the fits are right, each column is uniform on 0 to `max_rank`.
         false_alarm_rate: The most that the chance can be of failing right fits, over all quantities together.
     """
@@ -111,7 +111,7 @@ class Calibration(Refits):
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """By quantity: the uniformity test's `p_value`, whether it `passed`, `coverage_50` and `coverage_95`."""
+        """By quantity: the test's `p_value`, whether it `passed`, `coverage_50` and `coverage_95`."""
         p_values = self.ranks.apply(lambda ranks: uniformity_p_value(ranks.to_numpy(), self.max_rank))
         columns = {
             "p_value": p_values,
@@ -129,7 +129,7 @@ class Calibration(Refits):
     def coverage(self, prob: float = 0.95) -> pd.Series:
         """By quantity, the share of simulations whose central interval holds the truth."""
         check_probability("prob", prob)
-        # Rank r stands for the quantiles r / n to (r + 1) / n, and counts as far as those are in the interval.
+        # Rank r stands for the quantiles r / n to (r + 1) / n, and counts as far as they lie inside.
         start, end = ((self.max_rank + 1) * (1 + sign * prob) / 2 for sign in (-1, 1))
         return ((self.ranks + 1).clip(start, end) - self.ranks.clip(start, end)).mean()
 

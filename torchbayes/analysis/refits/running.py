@@ -2,10 +2,9 @@
 
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -16,6 +15,7 @@ from torchbayes.analysis.refits.results import Refits
 from torchbayes.errors import DiagnosticWarning, InputError, check_choice, warn
 from torchbayes.fit import Fit
 from torchbayes.models import PyroModel, Regression
+from torchbayes.models.base import no_diagnostic_warnings
 from torchbayes.models.progress import progress_bar
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Program
@@ -132,7 +132,7 @@ def _outcomes(
 
 def _attempt(task: Task, fitter: Fitter) -> Any:
     try:
-        with _WORKER.settings():
+        with _ONE_THREAD, no_diagnostic_warnings():
             return task(fitter)
     except Exception as error:  # As text, since not every exception can be sent between processes.
         return _failure(error)
@@ -142,34 +142,31 @@ def _failure(error: Exception) -> _Failure:
     return _Failure(f"{type(error).__name__}: {error}", isinstance(error, InputError))
 
 
-class _Worker:
-    """Settings that belong to the whole process. The first refit to start makes them; the last undoes them."""
+class _OneThread:
+    """Keeps arithmetic on one thread, from the first refit in this process to start until the last ends.
+
+    The number of threads decides the order of sums, and so the last digits, which a sampler amplifies.
+    One thread also keeps a forked process away from its parent's thread pool, where it would hang.
+    """
 
     def __init__(self) -> None:
         self._lock, self._num_running, self._undo = threading.Lock(), 0, ExitStack()
 
-    @contextmanager
-    def settings(self) -> Iterator[None]:
-        """No warning from each fit, and one thread for arithmetic.
-
-        The number of threads decides the order of sums, and so the last digits, which a sampler amplifies.
-        One thread also keeps a forked process away from its parent's thread pool, where it would hang.
-        """
+    def __enter__(self) -> None:
         with self._lock:
+            # In every thread, since its first call sets that thread up, which would undo the limit.
+            before = torch.get_num_threads()
             if not self._num_running:
-                self._undo.enter_context(warnings.catch_warnings(action="ignore", category=DiagnosticWarning))
-                self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+                self._undo.callback(torch.set_num_threads, before)
                 self._undo.enter_context(threadpool_limits(1, user_api="blas"))
-            self._num_running += 1
-        try:
-            torch.get_num_threads()  # A thread's first call sets it up, which would undo the next line.
             torch.set_num_threads(1)
-            yield
-        finally:
-            with self._lock:
-                self._num_running -= 1
-                if not self._num_running:
-                    self._undo.close()
+            self._num_running += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._num_running -= 1
+            if not self._num_running:
+                self._undo.close()
 
 
-_WORKER = _Worker()
+_ONE_THREAD = _OneThread()

@@ -6,9 +6,9 @@ from torchbayes.formula.design import Integers
 
 
 def uniformity_p_value(ranks: Integers, max_rank: int) -> float:
-    """The p-value of the γ statistic of Säilynoja, Bürkner and Vehtari (2022), for ranks from 0 to `max_rank`.
+    """The p-value of γ in Säilynoja, Bürkner and Vehtari (2022), for ranks from 0 to `max_rank`.
 
-    Of n uniform ranks, the number at or below k is Binomial(n, (k + 1) / (max_rank + 1)), and γ is the smallest
+    Of n uniform ranks, the number at or below k is Binomial(n, (k + 1) / (max_rank + 1)), and γ is the least
     tail probability of these numbers. The ranks' histogram is a run of independent Poisson counts, given that
     they sum to n; so the chance that no number is as extreme as γ is found by convolving, one rank at a time.
 

@@ -155,7 +155,7 @@ _CELLS: dict[str, tuple[Any, Callable[[Any], tuple[Any, ...]], Callable[..., Any
 
 
 def _describe_cell(value: object) -> Any:
-    """Text, or a tag and its parts. Any other object is kept as its text, which is all that a formula reads."""
+    """Text, or a tag and its parts. Any other object is kept as its text, which is all a formula reads."""
     if not isinstance(value, str):
         for tag, (kind, parts, _) in _CELLS.items():
             if isinstance(value, kind):
