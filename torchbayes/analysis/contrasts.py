@@ -1,7 +1,7 @@
 """Effects on the scale of the response."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from torchbayes.fit.summary import chunks
 from torchbayes.formula import Encoder
 from torchbayes.formula.design import Floats
 
-Setting = Mapping[str, Any] | pd.DataFrame | str
+Setting: TypeAlias = Mapping[str, Any] | pd.DataFrame | str
 
 
 def contrast(

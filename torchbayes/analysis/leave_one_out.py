@@ -21,11 +21,14 @@ from torchbayes.analysis.result import Result
 from torchbayes.analysis.rows import Rows, check_same_rows
 from torchbayes.errors import DiagnosticWarning, InputError, listing, warn
 from torchbayes.fit import Fit
+from torchbayes.fit.agreement import STRICT_LIMITS, limits_for
 from torchbayes.fit.arviz_bridge import smooth_weights
 from torchbayes.fit.summary import chunks
 from torchbayes.formula.design import Floats, Response
 
 MAX_PARETO_K = 0.7
+# A guide whose variances are 2% too small, which its check cannot see, raises elpd by about 0.02 p_loo.
+_MOST_APPROXIMATE_P_LOO = 50
 _SVI_NOTE = (
     "The guide's draws stand in for the posterior's, without reweighting. That rests on the fit's own check "
     "against short Markov chains."
@@ -121,6 +124,11 @@ def _estimate(fit: Fit) -> Loo:
     rows, note = Rows.of(fit), _SVI_NOTE if fit.method == "svi" else ""
     problems = _problems(fit, pareto_k, pd.RangeIndex(len(pareto_k)) if rows.labels is None else rows.labels)
     p_loo = float((in_sample - left_out).sum())
+    if fit.method == "svi" and fit.diagnostics.ok and p_loo > _MOST_APPROXIMATE_P_LOO and not _is_normal(fit):
+        problems.append(
+            f"With {p_loo:.0f} effective parameters, small errors in the guide's spreads add up, and elpd "
+            "may be off by several points. Use fit_nuts to settle a close comparison."
+        )
     return Loo(left_out, p_loo, pareto_k, rows.observed, rows.labels, rows.response, problems, note)
 
 
@@ -147,6 +155,11 @@ def _problems(fit: Fit, pareto_k: Floats, labels: pd.Index) -> list[str]:
             f"{'Raise draws.' if pareto_k.max() <= MAX_PARETO_K else remedy}"
         )
     return problems
+
+
+def _is_normal(fit: Fit) -> bool:
+    """For these, the guide's group effects are exact."""
+    return fit.is_regression and limits_for(fit.program.family.name) is STRICT_LIMITS
 
 
 def _rows(name: str, each: Any) -> Rows:

@@ -48,7 +48,8 @@ class Quantities:
         """(draw,), with the chains end to end."""
         if isinstance(name, str) and name in self._main:
             return self._main[name].ravel()
-        check_choice("parameter", name, self._effects if str(name) in self._effects else self.all_names)
+        if not (isinstance(name, str) and name in self._effects):
+            check_choice("parameter", name, self.all_names)
         effects, position = self._effects[name]
         coefficient, level = divmod(position, effects.shape[2])
         return effects[:, :, level, coefficient].ravel()

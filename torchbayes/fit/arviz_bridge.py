@@ -92,7 +92,7 @@ def _parameters(fit: "Fit") -> tuple[dict[str, Any], dict[str, Any]]:
     variables: dict[str, Any] = {
         name: (_SAMPLE, posterior.values[..., number]) for number, name in enumerate(posterior.names)
     }
-    coordinates = {}
+    coordinates: dict[str, Any] = {}
     for (term, sites), effects in zip(fit.program.terms, posterior.effects, strict=True):
         level, coefficient = _safe(f"{sites.label}__level"), _safe(f"{sites.label}__coefficient")
         variables[f"r_{sites.label}"] = ((*_SAMPLE, level, coefficient), effects)
@@ -105,7 +105,8 @@ def _sites(names: tuple[str, ...], values: Floats) -> tuple[dict[str, Any], dict
     runs: dict[str, list[int]] = {}
     for number, name in enumerate(names):
         runs.setdefault(found[1] if (found := _ELEMENT.fullmatch(name)) else name, []).append(number)
-    variables, coordinates = {}, {}
+    variables: dict[str, Any] = {}
+    coordinates: dict[str, Any] = {}
     for site, columns in runs.items():
         last = _ELEMENT.fullmatch(names[columns[-1]])
         shape = [int(index) + 1 for index in last[2].split(",")] if last else []

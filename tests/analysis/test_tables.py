@@ -1,0 +1,59 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+
+import torchbayes as tb
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    levels = ["!", "<script>", "a_b & 5%", "x|y\nz"]
+    data = pd.DataFrame({"y": np.arange(8.0), "f": pd.Categorical(levels * 2, levels)})
+    fit = tb.LinearRegression("y ~ f", data, priors={"b": "normal(0, 1)"}).sample_prior(draws=20, seed=1)
+    return tb.table({"<b>$1\\</b>": fit})
+
+
+def test_models_share_rows(known_noise, reading_fit):
+    found = tb.table(
+        {"small": known_noise.without_x, "full": known_noise.fit, "mixed": reading_fit}, prob=0.8
+    )
+    cells = found.frame.droplevel("section")
+    expected = known_noise.fit.summary(prob=0.8).loc["b_x"]
+    assert cells.loc["b_x"].tolist() == ["", "{mean:.3f} [{lower:.3f}, {upper:.3f}]".format(**expected), ""]
+    assert cells.loc["Levels of subject"].tolist() == ["", "", "24"]
+    assert cells.loc["b_x", "full"] in str(found)
+    assert "80% interval" in str(found)
+
+
+def test_html_keeps_text_as_text(awkward):
+    page = BeautifulSoup(awkward._repr_html_(), "html.parser")
+    assert not page.find_all(["script", "b"])
+    assert {"b_f<script>", "b_fa_b & 5%", "<b>$1\\</b>"} <= {
+        cell.text for cell in page.find_all(["td", "th"])
+    }
+
+
+def test_markdown_keeps_text_as_text(awkward):
+    text = awkward.to_markdown()
+    assert "<" not in text
+    assert r"b\_fa\_b &amp; 5%" in text
+    assert {len(re.findall(r"(?<!\\)\|", line)) for line in text.splitlines()[:-2]} == {3}
+
+
+def test_latex_keeps_text_as_text(awkward):
+    text = awkward.to_latex()
+    assert r"b\_fa\_b \& 5\%" in text
+    assert r"\textless{}b\textgreater{}\$1\textbackslash{}" in text
+    assert not re.search(r"(?<!\\)[_%$#]|[<>|]", text)
+
+
+def test_text_stays_on_its_line(awkward):
+    assert "  b_fx|y z  " in awkward.to_text()
+
+
+def test_fits_need_names(known_noise):
+    with pytest.raises(tb.InputError, match="dict of fits"):
+        tb.table([known_noise.fit])
