@@ -97,8 +97,8 @@ class Regression(Model):
         """Approximate the posterior of up to three parameters on a grid, and draw from that.
 
         Args:
-            points: Along each parameter; by default 200, or 60 for three parameters.
-            ranges: The lowest and highest value, by parameter. The rest are found from the posterior.
+            points: Along each parameter; by default 200, or 60 for three, and more where they are needed.
+            ranges: The grid's outer edges, by parameter. The rest are found from the posterior.
         """
         from torchbayes.models.grid_fit import fit_grid
 

@@ -15,11 +15,12 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import biject_to, constraints
+from torch.distributions import constraints
 
 from torchbayes.errors import InputError
 from torchbayes.formula.design import Floats
 from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.program.transforms import transform_to
 
 Values = Mapping[str, Tensor]
 _NUMBERS_PER_BATCH = 1_000_000
@@ -89,7 +90,7 @@ class PyroProgram:
         values, log_jacobians = {}, []
 
         def place(site: Any) -> Tensor:
-            transform, piece = biject_to(site["fn"].support), pieces[site["name"]].to(self.dtype)
+            transform, piece = transform_to(site["fn"].support), pieces[site["name"]].to(self.dtype)
             value = values[site["name"]] = transform(piece)
             log_jacobians.append(transform.log_abs_det_jacobian(piece, value).sum(dtype=torch.float64))
             return value
@@ -107,7 +108,7 @@ class PyroProgram:
         nodes = self.run(values).nodes
         sites = [nodes[latent.name] for latent in self.latents]
         return torch.cat(
-            [biject_to(site["fn"].support).inv(site["value"]).flatten() for site in sites]
+            [transform_to(site["fn"].support).inv(site["value"]).flatten() for site in sites]
         ).double()
 
     @cached_property
@@ -116,7 +117,7 @@ class PyroProgram:
         points = torch.zeros(2, self.size, dtype=torch.float64, device=self.device)
         try:
             with isolated_pyro():
-                torch.vmap(torch.func.grad(lambda point: self.log_joint(self.constrain(point)[0])))(points)
+                torch.vmap(lambda point: self.log_joint(self.constrain(point)[0]))(points)
         except (RuntimeError, TypeError, ValueError):
             return False
         return True
@@ -216,7 +217,7 @@ class PyroProgram:
     def _prototype(self) -> Any:
         def place(site: Any) -> Tensor:
             free = torch.zeros(_describe(site).free_shape, dtype=self.dtype, device=self.device)
-            return biject_to(site["fn"].support)(free)
+            return transform_to(site["fn"].support)(free)
 
         trace = self._trace(place)
         for name, site in trace.nodes.items():
@@ -267,7 +268,7 @@ def _describe(site: Any) -> Latent:
             "Sum it out, for instance with `MixtureSameFamily`."
         )
     try:
-        transform = biject_to(support)
+        transform = transform_to(support)
     except NotImplementedError:
         raise InputError(
             f"The support of {name!r}, {support}, has no map from unconstrained space."

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import constraints
 
 from torchbayes.program.equations import prior_distribution, scale_factor
 from torchbayes.program.sites import Sites
+from torchbayes.program.transforms import transform_to
 from torchbayes.structure.conditional import Stage
 from torchbayes.structure.model import Structure
 
@@ -33,7 +34,7 @@ class GlobalCoordinates:
     def __init__(self, sites: Sites, device: torch.device | str = "cpu") -> None:
         self.sites = tuple(sites)
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
-        self.transforms = [biject_to(prior_distribution(site, self.zero).support) for site in self.sites]
+        self.transforms = [transform_to(constraints.corr_cholesky if site.role == "correlation" else prior_distribution(site, self.zero).support) for site in self.sites]
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Each site's value, and the log Jacobian."""

@@ -1,0 +1,70 @@
+"""Small data sets for every family, and checks with tolerances from Monte Carlo error."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchbayes.families import get_family
+from torchbayes.fit.convergence import ess_mean
+
+# Chosen so that every family is well identified by a few hundred rows.
+AUXILIARY = {"sigma": 0.5, "nu": 6.0, "shape": 4.0, "ndt": 0.5, "beta": 0.7, "phi": 12.0}
+THRESHOLDS = [-1.0, 0.2, 1.3]
+
+
+def predictors(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    return pd.DataFrame(
+        {
+            "x": rng.normal(0.5, 1, rows),
+            "z": rng.uniform(-1, 1, rows),
+            "f": rng.choice(["a", "b", "c"], rows),
+            "g": rng.choice(8, rows, p=np.arange(1, 9) / 36),
+            "h": rng.choice(list("uvwxy"), rows),
+            "k": rng.choice(3, rows),
+            "n": rng.integers(1, 12, rows),
+            "w": rng.choice([0, 0.5, 1, 2], rows),
+            "s": rng.uniform(0.2, 0.8, rows),
+            "c": rng.choice([-1, 0, 0, 0, 1], rows),
+        }
+    )
+
+
+def dataset(family="gaussian", rows=120, *, seed=0, group_sd=0.4):
+    """eta = 0.3 + 0.4 x + an effect of g. An ordinal model has THRESHOLDS in place of the 0.3."""
+    data, chosen, rng = predictors(rows, seed), get_family(family), np.random.default_rng(seed + 1)
+    eta = 0.4 * data["x"].to_numpy() + rng.normal(0, group_sd, 8)[data["g"]]
+    if chosen.response_kind == "ordinal":
+        return data.assign(y=1 + np.searchsorted(THRESHOLDS, eta + rng.logistic(size=rows)))
+    parameters = [torch.tensor(AUXILIARY[each.name], dtype=torch.float64) for each in chosen.auxiliary]
+    known = torch.tensor(data["n"].to_numpy(float)) if "trials" in chosen.required_additions else None
+    return data.assign(y=chosen.distribution(torch.tensor(eta + 0.3), parameters, known=known).draw(rng))
+
+
+def left_side(family):
+    return "y | trials(n)" if "trials" in get_family(family).required_additions else "y"
+
+
+def chains_of(fit, name):
+    return fit.draws()[name].to_numpy().reshape(fit.posterior.values.shape[:2])
+
+
+def mean_and_error(values):
+    """Of (chain, draw) values. Poor mixing must not buy a wide tolerance."""
+    ess = ess_mean(values[None])[0]
+    assert ess > 200
+    return values.mean(), values.std() / np.sqrt(ess)
+
+
+def assert_moments(values, mean, variance):
+    """Within 4.5 Monte Carlo errors, which a right sampler misses once in 150,000 checks."""
+    for drawn, exact in [(values, mean), ((values - mean) ** 2, variance)]:
+        estimate, error = mean_and_error(drawn)
+        assert abs(estimate - exact) < 4.5 * error
+
+
+def assert_same_posterior(first, second):
+    """For two (chain, draw) arrays."""
+    for transform in (lambda values: values, lambda values: np.abs(values - np.median(first))):
+        (a, a_error), (b, b_error) = mean_and_error(transform(first)), mean_and_error(transform(second))
+        assert abs(a - b) < 4.5 * np.hypot(a_error, b_error)
