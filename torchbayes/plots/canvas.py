@@ -124,7 +124,7 @@ def name_columns(axes: Axes, names: Sequence[str]) -> None:
     room = 9 * axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi  # In characters.
     step = math.ceil(2.2 * len(names) / room)
     shown = [literal(name) for name in names[::step]]
-    is_crowded = len(shown) * max(map(len, shown)) > room
+    is_crowded = len(shown) * max(map(len, shown)) > 1.15 * room
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
     axes.set_xticks(range(0, len(names), step), shown, **slant)
 

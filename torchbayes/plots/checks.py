@@ -46,13 +46,13 @@ def pp_check(
     """Compare the response with data sets drawn from a fit, or from the prior of `model.sample_prior()`.
 
     Args:
-        kind: "density" overlays whole distributions: bars for a discrete response, and survival curves for a
-            censored one. "stat", the default where `stat` is given, shows one statistic's distribution.
+        kind: "density" overlays whole distributions: bars for a discrete response, and survival curves for
+            a censored one. "stat", the default where `stat` is given, shows one statistic's distribution.
         stat: "mean" (the default), "median", "sd", "var", "min", "max", or a function from one data set's
             response, an array in the order of the rows, to a number.
         group: A column's name, or a value for each row, for a panel each.
         newdata: Check on these rows, against their own response. A group without one shows only predictions.
-        draws: How many data sets: by default 100 for "density" and 1,000 for "stat", and fewer for large data.
+        draws: How many data sets: by default 100 for "density" and 1,000 for "stat"; fewer for large data.
     """
     check_fit("fit", fit)
     kind = ("density" if stat is None else "stat") if kind is None else kind

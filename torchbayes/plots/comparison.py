@@ -35,8 +35,10 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> 
     agree = shown["agrees"].to_numpy()
     ours, theirs = comparison.methods if len(set(comparison.methods)) > 1 else ("approximate", "reference")
     with canvas(8, 2 + 0.46 * len(names)) as figure:
-        body = figure.subfigures()
-        densities, shifts, widths = body.subplots(1, 3, sharey=True, width_ratios=[5, 2, 2])
+        body = figure.add_subfigure(figure.add_gridspec()[0])
+        densities, shifts, widths = body.subplots(
+            1, 3, sharey=True, width_ratios=[5, 2, 2], gridspec_kw={"wspace": 0.06}
+        )
         reach = float(np.clip(np.nan_to_num(shown["mean_shift"].abs() + 3 * shown["sd_ratio"]).max(), 4, 10))
         for row, name in enumerate(names):
             _overlay(densities, row, first[name].ravel(), second[name].ravel(), reach, agree[row])

@@ -28,9 +28,10 @@ from torchbayes.plots.canvas import (
     panels,
     percent,
 )
+from torchbayes.plots.window import LARGEST
 
 _MARKERS = "osD^v"
-_MAX_POINTS, _MAX_DRAWS = 3000, 4000
+_MAX_LINES, _MAX_POINTS, _MAX_DRAWS = 12, 3000, 4000
 
 
 class _Values(NamedTuple):
@@ -160,6 +161,11 @@ def _views(
             )
     x, *others = (_range(encoder, name, at, is_x=name == term[0]) for name in term)
     hue = others[0] if others else _Values(None, [None])
+    if len(hue.values) > _MAX_LINES:
+        raise InputError(
+            f"{hue.column!r} has {len(hue.values):,} values, too many to tell apart. Name it first in the "
+            f"interaction, or choose up to {_MAX_LINES} with `at`."
+        )
     # An ordinal response uses the colours for its categories.
     return [(x, hue._replace(values=[value])) for value in hue.values] if is_ordinal else [(x, hue)]
 
@@ -186,7 +192,7 @@ def _bands(fit: Fit, x: _Values, hue: _Values, held: dict[str, Any], parameter: 
     )
     if (trials := fit.program.encoder.encode(rows, groups=False).response.trials) is not None:
         draws = draws / trials
-    draws = np.moveaxis(draws, 0, -1)
+    draws = np.moveaxis(np.clip(draws, -LARGEST, LARGEST), 0, -1)
     lower, upper = interval_bounds(draws, prob)
     bands = np.stack([lower, np.median(draws, axis=-1), upper])
     return bands.reshape(3, len(hue.values), len(x.values), *bands.shape[2:])
@@ -210,6 +216,8 @@ def _draw(axes: Axes, x: _Values, hue: _Values, bands: Floats) -> None:
     if not x.is_continuous:
         name_columns(axes, x.labels)
         axes.set_xlim(-0.5, len(x.values) - 0.5)
+    if bands.min() > 0 and bands.max() > 100 * bands[1].max():  # As under a vague prior.
+        axes.set_yscale("log")
     if hue.column:
         legend(axes, key, title=literal(hue.column, 16), loc="upper left", bbox_to_anchor=(1, 1))
 

@@ -1,5 +1,6 @@
 """Group effects, level by level."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -40,8 +41,11 @@ def group_effects(
     chosen = pick({name: column for column, name in enumerate(term.coefficients)}, coefficients)
     parameter = group.removeprefix(term.group).removeprefix("__")
     prefix, change = f"b_{parameter}_" if parameter else "b_", transform or np.asarray
-    with canvas(1 + 3.2 * len(chosen), min(1.5 + 0.17 * len(term.levels), 8.5)) as figure:
-        for axes, name in zip(figure.subplots(1, len(chosen), squeeze=False)[0], chosen, strict=True):
+    columns = min(len(chosen), 3)
+    rows = math.ceil(len(chosen) / columns)
+    with canvas(1 + 3.2 * columns, rows * min(1.5 + 0.17 * len(term.levels), 8.5)) as figure:
+        for place, name in enumerate(chosen, start=1):
+            axes = figure.add_subplot(rows, columns, place)
             population = _population(fit, prefix + name) if add_population else np.zeros(1)
             draws = fit.posterior.effects[number][..., chosen[name]]
             _caterpillar(axes, _estimates(draws, population, change, prob), term.levels, term.group)

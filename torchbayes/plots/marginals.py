@@ -140,7 +140,7 @@ class _Bars:
     """A median on intervals that grow thicker as they grow shorter."""
 
     def __init__(self, prob: Any, interval: Interval) -> None:
-        probs = [prob] if isinstance(prob, Real | str) or prob is None else list(prob)
+        probs: list[Any] = [prob] if isinstance(prob, Real | str) or prob is None else list(prob)
         if not probs:
             raise InputError("prob is empty. Give one probability or several, such as (0.5, 0.95).")
         for each in probs:
@@ -199,6 +199,8 @@ def _rows(
                 paint(axes, window, row, chosen[name].ravel())
             if not name_rows(axes, block):
                 axes.set_ylabel(f"{count:,} quantities, some named")
+                for line in axes.lines:
+                    line.set(linewidth=0.45 * line.get_linewidth(), markersize=1.8, markeredgewidth=0.4)
             if headroom:
                 axes.set_ylim(len(block) - 0.8, -headroom)
             sns.despine(ax=axes, left=True)

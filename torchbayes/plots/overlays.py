@@ -36,12 +36,12 @@ def draw_densities(all_axes: list[Axes], parts: list[Panel], predicted: Floats) 
         window.apply(axes, literal(response.name))
         curves = [window.density(y[part.rows], response.weights) for y in predicted]
         _draw_lines(axes, curves)
-        # The odd data set of a vague prior is a spike, which must not flatten the others.
+        # Under a vague prior, the odd data set is a spike, as is the response. Neither may flatten the rest.
         top = np.quantile([heights.max() for _, heights in curves], 0.9)
         if response.values is not None:
             x, heights = window.density(response.values, response.weights)
             (key["observed"],) = axes.plot(x, heights, color=INK, linewidth=1.6)
-            top = max(top, min(heights.max(), 4 * top) if np.ptp(response.values) == 0 else heights.max())
+            top = np.clip(heights.max(), top, 6 * top)
             if len(part.rows) <= _MAX_RUG:
                 sns.rugplot(x=response.values, ax=axes, color=INK, height=0.05, expand_margins=False)
         hide_height(axes)
@@ -55,7 +55,8 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
     starts = np.arange(len(levels)) + first if levels else _count_bins(parts, predicted)
     ranges = [f"{a:.0f}" + f"–{b - 1:.0f}" * bool(b > a + 1) for a, b in pairwise(starts)]
     labels = list(levels) or [*ranges, f"{starts[-1]:.0f}" + "+" * bool(predicted.max() > starts[-1])]
-    places, key = np.arange(len(starts)), {}
+    places = np.arange(len(starts))
+    key: dict[str, Any] = {}
 
     def shares(values: Floats, weights: Floats | None) -> Floats:
         counts = np.bincount(np.searchsorted(starts[1:], values, "right"), weights, len(starts))
@@ -76,7 +77,7 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
         axes.set(xlabel=literal(response.name), ylabel="share of rows", xlim=(-0.6, len(places) - 0.4))
         axes.set_ylim(bottom=0)
         name_columns(axes, labels)
-    return key, []
+    return key, ["Bars further right span more counts." * (len(set(np.diff(starts))) > 1)]
 
 
 def draw_survival(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:

@@ -29,7 +29,7 @@ from torchbayes.plots.canvas import (
     panels,
 )
 from torchbayes.plots.selection import Names, first_few, pick, select
-from torchbayes.plots.window import Window
+from torchbayes.plots.window import LARGEST, Window
 from torchbayes.priors import Prior, parse_prior
 from torchbayes.program import Program
 
@@ -88,7 +88,7 @@ def _marginal(prior: Prior) -> _Marginal:
 
 
 def _correlation(prior: Prior, dimension: int) -> _Marginal:
-    """Under LKJ(η), (r + 1) / 2 is Beta(a, a) with a = η - 1 + d / 2 (Lewandowski, Kurowicka and Joe 2009)."""
+    """Under LKJ(η), (r + 1) / 2 is Beta(a, a) with a = η - 1 + d / 2 (Lewandowski et al. 2009)."""
     shape = prior.arguments[0] - 1 + dimension / 2
     return _Marginal(str(prior), stats.beta(shape, shape, loc=-1, scale=2).ppf, (True, True))
 
@@ -135,9 +135,9 @@ def _draw(axes: Axes, label: str, marginals: list[_Marginal], change: Any, draws
         style: dict[str, Any] = {"color": colour, "linestyle": LINES[number % len(LINES)]}
         key[marginal.label + " (improper, not drawn)" * (x is None)] = Line2D([], [], **style)
         if x is not None:
-            # The density is the slope of the distribution function, on whatever scale the axis has.
-            is_step = np.diff(x) != 0
-            heights = np.diff(_SHARES)[is_step] / np.abs(np.diff(window.forward(x))[is_step])
+            # The density is the slope of the distribution function.
+            is_step = np.abs(np.diff(x)) > 1 / LARGEST
+            heights = np.diff(_SHARES)[is_step] / np.abs(np.diff(x)[is_step])
             middles = ((x[1:] + x[:-1]) / 2)[is_step]
             sns.lineplot(x=middles, y=heights, ax=axes, estimator=None, zorder=3, **style)
             # A density that is infinite at a bound must not flatten the rest.
@@ -160,7 +160,7 @@ def _draw(axes: Axes, label: str, marginals: list[_Marginal], change: Any, draws
 
 def _changed(quantiles: Floats, change: Any) -> Floats:
     with np.errstate(over="ignore"):
-        x = np.clip(np.asarray(change(quantiles), dtype=float), -1e100, 1e100)
+        x = np.clip(np.asarray(change(quantiles), dtype=float), -LARGEST, LARGEST)
     if (
         x.shape != quantiles.shape
         or not ((np.diff(x) >= 0).all() or (np.diff(x) <= 0).all())
@@ -178,21 +178,19 @@ def _sorted(x: Floats, heights: Floats) -> tuple[Floats, Floats]:
 
 
 def _window(marginals: list[_Marginal], quantiles: list[Floats | None], draws: Floats | None) -> Window:
-    even = np.linspace(0.005, 0.995, 199)
-    samples = [np.interp(even, _SHARES, x) for x in quantiles if x is not None]
+    """Always linear: on a bent axis, a prior would lose the shape that people know it by."""
+    ends = [
+        end for each, x in zip(marginals, quantiles, strict=True) if x is not None for end in _body(each, x)
+    ]
     if draws is not None:
         # Some way beyond the posterior, as far as the prior reaches, but not so far that it becomes a spike.
         low, high = np.quantile(draws, [0.001, 0.999])
-        reach = [np.clip(each[[0, -1]], 3 * low - 2 * high, 3 * high - 2 * low) for each in samples]
-        return Window.around([draws], include=reach)
-    if not samples:
-        return Window(-1, 1)
-    window = Window.around(samples, tail=0)
-    if window.scale != "linear":
-        return window
-    ends = [
-        x[[0, -1]][list(each.is_bounded)]
-        for each, x in zip(marginals, quantiles, strict=True)
-        if x is not None
-    ]
-    return Window.around(samples, tail=0, include=np.concatenate(ends))
+        ends = [low, high, *np.clip(ends, 3 * low - 2 * high, 3 * high - 2 * low)]
+    return Window(min(ends), max(ends)) if len(set(ends)) > 1 else Window(-1, 1)
+
+
+def _body(marginal: _Marginal, x: Floats) -> Floats:
+    """From the 0.2% to the 99.8% quantile, or to a bound, with heavy tails cut short."""
+    first, lower, upper, last = np.interp([0.002, 0.2, 0.8, 0.998], _SHARES, x)
+    ends = np.clip([first, last], *sorted([4 * lower - 3 * upper, 4 * upper - 3 * lower]))
+    return np.where(marginal.is_bounded, x[[0, -1]], ends)

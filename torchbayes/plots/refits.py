@@ -1,6 +1,7 @@
 """The results of `prior_sensitivity` and `calibrate`."""
 
 import math
+from typing import Any
 
 import numpy as np
 import seaborn as sns
@@ -34,7 +35,7 @@ def prior_sensitivity(result: PriorSensitivity, parameters: Names = None) -> Fig
     names = dict.fromkeys(next(iter(result.draws.values())).columns)
     chosen, note = first_few(pick(names, parameters), parameters, 12)
     palette = [INK, *colours(len(result.draws) - 1)]
-    styles = [
+    styles: list[dict[str, Any]] = [
         {"color": colour, "linestyle": LINES[number % len(LINES)]} for number, colour in enumerate(palette)
     ]
     with panels(len(chosen), height=1.8) as (figure, all_axes):
@@ -74,7 +75,7 @@ def calibration(result: Calibration, parameters: Names = None) -> Figure:
             title = literal(name + " (not uniform)" * (not is_uniform), 30)
             axes.set_title(title, color=INK if is_uniform else RED, fontsize=9)
             reach = max(1.8 / math.sqrt(count), 1.1 * np.abs(below - shares).max())
-            axes.set(xlabel="rank of the truth, as a share", ylabel="ECDF − uniform", ylim=(-reach, reach))
+            axes.set(xlabel="relative rank", ylabel="ECDF − uniform", ylim=(-reach, reach))
         legend(figure, {"where 99% of uniform ranks lie, point by point": Patch(color=PALE_GREY)})
         caption(figure, f"{count:,} simulations.", note, *result.notes)
         return figure

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from torchbayes.errors import InputError, listing, suggestion
 from torchbayes.fit import Fit
 from torchbayes.formula.design import Floats
 
-Source = Fit | pd.Series | pd.DataFrame | Mapping[Any, Any] | np.ndarray
+Source: TypeAlias = Fit | pd.Series | pd.DataFrame | Mapping[Any, Any] | np.ndarray
 Names = str | Sequence[str] | None
 Item = TypeVar("Item")
 

@@ -11,9 +11,9 @@ from scipy.ndimage import gaussian_filter1d
 
 from torchbayes.formula.design import Floats
 
-# The central 99% is 3.8 interquartile ranges wide for a normal, 7.6 for Student's t(3) and 64 for a Cauchy.
-_HEAVY_TAILS = 25
-_LARGEST = 1e100
+# The central 99% is 10 times as wide as the central 20% for a normal, 21 for t(3) and 196 for a Cauchy.
+_HEAVY_TAILS = 65
+LARGEST = 1e100  # Vague priors can overflow, and an axis cannot.
 _BINS = 400
 
 
@@ -29,20 +29,28 @@ class Window:
     @classmethod
     def around(cls, samples: Iterable[Floats], *, tail: float = 0.001, include: Any = ()) -> "Window":
         """Show all but the outer `tail` of each sample, and all of `include`. Heavy tails bend the scale."""
-        shares = [tail, 0.005, 0.25, 0.75, 0.995, 1 - tail]
-        marks = np.array([np.nanquantile(np.clip(each, -_LARGEST, _LARGEST), shares) for each in samples])
-        middle = marks[:, 3] - marks[:, 2]
-        is_heavy = ((marks[:, 4] - marks[:, 1] > _HEAVY_TAILS * middle) & (middle > 0)).any()
-        ends = np.concatenate([marks[:, [1, 4] if is_heavy else [0, 5]].ravel(), np.ravel(include)])
+        clipped, shares = [np.clip(each, -LARGEST, LARGEST) for each in samples], [tail, 0.005, 0.4]
+        marks = np.array([np.nanquantile(each, [shares, 1 - np.array(shares)]) for each in clipped])
+        extremes, tails, middles = np.moveaxis(marks, -1, 0)
+        middle_widths, reach = np.ptp(middles, axis=1), np.abs(tails).max(axis=1)
+        is_long = (np.ptp(tails, axis=1) > _HEAVY_TAILS * middle_widths) & (middle_widths > 0)
+        # Bending helps only with a tail that runs away from 0, and not with one from 1 down to it.
+        is_heavy = (is_long & (reach > 5 * np.abs(middles).max(axis=1)) | (reach == LARGEST)).any()
+        ends = np.concatenate([(tails if is_heavy else extremes).ravel(), np.ravel(include)])
         low, high = float(np.nanmin(ends)), float(np.nanmax(ends))
         if low == high:
             return cls(low - (abs(low) or 1) / 10, high + (abs(low) or 1) / 10)
         if not is_heavy:
             return cls(low, high)
         if low > 0:
-            return cls(low, high, "log")
-        sizes = np.abs(marks[:, 2:4])
-        return cls(low, high, "asinh", float(sizes[sizes > 0].min()))
+            return cls(max(low, min(high, 1) / LARGEST), high, "log")
+        # With most draws in the linear part, the bend does not split one mode into two.
+        sizes = [
+            *(np.nanquantile(np.abs(each), 0.75) for each in clipped),
+            np.abs(include).max(initial=0),
+            high - low,
+        ]
+        return cls(low, high, "asinh", float(min(size for size in sizes if size > 1 / LARGEST)))
 
     def forward(self, values: Any) -> Any:
         """To coordinates in which the axis is even."""
@@ -74,14 +82,15 @@ class Window:
         The bandwidth is Silverman's rule of thumb. The kernel is reflected where the sample ends abruptly, so
         that no mass spills over a bound such as an sd's 0. Values outside the window count towards the total.
         """
-        places, (start, end) = self.forward(np.clip(values, -_LARGEST, _LARGEST)), self._ends
+        places, (start, end) = self.forward(np.clip(values, -LARGEST, LARGEST)), self._ends
         least, lower, upper, most = np.nanquantile(places, [0, 0.25, 0.75, 1])
         spread = min(np.nanstd(places), (upper - lower) / 1.34 or np.inf)
         bandwidth = np.clip(0.9 * spread * len(values) ** -0.2, (end - start) / 1000, end - start)
-        crowd, reach = 10 + len(values) / 500, 3 * bandwidth
-        if (places < least + bandwidth / 2).sum() < crowd or least == most:
+        # A large sample traces its own tails. A small one gets the kernel's, unless it is crowded at that end.
+        reach, is_small = 3 * bandwidth, len(values) < 500
+        if least == most or (is_small and (places < least + bandwidth / 2).sum() < 10):
             least = max(least - reach, self.forward(0.0) if np.nanmin(values) > 0 else -np.inf)
-        if (places > most - bandwidth / 2).sum() < crowd or lower == most:
+        if lower == most or (is_small and (places > most - bandwidth / 2).sum() < 10):
             most += reach
         first, last = max(start - reach, least), min(end + reach, most)
         if not first < last:

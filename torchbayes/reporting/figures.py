@@ -2,27 +2,37 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from torchbayes import plots
+from torchbayes.errors import InputError
 from torchbayes.fit import Fit
 from torchbayes.fit.fit import SavedModel
 from torchbayes.plots.conditional import plottable_predictors
+from torchbayes.plots.selection import select
 
 _DPI, _CSS_PIXELS_PER_INCH = 144, 108
-_MAX_PREDICTORS = 8
+_MAX_PREDICTORS, _MAX_PARAMETERS = 8, 40
+Plot = Callable[[], Figure]
 
 
 class Image(NamedTuple):
     caption: str
-    url: str
-    width: int  # In CSS pixels.
+    url: str = ""
+    width: int = 0  # In CSS pixels.
+    obstacle: str = ""  # Why there is no image.
 
 
-def embed(caption: str, figure: Figure) -> Image:
+def embed(caption: str, plot: Plot) -> Image:
+    try:
+        figure = plot()
+    except InputError as error:  # Such as `log(a - b)`, which may be undefined with `b` held at its mean.
+        return Image(caption, obstacle=str(error))
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=_DPI, facecolor="white", metadata={"Software": None})
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
@@ -31,29 +41,30 @@ def embed(caption: str, figure: Figure) -> Image:
 
 def images_of(fit: Fit, *, brief: bool) -> list[Image]:
     """Every plot that applies. With `brief`, only those that show how the fit's own method went."""
-    figures = [*(() if brief else _of_the_model(fit)), *_of_the_method(fit)]
-    return [embed(caption, figure) for caption, figure in figures]
+    return [embed(*each) for each in chain(() if brief else _of_the_model(fit), _of_the_method(fit))]
 
 
-def _of_the_model(fit: Fit) -> Iterator[tuple[str, Figure]]:
-    yield "Parameters", plots.halfeye(fit)
+def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
+    names = list(select(fit, None))
+    caption = "Parameters" if len(names) <= _MAX_PARAMETERS else f"The first {_MAX_PARAMETERS} parameters"
+    yield caption, partial(plots.halfeye, fit, names[:_MAX_PARAMETERS])
     if fit.observed is not None and not isinstance(fit.source, SavedModel):
-        yield "Predictive check", plots.pp_check(fit, seed=0)
+        yield "Predictive check", partial(plots.pp_check, fit, seed=0)
     if not fit.is_regression:
         return
     if predictors := plottable_predictors(fit, "mu")[:_MAX_PREDICTORS]:
-        yield "Conditional effects", plots.effects(fit, predictors)
+        yield "Conditional effects", partial(plots.effects, fit, predictors)
     for sites in fit.program.sites.terms:
-        yield f"Effects of {sites.label}", plots.group_effects(fit, sites.label)
-    yield "Priors" if fit.method == "prior" else "Priors against the posterior", plots.priors(fit)
+        yield f"Effects of {sites.label}", partial(plots.group_effects, fit, sites.label)
+    yield "Priors" if fit.method == "prior" else "Priors against the posterior", partial(plots.priors, fit)
 
 
-def _of_the_method(fit: Fit) -> Iterator[tuple[str, Figure]]:
+def _of_the_method(fit: Fit) -> Iterator[tuple[str, Plot]]:
     if fit.method == "nuts":
-        yield "Chains", plots.trace(fit)
+        yield "Chains", partial(plots.trace, fit)
     if fit.diagnostics.divergences:
-        yield "Where transitions diverged", plots.pairs(fit)
+        yield "Where transitions diverged", partial(plots.pairs, fit)
     if fit.elbo is not None:
-        yield "The ELBO", plots.elbo(fit)
+        yield "The ELBO", partial(plots.elbo, fit)
     if fit.grid is not None:
-        yield "The grid", plots.grid(fit)
+        yield "The grid", partial(plots.grid, fit)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from itertools import combinations
 from pathlib import Path
@@ -112,7 +113,7 @@ def _references(fits: dict[str, Fit]) -> dict[str, str]:
 
 def _comparison(fits: dict[str, Fit], name: str, reference: str) -> dict[str, Any]:
     result = compare_fits(fits[name], fits[reference])
-    numbers = result.table.drop(columns="agrees").map("{:.2f}".format)
+    numbers = result.table.drop(columns="agrees").map("{:z.2f}".format)
     shown = numbers.assign(agrees=result.table["agrees"].map({True: "yes", False: "no"}))
     caption = f"{name} over {reference}"
     return {
@@ -121,7 +122,7 @@ def _comparison(fits: dict[str, Fit], name: str, reference: str) -> dict[str, An
         "agrees": result.agrees,
         "verdict": result.verdict,
         "table": table_html({"Parameter": shown}),
-        "image": embed(caption, plots.compare_fits(fits[name], fits[reference])),
+        "image": embed(caption, partial(plots.compare_fits, fits[name], fits[reference])),
     }
 
 

@@ -1,0 +1,143 @@
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import torchbayes as tb
+from torchbayes import plots
+from torchbayes.plots import replicates
+
+
+def observed_lines(figure):
+    return [[line.get_xdata()[0] for line in axes.lines] for axes in figure.axes]
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def test_densities_are_one_for_each_draw_and_repeat_with_a_seed(fit):
+    first, second = (plots.pp_check(fit, draws=7, seed=1).axes[0].collections[0].get_segments() for _ in "12")
+    assert len(first) == 7
+    assert_allclose(first, second)
+
+
+def test_a_statistic_sees_whole_data_sets_in_row_order_however_they_are_batched(fit, data, monkeypatch):
+    monkeypatch.setattr(replicates, "_BATCH_SIZE", 2000)
+    seen = []
+    plots.pp_check(fit, stat=lambda y: seen.append(y) or y[0], draws=200, seed=1)
+    *predicted, observed = seen
+    assert_allclose(observed, data["y"])
+    assert np.unique(predicted, axis=0).shape == (200, 240)
+    errors = (np.mean(predicted, axis=0) - fit.fitted()["mean"]) / np.std(predicted, axis=0) * np.sqrt(200)
+    assert np.abs(errors).max() < 5
+
+
+def test_new_data_are_compared_with_their_own_response(fit, data):
+    new = data[:50].assign(y=np.arange(50.0))
+    assert observed_lines(plots.pp_check(fit, kind="stat", newdata=new)) == [[24.5]]
+    figure = plots.pp_check(fit, newdata=new.drop(columns="y"))
+    assert legend_of(figure) == ["posterior predictive"]
+
+
+def test_a_group_that_was_never_tested_shows_only_predictions(fit, data):
+    new = pd.concat([data.assign(block="old"), data[:20].assign(block="new", y=np.nan)])
+    untested, tested = observed_lines(
+        plots.pp_check(fit, stat="median", group="block", newdata=new, draws=50)
+    )
+    assert (untested, tested) == ([], [data["y"].median()])
+
+
+def test_groups_get_their_own_rows_and_their_names_stay_text(fit, data, drawn_text):
+    figure = plots.pp_check(fit, stat="sd", group="f", draws=50)
+    titles = [axes.get_title().replace("\\", "").removeprefix("f = ") for axes in figure.axes]
+    assert_allclose(np.ravel(observed_lines(figure)), data.groupby("f")["y"].std()[titles])
+    assert "f = $x$" in drawn_text(figure)
+
+
+@pytest.mark.parametrize(
+    ("column", "family", "labels"),
+    [("answer", "bernoulli", ["no", "yes"]), ("rating", "cumulative", ["bad", "fair", "good"])],
+)
+def test_categories_are_bars(prior_of, data, column, family, labels):
+    (axes,) = plots.pp_check(prior_of(f"{column} ~ x", family)).axes
+    assert [label.get_text() for label in axes.get_xticklabels()] == labels
+    assert_allclose(
+        [bar.get_height() for bar in axes.patches], data[column].value_counts(normalize=True)[labels]
+    )
+
+
+def test_weights_count_as_repeated_rows(prior_of):
+    rows = pd.DataFrame({"y": [0, 1], "x": [0.0, 1.0], "w": [30, 10]})
+    (axes,) = plots.pp_check(prior_of("y | weights(w) ~ x", "bernoulli", rows)).axes
+    assert [bar.get_height() for bar in axes.patches] == [0.75, 0.25]
+
+
+@pytest.mark.parametrize("intercept", ["normal(0.5, 0.1)", "normal(0, 10)"])
+def test_count_bars_hold_every_row_under_any_prior(prior_of, data, intercept):
+    (axes,) = plots.pp_check(prior_of("count ~ x", "poisson", Intercept=intercept), seed=1).axes
+    heights = [bar.get_height() for bar in axes.patches]
+    assert len(heights) <= 30
+    assert_allclose([heights[0], sum(heights)], [(data["count"] == 0).mean(), 1])
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("sigma", ["normal(0, 3)", "normal(0, 1000)"])
+def test_wild_prior_predictions_get_a_bent_axis_that_holds_the_data(prior_of, data, sigma, drawn_text):
+    prior = prior_of("exp(y) ~ x", "lognormal", sigma=sigma)
+    for figure in plots.pp_check(prior, seed=1), plots.pp_check(prior, stat="mean", seed=1):
+        low, high = figure.axes[0].get_xlim()
+        assert figure.axes[0].get_xscale() != "linear"
+        assert low < np.exp(data["y"]).mean() < high
+        assert "prior predictive" in drawn_text(figure)
+
+
+def test_censored_rows_are_never_drawn_as_observed_values(prior_of):
+    rows = pd.DataFrame(
+        {"t": [1.0, 2, 3, 4], "x": [0.0, 1, 0, 1], "right": [0, 1, 0, 0], "left": [0, -1, 0, 0]}
+    )
+    tight = {"Intercept": "normal(1, 0.1)", "sigma": "normal(0, 0.1)", "b": "normal(0, 0.1)"}
+    right, left = (
+        prior_of(f"t | cens({side}) ~ x", "lognormal", rows, **tight) for side in ("right", "left")
+    )
+    x, survival = plots.pp_check(right).axes[0].lines[0].get_data()
+    assert_allclose(np.interp([1.5, 2.5, 3.5], x, survival), [0.75, 0.75, 0.375])
+    band = plots.pp_check(left).axes[0].collections[-1].get_paths()[0]
+    assert [band.contains_point((1.5, share)) for share in (0.45, 0.55, 0.7, 0.8)] == [
+        False,
+        True,
+        True,
+        False,
+    ]
+    assert observed_lines(plots.pp_check(right, stat="mean")) == [[]]
+
+
+def test_a_pyro_model_is_checked_on_its_observations():
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 5.0))
+        with pyro.plate("rows", 3):
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=torch.tensor([1.0, 2.0, 6.0]))
+
+    fit = tb.PyroModel(model).fit_svi(seed=1, progress=False)
+    assert observed_lines(plots.pp_check(fit, stat="mean", draws=20)) == [[3.0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kind": "dens"}, "Did you mean 'density'"),
+        ({"kind": "density", "stat": "mean"}, "kind='stat'"),
+        ({"stat": "mode"}, "Unknown stat"),
+        ({"stat": np.sort}, "one number"),
+        ({"group": "count"}, "pass newdata=data"),
+        ({"group": [1, 2]}, "240 rows"),
+        ({"group": "x"}, "Bin it"),
+        ({"draws": 5000}, "Ask for fewer"),
+    ],
+)
+def test_bad_input_is_named(fit, options, message):
+    with pytest.raises(tb.InputError, match=message):
+        plots.pp_check(fit, **options)

@@ -1,0 +1,136 @@
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pandas.testing import assert_frame_equal
+
+import torchbayes as tb
+from torchbayes.cli import commands, main
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = tb.datasets.simulated_reading()
+    data.to_csv("study.csv", index=False)
+    return data
+
+
+@pytest.fixture
+def run(data, capsys):
+    def call(line):
+        try:
+            status = main(shlex.split(line))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call
+
+
+def test_the_demo_fits_both_ways_and_says_where_its_report_is(run):
+    status, out, err = run("demo")
+    assert status == 0
+    assert all(part in out for part in ("simulated", "Method:  SVI", "Method:  NUTS", "The fits agree"))
+    assert str(Path("torchbayes-demo.html").absolute()) in err
+    assert "The fits agree" in Path("torchbayes-demo.html").read_text(encoding="utf-8")
+    assert "Warning" not in err
+
+
+def test_the_saved_fit_is_the_one_that_python_gives(run, data):
+    data.to_csv("study.csv", sep=";", decimal=",", index=False, encoding="utf-16")
+    status, out, _ = run(
+        "fit study.csv 'rt ~ c_cond' 'sigma ~ c_cond' --family lognormal --prior 'b = normal(0, 0.01)' "
+        "--prior 'b_sigma=normal(0, 1)' --seed 3 --draws 600 --save fit.nc --separator ';' --decimal ,"
+    )
+    priors = {"b": "normal(0, 0.01)", "b_sigma": "normal(0, 1)"}
+    model = tb.Regression(["rt ~ c_cond", "sigma ~ c_cond"], data, "lognormal", priors=priors)
+    assert status == 0
+    assert_frame_equal(tb.load("fit.nc").draws(), model.fit_nuts(seed=3, draws=600, progress=False).draws())
+    assert out == f"{tb.load('fit.nc')}\n"
+
+
+def test_both_methods_are_compared(run):
+    status, out, _ = run("fit study.csv 'rt ~ 1' --method both --seed 1 --report fit.html")
+    assert (status, "The fits agree" in out, Path("fit.html").is_file()) == (0, True, True)
+
+
+def test_under_an_ascii_locale_the_streams_are_kept_apart_and_warnings_are_sentences(data):
+    data["condition"] = data["condition"].map({"easy": "Größe", "hard": "Über"}).mask(data.index == 0)
+    data.to_csv("study.csv", index=False)
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "torchbayes", "fit", "study.csv", "rt ~ condition", "--seed", "1"]
+    result = subprocess.run(command, env=ascii_only, capture_output=True, encoding="ascii", check=True)
+    assert result.stdout.startswith("Family:")
+    assert r"b_condition\xdcber" in result.stdout
+    assert "Warning: Dropped 1 of 384 rows for missing values in 'condition'." in result.stderr.splitlines()
+    assert "NUTS: 100%" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "required"),
+        ("fit study.csv", "FORMULA"),
+        ("fit studi.csv 'rt ~ 1'", "Did you mean 'study.csv'"),
+        ("fit study.csv 'rt ~ lenght'", "Did you mean 'length'"),
+        ("fit study.csv 'rt ~ 1' --family gausian", "Did you mean 'gaussian'"),
+        ("fit study.csv 'rt ~ 1' --link logti", "logti"),
+        ("fit study.csv 'rt ~ 1' --sheet one", "--sheet does not apply"),
+        ("fit study.csv 'rt ~ 1' --method hmc", "invalid choice"),
+        ("fit study.csv 'rt ~ 1' --seed -1", "seed"),
+        ("fit study.csv 'rt ~ 1' --prior 'normal(0, 1)'", "KEY=VALUE"),
+        ("fit study.csv 'rt ~ 1' --prior sigma=flat --prior sigma=flat", "twice"),
+        ("fit study.csv 'rt ~ 1' --method svi --warmup 5", "--warmup is for NUTS"),
+    ],
+)
+def test_an_error_is_one_line_on_standard_error(run, line, message):
+    status, out, err = run(line)
+    assert (status != 0, out, err.count("\n")) == (True, "", 1)
+    assert err.startswith("Error: ")
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--save absent/fit.nc", "No such file"),
+        ("--report .", "Cannot write"),
+        ("--report study.csv/fit.html", "Cannot write"),
+        ("--save ./study.csv", "the data file"),
+        ("--report link.csv", "the data file"),
+        ("--save out --report out", "the path of --save"),
+    ],
+)
+def test_a_bad_output_is_refused_before_any_work(run, monkeypatch, flags, message):
+    os.link("study.csv", "link.csv")
+    before = Path("study.csv").read_bytes()
+    monkeypatch.setattr(commands, "fit", lambda options: pytest.fail("The command ran."))
+    status, _, err = run(f"fit study.csv 'rt ~ 1' {flags}")
+    assert (status, message in err) == (1, True)
+    assert sorted(os.listdir()) == ["link.csv", "study.csv"]
+    assert Path("study.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [(KeyboardInterrupt(), (130, "Interrupted.")), (RuntimeError("Odd."), (1, "Error: RuntimeError: Odd."))],
+)
+def test_ctrl_c_and_faults_give_no_traceback(run, monkeypatch, error, expected):
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(tb.Regression, "fit_nuts", fail)
+    status, _, err = run("fit study.csv 'rt ~ 1'")
+    assert (status, err.strip()) == expected
+
+
+def test_every_option_is_in_the_manual(run):
+    status, out, _ = run("fit --help")
+    manual = (Path(__file__).parents[1] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    flags = {word.strip("[],") for word in out.split() if word.lstrip("[").startswith("--")}
+    assert (status, {flag for flag in flags if flag not in manual}) == (0, set())
+    assert "--header-row" in flags
