@@ -276,7 +276,7 @@ def _describe(site: Any) -> Latent:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     is_scale = hasattr(support, "lower_bound") and not hasattr(support, "upper_bound")
-    shape = distribution.batch_shape + distribution.event_shape
+    shape = torch.Size([*distribution.batch_shape, *distribution.event_shape])
     plates = tuple(
         (frame.name, frame.size, frame.dim) for frame in site["cond_indep_stack"] if frame.vectorized
     )
