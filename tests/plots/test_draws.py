@@ -31,6 +31,20 @@ def test_names_of_derived_quantities_stay_text_and_the_style_stays_ours(plot, dr
     assert plt.get_fignums() == [figure.number]
 
 
+def test_what_a_backend_sets_up_with_its_first_figure_is_kept(monkeypatch):
+    # A notebook's backend turns on interactive mode then, and shows no later figure without it.
+    create = plt.figure
+
+    def first_figure(**options):
+        plt.ion()
+        return create(**options)
+
+    monkeypatch.setattr(plt, "figure", first_figure)
+    with plt.ioff():
+        plots.intervals(NORMAL)
+        assert plt.isinteractive()
+
+
 def test_a_refused_plot_leaves_no_figure_open(fit):
     with pytest.raises(tb.InputError, match="Unknown interval"):
         plots.intervals(fit, interval="hpd")

@@ -59,9 +59,10 @@ def offscreen() -> Iterator[None]:
 @contextmanager
 def canvas(width: float, height: float) -> Iterator[Figure]:
     """A new pyplot figure, with our style in force only while it is drawn. An error closes it."""
+    # Not within the style's context: the first figure sets up a notebook's backend, which leaving would undo.
+    options: dict[str, Any] = {"figsize": (width, height), "layout": "constrained", "facecolor": "white"}
+    figure = Figure(**options) if _is_offscreen.get() else plt.figure(FigureClass=_Figure, **options)
     with plt.rc_context(_STYLE):
-        options: dict[str, Any] = {"figsize": (width, height), "layout": "constrained"}
-        figure = Figure(**options) if _is_offscreen.get() else plt.figure(FigureClass=_Figure, **options)
         try:
             yield figure
         except BaseException:

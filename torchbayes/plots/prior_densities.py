@@ -192,5 +192,6 @@ def _window(marginals: list[_Marginal], quantiles: list[Floats | None], draws: F
 def _body(marginal: _Marginal, x: Floats) -> Floats:
     """From the 0.2% to the 99.8% quantile, or to a bound, with heavy tails cut short."""
     first, lower, upper, last = np.interp([0.002, 0.2, 0.8, 0.998], _SHARES, x)
-    ends = np.clip([first, last], *sorted([4 * lower - 3 * upper, 4 * upper - 3 * lower]))
+    least, most = sorted([4 * lower - 3 * upper, 4 * upper - 3 * lower])
+    ends = np.clip([first, last], least, most)
     return np.where(marginal.is_bounded, x[[0, -1]], ends)

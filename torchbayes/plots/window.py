@@ -86,7 +86,7 @@ class Window:
         least, lower, upper, most = np.nanquantile(places, [0, 0.25, 0.75, 1])
         spread = min(np.nanstd(places), (upper - lower) / 1.34 or np.inf)
         bandwidth = np.clip(0.9 * spread * len(values) ** -0.2, (end - start) / 1000, end - start)
-        # A large sample traces its own tails. A small one gets the kernel's, unless it is crowded at that end.
+        # A large sample traces its own tails. A small one gets the kernel's, unless that end is crowded.
         reach, is_small = 3 * bandwidth, len(values) < 500
         if least == most or (is_small and (places < least + bandwidth / 2).sum() < 10):
             least = max(least - reach, self.forward(0.0) if np.nanmin(values) > 0 else -np.inf)
