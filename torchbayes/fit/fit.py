@@ -81,7 +81,8 @@ class Fit:
         )
 
     def draws(self, *, groups: bool = True) -> pd.DataFrame:
-        """One row for each (chain, draw), and one column for each parameter and, with `groups`, group effect."""
+        """A row for each (chain, draw); a column for each parameter and, with `groups`, group effect."""
+        _check_flag("groups", groups)
         posterior = self.posterior
         names, blocks = list(posterior.names), [posterior.values]
         for number, effects in enumerate(posterior.effects if groups else ()):
@@ -91,7 +92,7 @@ class Fit:
         return pd.DataFrame(np.concatenate(blocks, axis=-1).reshape(len(index), -1), index, names, copy=False)
 
     def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
-        """By parameter, without group effects. R-hat and the sample sizes are NaN unless the draws are chains."""
+        """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
         index = pd.Index(self.posterior.names, name="parameter")
         return summarise(
             self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts"
@@ -100,7 +101,7 @@ class Fit:
     def group_effects(
         self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti"
     ) -> pd.DataFrame:
-        """The same summary by level and coefficient. The effects of `sigma ~ (1 | g)` are under "g__sigma"."""
+        """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
         labels = [sites.label for sites in self.program.sites.terms]
         if not labels:
             raise InputError(
@@ -154,7 +155,7 @@ class Fit:
 
         design = self._design(newdata, groups=groups, new_levels=new_levels)
         parts = map(expected, self._pieces(design, draws, seed_sequence(seed)))
-        return _collect(parts, design.row_labels, design.response.levels, prob if summary else None)
+        return _collect(parts, design.row_labels, design.response.levels, summary, prob)
 
     def predict(
         self,
@@ -168,21 +169,19 @@ class Fit:
         draws: int | None = None,
         seed: int | None = None,
     ) -> Any:
-        """Draws of the response, with the options of `fitted`. Categories are coded 0/1, or from 1 if ordinal."""
+        """Draws of the response, with the options of `fitted`. Categories are 0/1, or from 1 if ordinal."""
         check_choice("scale for predictive draws", scale, ("response",))
         for_levels, for_response = seed_sequence(seed).spawn(2)
         if isinstance(self.source, PyroProgram) and newdata is None and groups:
             parameters = self._parameters()[self._chosen(draws)]
             predictions = self.source.predictions(parameters, seed=int(for_response.generate_state(1)[0]))
-            return _collect(
-                iter([predictions]), pd.RangeIndex(predictions.shape[1]), (), prob if summary else None
-            )
+            return _collect(iter([predictions]), pd.RangeIndex(predictions.shape[1]), (), summary, prob)
         design, rng = (
             self._design(newdata, groups=groups, new_levels=new_levels),
             np.random.default_rng(for_response),
         )
         parts = (piece.response.draw(rng) for piece in self._pieces(design, draws, for_levels))
-        return _collect(parts, design.row_labels, (), prob if summary else None)
+        return _collect(parts, design.row_labels, (), summary, prob)
 
     def log_lik(
         self, newdata: pd.DataFrame | None = None, *, new_levels: NewLevels = "error", seed: int | None = None
@@ -234,6 +233,7 @@ class Fit:
 
     def _design(self, newdata: pd.DataFrame | None, **options: Any) -> Design:
         check_choice("new_levels", options["new_levels"], ("error", "sample"))
+        _check_flag("groups", options.get("groups", True))
         if newdata is not None:
             return self.program.encoder.encode(newdata, **options)
         return self.program.design if options["groups"] else self.program.design.without_groups()
@@ -252,11 +252,19 @@ class Fit:
         return pieces(self.program, self.posterior, design, chosen=self._chosen(draws), seed=seed)
 
 
-def _collect(parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], prob: float | None) -> Any:
-    """The (draw, row, ...) pieces as one array or, given `prob`, summarised as they come."""
-    if prob is None:
-        return join(parts, len(rows))
+def _check_flag(option: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{option} must be True or False, not {value!r}.")
+
+
+def _collect(
+    parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], summary: bool, prob: float
+) -> Any:
+    """The (draw, row, ...) pieces as one array, or summarised as they come."""
+    _check_flag("summary", summary)
     check_probability("prob", prob)
+    if not summary:
+        return join(parts, len(rows))
     table = np.concatenate([estimates(np.moveaxis(part, 0, -1), prob) for part in parts])
     if table.ndim == 2:
         return pd.DataFrame(table, rows, ESTIMATES)

@@ -45,7 +45,7 @@ def interval_bounds(draws: Floats, prob: float, interval: str = "eti") -> tuple[
 def estimates(draws: Floats, prob: float, interval: str = "eti") -> Floats:
     """From (..., draw) to (..., 4), in the order of ESTIMATES."""
     draws = np.ascontiguousarray(draws)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):  # Draws from a vague prior can be infinite.
         sd = draws.std(axis=-1, ddof=1) if draws.shape[-1] > 1 else np.full(draws.shape[:-1], np.nan)
         return np.stack([draws.mean(axis=-1), sd, *interval_bounds(draws, prob, interval)], axis=-1)
 

@@ -2,21 +2,22 @@
 
 import math
 
+import numpy as np
 import pandas as pd
 
+from torchbayes.priors import Prior
 from torchbayes.program.program import Program
 from torchbayes.program.sites import PredictorSites, Site
 
 
 def prior_table(program: Program) -> pd.DataFrame:
     """Each sampled parameter's prior, and whether that is a `default` or the `user`'s."""
-    rows = {
-        name: (str(site.prior), "default" if site.is_default else "user")
-        for site in program.sites
-        for name in site.parameter_names
-    }
-    names = pd.Index([name for name in program.parameter_names if name in rows], name="parameter")
-    return pd.DataFrame([rows[name] for name in names], index=names, columns=["prior", "source"])
+    sites = _sites_by_parameter(program)
+    rows = [
+        (_prior_text(site.prior, implied=site.bounds), "default" if site.is_default else "user")
+        for site in sites.values()
+    ]
+    return pd.DataFrame(rows, index=pd.Index(sites, name="parameter"), columns=["prior", "source"])
 
 
 def heading(program: Program) -> dict[str, str]:
@@ -44,6 +45,10 @@ def equations_text(program: Program) -> str:
     if design.response.se is not None:
         total = "sqrt(sigma² + se²)" if design.response.se_with_sigma else "se"
         lines[0] += f", with {total} in place of sigma"
+    if design.response.censoring is not None:
+        lines[0] += f", censored in {np.count_nonzero(design.response.censoring):,} rows"
+    if design.response.weights is not None:
+        lines[0] += ", with each row's log-likelihood times its weight"
     links = {"mu": "mu" if family.link.name == "identity" else f"{family.link.name}(mu)"}
     links |= {
         each.name: f"log({each.name}{f' - {each.lower:g}' * bool(each.lower)})" for each in family.auxiliary
@@ -65,12 +70,12 @@ def equations_text(program: Program) -> str:
 
 
 def model_text(program: Program) -> str:
-    table = prior_table(program)
-    sites = {name: site for site in program.sites for name in site.parameter_names}
-    width = max(map(len, table.index))
+    sites = _sites_by_parameter(program)
+    texts = {name: _prior_text(site.prior) for name, site in sites.items()}
+    name_width, text_width = max(map(len, texts)), max(map(len, texts.values()))
     priors = [
-        f"{name:<{width}} ~ {sites[name].prior}{_bounds(sites[name])}{'  (default)' * sites[name].is_default}"
-        for name in table.index
+        f"{name:<{name_width}} ~ {text:<{text_width}}  {'(default)' * sites[name].is_default}".rstrip()
+        for name, text in texts.items()
     ]
     top = [f"{label + ':':<9}{text}" for label, text in heading(program).items()]
     return "\n".join([*top, "", equations_text(program), "", *priors])
@@ -84,8 +89,17 @@ def _population_parts(names: tuple[str, ...], sites: PredictorSites) -> list[str
     return parts
 
 
-def _bounds(site: Site) -> str:
-    lower, upper = site.prior.lower, site.prior.upper
-    if site.role == "correlation" or not (math.isfinite(lower) or math.isfinite(upper)):
-        return ""
-    return f" on ({lower:g}, {upper:g})"
+def _sites_by_parameter(program: Program) -> dict[str, Site]:
+    """In the order of the equations, so the intercepts come first."""
+    sites = {name: site for site in program.sites for name in site.parameter_names}
+    names = [name for name in program.parameter_names if name in sites]
+    names.sort(key=lambda name: sites[name].role not in ("intercept", "thresholds"))
+    return {name: sites[name] for name in names}
+
+
+def _prior_text(prior: Prior, implied: tuple[float, float] = (-math.inf, math.inf)) -> str:
+    """With its bounds, where they are narrower than its kind's and the `implied` ones."""
+    whole = Prior(prior.kind, prior.arguments)
+    if prior.lower > max(whole.lower, implied[0]) or prior.upper < min(whole.upper, implied[1]):
+        return f"{prior} on ({prior.lower:g}, {prior.upper:g})"
+    return str(prior)

@@ -16,7 +16,7 @@ from torchbayes.formula.design import Design, Floats, GroupTerm, Integers
 from torchbayes.priors import Prior, parse_prior
 from torchbayes.program.equations import Equations
 from torchbayes.program.identifiability import check_flat_priors_are_safe
-from torchbayes.program.sites import Sites, TermSites, build_sites
+from torchbayes.program.sites import Sites, TermSites, build_sites, check_keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,11 +104,13 @@ def build_program(
     link: str | None,
     priors: Mapping[str, object] | None,
     defaults: Mapping[str, str] | None = None,
+    inherited: bool = False,
 ) -> Program:
     """Check and join the parts of a model.
 
     `data` may be an encoder of this formula. `defaults` maps site names to the default priors that a saved
-    fit was made with.
+    fit was made with. `inherited` priors come from another model, so those of parameters that have gone are
+    dropped, and are no error.
     """
     chosen = get_family(family, link)
     parsed = parse_formula(formula)
@@ -119,6 +121,9 @@ def build_program(
     chosen.check_response(design.response, design.row_labels)
     _check_design_suits_family(design, chosen)
     sites = build_sites(design, chosen, user_priors, _parse_priors(defaults))
+    if inherited:
+        user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys}
+    check_keys(user_priors, sites)
     if not list(sites):
         raise FormulaError("The model has no parameters. Add an intercept or a predictor.")
     check_flat_priors_are_safe(design, chosen, sites)
@@ -154,7 +159,8 @@ def _check_formula_suits_family(formula: Formula, family: Family) -> None:
                 f"A further formula can be given for {listing(names)}." if names else "Remove its formula."
             )
             raise FormulaError(
-                f"The {family.name} family has no parameter {parameter!r}.{suggestion(parameter, names)} {valid}"
+                f"The {family.name} family has no parameter {parameter!r}."
+                f"{suggestion(parameter, names)} {valid}"
             )
 
 

@@ -26,6 +26,7 @@ class Site:
     parameter_names: tuple[str, ...]  # One for each unconstrained coordinate.
     prior: Prior
     is_default: bool
+    bounds: tuple[float, float]  # The parameter's own. Its prior's may be narrower.
 
     @property
     def size(self) -> int:
@@ -65,6 +66,7 @@ class PredictorSites:
 class Sites:
     predictors: tuple[PredictorSites, ...]  # As in the design.
     auxiliary: tuple[Site, ...]  # The family's parameters that have no formula.
+    keys: tuple[str, ...]  # Every key that can set a prior.
 
     @property
     def terms(self) -> tuple[TermSites, ...]:
@@ -92,9 +94,9 @@ def build_sites(
         tuple(
             builder.auxiliary(parameter) for parameter in family.auxiliary if parameter.name not in modelled
         ),
+        tuple(builder.keys),
     )
     _check_names_are_distinct(sites, builder.class_keys)
-    _check_keys(priors, builder.keys, sites)
     return sites
 
 
@@ -137,7 +139,7 @@ class _Builder:
                 prior = prior.truncated(*bounds)
             except PriorError as error:
                 raise PriorError(f"The prior for {key!r} does not suit {name}. {error}") from None
-        return Site(name, role, names, prior, key is None)
+        return Site(name, role, names, prior, key is None, bounds)
 
     def auxiliary(self, parameter: Auxiliary) -> Site:
         default = parameter.default_prior(self.family, self.response)
@@ -212,9 +214,10 @@ def _check_names_are_distinct(sites: Sites, class_keys: set[str]) -> None:
         )
 
 
-def _check_keys(priors: Mapping[str, Prior], valid: Mapping[str, None], sites: Sites) -> None:
+def check_keys(priors: Mapping[str, Prior], sites: Sites) -> None:
+    """Refuse a prior that reaches no parameter."""
     for key in priors:
-        if key in valid:
+        if key in sites.keys:
             continue
         for predictor in sites.predictors:
             if predictor.intercept and key in predictor.uncentred_names:
@@ -224,6 +227,6 @@ def _check_keys(priors: Mapping[str, Prior], valid: Mapping[str, None], sites: S
                     "prior on the intercept at zero."
                 )
         raise PriorError(
-            f"The prior key {key!r} matches no parameter of this model.{suggestion(key, valid)} "
-            f"Valid keys: {listing(valid, limit=40)}."
+            f"The prior key {key!r} matches no parameter of this model.{suggestion(key, sites.keys)} "
+            f"Valid keys: {listing(sites.keys, limit=40)}."
         )
