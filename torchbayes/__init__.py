@@ -1,6 +1,22 @@
 """brms-style Bayesian regression on PyTorch and Pyro."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from torchbayes import datasets
+from torchbayes.analysis import (
+    bayes_factor,
+    bayes_r2,
+    compare_fits,
+    contrast,
+    describe,
+    equivalence_test,
+    hypothesis,
+    loo,
+    loo_compare,
+    table,
+)
+from torchbayes.analysis.refits import calibrate, kfold, prior_sensitivity
 from torchbayes.errors import (
     DataError,
     DataWarning,
@@ -20,6 +36,11 @@ from torchbayes.models import (
     PyroModel,
     Regression,
 )
+from torchbayes.models.loading import load
+
+if TYPE_CHECKING:
+    from torchbayes import plots
+    from torchbayes.reporting import report
 
 __all__ = [
     "DataError",
@@ -37,26 +58,34 @@ __all__ = [
     "PyroModel",
     "Regression",
     "TorchbayesWarning",
+    "bayes_factor",
+    "bayes_r2",
+    "calibrate",
+    "compare_fits",
+    "contrast",
     "datasets",
+    "describe",
+    "equivalence_test",
+    "hypothesis",
+    "kfold",
+    "load",
+    "loo",
+    "loo_compare",
+    "plots",
+    "prior_sensitivity",
+    "report",
+    "table",
 ]
 
 
-_LATE = {
-    **dict.fromkeys(
-        "bayes_factor bayes_r2 compare_fits contrast describe equivalence_test hypothesis loo loo_compare table".split(),
-        "torchbayes.analysis",
-    ),
-    **dict.fromkeys(["calibrate", "kfold", "prior_sensitivity"], "torchbayes.analysis.refits"),
-    "load": "torchbayes.models.loading",
-    "report": "torchbayes.reporting",
-}
-
-
 def __getattr__(name: str) -> object:
-    from importlib import import_module
-
+    """These two need seaborn, which no script should wait for until it draws."""
     if name == "plots":
         return import_module("torchbayes.plots")
-    if name in _LATE:
-        return getattr(import_module(_LATE[name]), name)
-    raise AttributeError(name)
+    if name == "report":
+        return import_module("torchbayes.reporting").report
+    raise AttributeError(f"module 'torchbayes' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

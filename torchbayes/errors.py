@@ -1,6 +1,8 @@
 """The errors and warnings that torchbayes raises, and helpers that word them."""
 
+import contextlib
 import difflib
+import os
 import warnings
 from collections.abc import Collection, Iterable
 from inspect import currentframe
@@ -8,7 +10,8 @@ from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parent)
+# contextlib is in the stack where a context manager decorates a method.
+_INTERNAL = (str(Path(__file__).parent) + os.sep, contextlib.__file__)
 
 
 class InputError(ValueError):
@@ -46,7 +49,7 @@ class DiagnosticWarning(TorchbayesWarning):
 def warn(message: str, category: type[TorchbayesWarning] = TorchbayesWarning) -> None:
     """Warn at the line of the user's code that called into the package."""
     frame, level = currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_INTERNAL):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -61,7 +61,7 @@ class FamilyDistribution(TorchDistribution):
         self.upper = upper
         self.censored_rows = censored_rows
         shapes = (value.shape for value in (row.eta, *row.auxiliary, row.known) if value is not None)
-        super().__init__(torch.broadcast_shapes(*shapes), validate_args=False)
+        super().__init__(torch.Size(np.broadcast_shapes(*shapes)), validate_args=False)
 
     def __repr__(self) -> str:
         return f"{self.family.equation} of shape {tuple(self.batch_shape)}"
@@ -77,7 +77,7 @@ class FamilyDistribution(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         result = self.family.log_density(value, self.row)
-        result = result.expand(torch.broadcast_shapes(result.shape, self.batch_shape))
+        result = result.expand(np.broadcast_shapes(result.shape, self.batch_shape))
         if self.censoring is None:
             return result
         if self.censored_rows is None:

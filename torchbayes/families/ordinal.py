@@ -79,7 +79,7 @@ class _OrdinalDistribution(FamilyDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         count = self.thresholds.shape[-1]
-        shape = torch.broadcast_shapes(value.shape, self.batch_shape)
+        shape = np.broadcast_shapes(value.shape, self.batch_shape)
         thresholds, category = self.thresholds.expand(*shape, count), value.long().expand(shape).unsqueeze(-1)
         around = (thresholds.gather(-1, (category - back).clamp(0, count - 1)).squeeze(-1) for back in (2, 1))
         return self.family.log_density(value, Row(self.row.eta, tuple(around), count + 1))

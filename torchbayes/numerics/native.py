@@ -9,7 +9,8 @@ other by address too, so the sampler, the density and each family compile once, 
 import hashlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
@@ -19,10 +20,12 @@ import platformdirs
 from llvmlite import ir
 from numba import types
 from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic, register_jitable
+from numba.np.numpy_support import as_dtype
 from numpy.typing import NDArray
 
-Struct = TypeVar("Struct", bound=tuple)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The types of a struct's fields, beside `int`, `float` and other structs.
@@ -36,6 +39,7 @@ Indices = Annotated[NDArray[np.uint32], types.uint32[::1]]
 # Sums may be reordered, so that they vectorise. Full `fastmath` would also remove the tests for NaN.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
 _PACKAGE = Path(__file__).parent.parent
+_ARITHMETIC = tuple(f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails"))
 _COMPILING = threading.Lock()
 
 
@@ -56,16 +60,26 @@ def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[s
     code the function reaches. Numba notices a change only in the function's own file, so their digest names
     the cache folder.
     """
-    paths = sorted(path for pattern in ("numerics/*.py", *sources) for path in _PACKAGE.glob(pattern))
+    paths = sorted(path for pattern in (*_ARITHMETIC, *sources) for path in _PACKAGE.glob(pattern))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
     config: Any = numba.config
     with _COMPILING, event.install_listener("numba:run_pass", _Notice(function.__name__)):
         users_folder = config.CACHE_DIR
         config.CACHE_DIR = str(Path(users_folder or platformdirs.user_cache_dir("torchbayes")) / digest)
         try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+            result = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
+            result._cache = _Cache(function)
         finally:
             config.CACHE_DIR = users_folder
+        result.compile()
+        return result
+
+
+class _Cache(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import all its implementations, which takes longer than a small fit. A C function
+        # that counts no references needs none of them in order to run.
+        return self._load_overload(signature, context)
 
 
 class _Notice(event.Listener):
@@ -91,7 +105,7 @@ class Packed:
         """`keep` is whatever else the struct points to, such as other `Packed` objects."""
         self.struct = struct
         self._keep = keep
-        self._words = np.fromiter(_words(struct, _struct_type(type(struct))), np.int64)
+        self._words = np.array(_words(struct), np.int64)
         self.address: int = self._words.ctypes.data
 
 
@@ -100,37 +114,41 @@ def addresses(structs: list[Packed]) -> Words:
     return np.array([struct.address for struct in structs], np.int64)
 
 
-def _words(value: Any, kind: Any) -> Iterator[int]:
-    if isinstance(kind, types.Array):
-        if value.dtype != np.dtype(numba.np.numpy_support.as_dtype(kind.dtype)) or value.ndim != kind.ndim:
-            raise TypeError(f"Expected {kind}, got {value.ndim} dimensions of {value.dtype}.")
-        if not value.flags.c_contiguous:
-            raise TypeError("Compiled code needs C-contiguous arrays.")
-        # Numba's array struct (numba/_arraystruct.h), with no owner.
-        yield from (0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides)
-    elif isinstance(kind, types.BaseTuple):
-        for field, field_kind in zip(value, kind, strict=True):
-            yield from _words(field, field_kind)
-    else:
-        yield int(np.float64(value).view(np.int64)) if kind == types.float64 else int(value)
+def _words(struct: Any) -> list[int]:
+    words: list[int] = []
+    for value, field in zip(struct, _fields(type(struct)), strict=True):
+        if field is int or field is float:
+            words.append(int(value) if field is int else int(np.float64(value).view(np.int64)))
+        elif isinstance(field, tuple):
+            if (value.dtype, value.ndim) != field or not value.flags.c_contiguous:
+                raise TypeError(f"{type(struct).__name__} needs a C-contiguous array of {field}.")
+            # Numba's array struct (numba/_arraystruct.h), with no owner.
+            words += (0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides)
+        else:
+            words += _words(value)
+    return words
 
 
-_STRUCT_TYPES: dict[Any, Any] = {int: types.int64, float: types.float64}
+@cache
+def _fields(struct: Any) -> list[Any]:
+    """Each field's class or, for an array, its dtype and number of dimensions."""
+    hints = get_type_hints(struct, include_extras=True).values()
+    return [(as_dtype(get_args(hint)[1].dtype), get_args(hint)[1].ndim) if get_args(hint) else hint for hint in hints]
 
 
-def _struct_type(annotation: Any) -> Any:
+def _numba_type(annotation: Any) -> Any:
     if get_args(annotation):
         return get_args(annotation)[1]
-    if annotation not in _STRUCT_TYPES:
-        fields = [_struct_type(hint) for hint in get_type_hints(annotation, include_extras=True).values()]
-        _STRUCT_TYPES[annotation] = types.BaseTuple.from_types(fields, annotation)
-    return _STRUCT_TYPES[annotation]
+    if annotation is int or annotation is float:
+        return types.int64 if annotation is int else types.float64
+    hints = get_type_hints(annotation, include_extras=True).values()
+    return types.BaseTuple.from_types([_numba_type(hint) for hint in hints], annotation)
 
 
 @intrinsic
 def load(typing_context: Any, struct: Any, address: Any) -> Any:
     """`load(Struct, address)`, in compiled code: the struct that `Packed` laid out there."""
-    kind = _struct_type(struct.instance_class)
+    kind = _numba_type(struct.instance_class)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[1], context.get_value_type(kind).as_pointer()))

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution
 from torch import Tensor
@@ -56,7 +57,7 @@ class PriorDistribution(TorchDistribution):
             result = result.masked_fill(value < self.prior.lower, -math.inf)
         if math.isfinite(self.prior.upper):
             result = result.masked_fill(value > self.prior.upper, -math.inf)
-        return result.expand(torch.broadcast_shapes(value.shape, self.batch_shape))
+        return result.expand(np.broadcast_shapes(value.shape, self.batch_shape))
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape, rng = (*sample_shape, *self.batch_shape), generator_from_torch()
