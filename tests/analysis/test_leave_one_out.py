@@ -55,18 +55,41 @@ def test_an_influential_row_is_named(known_noise):
 
 def test_a_guide_that_is_not_ok_warns(known_noise):
     bad = replace(known_noise.svi, diagnostics=Diagnostics(["Use fit_nuts."]))
-    with pytest.warns(tb.DiagnosticWarning, match="not to be trusted: Use fit_nuts"):
+    with pytest.warns(tb.DiagnosticWarning, match="own predictions are not to be trusted: Use fit_nuts"):
         tb.loo(bad)
+    with pytest.warns(tb.DiagnosticWarning, match="LOO is not to be trusted: Use fit_nuts"):
+        tb.loo(bad, refit=False)
     with pytest.warns(tb.DiagnosticWarning, match="For 'quick'"):
         tb.loo_compare({"quick": bad, "full": known_noise.fit})
 
 
-def test_a_guide_for_many_effects_that_are_not_normal_warns():
-    rng, groups = np.random.default_rng(1), np.repeat(np.arange(80), 5)
-    data = pd.DataFrame({"y": rng.poisson(np.exp(2 + rng.normal(size=80)[groups])), "g": groups})
-    fit = tb.Regression("y ~ (1 | g)", data, family="poisson").fit_nuts(draws=400, seed=1, progress=False)
-    with pytest.warns(tb.DiagnosticWarning, match="errors in the guide's spreads add up"):
-        tb.loo(replace(fit, method="svi", diagnostics=Diagnostics()))
+def narrowed(fit):
+    values = fit.posterior.values
+    return replace(fit, posterior=replace(fit.posterior, values=(values + values.mean(axis=1)) / 2))
+
+
+def test_a_guides_error_enters_only_without_the_refit(known_noise):
+    wrong, exact = narrowed(known_noise.svi), exact_pointwise(known_noise).sum()
+    corrected, raw = tb.loo(wrong), tb.loo(wrong, refit=False)
+    assert abs(corrected.elpd - exact) < 0.15
+    assert raw.elpd > exact + 0.5
+    assert "NUTS was run for 4,000 draws" in str(corrected)
+    assert "as they are" in str(raw)
+    assert tb.loo_compare({"wrong": wrong}).loc["wrong", "elpd"] == corrected.elpd
+
+
+def test_saved_svi_fits(known_noise, pyro_fit, tmp_path):
+    known_noise.svi.save(tmp_path / "regression.nc")
+    assert_allclose(tb.loo(tb.load(tmp_path / "regression.nc")).elpd, tb.loo(known_noise.svi).elpd, atol=0.15)
+    pyro_fit.save(tmp_path / "pyro.nc")
+    with pytest.warns(tb.DiagnosticWarning, match="keeps no density"):
+        assert tb.loo(replace(tb.load(tmp_path / "pyro.nc"), method="svi")).elpd == tb.loo(pyro_fit).elpd
+
+
+def test_an_svi_fit_of_a_pyro_model_is_refitted(known_noise, pyro_fit):
+    wrong = replace(pyro_fit, posterior=replace(pyro_fit.posterior, values=pyro_fit.posterior.values + 1))
+    found = tb.loo(replace(wrong, method="svi"))
+    assert_allclose(found.pointwise, exact_pointwise(known_noise, (0,)), atol=0.08)
 
 
 def test_prior_draws_are_an_error(known_noise):

@@ -10,14 +10,14 @@ import torch
 
 from torchbayes.analysis.bridge_sampling import Integral, integrate
 from torchbayes.analysis.checks import check_posterior
+from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
 from torchbayes.analysis.result import Result
 from torchbayes.analysis.rows import Rows, check_same_rows
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
 from torchbayes.fit import Fit
 from torchbayes.fit.diagnostics import MIN_ESS
 from torchbayes.fit.summary import chunks
-from torchbayes.models.nuts_fit import NutsRequest, run_nuts
-from torchbayes.models.targets import PyroTarget, RegressionTarget, Target
+from torchbayes.models.targets import Target
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.priors.distribution import PriorDistribution
 from torchbayes.program import Program, PyroProgram
@@ -76,7 +76,7 @@ def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFacto
     check_same_rows("A Bayes factor", {name: Rows.of(fit) for name, fit in fits.items()})
     integrals, problems = [], []
     for (name, fit), source, stream in zip(fits.items(), sources, streams, strict=True):
-        integral, found = _log_marginal(fit, _target(source), stream)
+        integral, found = _log_marginal(fit, target_of(source), stream)
         integrals.append(integral)
         problems += [f"The marginal likelihood of {name} is not to be trusted. {each}" for each in found[:1]]
     if problems:
@@ -85,27 +85,11 @@ def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFacto
     return BayesFactor((first.log_value, second.log_value), (first.error, second.error), problems)
 
 
-def _target(source: Program | PyroProgram) -> Target:
-    if isinstance(source, Program):
-        return RegressionTarget(source, "compiled", torch.device("cpu"))
-    return PyroTarget(source)
-
-
 def _log_marginal(fit: Fit, target: Target, seed: np.random.SeedSequence) -> tuple[Integral, list[str]]:
     for_chains, for_proposals = seed.spawn(2)
-    draws, diagnostics = fit.posterior, fit.diagnostics
     if fit.method != "nuts":
-        request = NutsRequest(
-            chains=4,
-            draws=1000,
-            warmup=target.default_warmup,
-            target_accept=None,
-            max_treedepth=10,
-            init=None,
-            cores=4,
-            progress=False,
-        )
-        draws, _, diagnostics, _ = run_nuts(target, request, for_chains)
+        fit = with_nuts_draws(fit, target, for_chains)
+    draws, diagnostics = fit.posterior, fit.diagnostics
     numbers_per_draw = sum(each[:, 0].size for each in (draws.values, *draws.effects))
     pieces = [target.points(draws, some) for some in chunks(draws.values.shape[1], numbers_per_draw)]
     points = np.concatenate(pieces, axis=1)

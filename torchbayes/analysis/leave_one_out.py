@@ -10,29 +10,24 @@ where the largest weights are Pareto-smoothed. The shape k of their tail says wh
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 from torchbayes.analysis.checks import check_named, check_posterior
-from torchbayes.analysis.result import Result
+from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
+from torchbayes.analysis.result import METHODS, Result
 from torchbayes.analysis.rows import Rows, check_same_rows
 from torchbayes.errors import DiagnosticWarning, InputError, listing, warn
 from torchbayes.fit import Fit
-from torchbayes.fit.agreement import STRICT_LIMITS, limits_for
 from torchbayes.fit.arviz_bridge import smooth_weights
+from torchbayes.fit.fit import SavedModel
 from torchbayes.fit.summary import chunks
 from torchbayes.formula.design import Floats, Response
 
 MAX_PARETO_K = 0.7
-# A guide whose variances are 2% too small, which its check cannot see, raises elpd by about 0.02 p_loo.
-_MOST_APPROXIMATE_P_LOO = 50
-_SVI_NOTE = (
-    "The guide's draws stand in for the posterior's, without reweighting. That rests on the fit's own check "
-    "against short Markov chains."
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,13 +74,17 @@ class Loo(Result):
         return "\n".join(filter(None, [figures, self.note, *self.problems]))
 
 
-def loo(fit: Fit) -> Loo:
+def loo(fit: Fit, *, refit: bool = True) -> Loo:
     """Estimate how well the model predicts each row from the others, and warn where that fails.
 
-    An SVI fit's draws are taken as the posterior's if it passed its own check, and there is a warning if it
-    did not. They are not reweighted by p / q: with group effects, those weights fall on a few draws.
+    A guide that is 2% short in its variances passes any check, yet raises elpd by about 0.02 p_loo. Weighting
+    its draws by p / q is no cure: with group effects, those weights fall on a few draws. So for an SVI fit,
+    NUTS is run here, seeded by the fit's seed, and its draws are used instead.
+
+    Args:
+        refit: If false, use an SVI fit's own draws. That is quicker, and keeps the guide's error.
     """
-    result = _estimate(fit)
+    result = _estimate(fit, refit=refit)
     if result.problems:
         warn(" ".join(result.problems), DiagnosticWarning)
     return result
@@ -113,23 +112,43 @@ def loo_compare(fits: Mapping[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(rows, index, ["elpd_diff", "se_diff", "elpd", "se", "p_loo"])
 
 
-def _estimate(fit: Fit) -> Loo:
+def _estimate(fit: Fit, *, refit: bool = True) -> Loo:
     check_posterior("loo", fit)
+    fit, note, problems = _allow_for_guide(fit, refit=refit)
     pieces = [
         _pointwise(np.ascontiguousarray(block[:, some].T))
         for block in fit.log_lik_chunks()
         for some in chunks(block.shape[1], len(block))
     ]
     left_out, in_sample, pareto_k = np.hstack(pieces)
-    rows, note = Rows.of(fit), _SVI_NOTE if fit.method == "svi" else ""
-    problems = _problems(fit, pareto_k, pd.RangeIndex(len(pareto_k)) if rows.labels is None else rows.labels)
+    rows = Rows.of(fit)
+    problems += _problems(fit, pareto_k, pd.RangeIndex(len(pareto_k)) if rows.labels is None else rows.labels)
     p_loo = float((in_sample - left_out).sum())
-    if fit.method == "svi" and fit.diagnostics.ok and p_loo > _MOST_APPROXIMATE_P_LOO and not _is_normal(fit):
-        problems.append(
-            f"With {p_loo:.0f} effective parameters, small errors in the guide's spreads add up, and elpd "
-            "may be off by several points. Use fit_nuts to settle a close comparison."
-        )
     return Loo(left_out, p_loo, pareto_k, rows.observed, rows.labels, rows.response, problems, note)
+
+
+def _allow_for_guide(fit: Fit, *, refit: bool) -> tuple[Fit, str, list[str]]:
+    """The fit whose draws to use, a note on that choice, and the problems that it leaves."""
+    if fit.method != "svi":
+        return fit, "", []
+    as_they_are = (
+        "The guide's draws were used as they are, so its errors enter elpd, more so at a high p_loo."
+    )
+    if not refit:
+        return fit, as_they_are, []
+    if isinstance(fit.source, SavedModel):
+        problem = "A saved fit of a Pyro model keeps no density to correct its guide by. Fit the model again."
+        return fit, as_they_are, [problem]
+    seed = np.random.SeedSequence(cast(int, fit.settings["seed"]))
+    exact = with_nuts_draws(fit, target_of(fit.source), seed)
+    note = (
+        f"NUTS was run for {exact.num_draws:,} draws, which replace the guide's, so its errors do not enter."
+    )
+    problem = (
+        "The SVI fit is not ok. These figures are the exact posterior's, and the fit's own predictions are "
+        f"not to be trusted: {' '.join(fit.diagnostics.problems)}"
+    )
+    return exact, note, [] if fit.diagnostics.ok else [problem]
 
 
 def _pointwise(log_lik: Floats) -> Floats:
@@ -143,7 +162,8 @@ def _problems(fit: Fit, pareto_k: Floats, labels: pd.Index) -> list[str]:
     problems = []
     if not fit.diagnostics.ok:
         problems.append(
-            f"The fit is not ok, so its LOO is not to be trusted: {' '.join(fit.diagnostics.problems)}"
+            f"The draws by {METHODS[fit.method]} are not ok, so their LOO is not to be trusted: "
+            f"{' '.join(fit.diagnostics.problems)}"
         )
     # Fewer draws can cope only with lighter tails (Vehtari et al. 2024).
     limit = min(MAX_PARETO_K, 1 - 1 / math.log10(max(fit.num_draws, 10)))
@@ -155,11 +175,6 @@ def _problems(fit: Fit, pareto_k: Floats, labels: pd.Index) -> list[str]:
             f"{'Raise draws.' if pareto_k.max() <= MAX_PARETO_K else remedy}"
         )
     return problems
-
-
-def _is_normal(fit: Fit) -> bool:
-    """For these, the guide's group effects are exact."""
-    return fit.is_regression and limits_for(fit.program.family.name) is STRICT_LIMITS
 
 
 def _rows(name: str, each: Any) -> Rows:

@@ -3,14 +3,14 @@
 import math
 
 import numpy as np
-import torch
 from scipy import special
 
 from torchbayes.analysis.claims import Claim
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
 from torchbayes.formula.design import Floats
-from torchbayes.priors import Prior, sample_correlation_cholesky
+from torchbayes.priors import Prior
 from torchbayes.program import Program
+from torchbayes.program.prior_draws import draw_site
 from torchbayes.program.sites import Site
 
 _PRIOR_DRAWS = 40_000
@@ -61,12 +61,7 @@ def _prior_draws(program: Program, sites: list[Site]) -> dict[str, Floats]:
     """Sites are independent under the prior, so the others, which may be flat, are left at zero."""
     rng, names = np.random.default_rng(0), program.parameter_names
     values = program.site_values(np.zeros((_PRIOR_DRAWS, len(names))))
-    for site in sites:
-        if site.role == "correlation":
-            drawn = sample_correlation_cholesky(rng, site.dimension, site.prior.arguments[0], _PRIOR_DRAWS)
-        else:
-            drawn = np.sort(site.prior.sample(rng, (_PRIOR_DRAWS, site.size)))
-        values[site.name] = torch.from_numpy(drawn).reshape(values[site.name].shape)
+    values |= {site.name: draw_site(site, _PRIOR_DRAWS, rng) for site in sites}
     return dict(zip(names, program.parameters(values).T, strict=True))
 
 

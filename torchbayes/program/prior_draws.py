@@ -8,6 +8,7 @@ from torchbayes.priors import sample_correlation_cholesky
 from torchbayes.program.draws import Draws
 from torchbayes.program.equations import scale_factor
 from torchbayes.program.program import Program
+from torchbayes.program.sites import Site
 
 
 def check_priors_are_proper(program: Program, purpose: str) -> None:
@@ -19,17 +20,20 @@ def check_priors_are_proper(program: Program, purpose: str) -> None:
         )
 
 
+def draw_site(site: Site, num_draws: int, rng: np.random.Generator) -> torch.Tensor:
+    """The site's value under its prior, as (draw, ...)."""
+    if site.role == "correlation":
+        value = sample_correlation_cholesky(rng, site.dimension, site.prior.arguments[0], num_draws)
+    elif site.role == "thresholds":
+        value = np.sort(site.prior.sample(rng, (num_draws, site.size)))
+    else:
+        value = site.prior.sample(rng, num_draws)
+    return torch.from_numpy(value)
+
+
 def draw_from_prior(program: Program, num_draws: int, rng: np.random.Generator) -> Draws:
     check_priors_are_proper(program, "Drawing from the prior")
-    values = {}
-    for site in program.sites:
-        if site.role == "correlation":
-            value = sample_correlation_cholesky(rng, site.dimension, site.prior.arguments[0], num_draws)
-        elif site.role == "thresholds":
-            value = np.sort(site.prior.sample(rng, (num_draws, site.size)))
-        else:
-            value = site.prior.sample(rng, num_draws)
-        values[site.name] = torch.from_numpy(value)[None]
+    values = {site.name: draw_site(site, num_draws, rng)[None] for site in program.sites}
     effects = tuple(
         rng.standard_normal((1, num_draws, len(term.levels), len(sites.sds)))
         @ scale_factor(sites, values).mT.numpy()
