@@ -111,6 +111,16 @@ def test_compare_ranks_fits_and_results(known_noise):
         assert_allclose(found.loc[name, ["elpd_diff", "se_diff"]], [gap.sum(), np.sqrt(30) * gap.std(ddof=1)])
 
 
+def test_compare_against_a_named_model(known_noise):
+    results = {"full": tb.loo(known_noise.fit), "small": tb.loo(known_noise.without_x)}
+    for name, result in results.items():
+        found = tb.loo_compare(results, reference=name)
+        assert_allclose(found["elpd_diff"], found["elpd"] - result.elpd, atol=1e-12)
+        assert found.loc[name, "se_diff"] == 0
+    with pytest.raises(tb.InputError, match="'full'"):
+        tb.loo_compare(results, reference="ful")
+
+
 def test_y_and_log_y_cannot_be_compared_but_lognormal_can():
     data = tb.datasets.simulated_reading().head(60)
     priors = {"Intercept": "normal(6, 1)", "sigma": "normal(0, 1)"}

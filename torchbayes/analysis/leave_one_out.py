@@ -20,7 +20,7 @@ from torchbayes.analysis.checks import check_named, check_posterior
 from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
 from torchbayes.analysis.result import METHODS, Result
 from torchbayes.analysis.rows import Rows, check_same_rows
-from torchbayes.errors import DiagnosticWarning, InputError, listing, warn
+from torchbayes.errors import DiagnosticWarning, InputError, check_choice, listing, warn
 from torchbayes.fit import Fit
 from torchbayes.fit.arviz_bridge import smooth_weights
 from torchbayes.fit.fit import SavedModel
@@ -90,12 +90,15 @@ def loo(fit: Fit, *, refit: bool = True) -> Loo:
     return result
 
 
-def loo_compare(fits: Mapping[str, Any]) -> pd.DataFrame:
+def loo_compare(fits: Mapping[str, Any], *, reference: str | None = None) -> pd.DataFrame:
     """Rank models of the same rows, best first. Values may be fits, or results of `loo` or `kfold`.
 
-    `elpd_diff` is each model's elpd less the best one's, and `se_diff` is its standard error.
+    `elpd_diff` is each model's elpd less that of the model named `reference`, by default the best one.
+    `se_diff` is its standard error.
     """
     check_named("loo_compare", fits)
+    if reference is not None:
+        check_choice("reference", reference, list(fits))
     check_same_rows("loo_compare", {name: _rows(name, each) for name, each in fits.items()})
     results = {name: _estimate(each) if isinstance(each, Fit) else each for name, each in fits.items()}
     for name, result in results.items():
@@ -104,9 +107,9 @@ def loo_compare(fits: Mapping[str, Any]) -> pd.DataFrame:
         if isinstance(result, Loo) and result.problems:
             warn(f"For {name!r}: {' '.join(result.problems)}", DiagnosticWarning)
     ranked = dict(sorted(results.items(), key=lambda item: -item[1].elpd))
-    best, rows = next(iter(ranked.values())), []
+    baseline, rows = ranked[next(iter(ranked)) if reference is None else reference], []
     for each in ranked.values():
-        gap = np.asarray(each.pointwise) - np.asarray(best.pointwise)
+        gap = np.asarray(each.pointwise) - np.asarray(baseline.pointwise)
         rows.append([gap.sum(), _standard_error(gap), each.elpd, each.se, getattr(each, "p_loo", np.nan)])
     index = pd.Index(list(ranked), name="model")
     return pd.DataFrame(rows, index, ["elpd_diff", "se_diff", "elpd", "se", "p_loo"])
