@@ -1,5 +1,6 @@
 """The families' parameters beside the mean, with brms's default priors."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -76,7 +77,8 @@ BETA = Auxiliary(
 NDT = Auxiliary(
     "ndt",
     lambda family, response: Prior("uniform", (0, _smallest(response))),
-    _always("flat"),
+    # brms leaves this flat. No posterior then exists, since the likelihood levels off as ndt falls to zero.
+    lambda family, response: Prior("normal", (round(math.log(_smallest(response)), 1), 2.5)),
     lambda family, response: _smallest(response) / 2,
     upper=_smallest,
 )
