@@ -47,7 +47,9 @@ def simulate(kind, rows):
 
 def fit_torchbayes(data, chains, draws, **options):
     terms = [*data.filter(like="x"), *["(1 | group)"] * ("group" in data)]
-    priors = {"Intercept": "normal(0, 2.5)", "b": "normal(0, 2.5)"} | ({"sd": "normal(0, 1)"} if "group" in data else {})
+    priors = {"Intercept": "normal(0, 2.5)", "b": "normal(0, 2.5)"} | (
+        {"sd": "normal(0, 1)"} if "group" in data else {}
+    )
     model = tb.LogisticRegression(f"y ~ {' + '.join(terms)}", data, priors=priors)
     return model.fit_nuts(chains=chains, draws=draws, seed=1, progress=False, **options).posterior.values
 
@@ -61,7 +63,9 @@ def fit_numpyro(data, chains, draws, *, double, device):
     num_groups = data["group"].nunique() if "group" in data else 0
 
     def model(x, group, y):
-        eta = numpyro.sample("a", dist.Normal(0, 2.5)) + x @ numpyro.sample("b", dist.Normal(0, 2.5).expand([x.shape[1]]))
+        eta = numpyro.sample("a", dist.Normal(0, 2.5)) + x @ numpyro.sample(
+            "b", dist.Normal(0, 2.5).expand([x.shape[1]])
+        )
         if num_groups:
             standard = numpyro.sample("z", dist.Normal(0, 1).expand([num_groups]))
             eta += (numpyro.sample("sd", dist.HalfNormal(1)) * standard)[group]
@@ -72,11 +76,20 @@ def fit_numpyro(data, chains, draws, *, double, device):
         columns = (data.filter(like="x"), data.get("group", data["y"]), data["y"])
         kernel = numpyro.infer.NUTS(model, init_strategy=numpyro.infer.init_to_median)
         sampler = numpyro.infer.MCMC(
-            kernel, num_warmup=200, num_samples=draws, num_chains=chains, chain_method="vectorized", progress_bar=False, jit_model_args=True
+            kernel,
+            num_warmup=200,
+            num_samples=draws,
+            num_chains=chains,
+            chain_method="vectorized",
+            progress_bar=False,
+            jit_model_args=True,
         )
         sampler.run(jax.random.PRNGKey(1), *(jax.numpy.asarray(each.to_numpy()) for each in columns))
         found = sampler.get_samples(group_by_chain=True)
-        return np.concatenate([np.asarray(found[name], float).reshape(chains, draws, -1) for name in found if name != "z"], axis=-1)
+        return np.concatenate(
+            [np.asarray(found[name], float).reshape(chains, draws, -1) for name in found if name != "z"],
+            axis=-1,
+        )
 
 
 def measure(side, data, chains, options):
@@ -90,11 +103,19 @@ def measure(side, data, chains, options):
     seconds = time.perf_counter() - start
     found = convergence(np.ascontiguousarray(np.moveaxis(draws, -1, 0)))
     ess = found.ess_bulk.min()
-    return {"chains": chains, "seconds": seconds, "ess": ess, "r_hat": found.r_hat.max(), "ess_per_second": ess / seconds}
+    return {
+        "chains": chains,
+        "seconds": seconds,
+        "ess": ess,
+        "r_hat": found.r_hat.max(),
+        "ess_per_second": ess / seconds,
+    }
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("cases", nargs="*", help="such as logistic:1e6:256")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--small", action="store_true", help="cases that suit a CPU")
@@ -105,7 +126,9 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     sides = [side for side in options.sides if "numpyro" not in side or importlib.util.find_spec("numpyro")]
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
-    fit_torchbayes(simulate("mixed", 100), 1, 10)  # Numba's cache, which is filled once for each installation.
+    fit_torchbayes(
+        simulate("mixed", 100), 1, 10
+    )  # Numba's cache, which is filled once for each installation.
 
     options.output.parent.mkdir(parents=True, exist_ok=True)
     rows, compiled = [], set()
@@ -114,8 +137,21 @@ def main():
         data = simulate(kind, int(float(size)))
         for side in sides:
             if side != "compiled" or (kind, size) not in compiled:
-                rows.append({"model": kind, "rows": len(data), "side": side, **measure(side, data, int(chains), options)})
-                print(*(f"{name}={value:.5g}" if isinstance(value, float) else value for name, value in rows[-1].items()), flush=True)
+                rows.append(
+                    {
+                        "model": kind,
+                        "rows": len(data),
+                        "side": side,
+                        **measure(side, data, int(chains), options),
+                    }
+                )
+                print(
+                    *(
+                        f"{name}={value:.5g}" if isinstance(value, float) else value
+                        for name, value in rows[-1].items()
+                    ),
+                    flush=True,
+                )
                 pd.DataFrame(rows).to_csv(options.output, index=False)
         compiled.add((kind, size))
 

@@ -43,9 +43,8 @@ class CompiledDensity(NativeDensity):
         num_standardised = self.size - structure.num_globals
         self._constant = constants.sum() - 0.5 * num_standardised * math.log(2 * math.pi)
 
-        ends = structure.num_globals + np.cumsum([len(stage.shift) for stage in structure.stages], dtype=int)
         self._starts = {
-            stage: end - len(stage.shift) for stage, end in zip(structure.stages, ends, strict=True)
+            stage: end - len(stage.shift) for stage, end in zip(structure.stages, structure.ends, strict=True)
         }
         self._stage_tables = {
             stage: self._stage_table(linear, stage, term)

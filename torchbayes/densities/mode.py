@@ -18,24 +18,26 @@ _DIFFERENCE_STEP = 0.05
 _WELL_SCALED = 10.0
 
 
-def find_mode(density: Density, guess: Geometry) -> Geometry:
+def find_mode(density: Density, guess: Geometry, tilt: Floats) -> Geometry:
     """The Laplace approximation, in the guess's dense block. The diagonal part keeps its scale.
 
-    Climbing and rescaling by the curvature alternate, so the guess's scales can be far out.
+    Climbing and rescaling by the curvature alternate, so the guess's scales can be far out. `tilt` · x is added to
+    the log density, which moves the mode and leaves the curvature alone.
     """
     geometry, _ = rescale_by_curvature(density, guess)
     for _ in range(_ROUNDS):
-        geometry, has_arrived = _climb(density, geometry)
+        geometry, has_arrived = _climb(density, geometry, tilt)
         geometry, was_well_scaled = rescale_by_curvature(density, geometry)
         if has_arrived and was_well_scaled:
             break
     return geometry
 
 
-def _climb(density: Density, geometry: Geometry) -> tuple[Geometry, bool]:
+def _climb(density: Density, geometry: Geometry, tilt: Floats) -> tuple[Geometry, bool]:
     def objective(whitened: Floats) -> tuple[float, Floats]:
-        log_densities, gradients = density(geometry.unwhiten(whitened[None]))
-        return -log_densities[0], -geometry.whiten_gradient(gradients[0])
+        point = geometry.unwhiten(whitened)
+        log_densities, gradients = density(point[None])
+        return -log_densities[0] - tilt @ point, -geometry.whiten_gradient(gradients[0] + tilt)
 
     with np.errstate(all="ignore"):
         steps = list(islice(_until_negligible(descend(objective, np.zeros(density.size))), _STEPS_PER_ROUND))

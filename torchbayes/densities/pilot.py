@@ -14,7 +14,7 @@ from torch import Tensor
 from torchbayes.densities.compiled import CompiledDensity
 from torchbayes.densities.density import Geometry
 from torchbayes.densities.mode import find_mode
-from torchbayes.densities.start import first_guesses
+from torchbayes.densities.start import cautious_guess, first_guesses, sigma_tilt
 from torchbayes.formula.design import Floats
 from torchbayes.program import Program
 from torchbayes.program.equations import scale_factor
@@ -53,7 +53,11 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
     for number in range(_ROUNDS):
         density = CompiledDensity(structure)
         start = _with_effects(guess, density.size)
-        mode = find_mode(density, start)
+        if not np.isfinite(density(start.centre[None])[0][0]):
+            start = _with_effects(
+                replace(guess, centre=cautious_guess(structure, guess.centre)), density.size
+            )
+        mode = find_mode(density, start, sigma_tilt(structure))
         guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
         moved = np.sqrt(np.mean(mode.whiten(start.centre)[: structure.num_globals] ** 2))
         if not needs_rounds or moved < _SETTLED or number == _ROUNDS - 1:

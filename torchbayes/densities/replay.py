@@ -34,7 +34,9 @@ class CpuReplay(fx.Interpreter):
         with torch.inference_mode():
             self._input = example.clone()
             self._output: Tensor = self.run(self._input)
-        self._is_small = all(each.numel() < _WORTH_THREADS for each in self.env.values() if torch.is_tensor(each))
+        self._is_small = all(
+            each.numel() < _WORTH_THREADS for each in self.env.values() if torch.is_tensor(each)
+        )
 
     def __call__(self, points: Tensor) -> Tensor:
         with torch.inference_mode(), serial_torch() if self._is_small else nullcontext():
@@ -66,7 +68,9 @@ def _writing_into(result: Any, operation: Any, arguments: Any, options: Any) -> 
     """Torch's own function with `out=`, where that gives the same result; otherwise compute and copy."""
 
     def compute_and_copy() -> None:
-        for target, value in zip(tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True):
+        for target, value in zip(
+            tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True
+        ):
             if target is not None:
                 target.copy_(value)
 

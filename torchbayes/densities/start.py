@@ -41,6 +41,35 @@ def first_guesses(structure: Structure) -> list[Geometry]:
     return [Geometry(_unconstrain(structure, guess), scale, np.zeros(0)) for guess in guesses]
 
 
+def cautious_guess(structure: Structure, guess: Floats) -> Floats:
+    """No slopes and tiny group effects. Every row then has a typical mean, which any link allows."""
+    program, cautious = structure.program, guess.copy()
+    where, sites = positions(program), program.sites.predictors[0]
+    if sites.intercept and sites.intercept.role == "intercept" and _is_unbounded_coefficient(sites.intercept):
+        cautious[where[sites.intercept]] = np.median(
+            program.family.working_response(structure.design.response)
+        )
+    for site in program.sites:
+        if site.role == "sd":
+            cautious[where[site]] -= 5
+        elif site.role == "coefficient" and _is_unbounded_coefficient(site) and sites.intercept:
+            cautious[where[site]] = 0
+    return cautious
+
+
+def sigma_tilt(structure: Structure) -> Floats:
+    """With nearly as many coefficients as rows, the joint mode lies at sigma = 0, far from the mass.
+
+    Integrating k coefficients out would multiply the density by about sigma^k, which this tilt does instead.
+    """
+    tilt, count = np.zeros(structure.num_sampled), row_weights(structure.design.response).sum()
+    num_coefficients = len(structure.inputs[0].basis)
+    for site, at in positions(structure.program).items():
+        if site.name == "sigma" and site.prior.upper == np.inf and 2 * num_coefficients >= count:
+            tilt[at] = min(num_coefficients, count)
+    return tilt
+
+
 def _from_data(structure: Structure) -> Floats:
     program, response = structure.program, structure.design.response
     family, where = program.family, positions(program)

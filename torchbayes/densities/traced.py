@@ -6,10 +6,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchbayes.densities.density import Density
 from torchbayes.densities.replay import CpuReplay, CudaReplay, Function
+from torchbayes.errors import warn
 from torchbayes.formula.design import Floats
 from torchbayes.program import PyroProgram
 from torchbayes.program.pyro_state import isolated_pyro
@@ -53,14 +55,29 @@ class TorchDensity(Density):
         return torch.cat([log_densities.detach()[:, None], gradients], dim=1)
 
     def _trace(self, example: Tensor) -> Function:
+        def untraced(points: Tensor) -> Tensor:
+            return self.evaluate(points.to(example.device)).cpu()
+
         if not self.program.can_batch:
-            return lambda points: self.evaluate(points.to(example.device)).cpu()
-        # vmap has shown that no latent's value is read, so whatever else is read is a constant.
-        with isolated_pyro():
-            graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(example)
-            graph = make_fx(torch.func.functionalize(graph))(example)
-        graph.graph.eliminate_dead_code()
-        graph.recompile()
+            return untraced
+        try:
+            with isolated_pyro():
+                # vmap has shown that no latent's value is read, so whatever else is read is a constant.
+                graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(
+                    example
+                )
+                graph = _pruned(make_fx(torch.func.functionalize(_pruned(graph)))(example))
+        except RuntimeError as error:
+            warn(
+                f"The model cannot be traced, so each step runs it through Pyro, which is slower. Torch said: {str(error).splitlines()[0]}"
+            )
+            return untraced
         if example.is_cuda:
             return CudaReplay(graph, example, fuse=len(example) * self.program.cost >= _WORTH_FUSING)
         return CpuReplay(graph, example)
+
+
+def _pruned(graph: GraphModule) -> GraphModule:
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph

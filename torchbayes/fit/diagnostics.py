@@ -88,6 +88,8 @@ def varying(draws: Floats) -> np.ndarray:
 
 
 def _check_mixing(names: np.ndarray, draws: Floats) -> list[str]:
+    if draws.shape[1] < 4:
+        return ["The chains are too short to check. Raise draws."]
     checked = np.flatnonzero(varying(draws))
     pieces = (
         np.moveaxis(draws[..., checked[some]], -1, 0) for some in chunks(len(checked), draws[..., 0].size)

@@ -98,12 +98,11 @@ class BroadcastModel:
 
     def __call__(self) -> None:
         program = self.program
-        zero = torch.zeros((), dtype=torch.float64, device=program.device)
-        placeholder = dist.Delta(zero).mask(False)
-        values = {
-            each.name: pyro.sample(each.name, placeholder).reshape(-1, *each.shape)
-            for each in program.latents
-        }
+        values = {}
+        for latent in program.latents:
+            zeros = torch.zeros(latent.shape, dtype=torch.float64, device=program.device)
+            placeholder = dist.Delta(zeros, event_dim=latent.event_dims).mask(False)
+            values[latent.name] = pyro.sample(latent.name, placeholder).reshape(-1, *latent.shape)
         pyro.factor(
             "_joint", program.batched(program.log_joint)(values).reshape(-1, *[1] * program.plate_depth)
         )

@@ -55,7 +55,9 @@ class Guide(nn.Module):
 def even_normals(count: int, size: int) -> Tensor:
     """Standard normal draws, in random order, that cover the space more evenly than independent ones."""
     seed, num_even = int(torch.randint(2**31, ())), min(size, _MOST_EVEN)
-    shares = torch.quasirandom.SobolEngine(num_even, scramble=True, seed=seed).draw(count, dtype=torch.float64)
+    shares = torch.quasirandom.SobolEngine(num_even, scramble=True, seed=seed).draw(
+        count, dtype=torch.float64
+    )
     # The points lie on a grid that includes zero, and the first is rounded to single precision.
     even = torch.special.ndtri((shares + 2**-31).clamp(max=1 - 2**-31))[torch.randperm(count)]
     return torch.cat([even, torch.randn(count, size - num_even, dtype=torch.float64)], dim=1)

@@ -189,7 +189,7 @@ def _function_address(function: object) -> int:
 def dispersed_starts(
     density: Density, geometry: Geometry, num_chains: int, rng: np.random.Generator
 ) -> Floats:
-    """Uniform within 2 of the centre in whitened coordinates, and nearer where the density is zero there."""
+    """Uniform within 2 of the centre in whitened coordinates, and ever nearer or farther where the density is zero."""
     offsets = rng.uniform(-2, 2, (num_chains, density.size))
     for attempt in range(60):
         starts = geometry.unwhiten(offsets)
@@ -197,7 +197,9 @@ def dispersed_starts(
         is_bad = ~(np.isfinite(log_densities) & np.isfinite(gradients).all(axis=1))
         if not is_bad.any():
             return starts
-        offsets[is_bad] = rng.uniform(-2, 2, (is_bad.sum(), density.size)) * 0.8**attempt
+        offsets[is_bad] = (
+            rng.uniform(-2, 2, (is_bad.sum(), density.size)) * (0.8 if attempt % 2 else 1.05) ** attempt
+        )
     raise InputError(
         "The posterior density or its gradient is not finite at any starting point that was tried. Check that "
         "the priors and the link allow the observed data, or pass `init`."

@@ -23,8 +23,13 @@ _MAX_STEPS = 3000
 # Numbers that the model may work through in one evaluation of the ELBO, which sets the number of particles.
 _BUDGET = 1_500_000
 _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
-# The weight of a tail is a fourth moment, which fewer particles than this would overfit.
-_PARTICLES_FOR_TAILS = 128
+# Tails and flares rest on fourth moments, which fewer particles than this would overfit. They are worth
+# several times the budget.
+_PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
+
+
+class _ImpossibleStart(InputError):
+    pass
 
 
 @dataclass
@@ -44,9 +49,9 @@ class Ascent:
         """The point reached within `limit` steps, and whether it is the top."""
         calm_steps, iterate = 0, next(iterates)
         if not np.isfinite(iterate.value) or not np.isfinite(iterate.gradient).all():
-            raise InputError(
+            raise _ImpossibleStart(
                 "The ELBO is not finite where the guide starts: some of its draws are impossible under the model. "
-                "Use a link that keeps the mean in range, or fit_nuts."
+                "Use fit_nuts, or a model that allows the data at every value of its parameters."
             )
         self.elbo = self.elbo or [-iterate.value]
         while calm_steps < 2 and limit > 0:
@@ -69,7 +74,9 @@ class Problem:
     draw_batch: Callable[[], Model] | None = None
 
 
-def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: Ascent, *, starts_far: bool) -> None:
+def fit_own_guide(
+    problem: Problem, particles: Particles, count: int, ascent: Ascent, *, starts_far: bool
+) -> None:
     """Use `count` particles. `starts_far` says that the flow starts at no estimate of the posterior."""
     guide = particles.guide
     assert isinstance(guide, Guide)
@@ -77,13 +84,22 @@ def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: As
     num_whitened = flow.links.shape[1] or min(flow.size, count // 4)
     noise = balanced_noise(count, num_whitened, guide.size).to(particles.device)
     learnt = [
-        each for name, each in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS
+        each
+        for name, each in flow.named_parameters()
+        if name not in ("log_tail", "flare") or count >= _PARTICLES_FOR_TAILS
     ]
     phases = [([flow.location, flow.log_scale], 0.1)] * starts_far + [(learnt, _NEGLIGIBLE_GAIN)]
+    narrowings = iter(range(10))
     for parameters, tolerance in phases:
         elbo, is_at_top = FixedElbo(particles, parameters, count, noise), False
         while not (is_at_top or ascent.was_cut_short):
-            is_at_top = _climb(problem, elbo, ascent, limit=_STEPS_BEFORE_RESCALING, tolerance=tolerance)
+            try:
+                is_at_top = _climb(problem, elbo, ascent, limit=_STEPS_BEFORE_RESCALING, tolerance=tolerance)
+            except _ImpossibleStart:
+                # Near a wall, such as the edge of a link's range, some particles can start beyond it.
+                if next(narrowings, None) is None:
+                    raise
+                flow.narrow()
             flow.absorb()
 
 
@@ -92,7 +108,10 @@ def fit_users_guide(
 ) -> None:
     """Its particles are independent draws, so it needs more. `size` is the number of latent coordinates."""
     is_full_rank = sum(each.numel() for each in parameters) > size**2 / 2
-    count = max(affordable_particles(particles.cost, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES), 4 * size * is_full_rank)
+    count = max(
+        affordable_particles(particles.cost, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES),
+        4 * size * is_full_rank,
+    )
     _climb(
         problem,
         FixedElbo(particles, parameters, count, None),
@@ -104,6 +123,8 @@ def fit_users_guide(
 
 def affordable_particles(cost: int, fewest: int = _FEWEST_PARTICLES, most: int = _MOST_PARTICLES) -> int:
     """A power of two, given the numbers that the model works through for each particle."""
+    if cost * _PARTICLES_FOR_TAILS <= _BUDGET_FOR_TAILS:
+        fewest = min(most, max(fewest, _PARTICLES_FOR_TAILS))
     return int(np.clip(2 ** int(np.log2(max(1, _BUDGET / cost))), fewest, most))
 
 
@@ -164,7 +185,7 @@ def draw_from_guide(
 ) -> Iterator[tuple[dict[str, Tensor], Floats | None]]:
     """Fresh draws in chunks: each site's values and, for as many as are cheap, log p - log q."""
     guide, padded = particles.guide, count + count % 2
-    num_ratios = 8 * affordable_particles(particles.cost, _FEWEST_PARTICLES // 2, _MOST_PARTICLES // 2)
+    num_ratios = np.clip(8 * _BUDGET // particles.cost, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES)
     if isinstance(guide, Guide):
         even = even_normals(padded, guide.flow.links.shape[1] or 1).to(particles.device)
     for some in particles.chunks(padded):

@@ -1,7 +1,6 @@
 """What every model can do."""
 
 import os
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from torchbayes.models.guides import GUIDES
 from torchbayes.models.nuts_fit import Init, NutsRequest, run_nuts
 from torchbayes.models.svi_fit import GuideFactory, SviRequest, run_svi
 from torchbayes.models.targets import Target
+from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas
 
@@ -61,7 +61,7 @@ class Model(ABC):
             device: "cuda" runs the torch engine on a GPU.
             engine: "auto" is "compiled" for a regression on the CPU, and otherwise "torch".
         """
-        started, sequence = time.perf_counter(), seed_sequence(seed)
+        stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         for name, count in {"chains": chains, "draws": draws, "max_treedepth": max_treedepth}.items():
             check_count(name, count)
         if max_treedepth > _DEEPEST_TREE:
@@ -85,7 +85,7 @@ class Model(ABC):
             "engine": target.engine,
             "device": str(device),
         }
-        seconds = time.perf_counter() - started
+        seconds = stopwatch.read()
         return warn_of_problems(
             Fit(target.source, posterior, "nuts", diagnostics, seconds, settings, run.statistics)
         )
@@ -109,11 +109,15 @@ class Model(ABC):
             max_steps: Stop here at the latest. A fit that this cuts short is not ok.
             batch_size: Take most steps on random batches of this many rows.
         """
-        started, sequence = time.perf_counter(), seed_sequence(seed)
+        stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         check_count("draws", draws)
         for name, count in {"max_steps": max_steps, "batch_size": batch_size}.items():
             if count is not None:
                 check_count(name, count)
+        if isinstance(guide, torch.nn.Module):
+            raise InputError(
+                f"guide must make a guide from a model. Pass {type(guide).__name__} itself, or a lambda."
+            )
         if not callable(guide):
             check_choice("guide", guide, GUIDES)
         device = _resolve_device(device)
@@ -127,7 +131,7 @@ class Model(ABC):
             "steps": len(elbo) - 1,
             "device": str(device),
         }
-        seconds = time.perf_counter() - started
+        seconds = stopwatch.read()
         return warn_of_problems(
             Fit(target.source, posterior, "svi", diagnostics, seconds, settings, guide=fitted, elbo=elbo)
         )

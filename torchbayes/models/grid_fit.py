@@ -5,7 +5,6 @@ is taken first: it gives the default ranges, and is what the grid is judged agai
 """
 
 import math
-import time
 from collections.abc import Mapping
 from numbers import Real
 from typing import cast
@@ -21,6 +20,7 @@ from torchbayes.errors import InputError, check_choice, check_count, listing
 from torchbayes.fit import Diagnostics, Fit
 from torchbayes.fit.summary import chunks
 from torchbayes.formula.design import Floats, Integers
+from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Draws, Program
 from torchbayes.structure.coordinates import GlobalCoordinates
@@ -43,7 +43,7 @@ def fit_grid(
     program: Program, *, points: int | None, ranges: Ranges | None, draws: int, seed: int | None
 ) -> Fit:
     """The points are the middles of equal cells that fill the ranges. A draw is uniform within its cell."""
-    started, sequence = time.perf_counter(), seed_sequence(seed)
+    stopwatch, sequence = Stopwatch(), seed_sequence(seed)
     check_count("draws", draws)
     bounds = _bounds(program)
     if points is not None:
@@ -75,7 +75,7 @@ def fit_grid(
         Draws(program.parameter_names, program.parameters(values)),
         "grid",
         Diagnostics(problems),
-        time.perf_counter() - started,
+        stopwatch.read(),
         {"seed": cast(int, sequence.entropy), "points": int(counts.max())},
         grid=pd.DataFrame(grid, columns=posterior.names).assign(probability=probability),
     )

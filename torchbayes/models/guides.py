@@ -17,9 +17,12 @@ from torchbayes.inference.svi import affordable_particles
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.program import PyroProgram
 from torchbayes.structure.coordinates import StructuredCoordinates
+from torchbayes.structure.spread import SpreadCoordinates
 
 GUIDES = ("auto", "meanfield", "fullrank")
 _MOST_FULL_RANK = 1500
+# Coefficients up to which a Cholesky factor for each particle is cheap.
+_MOST_SPREAD = 40
 # Past this size, the automatic guide of a Pyro model correlates every coordinate with only the first few.
 _MOST_LINKED, _FEW = 128, 16
 # Particles for each column of the flow's links, and for each of its funnel and bend.
@@ -54,7 +57,7 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
 
     Levels of the smaller factors are independent in q(u | θ), but not in the posterior: their mean trades off
     against the largest factor's. The Laplace approximation in these coordinates supplies that correlation.
-    Where particles are cheap, the flow also learns a correction for each effect whose conditional is inexact.
+    The flow also learns a correction for each effect whose conditional is inexact, in as many stages as it can afford.
     """
     structure, mode, program = target.structure, target.pilot.geometry, target.pyro
     num_globals = structure.num_globals
@@ -70,13 +73,21 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
 
     count, num_learnt = _particles(program, num_globals), num_globals
     num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
-    corrections = (structure.num_sampled - num_globals) * (num_globals + 2 * num_shaping + 4)
-    needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
-    if needed <= affordable_particles(program.cost, most=4096):
-        count, num_learnt = max(count, needed), structure.num_sampled
+    for end in structure.ends:
+        corrections = (end - num_globals) * (num_globals + 3 * num_shaping + 4)
+        needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
+        if end <= structure.num_sampled and needed <= affordable_particles(program.cost, most=4096):
+            count, num_learnt = max(count, needed), end
     geometry = Geometry(centre, mode.dense_scale, np.ones(program.size - len(mode.dense_scale)))
     flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
-    return Guide(flow, StructuredCoordinates(structure, target.device).constrain, program.latents), count
+    coordinates = StructuredCoordinates(structure, target.device)
+    constrain = coordinates.constrain
+    if structure.stages and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
+        laplace = target.pilot.geometry
+        constrain = SpreadCoordinates(
+            coordinates, laplace.centre[:num_globals], laplace.dense_scale
+        ).constrain
+    return Guide(flow, constrain, program.latents), count
 
 
 def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
@@ -90,7 +101,9 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
     points = torch.cat([noise[:, : structure.num_globals], *effects], dim=-1).numpy()
     centre = points.mean(axis=0)
     if kind == "fullrank":
-        geometry = Geometry(centre, np.linalg.qr(points - centre, mode="r").T / np.sqrt(len(points)), np.zeros(0))
+        geometry = Geometry(
+            centre, np.linalg.qr(points - centre, mode="r").T / np.sqrt(len(points)), np.zeros(0)
+        )
     else:
         geometry = Geometry(centre, np.zeros((0, 0)), points.std(axis=0))
     flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_shaping=None)
@@ -102,7 +115,9 @@ def _for_pyro_model(program: PyroProgram, kind: str) -> tuple[Guide, int]:
     size = program.size
     num_linked = {"meanfield": 0, "fullrank": size, "auto": size if size <= _MOST_LINKED else _FEW}[kind]
     count = _particles(program, num_linked)
-    num_shaping = min(size, _FEW, count // _PER_SHAPE, _CORRECTIONS_PER_PARTICLE * count // (2 * size))
-    start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(size * (num_linked == size))
+    num_shaping = min(size, _FEW, count // _PER_SHAPE, _CORRECTIONS_PER_PARTICLE * count // (3 * size))
+    start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(
+        size * (num_linked == size)
+    )
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping if kind == "auto" else None)
     return Guide(flow, program.constrain_batch, program.latents), count

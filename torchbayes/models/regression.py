@@ -1,7 +1,6 @@
 """The regression classes."""
 
 import copy
-import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, cast
@@ -15,6 +14,7 @@ from torchbayes.fit import Diagnostics, Fit
 from torchbayes.models.base import Model, warn_of_problems
 from torchbayes.models.pyro_model import pyro_target
 from torchbayes.models.targets import RegressionTarget, Target
+from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Program, build_program
 from torchbayes.program.description import model_text, prior_table
@@ -62,7 +62,10 @@ class Regression(Model):
     def update(
         self, *, formula: Formula | None = None, data: pd.DataFrame | None = None, priors: Priors = None
     ) -> Self:
-        """A new model with these parts replaced. `priors` replaces all the priors that were set before."""
+        """A new model with these parts replaced. `priors` replaces all the priors that were set before.
+
+        Otherwise they are kept, but for those that the new formula has no use for.
+        """
         program, updated = self.program, copy.copy(self)
         updated._build(
             program.encoder.formula.texts if formula is None else formula,
@@ -70,6 +73,7 @@ class Regression(Model):
             program.family.name,
             program.family.link.name,
             program.user_priors if priors is None else priors,
+            inherited=priors is None,
         )
         return updated
 
@@ -81,10 +85,10 @@ class Regression(Model):
         """Exact draws from the prior, as a fit that can predict and be plotted."""
         check_count("draws", draws)
         self._check_is_not_overridden("sample_prior")
-        started, sequence = time.perf_counter(), seed_sequence(seed)
+        stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         prior = draw_from_prior(self.program, draws, np.random.default_rng(sequence))
         settings = {"seed": cast(int, sequence.entropy)}
-        return Fit(self.program, prior, "prior", Diagnostics(), time.perf_counter() - started, settings)
+        return Fit(self.program, prior, "prior", Diagnostics(), stopwatch.read(), settings)
 
     def fit_grid(
         self,
@@ -122,9 +126,18 @@ class Regression(Model):
         return {name: value for name, value in vars(self).items() if name != "_equations"}
 
     def _build(
-        self, formula: Formula, data: pd.DataFrame, family: str, link: str | None, priors: Priors
+        self,
+        formula: Formula,
+        data: pd.DataFrame,
+        family: str,
+        link: str | None,
+        priors: Priors,
+        *,
+        inherited: bool = False,
     ) -> None:
-        self.program = build_program(formula, data, family=family, link=link, priors=priors)
+        self.program = build_program(
+            formula, data, family=family, link=link, priors=priors, inherited=inherited
+        )
         # Every column, since `update` may bring in others. From pandas 3 on, a copy shares memory until written to.
         self.data = data.copy(deep=int(pd.__version__.split(".")[0]) < 3)
         self._device = torch.device("cpu")
@@ -179,10 +192,8 @@ class LogisticRegression(Regression):
 class MixedEffectsRegression(Regression):
     """A regression of any family that has at least one group term."""
 
-    def _build(
-        self, formula: Formula, data: pd.DataFrame, family: str, link: str | None, priors: Priors
-    ) -> None:
-        super()._build(formula, data, family, link, priors)
+    def _build(self, *arguments: Any, **options: Any) -> None:
+        super()._build(*arguments, **options)
         if not self.program.terms:
             raise FormulaError(
                 "A mixed-effects model needs a group term, such as `(1 | subject)`. Add one, or use Regression."

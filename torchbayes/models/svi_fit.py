@@ -1,6 +1,7 @@
 """From a target to an SVI fit."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from torchbayes.models.guides import build_guide
 from torchbayes.models.progress import progress_bar
 from torchbayes.models.targets import RegressionTarget, Target, Values
 from torchbayes.models.verdict import judge
+from torchbayes.numerics.threads import serial_torch
 from torchbayes.program import Draws
 from torchbayes.program.pyro_state import isolated_pyro
 from torchbayes.structure.merging import row_weights
@@ -25,6 +27,7 @@ from torchbayes.structure.merging import row_weights
 GuideFactory = Callable[[Callable[[], object]], Callable[[], object]]
 # However few draws are asked for, the guide is judged on this many.
 _JUDGED_DRAWS = 1000
+_WORTH_THREADS = 50_000
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,14 @@ def run_svi(
             bar.update()
 
         ascent = Ascent(request.max_steps, on_step)
-        with isolated_pyro(seed=int(for_torch.generate_state(1)[0]), device=program.device) as store:
+        threads = nullcontext() if program.cost >= _WORTH_THREADS else serial_torch()
+        with isolated_pyro(seed=int(for_torch.generate_state(1)[0]), device=program.device) as store, threads:
             particles = _fit(target, problem, request.guide, ascent)
             draws = target.draws_from_sites(fresh_draws(), count)
         bar.set_postfix_str("checking the guide")
         if ascent.was_cut_short:
             problems = [
-                f"SVI was stopped after {ascent.num_steps:,} steps, before its ELBO had settled. Raise max_steps."
+                f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."
             ]
         else:
             problems = judge(target, draws, seed=for_verdict, cores=request.cores)

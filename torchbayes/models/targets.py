@@ -60,11 +60,16 @@ class RegressionTarget(Target):
         self.engine, self.device = engine, device
         self.pilot = run_pilot(program)
         structure = self.structure = self.pilot.structure
-        ends = structure.num_globals + np.cumsum([len(stage.shift) for stage in structure.stages], dtype=int)
-        num_dense = max([structure.num_globals, *ends[ends <= min(_MOST_DENSE, structure.num_sampled)]])
+        most_dense = min(_MOST_DENSE, structure.num_sampled)
+        num_dense = max((end for end in structure.ends if end <= most_dense), default=structure.num_globals)
         self.geometry = self.pilot.geometry.with_dense(num_dense)
         stage_cost = sum(10 * len(stage.shift) + stage.coupling.nnz // 2 for stage in structure.stages)
-        self.cost = 100 + structure.num_globals**2 + stage_cost + (0 if structure.is_exact else 4 * structure.design.num_rows)
+        self.cost = (
+            100
+            + structure.num_globals**2
+            + stage_cost
+            + (0 if structure.is_exact else 4 * structure.design.num_rows)
+        )
         self.density = self.pilot.density
         if engine == "torch":
             coordinates = StructuredCoordinates(structure, device)
@@ -133,6 +138,8 @@ class PyroTarget(Target):
         # Even a tiny model pays for some hundred torch operations.
         self.cost = 20_000 + 20 * program.cost
         if not program.can_batch:
+            # A run of the model through Pyro's handlers takes as long as arithmetic on this many numbers.
+            program.cost, self.cost = max(program.cost, 100_000), max(self.cost, 1_000_000)
             warn(
                 "The model cannot be batched, so it runs one chain or particle at a time, which is much slower. "
                 "The usual causes are `if`, `.item()` or in-place writes on a latent variable: use `torch.where`."

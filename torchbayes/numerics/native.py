@@ -9,6 +9,7 @@ other by address too, so the sampler, the density and each family compile once, 
 import hashlib
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -71,8 +72,22 @@ def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[s
             result._cache = _Cache(function)
         finally:
             config.CACHE_DIR = users_folder
+        started = time.perf_counter()
         result.compile()
+        Stopwatch.compiling += time.perf_counter() - started
         return result
+
+
+class Stopwatch:
+    """Times a fit, less any compiling, which happens once and says nothing of the method."""
+
+    compiling = 0.0
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter() - Stopwatch.compiling
+
+    def read(self) -> float:
+        return max(0.0, time.perf_counter() - Stopwatch.compiling - self._start)
 
 
 class _Cache(FunctionCache):

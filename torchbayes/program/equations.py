@@ -50,9 +50,7 @@ class Equations:
 
     def __call__(self) -> None:
         """The Pyro model."""
-        values = {
-            site.name: pyro.sample(site.name, prior_distribution(site, self.zero)) for site in self.sites
-        }
+        values = {site.name: self._sample(site) for site in self.sites}
         for name, value in self.derived(self.sites, values).items():
             pyro.deterministic(name, value, event_dim=0)
 
@@ -61,7 +59,7 @@ class Equations:
         for term, sites in zip(terms, self.sites.terms, strict=True):
             standard_normal = dist.Normal(self.zero, self.zero + 1).expand([len(sites.sds)]).to_event(1)
             with pyro.plate(f"levels of {sites.label}", len(term.levels), device=self.zero.device):
-                standard = pyro.sample(sites.standard_site, standard_normal)
+                standard = pyro.sample(sites.standard_site, standard_normal).double()
                 effects.append(standard @ _without_plate(scale_factor(sites, values), 2).mT)
                 pyro.deterministic(f"r_{sites.label}", effects[-1], event_dim=1)
 
@@ -120,6 +118,12 @@ class Equations:
                 pairs = (matrix[..., i, j] for i in range(matrix.shape[-1]) for j in range(i))
                 derived.update(zip(site.parameter_names, pairs, strict=True))
         return derived
+
+    def _sample(self, site: Site) -> Tensor:
+        # Guides and `poutine.condition` often supply single precision.
+        value = pyro.sample(site.name, prior := prior_distribution(site, self.zero)).double()
+        # `Predictive(parallel=True)` hands a vector site over without the dimension that it keeps for plates.
+        return value.unsqueeze(1) if 0 < prior.event_dim == value.dim() - 1 else value
 
     def _group_tensors(self, term: GroupTerm) -> tuple[Tensor, list[Tensor | None]]:
         columns = [None if (column == 1).all() else self._tensor(column) for column in term.matrix.T]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -228,6 +228,9 @@ class PyroProgram:
                 )
         for site in filter(_adds_to_density, _sample_sites(trace)):
             _log_prob(site)
+            if _is_pointwise(site) and site["value"].dtype == torch.float32:
+                with suppress(NotImplementedError):
+                    site["fn"].sample()
         return trace
 
     def _trace(self, place: Callable[[Any], Tensor]) -> Any:
@@ -299,7 +302,12 @@ def _is_pointwise(site: Any) -> bool:
 
 
 def _log_prob(site: Any) -> Tensor:
-    return dist.util.scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
+    value, mask = site["value"], site["mask"]
+    if site["is_observed"] and torch.is_tensor(mask) and value.is_floating_point():
+        # A masked NaN, the usual mark of a missing value, would still reach the gradient.
+        is_hidden = value.isnan() & ~mask[(..., *[None] * site["fn"].event_dim)]
+        value = torch.where(is_hidden, value.nanmedian(), value)
+    return dist.util.scale_and_mask(site["fn"].log_prob(value), site["scale"], mask)
 
 
 def _row_shape(site: Any) -> torch.Size:

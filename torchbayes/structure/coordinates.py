@@ -34,7 +34,14 @@ class GlobalCoordinates:
     def __init__(self, sites: Sites, device: torch.device | str = "cpu") -> None:
         self.sites = tuple(sites)
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
-        self.transforms = [transform_to(constraints.corr_cholesky if site.role == "correlation" else prior_distribution(site, self.zero).support) for site in self.sites]
+        self.transforms = [
+            transform_to(
+                constraints.corr_cholesky
+                if site.role == "correlation"
+                else prior_distribution(site, self.zero).support
+            )
+            for site in self.sites
+        ]
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Each site's value, and the log Jacobian."""

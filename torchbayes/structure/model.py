@@ -1,6 +1,7 @@
 """A regression with its structure worked out."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torchbayes.families import Family
 from torchbayes.formula.design import Design, Floats, Response
@@ -48,6 +49,11 @@ class Structure:
     @property
     def num_globals(self) -> int:
         return sum(site.size for site in self.program.sites)
+
+    @property
+    def ends(self) -> list[int]:
+        """Where each stage's coordinates end."""
+        return list(accumulate((len(stage.shift) for stage in self.stages), initial=self.num_globals))[1:]
 
     @property
     def num_sampled(self) -> int:

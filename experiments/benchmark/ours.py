@@ -1,0 +1,93 @@
+"""One fit by torchbayes or by Pyro's own NUTS, in a process of its own."""
+
+import warnings
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from cases import CASES, load
+from clock import Clock, serve
+
+import torchbayes as tb
+from torchbayes.densities.pilot import run_pilot
+from torchbayes.fit.convergence import convergence
+
+# Rubin's (1981) eight schools: each one's estimated effect of coaching, and its standard error.
+EFFECTS = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12], dtype=torch.float64)
+ERRORS = torch.tensor([15.0, 10, 16, 11, 9, 11, 10, 18], dtype=torch.float64)
+
+
+def eight_schools(effects, errors):
+    mean = pyro.sample("mean", dist.Normal(effects.new_zeros(()), 5.0))
+    sd = pyro.sample("sd", dist.HalfCauchy(effects.new_tensor(5.0)))
+    with pyro.plate("schools", len(effects)):
+        pyro.sample(
+            "y",
+            dist.Normal(mean + sd * pyro.sample("z", dist.Normal(effects.new_zeros(()), 1.0)), errors),
+            obs=effects,
+        )
+
+
+def build(name, data):
+    if name == "eight_schools":
+        return tb.PyroModel(eight_schools, (EFFECTS, ERRORS))
+    case = CASES[name]
+    return tb.Regression(case.formula, data, family=case.family, priors=case.priors)
+
+
+def measure(name, folder, method, seed=1, **options):
+    data = load(CASES[name], folder) if name in CASES else None
+    warnings.simplefilter("ignore", tb.DiagnosticWarning)
+    clock = Clock()
+    model = build(name, data)
+    if method == "priors":
+        # One of each class, for the peer.
+        return {
+            "priors": {
+                key.split("_")[0]: prior
+                for key, prior in model.prior_summary()["prior"].items()
+                if prior != "flat"
+            }
+        }
+    if method == "gradient":
+        return {"seconds": gradient_seconds(model)}
+    if method == "pyro":
+        return pyros_nuts(model, seed, clock, **options)
+    fit = getattr(model, f"fit_{method}")(seed=seed, progress=False, **options)
+    seconds, cpu_seconds = clock.read()
+    print(fit)
+    for sites in fit.program.sites.terms if name == "stroop_all" else ():
+        fit.group_effects(sites.label)
+    figures = {"seconds": seconds, "cpu_seconds": cpu_seconds, "ok": fit.diagnostics.ok}
+    return figures | {"ess": fit.summary()["ess_bulk"].min(), "divergences": fit.diagnostics.divergences}
+
+
+def gradient_seconds(model):
+    pilot = run_pilot(model.program)
+    points, times = np.tile(pilot.geometry.centre, (20, 1)), []
+    for _ in range(9):
+        clock = Clock()
+        pilot.density(points)
+        times.append(clock.read()[0] / len(points))
+    return np.median(times)
+
+
+def pyros_nuts(model, seed, clock, draws):
+    """One chain, with as many warm-up iterations as draws. Pyro runs chains one by one, so more add nothing."""
+    pyro.set_rng_seed(seed)
+    pyro.enable_validation(False)
+    sampler = pyro.infer.MCMC(pyro.infer.NUTS(model.pyro_model), draws, draws, disable_progbar=True)
+    sampler.run()
+    seconds, cpu_seconds = clock.read()
+    main = [
+        value.reshape(1, draws, -1)
+        for key, value in sampler.get_samples().items()
+        if not key.startswith("z_")
+    ]
+    ess = convergence(torch.cat(main, dim=-1).movedim(-1, 0).numpy()).ess_bulk.min()
+    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "ess": ess}
+
+
+if __name__ == "__main__":
+    serve(measure)
