@@ -1,5 +1,8 @@
 """Data and formulas as people have them, from the DataFrame to the posterior."""
 
+import ast
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -198,6 +201,7 @@ def test_separate_terms_of_one_group_are_uncorrelated_and_may_not_overlap(data):
     [
         ("y ~ x + constant", "gaussian", "'b_constant' is constant"),
         ("y ~ x + z + twice", "gaussian", "'b_x', 'b_twice' are constant or collinear"),
+        ("y ~ x + twice + I(3 * x)", "gaussian", "'b_x', 'b_twice', .* are constant or collinear"),
         ("complete ~ x", "bernoulli", "separation: 'b_x'"),
         ("quasi ~ z + f", "bernoulli", "separation: 'b_fc'"),
         ("count ~ z + f", "poisson", "separation: 'b_fc'"),
@@ -212,9 +216,10 @@ def test_a_model_with_no_posterior_is_an_error_that_a_prior_mends(data, formula,
         quasi=is_c | (data["y"] > 0.5),
         count=data["n"] * ~is_c,
     )
-    with pytest.raises(tb.PriorError, match=f"{message}.*priors="):
+    with pytest.raises(tb.PriorError, match=f"{message}.*priors=") as error:
         tb.Regression(formula, data, family)
-    assert fit_by(tb.Regression(formula, data, family, priors={"b": "normal(0, 1)"})).diagnostics.ok
+    advised = ast.literal_eval(re.search(r"priors=(\{.*\})", str(error.value))[1])
+    assert fit_by(tb.Regression(formula, data, family, priors=advised)).diagnostics.ok
 
 
 def test_a_constant_column_keeps_its_prior(data):

@@ -24,21 +24,24 @@ def check_flat_priors_are_safe(design: Design, family: Family, sites: Sites) -> 
         columns = np.where(np.abs(columns).max(axis=0) > 1e-14 * np.abs(raw).max(axis=0), columns, 0.0)
         columns = columns / np.maximum(np.sqrt((columns**2).mean(axis=0)), np.finfo(float).tiny)
         if flat:
-            _check_rank(columns, flat)
+            _check_rank(columns, flat, "b" if predictor.parameter == "mu" else f"b_{predictor.parameter}")
         if predictor.parameter == "mu":
             _check_separation(columns, flat, own.intercept, design, family, rows)
 
 
-def _check_rank(columns: Floats, flat: list[Site]) -> None:
+def _check_rank(columns: Floats, flat: list[Site], class_key: str) -> None:
     _, singular_values, directions = np.linalg.svd(np.linalg.qr(columns, mode="r"))
     rank = int((singular_values > _TOLERANCE * np.sqrt(len(columns))).sum())
     if rank < len(flat):
         is_involved = np.abs(directions[rank:]).max(axis=0) > 1e-6
         names = [site.name for site, involved in zip(flat, is_involved, strict=True) if involved]
-        cause = "is constant" if len(names) == 1 else "are constant or collinear"
+        if len(names) == 1:
+            cause, key = f"The column of {names[0]!r} is constant", names[0]
+        else:
+            cause, key = f"The columns of {listing(names, 10)} are constant or collinear", class_key
         raise PriorError(
-            f"The column of {listing(names, 10)} {cause}, so under a flat prior no posterior exists. "
-            f"Drop a redundant term, or set a proper prior, such as priors={{{names[-1]!r}: 'normal(0, 1)'}}."
+            f"{cause}, so under a flat prior no posterior exists. "
+            f"Drop a redundant term, or set a proper prior, such as priors={{{key!r}: 'normal(0, 1)'}}."
         )
 
 
@@ -71,10 +74,11 @@ def _check_separation(
 
 
 def _refuse(names: list[str], response: str) -> None:
+    key = names[0] if len(names) == 1 else "b"
     raise PriorError(
         f"The data show separation: {listing(names, 10)} can predict {response!r} perfectly in some or all "
         "rows, so under a flat prior nothing bounds the estimate. Set a proper prior, such as "
-        f"priors={{{names[0]!r}: 'normal(0, 2.5)'}}, or drop the term."
+        f"priors={{{key!r}: 'normal(0, 2.5)'}}, or drop the term."
     )
 
 
