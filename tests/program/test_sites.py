@@ -9,7 +9,6 @@ import pytest
 import torchbayes as tb
 from tests.simulate import dataset
 from torchbayes.priors import parse_prior
-from torchbayes.program import build_program
 
 FORMULAS = ["y ~ x + z + (x | g) + (x | h)", "sigma ~ x + z + (x | g)"]
 REACHED = {
@@ -66,8 +65,11 @@ def test_the_intercept_key_reaches_every_threshold():
 
 def test_inherited_priors_lapse_with_their_parameters():
     priors = {"b": "normal(0, 1)", "sigma": "normal(0, 2)"}
-    program = build_program("y ~ 1", dataset(), family="gaussian", link=None, priors=priors, inherited=True)
-    assert list(program.user_priors) == ["sigma"]
+    model = tb.Regression("y ~ x", dataset(), priors=priors)
+    sources = model.update(formula="y ~ 1").prior_summary()["source"]
+    assert sources.to_dict() == {"Intercept": "default", "sigma": "user"}
+    with pytest.raises(tb.PriorError, match="'b' matches no parameter"):
+        model.update(formula="y ~ 1", priors=priors)
 
 
 def test_a_formula_for_ndt_has_a_proper_default_prior():

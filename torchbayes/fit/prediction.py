@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -40,7 +40,8 @@ class Piece(NamedTuple):
 
     def log_likelihood(self) -> Tensor:
         """Times each row's weight, as in brms."""
-        result, weights = self.response.log_prob(self.equations.y), self.equations.weights
+        y, weights = cast(Tensor, self.equations.y), self.equations.weights
+        result = self.response.log_prob(y)
         return result if weights is None else torch.where(weights > 0, result * weights, 0.0)
 
 
@@ -67,7 +68,8 @@ def pieces(
         return torch.cat([effects, torch.from_numpy(noise) @ scale.mT], dim=1)
 
     for rows in chunks(design.num_rows, len(chosen) * max(1, len(design.response.levels))):
-        part, effects, predictors = design.take(rows), [], []
+        part, predictors = design.take(rows), []
+        effects: list[Tensor] = []
         for predictor in part.predictors:
             terms = []
             for term in predictor.groups:

@@ -35,8 +35,8 @@ _CLASSES: dict[type, tuple[str, ...]] = {
 }
 
 
-def parse_prior(value: str | distributions.Distribution | Prior) -> Prior:
-    """The prior that `value` describes. Text is matched against one pattern, and is never evaluated.
+def parse_prior(value: object) -> Prior:
+    """The prior that text or a distribution describes. Text is matched against a pattern, never evaluated.
 
     >>> print(parse_prior("student_t(3, 0, 2.50)"), parse_prior(distributions.Normal(0, 0.1)))
     student_t(3, 0, 2.5) normal(0, 0.1)

@@ -5,6 +5,7 @@ from scipy.optimize import linprog
 
 from torchbayes.errors import PriorError, listing
 from torchbayes.families import Family
+from torchbayes.families.family import observed
 from torchbayes.formula.design import Design, Floats
 from torchbayes.program.sites import Site, Sites
 
@@ -54,9 +55,9 @@ def _check_separation(
     rows: slice | np.ndarray,
 ) -> None:
     """Look for a direction in which no row's likelihood ever falls (Albert and Anderson 1984)."""
+    ends: np.ndarray
     if intercept and intercept.role == "thresholds":
-        assert design.response.values is not None
-        columns, ends = _binary_splits(columns, design.response.values[rows], intercept.size)
+        columns, ends = _binary_splits(columns, observed(design.response)[rows], intercept.size)
     else:
         ends = family.separable_ends(design.response)[rows]
         if not ends.any():

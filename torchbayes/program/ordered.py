@@ -11,7 +11,7 @@ from torch import Tensor
 class OrderedDraws(dist.TorchDistribution):
     """`size` independent draws from `base`, sorted. Each of their size! orders gives the same vector."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = dist.constraints.ordered_vector
 
     def __init__(self, base: dist.TorchDistribution, size: int) -> None:

@@ -138,7 +138,7 @@ def _parse_priors(priors: Mapping[str, object] | None) -> dict[str, Prior]:
     parsed = {}
     for key, value in priors.items():
         try:
-            parsed[key] = value if isinstance(value, Prior) else parse_prior(value)
+            parsed[key] = parse_prior(value)
         except PriorError as error:
             raise PriorError(f"In the prior for {key!r}: {error}") from None
     return parsed
