@@ -30,7 +30,8 @@ def fit_heading(fit: "Fit") -> dict[str, str]:
     chains, draws = fit.posterior.values.shape[:2]
     settings = fit.settings
     if fit.method == "nuts":
-        method = f"NUTS, {chains} chain{'s' * (chains > 1)} of {draws:,} draws after {settings['warmup']:,} of warm-up"
+        method = f"NUTS, {chains} chain{'s' * (chains > 1)} of {draws:,} draws"
+        method += f" after {settings['warmup']:,} of warm-up"
     elif fit.method == "svi":
         method = f"SVI, {settings['guide']} guide, {settings['steps']:,} steps, {draws:,} draws"
     else:
