@@ -15,7 +15,8 @@ from torchbayes.program.pyro_program import Latent
 # From (particle, size) to each site's value and the log Jacobian.
 Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
 NOISE_SITE = "_noise"
-_MOST_EVEN = 1000
+# Later Sobol coordinates are strongly dependent in pairs, which a flow would learn. They get a Latin hypercube.
+_MOST_SOBOL = 4
 
 
 class Guide(nn.Module):
@@ -54,13 +55,12 @@ class Guide(nn.Module):
 
 def even_normals(count: int, size: int) -> Tensor:
     """Standard normal draws, in random order, that cover the space more evenly than independent ones."""
-    seed, num_even = int(torch.randint(2**31, ())), min(size, _MOST_EVEN)
-    shares = torch.quasirandom.SobolEngine(num_even, scramble=True, seed=seed).draw(
-        count, dtype=torch.float64
-    )
-    # The points lie on a grid that includes zero, and the first is rounded to single precision.
-    even = torch.special.ndtri((shares + 2**-31).clamp(max=1 - 2**-31))[torch.randperm(count)]
-    return torch.cat([even, torch.randn(count, size - num_even, dtype=torch.float64)], dim=1)
+    seed, num_sobol = int(torch.randint(2**31, ())), min(size, _MOST_SOBOL)
+    sobol = torch.quasirandom.SobolEngine(num_sobol, scramble=True, seed=seed).draw(count, dtype=torch.float64)
+    strata = torch.rand(size - num_sobol, count).argsort().T
+    latin = (strata + torch.rand(strata.shape, dtype=torch.float64)) / count
+    shares = torch.cat([sobol[torch.randperm(count)], latin], dim=1)
+    return torch.special.ndtri(shares.clamp(2**-31, 1 - 2**-31))
 
 
 def balanced_noise(count: int, num_whitened: int, size: int) -> Tensor:

@@ -28,7 +28,7 @@ _MOST_LINKED, _FEW = 128, 16
 # Particles for each column of the flow's links, and for each of its funnel and bend.
 _PER_LINK, _PER_SHAPE = 4, 16
 # Each effect's correction gains a little from the particles' noise, and the sum of those gains distorts θ.
-_CORRECTIONS_PER_PARTICLE = 8
+_CORRECTIONS_PER_PARTICLE = 16
 # Steps from the normal at the effects' mode, which the pilot gives, towards the one with the best ELBO.
 _REFINEMENTS = 3
 
