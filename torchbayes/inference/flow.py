@@ -1,10 +1,10 @@
 """The guide's density over unconstrained parameters: a normal one, optionally skewed, funnel-shaped and bent.
 
     e = sinh((asinh ε + skew) × tail)             sinh-arcsinh (Jones and Pewsey 2009)
-    f = e × exp(B ε + B' c) + D c,  c = √(1 + ε²)   the first coordinates widen and shift the later ones
+    f = e × exp(B ε) + D √(1 + ε²)                the first coordinates widen and shift the later ones
     x = centre + T (location + scale × (f + C f))
 
-ε is standard normal, and B, B', C and D are strictly lower triangular, so the Jacobian is too. The fixed centre and
+ε is standard normal, and B, C and D are strictly lower triangular, so the Jacobian is too. The fixed centre and
 T whiten the posterior, which leaves every learnt parameter free of units and starting at zero.
 """
 
@@ -30,7 +30,7 @@ class Flow(nn.Module):
         """
         Args:
             num_linked: The columns of C: later coordinates may correlate with this many first ones.
-            num_shaping: The columns of B, B' and D. With None the density is normal.
+            num_shaping: The columns of B and D. With None the density is normal.
             num_learnt: Coordinates past this many keep the geometry's normal density.
         """
         super().__init__()
@@ -49,7 +49,7 @@ class Flow(nn.Module):
         self.is_normal = num_shaping is None
         if num_shaping is not None:
             self.skew, self.log_tail = zeros(), zeros()
-            self.funnel, self.flare, self.bend = (zeros(num_shaping) for _ in range(3))
+            self.funnel, self.bend = zeros(num_shaping), zeros(num_shaping)
 
     def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """From ε of shape (particle, size) to x, and log |dx/dε|."""
@@ -88,7 +88,7 @@ class Flow(nn.Module):
         angle = (noise.asinh() + self.skew) * self.log_tail.exp()
         curved = cosh[:, : first.shape[1]] - _MEAN_COSH
         widening = (
-            first @ self.funnel.tril(-1).T + curved @ self.flare.tril(-1).T - _TAIL_GROWTH * self.log_tail
+            first @ self.funnel.tril(-1).T - _TAIL_GROWTH * self.log_tail
         )
         shift = curved @ self.bend.tril(-1).T
         shaped = (angle.sinh() - _MEAN_COSH * self.skew) * widening.exp() + shift

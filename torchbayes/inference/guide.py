@@ -56,7 +56,9 @@ class Guide(nn.Module):
 def even_normals(count: int, size: int) -> Tensor:
     """Standard normal draws, in random order, that cover the space more evenly than independent ones."""
     seed, num_sobol = int(torch.randint(2**31, ())), min(size, _MOST_SOBOL)
-    sobol = torch.quasirandom.SobolEngine(num_sobol, scramble=True, seed=seed).draw(count, dtype=torch.float64)
+    sobol = torch.quasirandom.SobolEngine(num_sobol, scramble=True, seed=seed).draw(
+        count, dtype=torch.float64
+    )
     strata = torch.rand(size - num_sobol, count).argsort().T
     latin = (strata + torch.rand(strata.shape, dtype=torch.float64)) / count
     shares = torch.cat([sobol[torch.randperm(count)], latin], dim=1)

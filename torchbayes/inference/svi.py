@@ -23,7 +23,7 @@ _MAX_STEPS = 3000
 # Numbers that the model may work through in one evaluation of the ELBO, which sets the number of particles.
 _BUDGET = 1_500_000
 _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
-# Tails and flares rest on fourth moments, which fewer particles than this would overfit. They are worth
+# The weight of a tail is a fourth moment, which fewer particles than this would overfit. Tails are worth
 # several times the budget.
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
 
@@ -86,7 +86,7 @@ def fit_own_guide(
     learnt = [
         each
         for name, each in flow.named_parameters()
-        if name not in ("log_tail", "flare") or count >= _PARTICLES_FOR_TAILS
+        if name != "log_tail" or count >= _PARTICLES_FOR_TAILS
     ]
     phases = [([flow.location, flow.log_scale], 0.1)] * starts_far + [(learnt, _NEGLIGIBLE_GAIN)]
     narrowings = iter(range(10))

@@ -23,6 +23,8 @@ GUIDES = ("auto", "meanfield", "fullrank")
 _MOST_FULL_RANK = 1500
 # Coefficients up to which a Cholesky factor for each particle is cheap.
 _MOST_SPREAD = 40
+# The smaller factors are drawn jointly up to this many effects, if that costs at most so many runs of the model.
+_MOST_JOINT, _JOINT_COST = 24, 12
 # Past this size, the automatic guide of a Pyro model correlates every coordinate with only the first few.
 _MOST_LINKED, _FEW = 128, 16
 # Particles for each column of the flow's links, and for each of its funnel and bend.
@@ -56,14 +58,17 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     """The flow over θ, and q(u | θ) with what it misses put back into its noise.
 
     Levels of the smaller factors are independent in q(u | θ), but not in the posterior: their mean trades off
-    against the largest factor's. The Laplace approximation in these coordinates supplies that correlation.
+    against the largest factor's. With few levels they are drawn jointly instead. With many, their sd is known well
+    enough for the Laplace approximation in these coordinates to supply that correlation.
     The flow also learns a correction for each effect whose conditional is inexact, in as many stages as it can afford.
     """
     structure, mode, program = target.structure, target.pilot.geometry, target.pyro
     num_globals = structure.num_globals
     smaller = [stage for each in structure.conditionals if each for stage in each.stages[:-1]]
     num_coupled = num_globals + sum(len(stage.shift) for stage in smaller)
-    if num_globals < num_coupled <= _MOST_FULL_RANK:
+    num_smaller = num_coupled - num_globals
+    joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
+    if not joint and num_coupled <= _MOST_FULL_RANK:
         mode, _ = rescale_by_curvature(target.pilot.density, mode.with_dense(num_coupled))
     centre = np.pad(mode.centre[:num_globals], (0, program.size - num_globals))
     if not structure.is_exact:
@@ -74,13 +79,15 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     count, num_learnt = _particles(program, num_globals), num_globals
     num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
     for end in structure.ends:
-        corrections = (end - num_globals) * (num_globals + 3 * num_shaping + 4)
+        corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
         needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
-        if end <= structure.num_sampled and needed <= affordable_particles(program.cost, most=4096):
+        if not (
+            structure.is_exact and (joint or end > structure.num_sampled)
+        ) and needed <= affordable_particles(program.cost, most=4096):
             count, num_learnt = max(count, needed), end
     geometry = Geometry(centre, mode.dense_scale, np.ones(program.size - len(mode.dense_scale)))
     flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
-    coordinates = StructuredCoordinates(structure, target.device)
+    coordinates = StructuredCoordinates(structure, target.device, joint=joint)
     constrain = coordinates.constrain
     if structure.stages and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
         laplace = target.pilot.geometry
@@ -115,7 +122,7 @@ def _for_pyro_model(program: PyroProgram, kind: str) -> tuple[Guide, int]:
     size = program.size
     num_linked = {"meanfield": 0, "fullrank": size, "auto": size if size <= _MOST_LINKED else _FEW}[kind]
     count = _particles(program, num_linked)
-    num_shaping = min(size, _FEW, count // _PER_SHAPE, _CORRECTIONS_PER_PARTICLE * count // (3 * size))
+    num_shaping = min(size, _FEW, count // _PER_SHAPE, _CORRECTIONS_PER_PARTICLE * count // (2 * size))
     start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(
         size * (num_linked == size)
     )

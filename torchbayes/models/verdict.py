@@ -22,7 +22,7 @@ _BUDGET = 2e9
 _ROUNDS = 4
 _EFFECTS_PER_TERM = 16
 # In Monte Carlo errors beyond a limit: surely outside, surely inside, and outside on the final evidence.
-_OUTSIDE, _INSIDE, _FINAL = 4.0, -1.5, 0.5
+_OUTSIDE, _INSIDE, _FINAL = 4.0, -2.5, 0.5
 _MAX_R_HAT, _MIN_ESS, _MAX_DIVERGENT_SHARE = 1.05, 100, 0.02
 
 

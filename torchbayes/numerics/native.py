@@ -40,7 +40,9 @@ Indices = Annotated[NDArray[np.uint32], types.uint32[::1]]
 # Sums may be reordered, so that they vectorise. Full `fastmath` would also remove the tests for NaN.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
 _PACKAGE = Path(__file__).parent.parent
-_ARITHMETIC = tuple(f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails"))
+_ARITHMETIC = tuple(
+    f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails")
+)
 _COMPILING = threading.Lock()
 
 
@@ -148,7 +150,10 @@ def _words(struct: Any) -> list[int]:
 def _fields(struct: Any) -> list[Any]:
     """Each field's class or, for an array, its dtype and number of dimensions."""
     hints = get_type_hints(struct, include_extras=True).values()
-    return [(as_dtype(get_args(hint)[1].dtype), get_args(hint)[1].ndim) if get_args(hint) else hint for hint in hints]
+    return [
+        (as_dtype(get_args(hint)[1].dtype), get_args(hint)[1].ndim) if get_args(hint) else hint
+        for hint in hints
+    ]
 
 
 def _numba_type(annotation: Any) -> Any:

@@ -58,13 +58,13 @@ class Equations:
         terms = (term for predictor in self.design.predictors for term in predictor.groups)
         for term, sites in zip(terms, self.sites.terms, strict=True):
             standard_normal = dist.Normal(self.zero, self.zero + 1).expand([len(sites.sds)]).to_event(1)
-            with pyro.plate(f"levels of {sites.label}", len(term.levels), device=self.zero.device):
+            with pyro.plate(f"levels of {sites.label}", len(term.levels), device=str(self.zero.device)):
                 standard = pyro.sample(sites.standard_site, standard_normal).double()
                 effects.append(standard @ _without_plate(scale_factor(sites, values), 2).mT)
                 pyro.deterministic(f"r_{sites.label}", effects[-1], event_dim=1)
 
         # Not poutine.scale, which refuses weights of zero and reads its tensor, so that it cannot be traced.
-        with pyro.plate("rows", self.design.num_rows, device=self.zero.device), _Weights(self.weights):
+        with pyro.plate("rows", self.design.num_rows, device=str(self.zero.device)), _Weights(self.weights):
             response = self.response(values, self.linear_predictors(values, effects))
             pyro.sample(RESPONSE_SITE, response, obs=self.y)
 
