@@ -113,9 +113,7 @@ def measure(side, data, chains, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", help="such as logistic:1e6:256")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--small", action="store_true", help="cases that suit a CPU")
@@ -126,9 +124,7 @@ def main():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     sides = [side for side in options.sides if "numpyro" not in side or importlib.util.find_spec("numpyro")]
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
-    fit_torchbayes(
-        simulate("mixed", 100), 1, 10
-    )  # Numba's cache, which is filled once for each installation.
+    fit_torchbayes(simulate("mixed", 100), 1, 10)  # Numba's cache, which is filled once for each installation.
 
     options.output.parent.mkdir(parents=True, exist_ok=True)
     rows, compiled = [], set()
@@ -146,10 +142,7 @@ def main():
                     }
                 )
                 print(
-                    *(
-                        f"{name}={value:.5g}" if isinstance(value, float) else value
-                        for name, value in rows[-1].items()
-                    ),
+                    *(f"{name}={value:.5g}" if isinstance(value, float) else value for name, value in rows[-1].items()),
                     flush=True,
                 )
                 pd.DataFrame(rows).to_csv(options.output, index=False)

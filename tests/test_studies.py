@@ -24,9 +24,7 @@ def study_module(monkeypatch):
 
 
 @pytest.mark.usefixtures("study_module")
-@pytest.mark.parametrize(
-    ("name", "num_plots"), [("pupil", 8), ("spacebar", 5), ("recall", 11), ("running", 4)]
-)
+@pytest.mark.parametrize(("name", "num_plots"), [("pupil", 8), ("spacebar", 5), ("recall", 11), ("running", 4)])
 def test_published_figures_are_matched(name, num_plots, shared, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHBAYES_DATA", str(shared / "data" / "upstream"))
     times = [str(shared / "data" / "running.csv")] if name == "running" else []

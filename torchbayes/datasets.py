@@ -30,21 +30,15 @@ class _Source:
 
 
 _SOURCES = {
-    "pupil": _Source(
-        _BCOGSCI, "df_pupil.rda", "b8b233c763a36a79671fe4fc0cdfcd98dff0150dfaa4b43ed6834cc2b80a4960"
-    ),
+    "pupil": _Source(_BCOGSCI, "df_pupil.rda", "b8b233c763a36a79671fe4fc0cdfcd98dff0150dfaa4b43ed6834cc2b80a4960"),
     "pupil_pilot": _Source(
         _BCOGSCI, "df_pupil_pilot.rda", "c77098b413b1497d43ff731da86ab2468febb94c50eda36db734b76cc7ef8dee"
     ),
     "spacebar": _Source(
         _BCOGSCI, "df_spacebar.rda", "d5fdbf5689785cda875fcd585c2bee18a60b9741c12dd17f33051545362a1bfb"
     ),
-    "recall": _Source(
-        _BCOGSCI, "df_recall.rda", "f66e6830c7c7c5368da4b0b9cf2a5edb2225b4687a1b1a0f37eb71ef6c0ebc72"
-    ),
-    "judging": _Source(
-        _TURKU, "Data_CJ2.Rdata", "cb3fe7207520f95fa148e58f13ddfd101324443ae1fa7e07f6a7e8c69f0bf06b"
-    ),
+    "recall": _Source(_BCOGSCI, "df_recall.rda", "f66e6830c7c7c5368da4b0b9cf2a5edb2225b4687a1b1a0f37eb71ef6c0ebc72"),
+    "judging": _Source(_TURKU, "Data_CJ2.Rdata", "cb3fe7207520f95fa148e58f13ddfd101324443ae1fa7e07f6a7e8c69f0bf06b"),
 }
 
 
@@ -139,8 +133,7 @@ def _download(source: _Source) -> Path:
         raise DataError(f"Could not download {source.file} ({type(error).__name__}). {way_out}") from error
     except ValueError as error:
         raise DataError(
-            f"The download of {source.file} was discarded: its SHA-256 checksum is not {source.sha256}. "
-            f"{way_out}"
+            f"The download of {source.file} was discarded: its SHA-256 checksum is not {source.sha256}. {way_out}"
         ) from error
 
 

@@ -60,9 +60,7 @@ def listing(items: Collection[object], limit: int = 5) -> str:
     >>> listing(["a", "b", "c"], limit=2)
     "'a', 'b' and 1 more"
     """
-    shown = ", ".join(
-        repr(str(item)) if isinstance(item, str) else str(item) for item in islice(items, limit)
-    )
+    shown = ", ".join(repr(str(item)) if isinstance(item, str) else str(item) for item in islice(items, limit))
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 

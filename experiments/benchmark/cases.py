@@ -37,41 +37,87 @@ def _priors(intercept, b, sd, sigma=None):
 
 CASES = {
     "judging4": Case(
-        "judging", "Dur_Log ~ Text_Length + Right_Text + (1 | Partic) + (1 | Compar)", "gaussian",
-        499, {"Partic": 26, "Compar": 30}, {"Text_Length": 60, "Right_Text": 2},
+        "judging",
+        "Dur_Log ~ Text_Length + Right_Text + (1 | Partic) + (1 | Compar)",
+        "gaussian",
+        499,
+        {"Partic": 26, "Compar": 30},
+        {"Text_Length": 60, "Right_Text": 2},
     ),
-    "sleepstudy": Case("sleepstudy", "Reaction ~ Days + (Days | Subject)", "gaussian", 180, {"Subject": 18}, {"Days": 10}),
+    "sleepstudy": Case(
+        "sleepstudy",
+        "Reaction ~ Days + (Days | Subject)",
+        "gaussian",
+        180,
+        {"Subject": 18},
+        {"Days": 10},
+        peer={"noncentered": False},
+    ),
     "relative_clauses": Case(
-        "relative_clauses", "RT ~ c_cond + (c_cond | subj) + (c_cond | item)", "lognormal",
-        672, {"subj": 42, "item": 16}, {"c_cond": 2}, _priors((6, 1.5), 0.1, 1, 1),
+        "relative_clauses",
+        "RT ~ c_cond + (c_cond | subj) + (c_cond | item)",
+        "lognormal",
+        672,
+        {"subj": 42, "item": 16},
+        {"c_cond": 2},
+        _priors((6, 1.5), 0.1, 1, 1),
     ),
     "eeg": Case(
-        "eeg", "n400 ~ c_cloze + (c_cloze | subj) + (c_cloze | item)", "gaussian",
-        2863, {"subj": 37, "item": 80}, {"c_cloze": 40}, _priors((0, 10), 10, 20, 50),
+        "eeg",
+        "n400 ~ c_cloze + (c_cloze | subj) + (c_cloze | item)",
+        "gaussian",
+        2863,
+        {"subj": 37, "item": 80},
+        {"c_cloze": 40},
+        _priors((0, 10), 10, 20, 50),
     ),
     "recall_all": Case(
-        "recall_all", "correct ~ c_set_size + (c_set_size | subj)", "bernoulli",
-        12880, {"subj": 20}, {"c_set_size": 4}, _priors((0, 1.5), 0.1, 1),
+        "recall_all",
+        "correct ~ c_set_size + (c_set_size | subj)",
+        "bernoulli",
+        12880,
+        {"subj": 20},
+        {"c_set_size": 4},
+        _priors((0, 1.5), 0.1, 1),
     ),
     "verbagg": Case(
-        "verbagg", "r2 ~ Anger + Gender + btype + situ + (1 | id) + (1 | item)", "bernoulli",
-        7584, {"id": 316, "item": 24}, {"Anger": 26, "Gender": 2, "btype": 3, "situ": 2},
+        "verbagg",
+        "r2 ~ Anger + Gender + btype + situ + (1 | id) + (1 | item)",
+        "bernoulli",
+        7584,
+        {"id": 316, "item": 24},
+        {"Anger": 26, "Gender": 2, "btype": 3, "situ": 2},
+        peer={"noncentered": False},
     ),
-    "stroop_all": Case("stroop_all", "RT ~ c_cond + (c_cond | subj)", "lognormal", 210_000, {"subj": 3337}, {"c_cond": 2}),
-    "cbpp": Case("cbpp", "incidence | trials(size) ~ factor(period) + (1 | herd)", "binomial", 56, {"herd": 15}, {"period": 4}),
+    "stroop_all": Case(
+        "stroop_all", "RT ~ c_cond + (c_cond | subj)", "lognormal", 210_000, {"subj": 3337}, {"c_cond": 2}
+    ),
+    "cbpp": Case(
+        "cbpp", "incidence | trials(size) ~ factor(period) + (1 | herd)", "binomial", 56, {"herd": 15}, {"period": 4}
+    ),
     "epilepsy_poisson": Case(
-        "epilepsy", "count ~ zAge + zBase * Trt + (1 | patient)", "poisson", 236, {"patient": 59}, {"zAge": 23, "zBase": 39, "Trt": 2}
+        "epilepsy",
+        "count ~ zAge + zBase * Trt + (1 | patient)",
+        "poisson",
+        236,
+        {"patient": 59},
+        {"zAge": 23, "zBase": 39, "Trt": 2},
     ),
     "pupil": Case("pupil", "p_size ~ c_load", "gaussian", 41, {}, {"c_load": 6}),
     "insteval": Case(
-        "insteval", "y ~ service + (1 | s) + (1 | d) + (1 | dept)", "gaussian", 73_421, {"s": 2972, "d": 1128, "dept": 14}, {"service": 2}
+        "insteval",
+        "y ~ service + (1 | s) + (1 | d) + (1 | dept)",
+        "gaussian",
+        73_421,
+        {"s": 2972, "d": 1128, "dept": 14},
+        {"service": 2},
     ),
     **{
         f"{family}_{name}": Case("", "y ~ x + z + (1 | g)", family, rows, {"g": rows // 20}, {"x": 10**9, "z": 10**9})
         for family in ("gaussian", "bernoulli")
         for name, rows in {"100k": 100_000, "million": 1_000_000}.items()
     },
-}  # fmt: skip
+}
 HEADLINE = ["judging4", "sleepstudy", "relative_clauses", "eeg", "recall_all", "verbagg", "stroop_all"]
 COUNTS = ["cbpp", "epilepsy_poisson"]
 
@@ -86,20 +132,14 @@ def load(case, folder):
 
 def _simulate(case):
     rng = np.random.default_rng(0)
-    data = pd.DataFrame(
-        {name: rng.integers(count, size=case.rows) for name, count in case.predictors.items()}
-    )
+    data = pd.DataFrame({name: rng.integers(count, size=case.rows) for name, count in case.predictors.items()})
     data = (data - data.mean()) / data.std()
     eta = 0.3 * data.sum(axis=1).to_numpy()
     for group, count in case.groups.items():
         data[group] = index = rng.permutation(case.rows) % count
         eta = eta + rng.normal(0, 0.5, count)[index]
         for name in case.predictors:
-            eta += (
-                (f"({name} | {group})" in case.formula)
-                * rng.normal(0, 0.2, count)[index]
-                * data[name].to_numpy()
-            )
+            eta += (f"({name} | {group})" in case.formula) * rng.normal(0, 0.2, count)[index] * data[name].to_numpy()
     data["size"] = 15 if case.family == "binomial" else 1
     draw = {
         "gaussian": lambda: rng.normal(eta),

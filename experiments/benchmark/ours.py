@@ -41,13 +41,12 @@ def measure(name, folder, method, seed=1, **options):
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
     clock = Clock()
     model = build(name, data)
-    if method == "priors":
+    if method == "warm":
+        model.fit_nuts(draws=10, warmup=10, progress=False)
         # One of each class, for the peer.
         return {
             "priors": {
-                key.split("_")[0]: prior
-                for key, prior in model.prior_summary()["prior"].items()
-                if prior != "flat"
+                key.split("_")[0]: prior for key, prior in model.prior_summary()["prior"].items() if prior != "flat"
             }
         }
     if method == "gradient":
@@ -80,11 +79,7 @@ def pyros_nuts(model, seed, clock, draws):
     sampler = pyro.infer.MCMC(pyro.infer.NUTS(model.pyro_model), draws, draws, disable_progbar=True)
     sampler.run()
     seconds, cpu_seconds = clock.read()
-    main = [
-        value.reshape(1, draws, -1)
-        for key, value in sampler.get_samples().items()
-        if not key.startswith("z_")
-    ]
+    main = [value.reshape(1, draws, -1) for key, value in sampler.get_samples().items() if not key.startswith("z_")]
     ess = convergence(torch.cat(main, dim=-1).movedim(-1, 0).numpy()).ess_bulk.min()
     return {"seconds": seconds, "cpu_seconds": cpu_seconds, "ess": ess}
 

@@ -17,9 +17,7 @@ from clock import Clock, serve
 def bambi_prior(text, *, is_positive=False):
     name, numbers = re.fullmatch(r"(\w+)\((.*)\)", text).groups()
     *degrees, location, scale = map(float, numbers.split(","))
-    options = (
-        {"sigma": scale} | ({"nu": degrees[0]} if degrees else {}) | ({} if is_positive else {"mu": location})
-    )
+    options = {"sigma": scale} | ({"nu": degrees[0]} if degrees else {}) | ({} if is_positive else {"mu": location})
     return bmb.Prior("Half" * is_positive + {"normal": "Normal", "student_t": "StudentT"}[name], **options)
 
 
@@ -42,7 +40,7 @@ def build(case, data, priors, *, noncentered):
     )
 
 
-def measure(name, folder, priors, seed, cores, draws=1000, adaptation="diag", noncentered=True, sparse=False):
+def measure(name, folder, priors, seed, cores, draws=1000, tune=400, adaptation="diag", noncentered=True, sparse=False):
     case = CASES[name]
     data = load(case, folder)
     bmb.config["SPARSE_DOT"] = sparse
@@ -56,6 +54,7 @@ def measure(name, folder, priors, seed, cores, draws=1000, adaptation="diag", no
     trace = nutpie.sample(
         compiled,
         draws=draws,
+        tune=tune,
         chains=4,
         cores=cores,
         seed=seed,

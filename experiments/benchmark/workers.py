@@ -35,9 +35,7 @@ class Workers:
     def _run(self, python, script, environment, **options):
         start = time.perf_counter()
         command = [python, HERE / script, json.dumps({"folder": self.folder, **options})]
-        done = subprocess.run(
-            command, env=os.environ | environment, capture_output=True, text=True, check=False
-        )
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(f"{script} failed on {options}:\n{done.stderr[-3000:]}")
         figures = json.loads(done.stdout.splitlines()[-1]) | {"script_seconds": time.perf_counter() - start}
@@ -47,10 +45,7 @@ class Workers:
         shown = {key: value for key, value in options.items() if key != "priors"} | figures
         print(
             script,
-            *(
-                f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"
-                for key, value in shown.items()
-            ),
+            *(f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in shown.items()),
             flush=True,
         )
         return figures

@@ -19,12 +19,8 @@ DESIGNS = {
     "linear": Design("y ~ x + z", "gaussian", _LINEAR),
     "lognormal": Design("y ~ x + z", "lognormal", _LINEAR),
     "logistic": Design("y ~ x + z", "bernoulli", _LOGISTIC),
-    "correlated_slopes": Design(
-        "y ~ x + z + (x | g)", "gaussian", _LINEAR | {"sd": "normal(0, 1)", "cor": "lkj(2)"}
-    ),
-    "crossed_logistic": Design(
-        "y ~ x + z + (1 | g) + (1 | h)", "bernoulli", _LOGISTIC | {"sd": "normal(0, 1)"}
-    ),
+    "correlated_slopes": Design("y ~ x + z + (x | g)", "gaussian", _LINEAR | {"sd": "normal(0, 1)", "cor": "lkj(2)"}),
+    "crossed_logistic": Design("y ~ x + z + (1 | g) + (1 | h)", "bernoulli", _LOGISTIC | {"sd": "normal(0, 1)"}),
 }
 
 
@@ -47,9 +43,7 @@ def simulate(name, rng):
         "b_x": rng.normal(),
         "b_z": rng.normal(),
     }
-    truth["b_Intercept"] = (
-        truth["Intercept"] - truth["b_x"] * data["x"].mean() - truth["b_z"] * data["z"].mean()
-    )
+    truth["b_Intercept"] = truth["Intercept"] - truth["b_x"] * data["x"].mean() - truth["b_z"] * data["z"].mean()
     if not is_binary:
         truth["sigma"] = np.exp(rng.normal(0, 0.5))
     if name == "correlated_slopes":
@@ -62,9 +56,7 @@ def simulate(name, rng):
     if name == "crossed_logistic":
         for group in "gh":
             sd = truth[f"sd_{group}__Intercept"] = abs(rng.normal())
-            truth |= {
-                f"r_{group}[{level},Intercept]": rng.normal(0, sd) for level in range(data[group].nunique())
-            }
+            truth |= {f"r_{group}[{level},Intercept]": rng.normal(0, sd) for level in range(data[group].nunique())}
 
     eta = _linear_predictor(data, pd.DataFrame([truth]))[0]
     if is_binary:
@@ -79,9 +71,7 @@ def log_likelihood(name, data, draws):
     if family == "bernoulli":
         return (y * eta - np.logaddexp(0, eta)).sum(axis=1)
     sigma = draws[["sigma"]].to_numpy()
-    return (-np.log(sigma) - 0.5 * (((np.log(y) if family == "lognormal" else y) - eta) / sigma) ** 2).sum(
-        axis=1
-    )
+    return (-np.log(sigma) - 0.5 * (((np.log(y) if family == "lognormal" else y) - eta) / sigma) ** 2).sum(axis=1)
 
 
 def _linear_predictor(data, draws):

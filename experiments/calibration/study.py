@@ -52,11 +52,9 @@ def replicate(name, number, *, draws=4000, with_svi=True, tamper=None):
         table["covered"] = pd.Series(
             {label: float(low[key] <= truth[key] <= high[key]) for label, key in watched.items()}
         )
-        spread = effects[:: max(1, len(effects) // 8)]
-        compared = [key for key in truth if key not in effects] + spread
         table["svi_ok"], table["distance"] = (
             quick.diagnostics.ok,
-            distance(approximate[compared], reference[compared], design.family),
+            distance(approximate, reference, design.family),
         )
     return table.rename_axis("quantity").reset_index()
 
@@ -116,9 +114,7 @@ def plot_ranks(table, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("designs", nargs="*", default=list(DESIGNS))
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--processes", type=int)
@@ -128,9 +124,7 @@ def main():
     tables = {}
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         for name in options.designs:
-            tables[name] = pd.concat(
-                pool.map(replicate, [name] * options.count, range(options.count), chunksize=5)
-            )
+            tables[name] = pd.concat(pool.map(replicate, [name] * options.count, range(options.count), chunksize=5))
             tables[name].to_csv(options.output / f"{name}.csv", index=False)
             print(name, summarise(tables[name]).to_dict(), flush=True)
     plot_ranks(pd.concat(tables.values(), ignore_index=True), options.output / "ranks.png")

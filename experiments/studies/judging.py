@@ -69,9 +69,7 @@ for run, simpler in zip(runs3, runs2, strict=True):
     run.compare("sigma", mean="0.95", sd="0.03")
     run.save("judges", tb.plots.group_effects(run.fit, "Partic"))
     run.save("judges-intercepts", tb.plots.group_effects(run.fit, "Partic", add_population=True))
-    run.save(
-        "judges-durations", tb.plots.group_effects(run.fit, "Partic", add_population=True, transform=np.exp)
-    )
+    run.save("judges-durations", tb.plots.group_effects(run.fit, "Partic", add_population=True, transform=np.exp))
     print(run.method, tb.table({"model 2": simpler.fit, "model 3": run.fit}), sep="\n", end="\n\n")
 
 # Model 4: so do the pairs of texts.

@@ -32,9 +32,7 @@ model = tb.LogisticRegression("correct ~ 1 + c_set_size", data, priors=priors)
 changes = {}
 for sd in (1, 0.5, 0.1, 0.01, 0.001):
     prior = model.update(priors=priors | {"b_c_set_size": f"normal(0, {sd})"}).sample_prior(seed=SEED)
-    study.save(
-        f"prior-check-sd-{sd}", tb.plots.pp_check(prior, stat="mean", group=data["set_size"], seed=SEED)
-    )
+    study.save(f"prior-check-sd-{sd}", tb.plots.pp_check(prior, stat="mean", group=data["set_size"], seed=SEED))
     for smaller, larger in pairwise([2, 4, 6, 8]):
         change = tb.contrast(prior, at_size(larger), at_size(smaller), summary=False)
         changes[f"sd {sd}: size {smaller} to {larger}"] = change.ravel()

@@ -20,9 +20,7 @@ import pandas as pd
 
 import torchbayes as tb
 
-BOOK = (
-    "Nicenboim, Schad and Vasishth, Introduction to Bayesian Data Analysis for Cognitive Science, chapter 4"
-)
+BOOK = "Nicenboim, Schad and Vasishth, Introduction to Bayesian Data Analysis for Cognitive Science, chapter 4"
 WORKSHOP = "De Maeyer, workshop on Bayesian mixed-effects models with brms, Turku 2021"
 SEED = 1
 MAX_ERRORS = 3.5
@@ -32,9 +30,7 @@ RESAMPLES, BLOCK = 200, 50
 def command_line(description):
     parser = argparse.ArgumentParser(description=description)
     default = Path(__file__).parents[1] / "output"
-    parser.add_argument(
-        "--output", type=Path, default=default, help="the plots go in a folder under this one"
-    )
+    parser.add_argument("--output", type=Path, default=default, help="the plots go in a folder under this one")
     return parser
 
 
@@ -128,9 +124,7 @@ class Run:
         for statistic, text in published.items():
             is_interval = statistic == "bounds"
             columns = ["lower", "upper"] if is_interval else [statistic]
-            label = f"{self.name}: {quantity}, " + (
-                f"{prob:.0%} {interval.upper()}" if is_interval else statistic
-            )
+            label = f"{self.name}: {quantity}, " + (f"{prob:.0%} {interval.upper()}" if is_interval else statistic)
             found = ours[columns].to_numpy()[0]
             if self.fit.method == "nuts":
                 self.study.within(label, text, self.method, found, MAX_ERRORS * errors[columns].to_numpy())

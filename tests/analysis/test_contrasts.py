@@ -21,9 +21,7 @@ def test_rows_are_paired_for_a_typical_group(reading_fit):
 
 def test_other_predictors_are_averaged_over(reading_fit):
     draws, lengths = reading_fit.draws(), reading_fit.program.encoder.data["length"]
-    expected = np.mean(
-        [expected_time(draws, 0.5, n) - expected_time(draws, -0.5, n) for n in lengths], axis=0
-    )
+    expected = np.mean([expected_time(draws, 0.5, n) - expected_time(draws, -0.5, n) for n in lengths], axis=0)
     found = tb.contrast(reading_fit, {"c_cond": 0.5}, {"c_cond": -0.5}, summary=False)
     assert_allclose(found[:, 0], expected, atol=1e-9)
 
@@ -31,9 +29,7 @@ def test_other_predictors_are_averaged_over(reading_fit):
 def test_naming_a_group_brings_in_its_effects(reading_fit):
     a, b = reading_fit.program.terms[0][0].levels[:2]
     found = tb.contrast(reading_fit, {"subject": a}, {"subject": b}, scale="linear", summary=False)
-    by_name = tb.contrast(
-        reading_fit, f"r_subject[{a},Intercept]", f"r_subject[{b},Intercept]", summary=False
-    )
+    by_name = tb.contrast(reading_fit, f"r_subject[{a},Intercept]", f"r_subject[{b},Intercept]", summary=False)
     assert_allclose(found, by_name, atol=1e-12)
 
 

@@ -57,15 +57,11 @@ def test_a_lognormal_model_with_groups_against_quadrature():
     rng, groups = np.random.default_rng(1), np.repeat(np.arange(8), 5)
     log_y = rng.normal(size=8)[groups] + rng.normal(size=40)
     priors = {"Intercept": "normal(0, 2)", "sd": "normal(0, 1)", "sigma": "exponential(1)"}
-    model = tb.LognormalRegression(
-        "y ~ (1 | g)", pd.DataFrame({"y": np.exp(log_y), "g": groups}), priors=priors
-    )
+    model = tb.LognormalRegression("y ~ (1 | g)", pd.DataFrame({"y": np.exp(log_y), "g": groups}), priors=priors)
     (sds, sd_step), (sigmas, sigma_step), terms = midpoints(0, 5, 100), midpoints(0.3, 3, 100), []
     for sd in sds:
         spreads, axes = np.linalg.eigh(4 + sd**2 * (groups[:, None] == groups))
-        likelihood = stats.norm.logpdf(log_y @ axes, scale=np.sqrt(spreads + sigmas[:, None] ** 2)).sum(
-            axis=1
-        )
+        likelihood = stats.norm.logpdf(log_y @ axes, scale=np.sqrt(spreads + sigmas[:, None] ** 2)).sum(axis=1)
         terms.append(likelihood + stats.halfnorm.logpdf(sd) - sigmas)
     exact = special.logsumexp(terms) + sd_step + sigma_step - log_y.sum()
     fit = model.fit_nuts(seed=1, progress=False)

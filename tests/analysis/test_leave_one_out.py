@@ -154,8 +154,6 @@ def test_against_brms(shared, shared_data, name):
     case = json.loads((shared / "reference" / f"{name}.json").read_text())
     fit = nuts(case["formula"], shared_data(case["data"]), family=case["family"], priors=case["priors"])
     found, first = tb.loo(fit), fit.fitted().head(3)
-    assert_allclose(
-        [found.elpd, found.se, found.p_loo], [case["loo"][x] for x in ("elpd", "se", "p_loo")], atol=1.5
-    )
+    assert_allclose([found.elpd, found.se, found.p_loo], [case["loo"][x] for x in ("elpd", "se", "p_loo")], atol=1.5)
     # Four Monte Carlo errors at an effective size of 1,600.
     assert (abs(first["mean"] - case["fitted_first_rows"]) < 0.1 * first["sd"]).all()

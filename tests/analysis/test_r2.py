@@ -11,9 +11,7 @@ def test_the_definition_in_chunks(reading_fit, groups, monkeypatch):
     expected = reading_fit.fitted(summary=False, groups=groups)
     explained, residual = expected.var(axis=1), (reading_fit.observed - expected).var(axis=1)
     monkeypatch.setattr("torchbayes.fit.summary.CHUNK_SIZE", 100_000)
-    assert_allclose(
-        tb.bayes_r2(reading_fit, groups=groups, summary=False), explained / (explained + residual)
-    )
+    assert_allclose(tb.bayes_r2(reading_fit, groups=groups, summary=False), explained / (explained + residual))
 
 
 def test_a_response_far_from_zero():
@@ -23,9 +21,7 @@ def test_a_response_far_from_zero():
 
 def test_weights_count_as_repeated_rows():
     data = pd.DataFrame({"y": [1.0, 3, 2, 7], "x": [0, 1, 2, 3], "w": [1, 3, 0, 2]})
-    fit = tb.Regression("y | weights(w) ~ x", data, priors={"b": "normal(0, 1)"}).sample_prior(
-        draws=9, seed=1
-    )
+    fit = tb.Regression("y | weights(w) ~ x", data, priors={"b": "normal(0, 1)"}).sample_prior(draws=9, seed=1)
     repeated = data.loc[data.index.repeat(data["w"])]
     expected = tb.bayes_r2(fit.fitted(repeated, summary=False), observed=repeated["y"])
     assert_allclose(tb.bayes_r2(fit), expected)

@@ -17,9 +17,7 @@ def awkward():
 
 
 def test_models_share_rows(known_noise, reading_fit):
-    found = tb.table(
-        {"small": known_noise.without_x, "full": known_noise.fit, "mixed": reading_fit}, prob=0.8
-    )
+    found = tb.table({"small": known_noise.without_x, "full": known_noise.fit, "mixed": reading_fit}, prob=0.8)
     cells = found.frame.droplevel("section")
     expected = known_noise.fit.summary(prob=0.8).loc["b_x"]
     assert cells.loc["b_x"].tolist() == ["", "{mean:.3f} [{lower:.3f}, {upper:.3f}]".format(**expected), ""]
@@ -31,9 +29,7 @@ def test_models_share_rows(known_noise, reading_fit):
 def test_html_keeps_text_as_text(awkward):
     page = BeautifulSoup(awkward._repr_html_(), "html.parser")
     assert not page.find_all(["script", "b"])
-    assert {"b_f<script>", "b_fa_b & 5%", "<b>$1\\</b>"} <= {
-        cell.text for cell in page.find_all(["td", "th"])
-    }
+    assert {"b_f<script>", "b_fa_b & 5%", "<b>$1\\</b>"} <= {cell.text for cell in page.find_all(["td", "th"])}
 
 
 def test_markdown_keeps_text_as_text(awkward):

@@ -61,9 +61,7 @@ def test_censored_kernel_matches_torch(family):
     assert_matches_torch(make_case(family, 43, censored=True))
 
 
-@each(
-    [family for family in COMPILED if family.link.limits == family.mu_range or family.link.limits == (0, 1)]
-)
+@each([family for family in COMPILED if family.link.limits == family.mu_range or family.link.limits == (0, 1)])
 def test_kernel_matches_torch_far_out_and_at_zero(family):
     case = make_case(family, 45)
     case.eta = np.resize([-45.0, -8.0, 0.0, 8.0, 45.0], 45)
@@ -91,9 +89,7 @@ def test_a_later_process_finds_the_vectorised_kernel_in_the_cache(tmp_path):
     )
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     first, second = (
-        subprocess.run(
-            [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
-        )
+        subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
         for _ in range(2)
     )
     assert (first.stdout.split()[0], second.stdout.split()[0]) == ("0", "1")

@@ -47,9 +47,7 @@ def assert_matches_logarithm(function, exact, points):
 def test_log_mean_and_its_slope_are_accurate_far_out(name):
     link = LINKS[name]
     positive_everywhere = link.limits is not None and link.limits[0] == 0
-    assert_matches_logarithm(
-        link.log_mean, MEANS[name], POINTS if positive_everywhere else POINTS[POINTS > 0]
-    )
+    assert_matches_logarithm(link.log_mean, MEANS[name], POINTS if positive_everywhere else POINTS[POINTS > 0])
 
 
 @pytest.mark.parametrize("name", [name for name, link in LINKS.items() if link.limits == (0, 1)])

@@ -109,14 +109,10 @@ def test_default_priors_equal_those_that_brms_reported(shared, shared_data, name
     family, data = get_family(reference["family"]), response(shared_data(reference["data"])[column])
     ours = {each.name: each.default_prior(family, data) for each in family.auxiliary}
     ours |= {"Intercept": family.default_intercept_prior(data), "sd": family.default_scale_prior(data)}
-    assert {key: str(prior) for key, prior in ours.items()} == {
-        key: reference["brms_priors"][key] for key in ours
-    }
+    assert {key: str(prior) for key, prior in ours.items()} == {key: reference["brms_priors"][key] for key in ours}
 
 
-@each(
-    [f for f in EVERY_LINK if f.link.limits == (0, 1) and f.discrete and f not in DEFAULT_LINK] + DEFAULT_LINK
-)
+@each([f for f in EVERY_LINK if f.link.limits == (0, 1) and f.discrete and f not in DEFAULT_LINK] + DEFAULT_LINK)
 def test_separable_ends_are_where_the_likelihood_tends_to_one(family):
     case = make_case(family, 60, censored="cens" in family.additions)
     if family.name == "binomial":

@@ -28,9 +28,7 @@ def test_the_shape_of_a_pareto_tail_is_recovered():
     assert_array_equal(ratios, before)
 
 
-@pytest.mark.parametrize(
-    ("count", "expected"), [(103, (0.4562744, -2.8865931)), (4000, (0.3533017, -4.8506789))]
-)
+@pytest.mark.parametrize(("count", "expected"), [(103, (0.4562744, -2.8865931)), (4000, (0.3533017, -4.8506789))])
 def test_every_version_gives_the_same_figures(count, expected):
     """Pinned, so that a run under each version of ArviZ holds it to the other. The rounding makes ties."""
     weights, k = smooth_weights(np.random.RandomState(1).normal(size=(1, count)).round(2))
@@ -79,9 +77,7 @@ def test_arviz_summarises_scores_and_plots_it(fit):
     summary = az.summary(converted, round_to="none")
     assert_allclose(summary.loc["sigma", "ess_bulk"], fit.summary().loc["sigma", "ess_bulk"], rtol=0.01)
     score = az.loo(converted)
-    assert_allclose(
-        score["elpd_loo"] if isinstance(score, pd.Series) else score.elpd, tb.loo(fit).elpd, atol=0.05
-    )
+    assert_allclose(score["elpd_loo"] if isinstance(score, pd.Series) else score.elpd, tb.loo(fit).elpd, atol=0.05)
     az.plot_trace(converted, var_names=["b_km∕h", "r_a∕b"], backend="matplotlib")
     assert plt.gcf().axes
     plt.close("all")

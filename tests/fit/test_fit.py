@@ -14,9 +14,7 @@ from torchbayes.fit import Diagnostics, summary
 from torchbayes.program import Draws
 
 DATA = dataset(rows=60)
-PRIORS = dict.fromkeys(
-    ["Intercept", "b", "sd", "Intercept_sigma", "b_sigma", "sd_h__sigma"], "normal(0, 0.5)"
-)
+PRIORS = dict.fromkeys(["Intercept", "b", "sd", "Intercept_sigma", "b_sigma", "sd_h__sigma"], "normal(0, 0.5)")
 
 
 @pytest.fixture(scope="module")
@@ -35,21 +33,13 @@ def by_hand(fit, groups=True):
     def effects(pattern, group):
         return groups * draws[[pattern.format(level) for level in DATA[group]]].to_numpy()
 
-    mu = (
-        column("b_Intercept")
-        + effects("r_g[{},Intercept]", "g")
-        + (column("b_x") + effects("r_g[{},x]", "g")) * x
-    )
-    log_sigma = (
-        column("b_sigma_Intercept") + column("b_sigma_z") * z + effects("r_h__sigma[{},Intercept]", "h")
-    )
+    mu = column("b_Intercept") + effects("r_g[{},Intercept]", "g") + (column("b_x") + effects("r_g[{},x]", "g")) * x
+    log_sigma = column("b_sigma_Intercept") + column("b_sigma_z") * z + effects("r_h__sigma[{},Intercept]", "h")
     return mu, np.exp(log_sigma)
 
 
 def table_of(draws, prob):
-    return np.transpose(
-        [draws.mean(0), draws.std(0, ddof=1), *np.quantile(draws, [0.5 - prob / 2, 0.5 + prob / 2], 0)]
-    )
+    return np.transpose([draws.mean(0), draws.std(0, ddof=1), *np.quantile(draws, [0.5 - prob / 2, 0.5 + prob / 2], 0)])
 
 
 def test_a_nuts_fit_has_chains_and_their_diagnostics():
@@ -116,12 +106,8 @@ def test_results_do_not_depend_on_the_size_of_the_pieces(fit, monkeypatch):
 
 def test_an_ordinal_fit_gives_the_probability_of_each_category():
     data = dataset("cumulative", 60)
-    data["y"] = (
-        data["y"].astype("category").cat.rename_categories(["no", "low", "fair", "high"]).cat.as_ordered()
-    )
-    fit = tb.Regression("y ~ x", data, "cumulative", priors={"b": "normal(0, 1)"}).sample_prior(
-        draws=50, seed=1
-    )
+    data["y"] = data["y"].astype("category").cat.rename_categories(["no", "low", "fair", "high"]).cat.as_ordered()
+    fit = tb.Regression("y ~ x", data, "cumulative", priors={"b": "normal(0, 1)"}).sample_prior(draws=50, seed=1)
     draws = fit.draws()
     eta = np.outer(draws["b_x"], data["x"])
     below = special.expit(draws.filter(like="b_Intercept").to_numpy()[:, None] - eta[..., None])

@@ -60,9 +60,7 @@ def assert_same_fit(loaded, fit):
     assert_frame_equal(loaded.summary(), fit.summary(), check_exact=True)
     assert (repr(loaded), loaded.settings, loaded.diagnostics) == (repr(fit), fit.settings, fit.diagnostics)
     assert_equal(loaded.sample_stats, dict(fit.sample_stats))
-    assert [each.dtype for each in loaded.sample_stats.values()] == [
-        x.dtype for x in fit.sample_stats.values()
-    ]
+    assert [each.dtype for each in loaded.sample_stats.values()] == [x.dtype for x in fit.sample_stats.values()]
     assert_equal((loaded.elbo, loaded.diagnostics.log_ratios), (fit.elbo, fit.diagnostics.log_ratios))
     assert_array_equal(loaded.observed, fit.observed)
     assert_allclose(loaded.log_lik(), fit.log_lik(), rtol=1e-12)
@@ -172,14 +170,10 @@ def test_any_type_of_column_and_of_index(column, reloaded):
 )
 def test_any_index(index, reloaded):
     data = pd.DataFrame({"y": [1.0, 2, 4, 3]}, index)
-    assert_frame_equal(
-        reloaded(tb.Regression("y ~ 1", data).sample_prior(draws=3)).program.encoder.data, data
-    )
+    assert_frame_equal(reloaded(tb.Regression("y ~ 1", data).sample_prior(draws=3)).program.encoder.data, data)
 
 
-@pytest.mark.parametrize(
-    "dtype", ["double[pyarrow]", "int8[pyarrow]", "bool[pyarrow]", "large_string[pyarrow]"]
-)
+@pytest.mark.parametrize("dtype", ["double[pyarrow]", "int8[pyarrow]", "bool[pyarrow]", "large_string[pyarrow]"])
 def test_arrow_columns(dtype, reloaded):
     pytest.importorskip("pyarrow")
     data = pd.DataFrame({"y": [1.0, 2, 4], "x": pd.Series([0, 1, 1], dtype="int8[pyarrow]").astype(dtype)})
@@ -212,9 +206,7 @@ def test_large_strided_effects_are_not_copied_whole(tmp_path):
 
 def test_xarray_reads_the_labelled_draws(fit, path):
     with xr.open_datatree(path, engine="h5netcdf") as tree:
-        assert_array_equal(
-            tree["posterior/values"].sel(parameter="sigma").values.ravel(), fit.draws()["sigma"]
-        )
+        assert_array_equal(tree["posterior/values"].sel(parameter="sigma").values.ravel(), fit.draws()["sigma"])
         assert tree["effects1/values"].coords["coefficient"].values.tolist() == ["Intercept", "c_cond"]
 
 
@@ -304,9 +296,7 @@ def test_a_regression_of_format_1_still_opens():
     length = fit.program.encoder.data["length"].mean()
     new = pd.DataFrame({"condition": ["easy"], "length": length, "c_cond": 0, "subject": expected["subject"]})
     draws = fit.draws()
-    mu = (
-        draws["b_Intercept"] + draws["b_conditioneasy"] + draws[f"r_subject[{expected['subject']},Intercept]"]
-    )
+    mu = draws["b_Intercept"] + draws["b_conditioneasy"] + draws[f"r_subject[{expected['subject']},Intercept]"]
     assert_allclose(fit.fitted(new, summary=False)[:, 0], np.exp(mu + draws["sigma"] ** 2 / 2))
 
 

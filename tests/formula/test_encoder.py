@@ -93,18 +93,14 @@ def test_a_new_pair_of_known_levels_is_a_new_group(encoder):
     ],
 )
 def test_a_level_in_another_type_is_the_same_level(encoder, known, new):
-    design = encoder("y ~ (1 | g)", {"y": [1, 2], "g": known}).encode(
-        pd.DataFrame({"g": [new]}), new_levels="sample"
-    )
+    design = encoder("y ~ (1 | g)", {"y": [1, 2], "g": known}).encode(pd.DataFrame({"g": [new]}), new_levels="sample")
     assert design.predictors[0].groups[0].index.tolist() == [1]
 
 
 @pytest.mark.parametrize(("known", "new"), [(["01", "001"], 1), (["2", "16"], "16.0")])
 def test_a_level_that_may_be_known_is_never_taken_as_new(encoder, known, new):
     with pytest.raises(DataError, match="may or may not"):
-        encoder("y ~ (1 | g)", {"y": [1, 2], "g": known}).encode(
-            pd.DataFrame({"g": [new]}), new_levels="sample"
-        )
+        encoder("y ~ (1 | g)", {"y": [1, 2], "g": known}).encode(pd.DataFrame({"g": [new]}), new_levels="sample")
 
 
 @pytest.mark.parametrize(

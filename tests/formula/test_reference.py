@@ -13,9 +13,7 @@ def names_in(design):
     for predictor in design.predictors:
         prefix = "" if predictor.parameter == "mu" else f"{predictor.parameter}_"
         names |= {f"b_{prefix}{name}" for name in predictor.coefficients}
-        names |= {
-            f"sd_{term.group}__{prefix}{name}" for term in predictor.groups for name in term.coefficients
-        }
+        names |= {f"sd_{term.group}__{prefix}{name}" for term in predictor.groups for name in term.coefficients}
     return names
 
 

@@ -15,10 +15,7 @@ def test_a_transformed_response_keeps_its_name(encoder):
 @pytest.mark.parametrize(
     ("y", "levels"),
     [
-        *(
-            (pd.Series([1, 0, 1]).astype(dtype), ())
-            for dtype in (int, float, bool, "boolean", "Int64", object, str)
-        ),
+        *((pd.Series([1, 0, 1]).astype(dtype), ()) for dtype in (int, float, bool, "boolean", "Int64", object, str)),
         (pd.Series([True, 0, 1.0], dtype=object), ()),
         (pd.Categorical([1, 0, 1], categories=[1, 0]), ()),
         (pd.Categorical([True, False, True], categories=[True, False]), ()),
@@ -87,9 +84,7 @@ def test_additions(encoder):
     assert (response.trials.tolist(), response.se_with_sigma, response.weights) == ([10, 10], False, None)
 
 
-@pytest.mark.parametrize(
-    "codes", [[-1, 0, 1, 2], ["left", "none", "right", "interval"], [-1.0, "none", "1", 2]]
-)
+@pytest.mark.parametrize("codes", [[-1, 0, 1, 2], ["left", "none", "right", "interval"], [-1.0, "none", "1", 2]])
 def test_censoring_reads_upper_ends_only_for_intervals(encoder, codes):
     data = {"y": [1, 2, 3, 4], "c": codes, "up": [0, np.nan, np.inf, 6]}
     fitted = encoder("y | cens(c, up) ~ 1", data)
@@ -99,9 +94,7 @@ def test_censoring_reads_upper_ends_only_for_intervals(encoder, codes):
 
 @pytest.mark.parametrize("code", ["c", "1 - event", "event == 0"])
 def test_true_is_right_censored(encoder, code):
-    response = encoder(
-        f"y | cens({code}) ~ 1", {"y": [1, 2], "c": [True, False], "event": [0, 1]}
-    ).design.response
+    response = encoder(f"y | cens({code}) ~ 1", {"y": [1, 2], "c": [True, False], "event": [0, 1]}).design.response
     assert (response.censoring.tolist(), response.upper.tolist()) == ([1, 0], [1, 2])
 
 

@@ -69,9 +69,7 @@ def test_a_call_outside_the_allow_list_is_refused_before_there_are_data(place, w
         parse_formula(place.format(wrapper.format(f"{function}(x)")))
 
 
-@pytest.mark.parametrize(
-    "term", ["open('{}', 'w')", "I(open('{}', 'w'))", "{{open('{}', 'w')}}", "`open('{}', 'w')`"]
-)
+@pytest.mark.parametrize("term", ["open('{}', 'w')", "I(open('{}', 'w'))", "{{open('{}', 'w')}}", "`open('{}', 'w')`"])
 def test_python_in_a_formula_does_not_run(encoder, table, tmp_path, term):
     with pytest.raises(InputError):
         encoder("y ~ " + term.format(tmp_path / "made"), table)

@@ -125,9 +125,7 @@ def test_an_ordered_categorical_gets_polynomial_contrasts(data):
     assert_least_squares(fit_flat("y ~ f", data.assign(f=f)), data["y"], columns)
 
 
-@pytest.mark.parametrize(
-    "name", ["reaction time", "dose.mg", "km/h", "Größe", "scale", "C", "sigma", "chain"]
-)
+@pytest.mark.parametrize("name", ["reaction time", "dose.mg", "km/h", "Größe", "scale", "C", "sigma", "chain"])
 def test_awkward_names_work_in_terms_groups_priors_hypotheses_and_files(data, name, tmp_path):
     quoted = f"`{name}`" if {" ", "/"} & set(name) else name
     priors = {"b_x": "normal(0, 0.1)", "sd_g": "normal(0, 0.3)"}
@@ -284,6 +282,4 @@ def test_the_callers_frame_and_the_model_are_apart(data):
     data.loc[:, ["y", "x", "z", "g"]] = 0
     assert_frame_equal(fit_by(model).draws(), fit.draws())
     assert_frame_equal(fit.fitted(), fitted)
-    assert_frame_equal(
-        fit_by(model.update(formula="y ~ z")).draws(), fit_by(tb.Regression("y ~ z", original)).draws()
-    )
+    assert_frame_equal(fit_by(model.update(formula="y ~ z")).draws(), fit_by(tb.Regression("y ~ z", original)).draws())

@@ -110,6 +110,10 @@ def test_a_pyro_model_runs_on_the_gpu():
 
     wrapped = tb.PyroModel(model, (torch.tensor([1.0, 2.0, 3.0]),))
     options = {"device": "cuda", "seed": 1, "progress": False}
-    for fit in (wrapped.fit_nuts(**options), wrapped.fit_svi(**options), wrapped.fit_svi(guide=AutoNormal, **options)):
+    for fit in (
+        wrapped.fit_nuts(**options),
+        wrapped.fit_svi(**options),
+        wrapped.fit_svi(guide=AutoNormal, **options),
+    ):
         assert fit.summary().loc["mean", ["mean", "sd"]].tolist() == pytest.approx([1.5, 0.5], abs=0.06)
         assert fit.log_lik().shape == fit.predict(summary=False).shape == (4000, 3)

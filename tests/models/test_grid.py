@@ -37,15 +37,11 @@ def test_draws_are_jittered_seeded_and_within_bounds(running):
 def test_default_ranges_cover_heavy_tails_in_any_units(rows, shift, unit):
     # Under flat priors the mean is Student's t on n - 2 degrees of freedom, and sigma² is inverse gamma.
     y = shift + unit * TIMES[:rows]
-    model = tb.LinearRegression(
-        "y ~ 1", pd.DataFrame({"y": y}), priors={"Intercept": "flat", "sigma": "flat"}
-    )
+    model = tb.LinearRegression("y ~ 1", pd.DataFrame({"y": y}), priors={"Intercept": "flat", "sigma": "flat"})
     draws, squares = model.fit_grid(draws=20_000, seed=1).draws(), rows * y.var()
     mean = stats.t(rows - 2, y.mean(), np.sqrt(squares / rows / (rows - 2)))
     assert stats.kstest(draws["Intercept"], mean.cdf).pvalue > 1e-4
-    assert (
-        stats.kstest(draws["sigma"] ** 2, stats.invgamma(rows / 2 - 1, scale=squares / 2).cdf).pvalue > 1e-4
-    )
+    assert stats.kstest(draws["sigma"] ** 2, stats.invgamma(rows / 2 - 1, scale=squares / 2).cdf).pvalue > 1e-4
 
 
 @pytest.fixture(scope="module")

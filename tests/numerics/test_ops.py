@@ -21,9 +21,7 @@ def compile_on_lanes(function, arity):
     def loop(typing_context, count, source, target):
         def generate(context, builder, signature, values):
             size = values[0]
-            inputs, outputs = (
-                context.make_array(source)(context, builder, array).data for array in values[1:]
-            )
+            inputs, outputs = (context.make_array(source)(context, builder, array).data for array in values[1:])
             with strides(builder, size, 4) as (start, live):
                 at = [[builder.add(start, builder.mul(size, WORD(k)))] for k in range(arity + 1)]
                 result = function(*(live.load(builder.gep(inputs, at[k])).as_input(k) for k in range(arity)))
@@ -174,9 +172,7 @@ def exact_beta_log_odds(a, b, log_odds):
 
 # Places on both sides of the switch between the tails, and far out; in rough sds of the logarithm.
 OFFSETS = (-40, -3, -0.3, -1e-3, 1e-3, 0.3, 1, 3, 6)
-GAMMA_POINTS = [
-    (a, np.log(a + 1) + z / np.sqrt(a + 1)) for a in (1e-3, 0.4, 1, 7.5, 300, 1e5) for z in OFFSETS
-]
+GAMMA_POINTS = [(a, np.log(a + 1) + z / np.sqrt(a + 1)) for a in (1e-3, 0.4, 1, 7.5, 300, 1e5) for z in OFFSETS]
 BETA_POINTS = [
     (a, b, np.log((a + 1) / (b + 1)) + z * np.sqrt(1 / (a + 1) + 1 / (b + 1)))
     for a, b in [(0.01, 0.02), (0.5, 0.5), (1, 3), (15, 0.5), (0.05, 40), (200, 30), (3000, 5000)]

@@ -45,9 +45,7 @@ def test_new_data_are_compared_with_their_own_response(fit, data):
 
 def test_a_group_that_was_never_tested_shows_only_predictions(fit, data):
     new = pd.concat([data.assign(block="old"), data[:20].assign(block="new", y=np.nan)])
-    untested, tested = observed_lines(
-        plots.pp_check(fit, stat="median", group="block", newdata=new, draws=50)
-    )
+    untested, tested = observed_lines(plots.pp_check(fit, stat="median", group="block", newdata=new, draws=50))
     assert (untested, tested) == ([], [data["y"].median()])
 
 
@@ -65,9 +63,7 @@ def test_groups_get_their_own_rows_and_their_names_stay_text(fit, data, drawn_te
 def test_categories_are_bars(prior_of, data, column, family, labels):
     (axes,) = plots.pp_check(prior_of(f"{column} ~ x", family)).axes
     assert [label.get_text() for label in axes.get_xticklabels()] == labels
-    assert_allclose(
-        [bar.get_height() for bar in axes.patches], data[column].value_counts(normalize=True)[labels]
-    )
+    assert_allclose([bar.get_height() for bar in axes.patches], data[column].value_counts(normalize=True)[labels])
 
 
 def test_weights_count_as_repeated_rows(prior_of):
@@ -96,13 +92,9 @@ def test_wild_prior_predictions_get_a_bent_axis_that_holds_the_data(prior_of, da
 
 
 def test_censored_rows_are_never_drawn_as_observed_values(prior_of):
-    rows = pd.DataFrame(
-        {"t": [1.0, 2, 3, 4], "x": [0.0, 1, 0, 1], "right": [0, 1, 0, 0], "left": [0, -1, 0, 0]}
-    )
+    rows = pd.DataFrame({"t": [1.0, 2, 3, 4], "x": [0.0, 1, 0, 1], "right": [0, 1, 0, 0], "left": [0, -1, 0, 0]})
     tight = {"Intercept": "normal(1, 0.1)", "sigma": "normal(0, 0.1)", "b": "normal(0, 0.1)"}
-    right, left = (
-        prior_of(f"t | cens({side}) ~ x", "lognormal", rows, **tight) for side in ("right", "left")
-    )
+    right, left = (prior_of(f"t | cens({side}) ~ x", "lognormal", rows, **tight) for side in ("right", "left"))
     x, survival = plots.pp_check(right).axes[0].lines[0].get_data()
     assert_allclose(np.interp([1.5, 2.5, 3.5], x, survival), [0.75, 0.75, 0.375])
     band = plots.pp_check(left).axes[0].collections[-1].get_paths()[0]

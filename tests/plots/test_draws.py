@@ -99,9 +99,7 @@ def test_divergences_are_marked_where_they_happened(fit):
     diverging[2, 7] = diverging[3, 999] = True
     troubled = replace(fit, sample_stats={"diverging": diverging})
     scatter = plots.pairs(troubled, ["b_x", "sigma"]).axes[1]
-    assert_allclose(
-        scatter.collections[-1].get_offsets(), fit.draws().loc[[(2, 7), (3, 999)], ["b_x", "sigma"]]
-    )
+    assert_allclose(scatter.collections[-1].get_offsets(), fit.draws().loc[[(2, 7), (3, 999)], ["b_x", "sigma"]])
     rug = plots.trace(troubled, "b_x").axes[1].collections[-1]
     assert [segment[0, 0] for segment in rug.get_segments()] == [7, 999]
 

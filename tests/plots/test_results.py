@@ -19,9 +19,7 @@ def correlated(data):
 
 
 def marked(figure):
-    return [
-        label.get_text() for label in figure.axes[0].get_yticklabels() if label.get_fontweight() == "bold"
-    ]
+    return [label.get_text() for label in figure.axes[0].get_yticklabels() if label.get_fontweight() == "bold"]
 
 
 def test_a_bad_guide_is_marked_where_it_is_wrong(correlated):

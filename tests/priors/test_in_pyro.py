@@ -38,9 +38,7 @@ def test_nuts_and_predictive_run_with_flat_priors():
         assert Predictive(model, draws, parallel=parallel)(None)["y"].shape == (30, 6)
 
 
-@pytest.mark.parametrize(
-    "guide", [autoguide.AutoNormal, autoguide.AutoMultivariateNormal, autoguide.AutoDelta]
-)
+@pytest.mark.parametrize("guide", [autoguide.AutoNormal, autoguide.AutoMultivariateNormal, autoguide.AutoDelta])
 def test_automatic_guides_start_with_flat_priors(guide):
     elbo = Trace_ELBO(num_particles=2, vectorize_particles=True)
     assert np.isfinite(SVI(model, guide(model), pyro.optim.Adam({}), elbo).step())

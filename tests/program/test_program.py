@@ -25,9 +25,7 @@ def validating_pyro():
 
 
 def model_of(family="gaussian", rows=40):
-    return tb.Regression(
-        f"{left_side(family)} ~ x + (x + z | g)", dataset(family, rows), family, priors=PRIORS
-    )
+    return tb.Regression(f"{left_side(family)} ~ x + (x + z | g)", dataset(family, rows), family, priors=PRIORS)
 
 
 def test_prior_draws_follow_the_priors():

@@ -81,9 +81,7 @@ def test_a_formula_for_ndt_has_a_proper_default_prior():
 def prior_in_brms(site, listed):
     """brms lists priors by class, then by coefficient or parameter: "b", "b c_load", "Intercept sigma"."""
     kind, _, rest = site.name.partition("_")
-    return next(
-        listed[key] for key in (f"{kind} {rest}", f"{kind} {rest.split('_')[0]}", kind) if key in listed
-    )
+    return next(listed[key] for key in (f"{kind} {rest}", f"{kind} {rest.split('_')[0]}", kind) if key in listed)
 
 
 def test_reference_models_have_the_names_and_priors_of_brms(shared, shared_data):
@@ -93,9 +91,7 @@ def test_reference_models_have_the_names_and_priors_of_brms(shared, shared_data)
     for case in cases:
         with warnings.catch_warnings(action="ignore", category=tb.DataWarning):
             data = shared_data(case["data"])
-            program = tb.Regression(
-                case["formula"], data, case["family"], case["link"], case["priors"]
-            ).program
+            program = tb.Regression(case["formula"], data, case["family"], case["link"], case["priors"]).program
         effects = {name for number in range(len(program.terms)) for name in program.effect_names(number)}
         assert set(case["parameters"]) - effects == set(program.parameter_names), case["formula"]
         smallest = program.design.response.values.min()

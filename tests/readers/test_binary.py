@@ -136,9 +136,7 @@ def test_r_columns_become_ordinary_pandas_columns(tmp_path, name):
         ),
         scaled=np.array([[-1.0], [0.0], [1.0]]),
         big=RObject(np.array([1, 2, 2**60], dtype=np.int64).view(float), {"class": "integer64"}),
-        answer=RObject(
-            np.array([2.0, 9.0, 1.0]), {"class": "haven_labelled", "labels": labels, "na_values": 9.0}
-        ),
+        answer=RObject(np.array([2.0, 9.0, 1.0]), {"class": "haven_labelled", "labels": labels, "na_values": 9.0}),
     )
     expected = {
         "group": ["None", np.nan, "Größe"],

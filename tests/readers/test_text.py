@@ -162,9 +162,7 @@ def test_an_ambiguous_or_broken_file_is_refused_with_its_cause(read, content, op
         read(content, **options)
 
 
-@pytest.mark.parametrize(
-    "options", [{"sheet": "a"}, {"decimal": ";"}, {"separator": ",,"}, {"header_row": 0}]
-)
+@pytest.mark.parametrize("options", [{"sheet": "a"}, {"decimal": ";"}, {"separator": ",,"}, {"header_row": 0}])
 def test_a_bad_option_is_refused_by_its_flag(read, options):
     with pytest.raises(InputError, match="--" + next(iter(options)).replace("_", "-")):
         read(CSV, **options)

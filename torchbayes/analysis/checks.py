@@ -13,9 +13,7 @@ from torchbayes.program import Program, PyroProgram
 
 def check_fit(role: str, fit: object) -> None:
     if not isinstance(fit, Fit):
-        raise InputError(
-            f"{role} must be a fit, not a {type(fit).__name__}. Pass the result of fit_nuts or fit_svi."
-        )
+        raise InputError(f"{role} must be a fit, not a {type(fit).__name__}. Pass the result of fit_nuts or fit_svi.")
 
 
 def check_posterior(purpose: str, fit: Fit) -> None:

@@ -83,9 +83,7 @@ def compare_fits(approximate: Fit, reference: Fit) -> Comparison:
     names, pieces = list(first), []
     for some in chunks(len(names), max(approximate.num_draws, reference.num_draws)):
         ours, theirs = (np.stack([each[name] for name in names[some]], axis=-1) for each in (first, second))
-        pieces.append(
-            _distances(ours, theirs, limits, approximate.method == "nuts", reference.method == "nuts")
-        )
+        pieces.append(_distances(ours, theirs, limits, approximate.method == "nuts", reference.method == "nuts"))
     table = pd.DataFrame(np.vstack(pieces), pd.Index(names, name="parameter"), [*_COLUMNS, "excess"])
     # Bonferroni's bound, over a mean and a width for each parameter.
     table["agrees"] = table.pop("excess") <= -special.ndtri(_FALSE_ALARM / (2 * len(table)))
@@ -119,9 +117,7 @@ def _own_problems(role: str, fit: Fit) -> list[str]:
     if not fit.diagnostics.ok:
         return [f"The {role} fit is not ok: {' '.join(fit.diagnostics.problems)}"]
     if fit.num_draws < MIN_ESS:
-        return [
-            f"The {role} fit has {fit.num_draws} draws, too few to tell. Raise draws to {MIN_ESS} or more."
-        ]
+        return [f"The {role} fit has {fit.num_draws} draws, too few to tell. Raise draws to {MIN_ESS} or more."]
     return []
 
 
@@ -138,9 +134,7 @@ def _watched(fit: Fit) -> dict[str, Floats]:
     return watched
 
 
-def _distances(
-    first: Floats, second: Floats, limits: Limits, first_is_markov: bool, is_markov: bool
-) -> Floats:
+def _distances(first: Floats, second: Floats, limits: Limits, first_is_markov: bool, is_markov: bool) -> Floats:
     """From two (chain, draw, parameter) arrays to (parameter, column), with `Gaps.excess` last."""
     from scipy.stats import wasserstein_distance
 
@@ -151,9 +145,7 @@ def _distances(
     with np.errstate(all="ignore"):
         overlap = np.maximum(uppers.min(0) - lowers.max(0), 0) / (uppers.max(0) - lowers.min(0))
         distance = np.array(list(map(wasserstein_distance, first, second))) / theirs.sd
-        table = np.column_stack(
-            [found.shift, ours.sd / theirs.sd, found.width_ratio, overlap, distance, found.excess]
-        )
+        table = np.column_stack([found.shift, ours.sd / theirs.sd, found.width_ratio, overlap, distance, found.excess])
     # A Pyro model can report a constant, such as the diagonal of a correlation matrix.
     both = np.hstack([first, second])
     table[np.ptp(both, axis=1) <= 1e-14 * np.abs(both[:, 0])] = (0, 1, 1, 1, 0, -np.inf)

@@ -63,18 +63,12 @@ def _between_settings(fit: Fit, a: Setting, b: Setting, scale: str) -> tuple[Flo
     if unshared := sorted(set(first.columns) ^ set(second.columns)):
         raise DataError(f"Only one of a and b sets {listing(unshared)}. Give both the same columns.")
     if len(first) != len(second) and min(len(first), len(second)) > 1:
-        raise DataError(
-            f"a has {len(first)} rows and b has {len(second)}. Give both as many, or one just one."
-        )
+        raise DataError(f"a has {len(first)} rows and b has {len(second)}. Give both as many, or one just one.")
     groups = any(name not in encoder.predictor_columns for name in first.columns)
-    draws = _expected(fit, first, scale=scale, groups=groups) - _expected(
-        fit, second, scale=scale, groups=groups
-    )
+    draws = _expected(fit, first, scale=scale, groups=groups) - _expected(fit, second, scale=scale, groups=groups)
     index = max(first.index, second.index, key=len)
     if draws.ndim == 3:
-        index = pd.MultiIndex.from_product(
-            [index, fit.program.design.response.levels], names=[None, "category"]
-        )
+        index = pd.MultiIndex.from_product([index, fit.program.design.response.levels], names=[None, "category"])
     return draws, index
 
 
@@ -117,9 +111,7 @@ def _expected(fit: Fit, frame: pd.DataFrame, **options: Any) -> Floats:
 
     def average(row: dict[str, Any]) -> Any:
         pieces = (
-            np.tensordot(
-                fit.fitted(others.iloc[some].assign(**row), summary=False, **options), shares[some], (1, 0)
-            )
+            np.tensordot(fit.fitted(others.iloc[some].assign(**row), summary=False, **options), shares[some], (1, 0))
             for some in chunks(len(others), fit.num_draws)
         )
         return sum(pieces)

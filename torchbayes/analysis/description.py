@@ -118,7 +118,5 @@ def _bounds(rope: Any) -> Bounds:
     except (TypeError, ValueError):
         lower = upper = np.nan
     if not lower < upper:
-        raise InputError(
-            f"rope must be (lower, upper) with lower < upper, or a half-width above 0, not {rope!r}."
-        )
+        raise InputError(f"rope must be (lower, upper) with lower < upper, or a half-width above 0, not {rope!r}.")
     return lower, upper

@@ -94,14 +94,10 @@ def _log_marginal(fit: Fit, target: Target, seed: np.random.SeedSequence) -> tup
     pieces = [target.points(draws, some) for some in chunks(draws.values.shape[1], numbers_per_draw)]
     points = np.concatenate(pieces, axis=1)
     if not (points[:, : points.shape[1] // 2].std(axis=(0, 1)) > 0).all():
-        raise InputError(
-            f"The chains did not move, so there is nothing to integrate. {diagnostics.problems[0]}"
-        )
+        raise InputError(f"The chains did not move, so there is nothing to integrate. {diagnostics.problems[0]}")
     integral, problems = integrate(target.density, points, np.random.default_rng(for_proposals)), []
     if not integral.error <= _MAX_ERROR:
-        problems.append(
-            f"Its Monte Carlo error is at least {integral.error:.2f}. Use fit_nuts with more draws."
-        )
+        problems.append(f"Its Monte Carlo error is at least {integral.error:.2f}. Use fit_nuts with more draws.")
     return integral, [*diagnostics.problems, *problems]
 
 
@@ -120,9 +116,7 @@ def _checked_source(name: str, fit: Fit) -> Program | PyroProgram:
                 f"{listing(flat, 20)}. Draw each from a proper distribution."
             )
     else:
-        raise InputError(
-            f"{name} is a saved fit of a Pyro model, which keeps no density. Fit the model again."
-        )
+        raise InputError(f"{name} is a saved fit of a Pyro model, which keeps no density. Fit the model again.")
     if fit.method == "nuts" and fit.num_draws < MIN_ESS:
         raise InputError(f"{name} has {fit.num_draws} draws, too few for a Bayes factor. Raise draws.")
     return source

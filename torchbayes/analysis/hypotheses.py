@@ -45,9 +45,7 @@ class Hypothesis(Result):
         return self.probability / (1 - self.probability) if self.probability < 1 else np.inf
 
     def __str__(self) -> str:
-        estimate, lower, upper = (
-            format_estimate(x, self.sd) for x in (self.estimate, self.lower, self.upper)
-        )
+        estimate, lower, upper = (format_estimate(x, self.sd) for x in (self.estimate, self.lower, self.upper))
         if self.bf01 is None:
             evidence = f"{self.probability:.4f}, from {len(self.draws):,} draws"
         else:
@@ -80,9 +78,7 @@ def hypothesis(fit: Any, text: str, *, prob: float = 0.95, prior: Any = None) ->
     elif prior is None:
         probability, bf01 = float(RELATIONS[claim.relation](draws, 0).mean()), None
     else:
-        raise InputError(
-            "prior is used only to test an equality. Leave it out, or write the hypothesis with =."
-        )
+        raise InputError("prior is used only to test an equality. Leave it out, or write the hypothesis with =.")
     return Hypothesis(text, draws, estimate, sd, lower, upper, prob, probability, bf01)
 
 

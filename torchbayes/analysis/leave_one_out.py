@@ -134,9 +134,7 @@ def _allow_for_guide(fit: Fit, *, refit: bool) -> tuple[Fit, str, list[str]]:
     """The fit whose draws to use, a note on that choice, and the problems that it leaves."""
     if fit.method != "svi":
         return fit, "", []
-    as_they_are = (
-        "The guide's draws were used as they are, so its errors enter elpd, more so at a high p_loo."
-    )
+    as_they_are = "The guide's draws were used as they are, so its errors enter elpd, more so at a high p_loo."
     if not refit:
         return fit, as_they_are, []
     if isinstance(fit.source, SavedModel):
@@ -144,9 +142,7 @@ def _allow_for_guide(fit: Fit, *, refit: bool) -> tuple[Fit, str, list[str]]:
         return fit, as_they_are, [problem]
     seed = np.random.SeedSequence(cast(int, fit.settings["seed"]))
     exact = with_nuts_draws(fit, target_of(fit.source), seed)
-    note = (
-        f"NUTS was run for {exact.num_draws:,} draws, which replace the guide's, so its errors do not enter."
-    )
+    note = f"NUTS was run for {exact.num_draws:,} draws, which replace the guide's, so its errors do not enter."
     problem = (
         "The SVI fit is not ok. These figures are the exact posterior's, and the fit's own predictions are "
         f"not to be trusted: {' '.join(fit.diagnostics.problems)}"

@@ -11,9 +11,7 @@ from torchbayes.errors import InputError, check_choice
 from torchbayes.fit import Fit
 from torchbayes.formula.design import Floats
 
-_FORMS = (
-    "a fit, a Series or array of draws, a DataFrame or array (draw, quantity), or a dict of draws by name"
-)
+_FORMS = "a fit, a Series or array of draws, a DataFrame or array (draw, quantity), or a dict of draws by name"
 
 
 class Quantities:
@@ -79,13 +77,10 @@ def _derived(source: Any) -> dict[str, Floats]:
         raise InputError(f"Expected at least one quantity, each with a name of its own. Pass {_FORMS}.")
     for name, values in columns.items():
         if values.ndim != 1 or len(values) < 2:
-            raise InputError(
-                f"{name!r} has shape {values.shape}, which is not a run of draws. Pass {_FORMS}."
-            )
+            raise InputError(f"{name!r} has shape {values.shape}, which is not a run of draws. Pass {_FORMS}.")
         if count := int((~np.isfinite(values)).sum()):
             raise InputError(
-                f"{name!r} is missing or infinite in {count:,} of {len(values):,} draws. "
-                "Check how it is derived."
+                f"{name!r} is missing or infinite in {count:,} of {len(values):,} draws. Check how it is derived."
             )
     return columns
 
@@ -94,6 +89,4 @@ def _numbers(role: str, values: Any) -> Floats:
     try:
         return np.asarray(values, dtype=float)
     except (TypeError, ValueError):
-        raise InputError(
-            f"{role} is a {type(values).__name__} that is not all numbers. Pass {_FORMS}."
-        ) from None
+        raise InputError(f"{role} is a {type(values).__name__} that is not all numbers. Pass {_FORMS}.") from None

@@ -44,9 +44,7 @@ def bayes_r2(
 
 def _of_fit(fit: Fit, groups: bool, observed: ArrayLike | None) -> Floats:
     if observed is not None:
-        raise InputError(
-            "A fit has its own response. Leave `observed` out, or pass expected responses with it."
-        )
+        raise InputError("A fit has its own response. Leave `observed` out, or pass expected responses with it.")
     if not fit.is_regression:
         raise InputError(
             "A Pyro model does not say what its expected response is. Compute that as an array (draw, row) "
@@ -54,18 +52,12 @@ def _of_fit(fit: Fit, groups: bool, observed: ArrayLike | None) -> Floats:
         )
     program, response = fit.program, fit.program.design.response
     if program.family.response_kind == "ordinal":
-        raise InputError(
-            "Ordered categories have no variance, and so no R². Compare models with loo_compare."
-        )
+        raise InputError("Ordered categories have no variance, and so no R². Compare models with loo_compare.")
     if response.censoring is not None and response.censoring.any():
         warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
     design = program.design if groups else program.design.without_groups()
-    parts = pieces(
-        program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=np.random.SeedSequence(0)
-    )
-    return _r2(
-        (piece.response.mean.numpy() for piece in parts), np.asarray(response.values), row_weights(response)
-    )
+    parts = pieces(program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=np.random.SeedSequence(0))
+    return _r2((piece.response.mean.numpy() for piece in parts), np.asarray(response.values), row_weights(response))
 
 
 def _of_arrays(expected: Any, groups: bool, observed: Any) -> Floats:

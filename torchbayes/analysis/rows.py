@@ -31,9 +31,7 @@ def check_same_rows(purpose: str, rows: Mapping[str, Rows]) -> None:
     (first_name, first), *others = rows.items()
     for name, other in others:
         if difference := _difference(first, other):
-            raise DataError(
-                f"{purpose} needs the same observations, but {first_name!r} and {name!r} {difference}"
-            )
+            raise DataError(f"{purpose} needs the same observations, but {first_name!r} and {name!r} {difference}")
 
 
 def _difference(first: Rows, second: Rows) -> str | None:

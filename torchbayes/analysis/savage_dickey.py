@@ -45,9 +45,7 @@ def log_bf01(program: Program, claim: Claim, draws: dict[str, Floats]) -> float:
 def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Site]:
     needs = {name: [site] for site in program.sites for name in site.parameter_names}
     for each in program.sites.predictors:
-        uncentred = [
-            site for site, mean in zip(each.coefficients, each.centre, strict=True) if abs(mean) > 1e-12
-        ]
+        uncentred = [site for site, mean in zip(each.coefficients, each.centre, strict=True) if abs(mean) > 1e-12]
         needs |= {name: [each.intercept, *uncentred] for name in each.uncentred_names if each.intercept}
     if effects := [name for name in names if name not in needs]:
         raise InputError(

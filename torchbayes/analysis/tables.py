@@ -128,9 +128,7 @@ def _cells(fit: Fit, prob: float) -> dict[tuple[str, str], str]:
         # Models can differ in a group's number of levels, so that moves out of the title.
         shared_title = re.sub(r" \([\d,]+ levels\)$", "", title)
         for name, row in summary.loc[section.index].iterrows():
-            mean, lower, upper = (
-                format_estimate(row[each], row["sd"]) for each in ("mean", "lower", "upper")
-            )
+            mean, lower, upper = (format_estimate(row[each], row["sd"]) for each in ("mean", "lower", "upper"))
             cells[shared_title, name] = f"{mean} [{lower}, {upper}]"
     facts = {}
     if fit.is_regression:

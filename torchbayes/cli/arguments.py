@@ -29,9 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         options.priors, taken = _priors(options.priors), {"the data file": options.file}
         for name in NUTS_OPTIONS:
             if options.method == "svi" and getattr(options, name) is not None:
-                raise InputError(
-                    f"--{name.replace('_', '-')} is for NUTS. Leave it out, or use --method nuts."
-                )
+                raise InputError(f"--{name.replace('_', '-')} is for NUTS. Leave it out, or use --method nuts.")
     for flag in ("save", "report"):
         if (path := getattr(options, flag, None)) is not None:
             _check_output(f"--{flag}", path, taken)
@@ -65,20 +63,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FORMULA",
         help="in quotes; more model other parameters, as 'sigma ~ x'",
     )
-    add(
-        "--family", default="gaussian", metavar="F", help="such as lognormal or bernoulli (default: gaussian)"
-    )
+    add("--family", default="gaussian", metavar="F", help="such as lognormal or bernoulli (default: gaussian)")
     add("--link", metavar="L", help="default: the family's usual link")
-    add(
-        "--prior", action="append", default=[], dest="priors", metavar="KEY=VALUE", help="once for each prior"
-    )
-    add(
-        "--method", choices=["nuts", "svi", "both"], default="nuts", help="both compares them (default: nuts)"
-    )
+    add("--prior", action="append", default=[], dest="priors", metavar="KEY=VALUE", help="once for each prior")
+    add("--method", choices=["nuts", "svi", "both"], default="nuts", help="both compares them (default: nuts)")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
-    add(
-        "--save", type=_path, metavar="PATH", help="write the fit (of both, the NUTS one) for torchbayes.load"
-    )
+    add("--save", type=_path, metavar="PATH", help="write the fit (of both, the NUTS one) for torchbayes.load")
     add("--report", type=_path, metavar="PATH", help="write an HTML report")
 
     add = fit.add_argument_group("sampling, where a warning asks for more").add_argument
@@ -117,12 +107,8 @@ def _priors(given: list[str]) -> dict[str, str]:
 def _check_output(flag: str, path: Path, taken: dict[str, Path]) -> None:
     try:
         for role, other in taken.items():
-            if path.resolve() == other.resolve() or (
-                path.exists() and other.exists() and path.samefile(other)
-            ):
-                raise InputError(
-                    f"{flag} {path} is also {role}, which it would overwrite. Choose another path."
-                )
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise InputError(f"{flag} {path} is also {role}, which it would overwrite. Choose another path.")
         if path.exists():
             path.open("ab").close()
         tempfile.TemporaryFile(dir=path.resolve().parent).close()

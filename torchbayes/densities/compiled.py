@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torchbayes.densities.kernels.regression import Batch, Model, density_loop, 
 from torchbayes.densities.kernels.stage import StageData
 from torchbayes.densities.kernels.vectors import split_matrix
 from torchbayes.densities.row_kernel import BLOCK, row_kernel
+from torchbayes.families.family import observed
 from torchbayes.formula.design import OBSERVED, Floats, GroupTerm
 from torchbayes.numerics.native import Packed, addresses
 from torchbayes.program.sites import Site
@@ -53,7 +55,7 @@ class CompiledDensity(NativeDensity):
             for stage, (_, term) in zip(conditional.stages, linear.terms, strict=True)
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
-        self._row_table = () if structure.is_exact else self._make_row_table()
+        self._row_table = {} if structure.is_exact else self._make_row_table()
         self._own_workspace = self.workspace()
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
@@ -71,9 +73,7 @@ class CompiledDensity(NativeDensity):
         noise = np.empty((*points.shape[:2], len(integrated.shift) if integrated else 0))
         step = 1 + _EFFECTS_PER_CALL // (self.size + noise.shape[-1])
         pieces = [
-            (chain, slice(at, at + step))
-            for chain in range(len(points))
-            for at in range(0, points.shape[1], step)
+            (chain, slice(at, at + step)) for chain in range(len(points)) for at in range(0, points.shape[1], step)
         ]
 
         def find(piece: tuple[int, slice], piece_seed: np.random.SeedSequence) -> None:
@@ -94,10 +94,12 @@ class CompiledDensity(NativeDensity):
         scratch = (_zeros(structure.num_globals) for _ in range(3))
         parameters = Packed(kinds.Parameters(*self._parameter_table, *scratch))
         pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
-        inputs = [
-            self._pack_input(*pair, parameters) for pair in (pairs[:1] if structure.is_exact else pairs)
-        ]
-        rows = Packed(Rows(*self._row_table, _zeros(3, BLOCK), _zeros(3, BLOCK))) if self._row_table else None
+        inputs = [self._pack_input(*pair, parameters) for pair in (pairs[:1] if structure.is_exact else pairs)]
+        rows = (
+            Packed(Rows(**self._row_table, values=_zeros(3, BLOCK), slopes=_zeros(3, BLOCK)))
+            if self._row_table
+            else None
+        )
         model = Model(
             self.size,
             self._constant,
@@ -122,60 +124,69 @@ class CompiledDensity(NativeDensity):
         for stage in stages:
             size, num_levels = stage.shape
             score = _zeros(size, num_levels)
+            scratch: dict[str, Any] = {name: _zeros(size, size) for name in ("scale", "scale_slope", "remainders")}
+            scratch |= {name: _zeros(size, size, num_levels) for name in ("weighted", "factor", "inner_slope")}
+            scratch |= {name: _zeros(size, num_levels) for name in ("w", "y", "v", "y_slope", "s_slope")}
             data = StageData(
-                parameters.address,
-                *self._stage_tables[stage],
-                effects,
-                slopes,
-                *(each[num_fixed:][stage.effects].reshape(stage.shape) for each in (effects, slopes)),
-                *(_zeros(size, size) for _ in range(3)),
-                score.ravel(),
-                score,
-                *(_zeros(size, size, num_levels) for _ in range(3)),
-                *(_zeros(size, num_levels) for _ in range(5)),
+                parameters=parameters.address,
+                all_effects=effects,
+                all_slopes=slopes,
+                effects=effects[num_fixed:][stage.effects].reshape(stage.shape),
+                slopes=slopes[num_fixed:][stage.effects].reshape(stage.shape),
+                flat_score=score.ravel(),
+                score=score,
+                **self._stage_tables[stage],
+                **scratch,
             )
             packed.append(Packed(data))
-        arrays = (linear.columns, linear.origin, linear.rotation, linear.basis, linear.offset)
-        link = (linear.floor is not None, linear.floor or 0.0)
-        return Packed(
-            InputData(*map(np.ascontiguousarray, arrays), *link, addresses(packed), effects, slopes),
-            keep=packed,
+        whole = InputData(
+            columns=linear.columns,
+            origin=linear.origin,
+            rotation=np.ascontiguousarray(linear.rotation),
+            basis=linear.basis,
+            offset=linear.offset,
+            is_logarithm=linear.floor is not None,
+            floor=linear.floor or 0.0,
+            stages=addresses(packed),
+            effects=effects,
+            slopes=slopes,
         )
+        return Packed(whole, keep=packed)
 
-    def _stage_table(self, linear: Input, stage: Stage, term: GroupTerm) -> tuple:
+    def _stage_table(self, linear: Input, stage: Stage, term: GroupTerm) -> dict[str, Any]:
         """The fields of `StageData` that all threads share."""
         sites, size = self.structure.program.sites.terms[stage.term], stage.shape[0]
         partials = np.full((size, size), -1)
         for site, end, block in zip(sites.correlations, np.cumsum(term.blocks), term.blocks, strict=True):
             if site:
-                partials[end - block : end, end - block : end][np.tril_indices(block, -1)] = self._positions[
-                    site
-                ]
+                partials[end - block : end, end - block : end][np.tril_indices(block, -1)] = self._positions[site]
         rows = slice(0 if self.structure.is_exact else None)
-        return (
-            np.concatenate([self._positions[site] for site in sites.sds]),
-            partials.ravel(),
-            self._sigma if linear.parameter == "mu" and self.structure.is_scaled_by_sigma else -1,
-            -1 if stage is self.structure.integrated else self._starts[stage],
-            stage.precision,
-            np.ascontiguousarray(stage.shift),
-            split_matrix(stage.fixed_coupling, stage.coupling),
-            term.index[rows].astype(np.uint32),
-            np.ascontiguousarray(term.matrix[rows].T),
-        )
+        return {
+            "sds": np.concatenate([self._positions[site] for site in sites.sds]),
+            "partials": partials.ravel(),
+            "sigma": self._sigma if linear.parameter == "mu" and self.structure.is_scaled_by_sigma else -1,
+            "coordinate": -1 if stage is self.structure.integrated else self._starts[stage],
+            "precision": stage.precision,
+            "shift": np.ascontiguousarray(stage.shift),
+            "coupling": split_matrix(stage.fixed_coupling, stage.coupling),
+            "row_levels": term.index[rows].astype(np.uint32),
+            "matrix": np.ascontiguousarray(term.matrix[rows].T),
+        }
 
-    def _make_row_table(self) -> tuple:
+    def _make_row_table(self) -> dict[str, Any]:
+        """The fields of `Rows` that all threads share."""
         family, response = self.structure.program.family, self.structure.design.response
-        y = response.values
-        assert y is not None
+        y = observed(response)
         num_observed = len(y) if response.censoring is None else int((response.censoring == OBSERVED).sum())
-        columns = (y, family.known(response), row_weights(response), response.censoring, response.upper)
-        return (
-            row_kernel(family, censored=False).address,
-            row_kernel(family, censored=True).address if num_observed < len(y) else 0,
-            num_observed,
-            *(np.ascontiguousarray(y if column is None else column) for column in columns),
-        )
+        columns = {"y": y, "known": family.known(response), "weights": row_weights(response)}
+        for name, column in {"censoring": response.censoring, "upper": response.upper}.items():
+            columns[name] = y if column is None else column  # Not read, if it is absent.
+        return {
+            "kernel": row_kernel(family, censored=False).address,
+            "censored_kernel": row_kernel(family, censored=True).address if num_observed < len(y) else 0,
+            "num_observed": num_observed,
+            **{name: np.ascontiguousarray(column) for name, column in columns.items()},
+        }
 
     def _pack_quadratic(self) -> Packed:
         structure = self.structure
@@ -198,7 +209,7 @@ class CompiledDensity(NativeDensity):
         counts = row_weights(design.response)
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
         return Packed(
-            Quadratic(split_matrix(left, right), projection, weights @ target**2, counts.sum(), self._sigma)
+            Quadratic(split_matrix(left, right), projection, float(weights @ target**2), counts.sum(), self._sigma)
         )
 
 

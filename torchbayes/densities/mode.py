@@ -60,9 +60,7 @@ def rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometry
             steps = np.zeros((len(rows), density.size))
             steps[np.arange(len(rows)), rows] = _DIFFERENCE_STEP
             gradients = geometry.whiten_gradient(density(geometry.unwhiten(np.vstack([-steps, steps])))[1])
-            hessian[rows] = (gradients[: len(rows), :size] - gradients[len(rows) :, :size]) / (
-                2 * _DIFFERENCE_STEP
-            )
+            hessian[rows] = (gradients[: len(rows), :size] - gradients[len(rows) :, :size]) / (2 * _DIFFERENCE_STEP)
     if not np.isfinite(hessian).all():
         return replace(geometry, dense_scale=geometry.dense_scale / 10), False
     curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)

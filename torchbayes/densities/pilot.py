@@ -15,6 +15,7 @@ from torchbayes.densities.compiled import CompiledDensity
 from torchbayes.densities.density import Geometry
 from torchbayes.densities.mode import find_mode
 from torchbayes.densities.start import cautious_guess, first_guesses, sigma_tilt
+from torchbayes.families.family import observed
 from torchbayes.formula.design import Floats
 from torchbayes.program import Program
 from torchbayes.program.equations import scale_factor
@@ -54,9 +55,7 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
         density = CompiledDensity(structure)
         start = _with_effects(guess, density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
-            start = _with_effects(
-                replace(guess, centre=cautious_guess(structure, guess.centre)), density.size
-            )
+            start = _with_effects(replace(guess, centre=cautious_guess(structure, guess.centre)), density.size)
         mode = find_mode(density, start, sigma_tilt(structure))
         guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
         moved = np.sqrt(np.mean(mode.whiten(start.centre)[: structure.num_globals] ** 2))
@@ -104,9 +103,7 @@ class Approximator:
         scales = [by_term[number] * scale_factor(term, values).numpy() for number, term in enumerate(terms)]
 
         if bare.is_exact:
-            weights, target = exact_weights_and_target(
-                bare.program.family, bare.design.response, bare.inputs[0]
-            )
+            weights, target = exact_weights_and_target(bare.program.family, bare.design.response, bare.inputs[0])
             parabolas = {bare.inputs[0]: (weights, weights * target)}
         else:
             fitted, spreads = {}, {}
@@ -115,9 +112,7 @@ class Approximator:
                     fitted[linear] = self._fitted(linear, conditional, parameters, scales, effects)
                 if linear.terms:
                     spreads[linear] = _row_spread(linear, conditional, scales, root_kappas[linear])
-            etas = {
-                str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()
-            }
+            etas = {str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()}
             if (site := bare.program.sites.predictors[0].intercept) and site.role == "thresholds":
                 etas["mu"] += values[site.name].mean()
             parabolas = {}
@@ -126,9 +121,7 @@ class Approximator:
                 kappa = root_kappas[linear] ** 2
                 parabolas[linear] = (curvature / kappa, (curvature * fitted[linear] + slope) / kappa)
         conditionals = (
-            build_conditional(linear, self._matrices[linear], *parabolas[linear], scales)
-            if linear.terms
-            else None
+            build_conditional(linear, self._matrices[linear], *parabolas[linear], scales) if linear.terms else None
             for linear in bare.inputs
         )
         return replace(bare, conditionals=tuple(conditionals))
@@ -148,34 +141,28 @@ class Approximator:
             return fitted
         if effects is None:
             return fitted + self._matrices[linear] @ conditional.means(coefficients, scales)
-        return fitted + self._matrices[linear] @ np.concatenate(
-            [effects[k].T.ravel() for k, _ in linear.terms]
-        )
+        return fitted + self._matrices[linear] @ np.concatenate([effects[k].T.ravel() for k, _ in linear.terms])
 
     def _expected_derivatives(
         self, values: dict[str, Tensor], etas: dict[str, Tensor], parameter: str, spread: Floats
     ) -> tuple[Floats, Floats]:
         """E[ℓ'] and -E[ℓ''] by Gauss-Hermite quadrature, using Stein's E[ℓ''] = E[ℓ' ε] / spread."""
-        equations = self._equations
+        equations, y = self._equations, torch.from_numpy(observed(self.bare.design.response))
         slope, curvature = np.zeros(len(spread)), np.zeros(len(spread))
         for node, weight in zip(_NODES, _NODE_WEIGHTS / _NODE_WEIGHTS.sum(), strict=True):
             with torch.enable_grad():
                 eta = (etas[parameter] + torch.from_numpy(node * spread)).requires_grad_()
-                total = equations.response(values, etas | {parameter: eta}).log_prob(equations.y).sum()
+                total = equations.response(values, etas | {parameter: eta}).log_prob(y).sum()
                 slopes = torch.autograd.grad(total, eta)[0].numpy()
             slope += weight * slopes
             curvature -= weight * node * slopes / spread
         # A row that leaves the link's range says nothing, and an outlier under a heavy tail adds no precision.
         weights = row_weights(self.bare.design.response)
         is_valid = np.isfinite(slope) & np.isfinite(curvature)
-        return np.where(is_valid, weights * slope, 0), np.where(
-            is_valid, weights * np.maximum(curvature, 0), 0
-        )
+        return np.where(is_valid, weights * slope, 0), np.where(is_valid, weights * np.maximum(curvature, 0), 0)
 
 
-def _row_spread(
-    linear: Input, conditional: Conditional | None, scales: list[Floats], root_kappa: float
-) -> Floats:
+def _row_spread(linear: Input, conditional: Conditional | None, scales: list[Floats], root_kappa: float) -> Floats:
     """The sd of each row's linear predictor under q, given θ."""
     variance = np.full(len(linear.offset), (1e-3 * linear.unit) ** 2)
     for stage, (_, term) in zip(conditional.stages if conditional else (), linear.terms, strict=False):

@@ -34,9 +34,7 @@ class CpuReplay(fx.Interpreter):
         with torch.inference_mode():
             self._input = example.clone()
             self._output: Tensor = self.run(self._input)
-        self._is_small = all(
-            each.numel() < _WORTH_THREADS for each in self.env.values() if torch.is_tensor(each)
-        )
+        self._is_small = all(each.numel() < _WORTH_THREADS for each in self.env.values() if torch.is_tensor(each))
 
     def __call__(self, points: Tensor) -> Tensor:
         with torch.inference_mode(), serial_torch() if self._is_small else nullcontext():
@@ -68,9 +66,7 @@ def _writing_into(result: Any, operation: Any, arguments: Any, options: Any) -> 
     """Torch's own function with `out=`, where that gives the same result; otherwise compute and copy."""
 
     def compute_and_copy() -> None:
-        for target, value in zip(
-            tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True
-        ):
+        for target, value in zip(tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True):
             if target is not None:
                 target.copy_(value)
 
@@ -81,13 +77,14 @@ def _writing_into(result: Any, operation: Any, arguments: Any, options: Any) -> 
     direct = arguments
     if operation.overloadpacket in _ARITHMETIC:
         direct = [result.new_tensor(each) if isinstance(each, int | float) else each for each in arguments]
-    function, trial = getattr(torch, operation.overloadpacket.__name__, None), torch.empty_like(result)
+    function: Any = getattr(torch, operation.overloadpacket.__name__, None)
+    trial = torch.empty_like(result)
     try:
-        function(*direct, **options, out=trial)  # type: ignore[misc]
+        function(*direct, **options, out=trial)
     except (TypeError, RuntimeError):
         return compute_and_copy
     is_same = trial.shape == result.shape and torch.allclose(trial, result, equal_nan=True)
-    return partial(function, *direct, **options, out=result) if is_same else compute_and_copy  # type: ignore[arg-type]
+    return partial(function, *direct, **options, out=result) if is_same else compute_and_copy
 
 
 class CudaReplay:

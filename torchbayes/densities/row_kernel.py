@@ -30,9 +30,7 @@ def row_kernel(family: Family, *, censored: bool) -> Any:
     # Numba's cache tells closures apart by their pickled contents, so these are plain constants.
     name, link = family.name, family.link.name
 
-    def kernel(
-        n: int, y: Any, known: Any, weights: Any, censoring: Any, upper: Any, inputs: Any, slopes: Any
-    ) -> Any:
+    def kernel(n: int, y: Any, known: Any, weights: Any, censoring: Any, upper: Any, inputs: Any, slopes: Any) -> Any:
         arguments = (n, y, known, weights, censoring, upper, inputs, slopes)
         return _sum_rows(name, link, censored, arguments)  # type: ignore[call-arg]
 

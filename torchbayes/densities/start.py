@@ -46,9 +46,7 @@ def cautious_guess(structure: Structure, guess: Floats) -> Floats:
     program, cautious = structure.program, guess.copy()
     where, sites = positions(program), program.sites.predictors[0]
     if sites.intercept and sites.intercept.role == "intercept" and _is_unbounded_coefficient(sites.intercept):
-        cautious[where[sites.intercept]] = np.median(
-            program.family.working_response(structure.design.response)
-        )
+        cautious[where[sites.intercept]] = np.median(program.family.working_response(structure.design.response))
     for site in program.sites:
         if site.role == "sd":
             cautious[where[site]] -= 5
@@ -89,8 +87,8 @@ def _from_data(structure: Structure) -> Floats:
             if is_residual_sd
             else auxiliary[site.name].initial(family, program.design.response)
         )
-    if (site := program.sites.predictors[0].intercept) and site.role == "thresholds":
-        guess[where[site]] = family.initial_thresholds(response)  # type: ignore[attr-defined]
+    if (intercept := program.sites.predictors[0].intercept) and intercept.role == "thresholds":
+        guess[where[intercept]] = family.initial_thresholds(response)  # type: ignore[attr-defined]
     return guess
 
 
@@ -119,7 +117,7 @@ def _spread(structure: Structure) -> Floats:
 
 
 def _is_unbounded_coefficient(site: Site) -> bool:
-    return site.role in ("intercept", "coefficient") and np.isinf([site.prior.lower, site.prior.upper]).all()
+    return site.role in ("intercept", "coefficient") and site.prior.lower == -site.prior.upper == -np.inf
 
 
 def _width(prior: Prior) -> float:
@@ -131,9 +129,7 @@ def _check_residuals_vary(structure: Structure) -> None:
     """With no residual the likelihood grows without bound as sigma shrinks, unless the prior holds it off."""
     program, linear = structure.program, structure.inputs[0]
     sigma = next((site.prior for site in program.sites.auxiliary if site.name == "sigma"), None)
-    if not (
-        structure.is_exact and sigma and sigma.lower == 0 and sigma.kind not in ("lognormal", "inv_gamma")
-    ):
+    if not (structure.is_exact and sigma and sigma.lower == 0 and sigma.kind not in ("lognormal", "inv_gamma")):
         return
     values = program.family.working_response(structure.design.response)
     is_perfect = np.abs(values - linear.offset).max() <= 1e-14 * np.abs(values).max()

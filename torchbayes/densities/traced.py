@@ -63,13 +63,12 @@ class TorchDensity(Density):
         try:
             with isolated_pyro():
                 # vmap has shown that no latent's value is read, so whatever else is read is a constant.
-                graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(
-                    example
-                )
+                graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(example)
                 graph = _pruned(make_fx(torch.func.functionalize(_pruned(graph)))(example))
         except RuntimeError as error:
             warn(
-                f"The model cannot be traced, so each step runs it through Pyro, which is slower. Torch said: {str(error).splitlines()[0]}"
+                "The model cannot be traced, so each step runs it through Pyro, which is slower. "
+                f"Torch said: {str(error).splitlines()[0]}"
             )
             return untraced
         if example.is_cuda:

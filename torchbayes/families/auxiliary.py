@@ -62,9 +62,7 @@ SIGMA = Auxiliary(
     _initial_sigma,
 )
 STUDENT_SIGMA = replace(SIGMA, initial=_initial_robust_sigma)
-NU = Auxiliary(
-    "nu", _always("gamma(2, 0.1)"), _always("normal(2.7, 0.8)"), lambda family, response: 8.0, lower=1.0
-)
+NU = Auxiliary("nu", _always("gamma(2, 0.1)"), _always("normal(2.7, 0.8)"), lambda family, response: 8.0, lower=1.0)
 GAMMA_SHAPE = Auxiliary("shape", _VAGUE_GAMMA, _WIDE_ON_LOG_SCALE, _initial_gamma_shape)
 COUNT_SHAPE = Auxiliary("shape", _always("inv_gamma(0.4, 0.3)"), _WIDE_ON_LOG_SCALE, _initial_count_shape)
 PHI = Auxiliary("phi", _VAGUE_GAMMA, _WIDE_ON_LOG_SCALE, _initial_phi)

@@ -17,9 +17,7 @@ def scaled_student_t(values: Floats, link: str, *, centred: bool, offset: float 
     location, scale = 0.0, _SMALLEST_SCALE
     if link in _SCALED_LINKS:
         with np.errstate(all="ignore"):
-            linked = LINKS[link].forward(
-                np.where(values == 0, 0.1, values) if link in ("log", "inverse") else values
-            )
+            linked = LINKS[link].forward(np.where(values == 0, 0.1, values) if link in ("log", "inverse") else values)
             median, spread = np.median(linked), median_absolute_deviation(linked)
         if math.isfinite(spread):
             scale = max(scale, _round_as_r(spread))

@@ -57,9 +57,7 @@ class Family(ABC):
     required_additions: ClassVar[frozenset[str]] = frozenset()
     mu_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     on_log_scale: ClassVar[bool] = False  # Whether mu and sigma describe log(y).
-    scaled_by_sigma: ClassVar[bool] = (
-        False  # Whether the information about eta is proportional to 1 / sigma².
-    )
+    scaled_by_sigma: ClassVar[bool] = False  # Whether the information about eta is proportional to 1 / sigma².
 
     @abstractmethod
     def log_density(self, y: Value, row: Row) -> Value:
@@ -148,9 +146,7 @@ class Family(ABC):
                         f"{self.name} family it must be {rule}"
                     )
 
-    def scaled_prior(
-        self, response: Response, link: str, *, centred: bool = True, offset: float = 0.0
-    ) -> Prior:
+    def scaled_prior(self, response: Response, link: str, *, centred: bool = True, offset: float = 0.0) -> Prior:
         """brms's default for a parameter that has this link."""
         link = "log" if self.on_log_scale else link
         return scaled_student_t(observed(response), link, centred=centred, offset=offset)

@@ -59,9 +59,7 @@ def _probability(
 ) -> Link:
     """A distribution function as the mean. A symmetric one gives its cheaper `log_mean` as well."""
     logarithm = log_mean or (lambda eta: log_tails(eta).below)
-    return Link(
-        name, forward, lambda eta: exp(logarithm(eta)), logarithm, log_tails, (0, 1), log_mean is not None
-    )
+    return Link(name, forward, lambda eta: exp(logarithm(eta)), logarithm, log_tails, (0, 1), log_mean is not None)
 
 
 def _softplus_inverse(mean: Any) -> Any:
@@ -102,9 +100,7 @@ LINKS: dict[str, Link] = {
         _general("inverse", lambda mean: 1 / mean, lambda eta: 1 / eta, None),
         _general("sqrt", np.sqrt, lambda eta: eta * eta, None),
         _general("softplus", _softplus_inverse, softplus, (0, math.inf), log_softplus),
-        _general(
-            "squareplus", lambda mean: np.where(mean > 0, mean - 1 / mean, np.nan), _squareplus, (0, math.inf)
-        ),
+        _general("squareplus", lambda mean: np.where(mean > 0, mean - 1 / mean, np.nan), _squareplus, (0, math.inf)),
         _probability("logit", special.logit, tails.logistic_tails, ops.log_sigmoid),
         _probability("probit", special.ndtri, tails.normal_tails, ops.log_ndtr),
         _probability(

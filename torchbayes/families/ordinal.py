@@ -62,9 +62,7 @@ class Cumulative(Family):
         counts = np.bincount(observed(response).astype(int) - 1, response.weights, len(response.levels)) + 0.5
         return self.link.forward(np.cumsum(counts)[:-1] / counts.sum())
 
-    def distribution(
-        self, eta: Tensor, parameters: Sequence[Tensor], **data: Tensor | None
-    ) -> FamilyDistribution:
+    def distribution(self, eta: Tensor, parameters: Sequence[Tensor], **data: Tensor | None) -> FamilyDistribution:
         """`parameters` holds one tensor, the thresholds: (..., 1, categories - 1). They tell `known`."""
         if data.get("censoring") is not None:
             raise InputError("The cumulative family does not allow cens().")

@@ -142,8 +142,7 @@ class Beta(Family):
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         yield (
             (y <= 0) | (y >= 1),
-            "strictly between 0 and 1. Divide percentages by 100; for counts out of a total, use the "
-            "binomial family.",
+            "strictly between 0 and 1. Divide percentages by 100; for counts out of a total, use the binomial family.",
         )
 
     def rough_mu(self, response: Response) -> Floats:

@@ -69,9 +69,7 @@ def _ess(draws: np.ndarray) -> Floats:
     means = draws.mean(axis=-1, keepdims=True)
     padded = fft.next_fast_len(2 * length, real=True)
     spectrum = fft.rfft(draws - means, padded)
-    autocovariance = (
-        fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), padded)[:, :length] / length
-    )
+    autocovariance = fft.irfft((spectrum.real**2 + spectrum.imag**2).mean(axis=1), padded)[:, :length] / length
     within = autocovariance[:, :1] * length / (length - 1)
     with np.errstate(all="ignore"):
         correlation = 1 - (within - autocovariance) / (autocovariance[:, :1] + means.var(axis=1, ddof=1))

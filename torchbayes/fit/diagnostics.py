@@ -91,9 +91,7 @@ def _check_mixing(names: np.ndarray, draws: Floats) -> list[str]:
     if draws.shape[1] < 4:
         return ["The chains are too short to check. Raise draws."]
     checked = np.flatnonzero(varying(draws))
-    pieces = (
-        np.moveaxis(draws[..., checked[some]], -1, 0) for some in chunks(len(checked), draws[..., 0].size)
-    )
+    pieces = (np.moveaxis(draws[..., checked[some]], -1, 0) for some in chunks(len(checked), draws[..., 0].size))
     r_hat, bulk, tail = np.hstack([convergence(np.ascontiguousarray(piece)) for piece in pieces])
     ess, problems = np.minimum(bulk, tail), []
     # Written so that NaN, which a frozen chain gives, fails.

@@ -16,10 +16,7 @@ def fit_text(fit: "Fit") -> str:
     tables = {title: formatted(table) for title, table in sections(fit).items()}
     lines = iter(pd.concat(tables.values()).rename_axis(None).to_string().splitlines())
     columns = next(lines)
-    parts += [
-        "\n".join([f"{title}:", columns, *(next(lines) for _ in table.index)])
-        for title, table in tables.items()
-    ]
+    parts += ["\n".join([f"{title}:", columns, *(next(lines) for _ in table.index)]) for title, table in tables.items()]
     if fit.diagnostics.problems:
         parts.append("\n".join(["Problems:", *(f"- {problem}" for problem in fit.diagnostics.problems)]))
     return "\n\n".join(parts)
@@ -54,9 +51,7 @@ def sections(fit: "Fit") -> dict[str, pd.DataFrame]:
         names[title] = [name for site in own for name in site.parameter_names]
     predictors = program.sites.predictors
     names["Population-level effects"] = [
-        name
-        for each in predictors
-        for name in (*each.uncentred_names, *(site.name for site in each.coefficients))
+        name for each in predictors for name in (*each.uncentred_names, *(site.name for site in each.coefficients))
     ]
     names["Family parameters"] = [site.name for site in program.sites.auxiliary]
     return {title: table.loc[rows] for title, rows in names.items() if rows}
@@ -66,10 +61,7 @@ def formatted(table: pd.DataFrame) -> pd.DataFrame:
     """A summary as text, each row with the decimals that its sd calls for."""
     special = {"r_hat": "{:.2f}".format, "ess_bulk": "{:.0f}".format, "ess_tail": "{:.0f}".format}
     rows = [
-        [
-            special[name](value) if name in special else format_estimate(value, row["sd"])
-            for name, value in row.items()
-        ]
+        [special[name](value) if name in special else format_estimate(value, row["sd"]) for name, value in row.items()]
         for row in table.to_dict("records")
     ]
     return pd.DataFrame(rows, table.index, table.columns).rename(columns={"lower": "2.5%", "upper": "97.5%"})

@@ -76,9 +76,7 @@ class Fit:
     @property
     def observed(self) -> Floats | None:
         """The response that was fitted, as `predict` codes it."""
-        return (
-            self.source.design.response.values if isinstance(self.source, Program) else self.source.observed
-        )
+        return self.source.design.response.values if isinstance(self.source, Program) else self.source.observed
 
     def draws(self, *, groups: bool = True) -> pd.DataFrame:
         """A row for each (chain, draw); a column for each parameter and, with `groups`, group effect."""
@@ -94,19 +92,13 @@ class Fit:
     def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
         index = pd.Index(self.posterior.names, name="parameter")
-        return summarise(
-            self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts"
-        )
+        return summarise(self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
 
-    def group_effects(
-        self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti"
-    ) -> pd.DataFrame:
+    def group_effects(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
         labels = [sites.label for sites in self.program.sites.terms]
         if not labels:
-            raise InputError(
-                "This model has no group terms. Add one, such as `(1 | subject)`, to the formula."
-            )
+            raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
         check_choice("group", group, labels)
         number = labels.index(group)
         term = self.program.terms[number][0]
@@ -148,9 +140,7 @@ class Fit:
             if scale == "linear":
                 return piece.linear(parameter).numpy()
             return (
-                piece.response.mean
-                if parameter == "mu"
-                else floors[parameter] + piece.linear(parameter).exp()
+                piece.response.mean if parameter == "mu" else floors[parameter] + piece.linear(parameter).exp()
             ).numpy()
 
         design = self._design(newdata, groups=groups, new_levels=new_levels)
@@ -201,9 +191,7 @@ class Fit:
         if isinstance(self.source, PyroProgram):
             return iter([self.source.log_likelihood(self._parameters())])
         if self.source.log_likelihood is None:
-            raise InputError(
-                "The saved Pyro model had no observations in a `pyro.plate`. Add one, and fit again."
-            )
+            raise InputError("The saved Pyro model had no observations in a `pyro.plate`. Add one, and fit again.")
         return iter([self.source.log_likelihood])
 
     def to_arviz(self, *, log_likelihood: bool = True) -> Any:
@@ -243,9 +231,7 @@ class Fit:
             return np.arange(self.num_draws)
         check_count("draws", draws)
         if draws > self.num_draws:
-            raise InputError(
-                f"draws={draws} is more than the {self.num_draws:,} that the fit has. Ask for fewer."
-            )
+            raise InputError(f"draws={draws} is more than the {self.num_draws:,} that the fit has. Ask for fewer.")
         return np.arange(draws) * self.num_draws // draws
 
     def _pieces(self, design: Design, draws: int | None, seed: np.random.SeedSequence) -> Iterator[Piece]:
@@ -257,9 +243,7 @@ def _check_flag(option: str, value: object) -> None:
         raise InputError(f"{option} must be True or False, not {value!r}.")
 
 
-def _collect(
-    parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], summary: bool, prob: float
-) -> Any:
+def _collect(parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], summary: bool, prob: float) -> Any:
     """The (draw, row, ...) pieces as one array, or summarised as they come."""
     _check_flag("summary", summary)
     check_probability("prob", prob)

@@ -32,8 +32,7 @@ def summary_html(fit: "Fit") -> str:
 
 def labelled_html(lines: Mapping[str, str]) -> str:
     rows = (
-        f"<tr><th {_LEFT}>{escape(label)}</th><td {_LEFT}>{escape(text)}</td></tr>"
-        for label, text in lines.items()
+        f"<tr><th {_LEFT}>{escape(label)}</th><td {_LEFT}>{escape(text)}</td></tr>" for label, text in lines.items()
     )
     return f'<table class="labelled">{"".join(rows)}</table>'
 

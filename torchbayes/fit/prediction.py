@@ -33,8 +33,7 @@ class Piece(NamedTuple):
         if parameter == "mu" and sites.intercept and sites.intercept.role == "thresholds":
             # With no intercept to take up the centring, it is undone here, to match `b_Intercept[k]`.
             eta = eta + sum(
-                self.values[site.name] * mean
-                for site, mean in zip(sites.coefficients, sites.centre, strict=True)
+                self.values[site.name] * mean for site, mean in zip(sites.coefficients, sites.centre, strict=True)
             )
         return eta.expand(self.num_draws, -1)
 
@@ -50,9 +49,7 @@ def pieces(
 ) -> Iterator[Piece]:
     """`chosen` numbers the draws, with the chains end to end. `seed` is for the effects of new levels."""
     chains, draws = np.divmod(chosen, posterior.values.shape[1])
-    values = {
-        name: value[:, None] for name, value in program.site_values(posterior.values[chains, draws]).items()
-    }
+    values = {name: value[:, None] for name, value in program.site_values(posterior.values[chains, draws]).items()}
 
     def effects_of(number: int, term: GroupTerm, levels: Integers) -> Tensor:
         known = levels[levels < len(term.levels)]
@@ -60,9 +57,7 @@ def pieces(
         if len(known) == len(levels):
             return effects
         # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
-        streams = (
-            np.random.default_rng([*seed.generate_state(2), number, level]) for level in levels[len(known) :]
-        )
+        streams = (np.random.default_rng([*seed.generate_state(2), number, level]) for level in levels[len(known) :])
         noise = np.stack([each.standard_normal((len(chosen), effects.shape[-1])) for each in streams], axis=1)
         scale = scale_factor(program.sites.terms[number], values)[:, 0]
         return torch.cat([effects, torch.from_numpy(noise) @ scale.mT], dim=1)

@@ -35,9 +35,7 @@ class Predictor:
     """The linear predictor of one parameter of the family."""
 
     parameter: str  # "mu", or the left side of a distributional formula.
-    has_intercept: (
-        bool  # False under `0 + x`, and under `0 + Intercept`, where it is a column like any other.
-    )
+    has_intercept: bool  # False under `0 + x`, and under `0 + Intercept`, where it is a column like any other.
     coefficients: tuple[str, ...]  # "Days", "GenderM", "zBase:Trt".
     matrix: Floats  # (row, coefficient), not centred, and without the intercept.
     offset: Floats  # (row,), zero where there is none.

@@ -120,17 +120,13 @@ class Encoder:
             names, matrix = builder.build(right.population)
             offset = sum(map(scope.numbers, right.offsets), np.zeros(scope.num_rows))
             terms = tuple(encode_group(group, scope, builder, allow_new) for group in right.groups if groups)
-            predictors.append(
-                Predictor(right.parameter, right.population.has_intercept, names, matrix, offset, terms)
-            )
+            predictors.append(Predictor(right.parameter, right.population.has_intercept, names, matrix, offset, terms))
         return Design(left, tuple(predictors), scope.data.index)
 
 
 def _check_table(data: object, argument: str) -> None:
     if not isinstance(data, pd.DataFrame):
-        raise DataError(
-            f"{argument} must be a pandas DataFrame, not {type(data).__name__}. Convert it first."
-        )
+        raise DataError(f"{argument} must be a pandas DataFrame, not {type(data).__name__}. Convert it first.")
     if not len(data):
         raise DataError(f"{argument} has no rows. Check the filter or the file that it came from.")
     if isinstance(data.columns, pd.MultiIndex):
@@ -149,15 +145,11 @@ def _select(data: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
                 advice = f" Did you mean `{quoted[0]}`? Such a name needs backticks."
             elif name in present:
                 advice = " Column names must be strings: call rename(columns=str) first."
-            raise DataError(
-                f"The data have no column {name!r}.{advice} The columns are {listing(present, limit=20)}."
-            )
+            raise DataError(f"The data have no column {name!r}.{advice} The columns are {listing(present, limit=20)}.")
     used = data[wanted]
     if used.columns.has_duplicates:
         twice = used.columns[used.columns.duplicated()].unique()
-        raise DataError(
-            f"The data have more than one column named {listing(twice)}. Rename or drop the others."
-        )
+        raise DataError(f"The data have more than one column named {listing(twice)}. Rename or drop the others.")
     return used
 
 

@@ -73,9 +73,7 @@ def factorize(column: pd.Series) -> Factor:
     try:
         codes, distinct = pd.factorize(column, sort=has_order)
     except (TypeError, NotImplementedError):
-        raise DataError(
-            f"Column {column.name!r} holds lists or the like. Give each cell one value."
-        ) from None
+        raise DataError(f"Column {column.name!r} holds lists or the like. Give each cell one value.") from None
     # Iterating over an index would widen a float32 0.1 to 0.10000000149.
     values = list(distinct.to_numpy()) if distinct.dtype.kind == "f" else distinct.tolist()
     labels = [label_of(value) for value in values]

@@ -27,9 +27,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("gr", "mm", "mmc"), "Write group terms as (1 + x | g)."),
     **dict.fromkeys(("cbind", "mvbind"), "Give one response; for counts, write successes | trials(n)."),
     **dict.fromkeys(("me", "mi", "cs"), "Use the column as an ordinary predictor."),
-    **dict.fromkeys(
-        ("ar", "ma", "arma", "cosy", "unstr", "car", "sar", "fcor"), "Rows are independent here."
-    ),
+    **dict.fromkeys(("ar", "ma", "arma", "cosy", "unstr", "car", "sar", "fcor"), "Rows are independent here."),
     **dict.fromkeys(("trials", "se", "weights", "cens"), "It belongs after the response and a '|'."),
     "interaction": "Write a:b.",
     "Q": "Put the name in backticks.",
@@ -100,9 +98,7 @@ def _scale(scope: Interpreter, x: Node, center: Node = TRUE, scale: Node = TRUE)
         shift = setting(center, np.clip(values.mean(), values.min(), values.max()), 0)
         spread = setting(scale, _root_mean_square(values - shift), 1)
         if spread == 0 or not np.isfinite(spread):
-            raise DataError(
-                f"{x.text!r} cannot be scaled: its spread is {spread}. Leave it out, or unscaled."
-            )
+            raise DataError(f"{x.text!r} cannot be scaled: its spread is {spread}. Leave it out, or unscaled.")
         return shift, spread
 
     shift, spread = scope.learn(("scale", x, center, scale), measure)
@@ -122,16 +118,12 @@ def _poly(scope: Interpreter, x: Node, degree: Node | None = None, *, raw: Node 
     # The basis is the same in any units, and in standard ones its recurrence neither cancels nor overflows.
     values = np.asarray(_scale(scope, x))
     if scope.training and len(np.unique(values)) <= order:
-        raise DataError(
-            f"poly() of degree {order:g} needs more distinct values of {x.text!r}. Lower the degree."
-        )
+        raise DataError(f"poly() of degree {order:g} needs more distinct values of {x.text!r}. Lower the degree.")
     recurrence: dict[str, Any] = scope.learn(("poly", x, order), dict)
     return np.asarray(orthogonal_polynomials(values, int(order), _state=recurrence))
 
 
-def _factor(
-    scope: Interpreter, x: Node, levels: Node | None = None, *, ordered: Node | None = None
-) -> Factor:
+def _factor(scope: Interpreter, x: Node, levels: Node | None = None, *, ordered: Node | None = None) -> Factor:
     factor = replace(scope.factor(x), declared=True)
     if ordered is not None:
         factor = replace(factor, ordered=flag(ordered), contrasts="poly" if flag(ordered) else "treatment")

@@ -21,9 +21,7 @@ class _Levels:
     positions: dict[tuple[int, ...], int]  # By the codes of the factors.
 
 
-def encode_group(
-    group: GroupFormula, scope: Interpreter, builder: MatrixBuilder, allow_new: bool
-) -> GroupTerm:
+def encode_group(group: GroupFormula, scope: Interpreter, builder: MatrixBuilder, allow_new: bool) -> GroupTerm:
     factors = [scope.factor(node) for node in group.factors]
     if scope.training:
         for node, factor in zip(group.factors, factors, strict=True):
@@ -57,9 +55,7 @@ def _training_levels(group: GroupFormula, factors: list[Factor], found: list[tup
     labels = [":".join(level) for level in parts]
     if len(set(labels)) < len(labels):
         # ("a:b", "c") and ("a", "b:c") are different levels.
-        labels = [
-            ":".join(repr(part) if ":" in part or "'" in part else part for part in level) for level in parts
-        ]
+        labels = [":".join(repr(part) if ":" in part or "'" in part else part for part in level) for level in parts]
     if len(labels) < 2:
         raise DataError(
             f"Group {group.name!r} has only one level, {labels[0]!r}, so nothing varies across it. "
@@ -78,9 +74,7 @@ def _index(
     codes = []
     for node, factor, known in zip(group.factors, factors, levels.factors, strict=True):
         matched = match_levels(factor, known, node.text)
-        codes.append(
-            np.where(matched < 0, len(known.levels) + np.arange(len(matched)), matched)[factor.codes]
-        )
+        codes.append(np.where(matched < 0, len(known.levels) + np.arange(len(matched)), matched)[factor.codes])
     index, found = combinations(codes)
     positions = np.array([levels.positions.get(combination, -1) for combination in found], dtype=np.intp)
     unseen = positions < 0

@@ -96,9 +96,7 @@ class Interpreter:
     to the interpreter of new data, which then reads it and learns nothing.
     """
 
-    def __init__(
-        self, data: pd.DataFrame, functions: Functions, state: dict[Hashable, Any] | None = None
-    ) -> None:
+    def __init__(self, data: pd.DataFrame, functions: Functions, state: dict[Hashable, Any] | None = None) -> None:
         self.data = data
         self.num_rows = len(data)
         self.training = state is None
@@ -201,9 +199,7 @@ class Interpreter:
         labels = self.data.index[mask]
         return f"row{'s' if len(labels) > 1 else ''} {listing(labels)}"
 
-    def require(
-        self, holds: np.ndarray, name: str, values: Floats | Factor, rule: str, advice: str = ""
-    ) -> None:
+    def require(self, holds: np.ndarray, name: str, values: Floats | Factor, rule: str, advice: str = "") -> None:
         """Raise an error with the first rows and values for which a rule does not hold."""
         if holds.all():
             return

@@ -82,9 +82,7 @@ class MatrixBuilder:
         for column in np.flatnonzero(~np.isfinite(matrix).all(axis=0)):
             self._scope.require_finite(names[column], matrix[:, column])
         if clashes := repeated(names + ["Intercept"] * terms.has_intercept):
-            raise DataError(
-                f"Two coefficients would both be named {listing(clashes)}. Rename a column or a level."
-            )
+            raise DataError(f"Two coefficients would both be named {listing(clashes)}. Rename a column or a level.")
         return tuple(names), matrix
 
     def _reserve(self, num_columns: int, culprit: str) -> None:
@@ -110,9 +108,7 @@ class MatrixBuilder:
                 block = _Block(variable.text, self._variable(variable))
                 if isinstance(block.value, Factor):
                     rest = mask - bits[variable]
-                    if not needs_intercept and (
-                        rest in earlier or any(rest & ~other == 0 for other in earlier)
-                    ):
+                    if not needs_intercept and (rest in earlier or any(rest & ~other == 0 for other in earlier)):
                         block = replace(block, contrasts=block.value.contrasts)
                     needs_intercept = False
                 blocks.append(block)
@@ -147,9 +143,7 @@ class MatrixBuilder:
     def _check_levels(self, node: Node, factor: Factor) -> None:
         self._scope.refuse_spoilt_numbers(node, factor)
         if len(factor.levels) < 2:
-            raise DataError(
-                f"{node.text!r} has only one level, {factor.levels[0]!r}. Remove it from the formula."
-            )
+            raise DataError(f"{node.text!r} has only one level, {factor.levels[0]!r}. Remove it from the formula.")
         if factor.contrasts == "poly" and len(factor.levels) > MAX_DEGREE + 1:
             raise DataError(
                 f"{node.text!r} has {len(factor.levels):,} ordered levels; polynomial contrasts allow "

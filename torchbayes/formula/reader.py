@@ -88,9 +88,7 @@ def parse_formula(formula: str | Sequence[str]) -> Formula:
     """
     texts = (formula,) if isinstance(formula, str) else formula
     if not isinstance(texts, Sequence) or not texts or not all(isinstance(text, str) for text in texts):
-        raise FormulaError(
-            "The formula must be a string such as 'y ~ x', or a list such as ['y ~ x', 'sigma ~ x']."
-        )
+        raise FormulaError("The formula must be a string such as 'y ~ x', or a list such as ['y ~ x', 'sigma ~ x'].")
     if (length := sum(map(len, texts))) > MAX_LENGTH:
         raise FormulaError(f"The formula has {length:,} characters; the limit is {MAX_LENGTH:,}. Shorten it.")
     expander = Expander()
@@ -107,9 +105,7 @@ def parse_formula(formula: str | Sequence[str]) -> Formula:
             raise FormulaError(f"There are two formulas for {left.name!r}. Join them into one.")
         predictors[left.name] = _predictor(left.name, right, expander)
     if (response.value,) in predictors["mu"].population.terms:
-        raise FormulaError(
-            f"The response {response.value.text!r} is also a predictor. Remove it from the right."
-        )
+        raise FormulaError(f"The response {response.value.text!r} is also a predictor. Remove it from the right.")
     return Formula(tuple(texts), response, tuple(predictors.values()))
 
 
@@ -139,9 +135,7 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
             case (Chain() as bar,) if is_bar(bar):
                 for group in _groups(bar, expander):
                     earlier = groups.get(frozenset(group.factors), GroupFormula(group.factors, ()))
-                    groups[frozenset(group.factors)] = GroupFormula(
-                        earlier.factors, earlier.slopes + group.slopes
-                    )
+                    groups[frozenset(group.factors)] = GroupFormula(earlier.factors, earlier.slopes + group.slopes)
             case (Call(function="offset") as call,):
                 offsets.append(_offset(call))
             case _:
@@ -162,9 +156,7 @@ def _groups(bar: Chain, expander: Expander) -> list[GroupFormula]:
         )
     slopes, factors = (_checked(expander.expand(side)) for side in bar.operands)
     if not slopes.has_intercept and not slopes.terms:
-        raise FormulaError(
-            f"({bar.text}) has no coefficients. For an intercept in each group, write (1 | g)."
-        )
+        raise FormulaError(f"({bar.text}) has no coefficients. For an intercept in each group, write (1 | g).")
     if not factors.has_intercept or not factors.terms:
         raise FormulaError(f"({bar.text}) needs a grouping column after the bar, as in (1 | g).")
     expander.reserve(len(slopes.terms) * (len(factors.terms) - 1))
@@ -180,7 +172,5 @@ def _checked(terms: Terms) -> Terms:
             )
         columns_in(variable)
     if terms.has_intercept and INTERCEPT in terms.variables:
-        raise FormulaError(
-            "'Intercept' names the uncentred intercept. Write '0 + Intercept', or rename the column."
-        )
+        raise FormulaError("'Intercept' names the uncentred intercept. Write '0 + Intercept', or rename the column.")
     return terms

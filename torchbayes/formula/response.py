@@ -80,9 +80,7 @@ def read_response(node: Node) -> ResponseFormula:
         if node.operators != ("|",):
             raise FormulaError(f"In {node.text!r}, use one '|', as in y | trials(n) + weights(w).")
         value, rest = node.operands
-        additions = (
-            list(rest.operands) if isinstance(rest, Chain) and set(rest.operators) == {"+"} else [rest]
-        )
+        additions = list(rest.operands) if isinstance(rest, Chain) and set(rest.operators) == {"+"} else [rest]
     response = ResponseFormula(without_parentheses(value))
     for addition in additions:
         name = addition.function.removeprefix("resp_") if isinstance(addition, Call) else addition.text
@@ -96,15 +94,11 @@ def read_response(node: Node) -> ResponseFormula:
         response = _ADDITIONS[name](response, **bind(addition, _ADDITIONS[name]))
     _columns(response.trials, response.se, response.weights, response.cens, response.upper)
     if not columns_in(response.value):
-        raise FormulaError(
-            f"The response {value.text!r} names no column. Put a name in backticks, not quotes."
-        )
+        raise FormulaError(f"The response {value.text!r} names no column. Put a name in backticks, not quotes.")
     return response
 
 
-def encode_response(
-    formula: ResponseFormula, kind: ResponseKind, scope: Interpreter, observed: bool
-) -> Response:
+def encode_response(formula: ResponseFormula, kind: ResponseKind, scope: Interpreter, observed: bool) -> Response:
     """Without `observed`, only what a prediction needs."""
     values, levels = None, scope.state.get("categories", ())
     if observed:
@@ -136,9 +130,7 @@ def _is_count(x: Floats) -> np.ndarray:
     return (x >= 0) & (x == np.floor(x))
 
 
-def _checked(
-    node: Node | None, scope: Interpreter, rule: str, holds: Callable[[Floats], np.ndarray]
-) -> Floats | None:
+def _checked(node: Node | None, scope: Interpreter, rule: str, holds: Callable[[Floats], np.ndarray]) -> Floats | None:
     if node is None:
         return None
     values = scope.numbers(node)

@@ -135,9 +135,7 @@ class Expander:
 
     def _factors(self, node: Node, sign: int) -> list[int]:
         if not (terms := self._expand(node, sign)):
-            raise FormulaError(
-                f"{node.text!r} has no terms to cross. Put arithmetic inside I(), as in I(2 * x)."
-            )
+            raise FormulaError(f"{node.text!r} has no terms to cross. Put arithmetic inside I(), as in I(2 * x).")
         return terms
 
     def _product(self, left: list[int], operator: str, right: list[int]) -> list[int]:

@@ -43,23 +43,19 @@ class Particles:
 
     def trace(self, model: Model | None, count: int, noise: Tensor | None) -> tuple[Any, Floats | None]:
         """The guide's trace and, given a model, log p - log q for each particle."""
-        plate = pyro.plate("particles", count, dim=-self.plate_depth - 1, device=self.device)
+        plate = pyro.plate("particles", count, dim=-self.plate_depth - 1, device=str(self.device))
         with torch.no_grad(), _FixedNoise(noise):
             guide_trace = poutine.trace(plate(self.guide)).get_trace()
             if model is None:
                 return guide_trace, None
             model_trace = poutine.trace(poutine.replay(plate(model), guide_trace)).get_trace()
-            return guide_trace, (_log_density(model_trace, count) - _log_density(guide_trace, count)).numpy(
-                force=True
-            )
+            return guide_trace, (_log_density(model_trace, count) - _log_density(guide_trace, count)).numpy(force=True)
 
 
 class FixedElbo:
     """Minus the ELBO. Particles are fixed by `noise` for our guides, and by reseeding for anyone else's."""
 
-    def __init__(
-        self, particles: Particles, parameters: Sequence[Tensor], count: int, noise: Tensor | None
-    ) -> None:
+    def __init__(self, particles: Particles, parameters: Sequence[Tensor], count: int, noise: Tensor | None) -> None:
         self.particles, self.parameters, self.count, self.noise = particles, list(parameters), count, noise
         self._seed = int(torch.randint(2**31, ()))
 
@@ -103,9 +99,7 @@ class BroadcastModel:
             zeros = torch.zeros(latent.shape, dtype=torch.float64, device=program.device)
             placeholder = dist.Delta(zeros, event_dim=latent.event_dims).mask(False)
             values[latent.name] = pyro.sample(latent.name, placeholder).reshape(-1, *latent.shape)
-        pyro.factor(
-            "_joint", program.batched(program.log_joint)(values).reshape(-1, *[1] * program.plate_depth)
-        )
+        pyro.factor("_joint", program.batched(program.log_joint)(values).reshape(-1, *[1] * program.plate_depth))
 
 
 class _FixedNoise(Messenger):

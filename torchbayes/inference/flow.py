@@ -8,11 +8,11 @@
 T whiten the posterior, which leaves every learnt parameter free of units and starting at zero.
 """
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchbayes.densities import Geometry
+from torchbayes.numerics.roots import triangular_root
 
 # E √(1 + ε²), and the rate at which the log sd of e grows with the log of the tail weight. They centre and scale
 # f roughly, so that a change of shape need not be undone by the other parameters.
@@ -37,9 +37,8 @@ class Flow(nn.Module):
         self.size = len(geometry.centre)
         self.num_learnt = count = self.size if num_learnt is None else num_learnt
         # A triangular T keeps the order of the coordinates, so that the skew of the first is that of a scale.
-        triangle = np.linalg.qr(geometry.dense_scale.T, mode="r").T
+        self.register_buffer("dense_base", torch.tensor(triangular_root(geometry.dense_scale)))
         self.register_buffer("centre", torch.tensor(geometry.centre))
-        self.register_buffer("dense_base", torch.tensor(triangle * np.sign(np.diag(triangle))))
         self.register_buffer("base", torch.tensor(geometry.scale))
 
         def zeros(*columns: int) -> nn.Parameter:
@@ -59,9 +58,7 @@ class Flow(nn.Module):
             shaped, log_stretch = self._shape(shaped)
             log_jacobian = log_jacobian + log_stretch.sum(-1)
         linked = shaped + shaped[:, : self.links.shape[1]] @ self.links.tril(-1).T
-        return self._unwhiten(
-            torch.cat([self.location + self.log_scale.exp() * linked, fixed], dim=-1)
-        ), log_jacobian
+        return self._unwhiten(torch.cat([self.location + self.log_scale.exp() * linked, fixed], dim=-1)), log_jacobian
 
     @torch.no_grad()
     def absorb(self) -> None:
@@ -87,9 +84,7 @@ class Flow(nn.Module):
         first, cosh = noise[:, : self.funnel.shape[1]], (1 + noise.square()).sqrt()
         angle = (noise.asinh() + self.skew) * self.log_tail.exp()
         curved = cosh[:, : first.shape[1]] - _MEAN_COSH
-        widening = (
-            first @ self.funnel.tril(-1).T - _TAIL_GROWTH * self.log_tail
-        )
+        widening = first @ self.funnel.tril(-1).T - _TAIL_GROWTH * self.log_tail
         shift = curved @ self.bend.tril(-1).T
         shaped = (angle.sinh() - _MEAN_COSH * self.skew) * widening.exp() + shift
         return shaped, (angle.cosh() / cosh).log() + self.log_tail + widening

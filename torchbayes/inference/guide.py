@@ -41,7 +41,7 @@ class Guide(nn.Module):
         pyro.factor("_jacobian", -(flow_jacobian + log_jacobian).reshape(batch), has_rsample=True)
 
         plates = {each for latent in self.latents for each in latent.plates}
-        opened = {each: pyro.plate(*each[:2], dim=each[2], device=zero.device) for each in sorted(plates)}
+        opened = {each: pyro.plate(*each[:2], dim=each[2], device=str(zero.device)) for each in sorted(plates)}
         result = {}
         for latent in self.latents:
             outer = batch[: max(0, len(batch) - len(latent.shape) + latent.event_dims)]
@@ -56,9 +56,7 @@ class Guide(nn.Module):
 def even_normals(count: int, size: int) -> Tensor:
     """Standard normal draws, in random order, that cover the space more evenly than independent ones."""
     seed, num_sobol = int(torch.randint(2**31, ())), min(size, _MOST_SOBOL)
-    sobol = torch.quasirandom.SobolEngine(num_sobol, scramble=True, seed=seed).draw(
-        count, dtype=torch.float64
-    )
+    sobol = torch.quasirandom.SobolEngine(num_sobol, scramble=True, seed=seed).draw(count, dtype=torch.float64)
     strata = torch.rand(size - num_sobol, count).argsort().T
     latin = (strata + torch.rand(strata.shape, dtype=torch.float64)) / count
     shares = torch.cat([sobol[torch.randperm(count)], latin], dim=1)

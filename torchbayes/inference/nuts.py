@@ -319,9 +319,7 @@ class Drive(NamedTuple):
 
     chains: Words
     log_densities: Vector  # The answers for a batch.
-    density: (
-        int  # Or, if not 0, a C function `double (model, point, gradient)` to call until the run is over,
-    )
+    density: int  # Or, if not 0, a C function `double (model, point, gradient)` to call until the run is over,
     model: int
     stop: Words  # or until another thread sets this flag.
 

@@ -92,7 +92,9 @@ class Chains:
         statistics = np.empty((self.num_chains, num_draws, len(STATISTICS)))
         self._run(self._pack(points, statistics), statistics, is_adapting=False)
         kinds = {"tree_depth": int, "n_steps": int, "diverging": bool}
-        named = {name: statistics[..., k].astype(kinds.get(name, float)) for k, name in enumerate(STATISTICS)}
+        named: dict[str, np.ndarray] = {
+            name: statistics[..., k].astype(kinds.get(name, float)) for k, name in enumerate(STATISTICS)
+        }
         return Run(points, named)
 
     def _renew_metric(self, length: int) -> None:
@@ -186,9 +188,7 @@ def _function_address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type, return-value]
 
 
-def dispersed_starts(
-    density: Density, geometry: Geometry, num_chains: int, rng: np.random.Generator
-) -> Floats:
+def dispersed_starts(density: Density, geometry: Geometry, num_chains: int, rng: np.random.Generator) -> Floats:
     """Uniform within 2 of the centre in whitened coordinates, and ever nearer or farther where the density is zero."""
     offsets = rng.uniform(-2, 2, (num_chains, density.size))
     for attempt in range(60):
@@ -197,9 +197,7 @@ def dispersed_starts(
         is_bad = ~(np.isfinite(log_densities) & np.isfinite(gradients).all(axis=1))
         if not is_bad.any():
             return starts
-        offsets[is_bad] = (
-            rng.uniform(-2, 2, (is_bad.sum(), density.size)) * (0.8 if attempt % 2 else 1.05) ** attempt
-        )
+        offsets[is_bad] = rng.uniform(-2, 2, (is_bad.sum(), density.size)) * (0.8 if attempt % 2 else 1.05) ** attempt
     raise InputError(
         "The posterior density or its gradient is not finite at any starting point that was tried. Check that "
         "the priors and the link allow the observed data, or pass `init`."

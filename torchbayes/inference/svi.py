@@ -70,24 +70,18 @@ class Ascent:
 @dataclass(frozen=True, eq=False)
 class Problem:
     model: Model  # It broadcasts over a plate of particles.
-    # Given a batch size: the model of a fresh random batch of rows, weighted to stand for them all.
+    # Given a batch size: makes the model of a fresh random batch of rows, weighted to stand for them all.
     draw_batch: Callable[[], Model] | None = None
 
 
-def fit_own_guide(
-    problem: Problem, particles: Particles, count: int, ascent: Ascent, *, starts_far: bool
-) -> None:
+def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: Ascent, *, starts_far: bool) -> None:
     """Use `count` particles. `starts_far` says that the flow starts at no estimate of the posterior."""
     guide = particles.guide
     assert isinstance(guide, Guide)
     flow = guide.flow
     num_whitened = flow.links.shape[1] or min(flow.size, count // 4)
     noise = balanced_noise(count, num_whitened, guide.size).to(particles.device)
-    learnt = [
-        each
-        for name, each in flow.named_parameters()
-        if name != "log_tail" or count >= _PARTICLES_FOR_TAILS
-    ]
+    learnt = [each for name, each in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS]
     phases = [([flow.location, flow.log_scale], 0.1)] * starts_far + [(learnt, _NEGLIGIBLE_GAIN)]
     narrowings = iter(range(10))
     for parameters, tolerance in phases:
@@ -142,9 +136,7 @@ def _climb(problem: Problem, elbo: FixedElbo, ascent: Ascent, *, limit: float, t
     return is_at_top
 
 
-def _descend_by_batches(
-    whole: Objective, draw_batch: Callable[[], Objective], point: Floats
-) -> Iterator[Iterate]:
+def _descend_by_batches(whole: Objective, draw_batch: Callable[[], Objective], point: Floats) -> Iterator[Iterate]:
     """Each step solves the problem on one batch, corrected to have the whole data's gradient where it starts.
 
     A batch's own optimum is √(rows / batch) posterior sds from the right one. The correction (as in SVRG and
@@ -172,7 +164,7 @@ def _solve_on_batch(batch: Objective, anchor: Iterate) -> Floats:
         value, gradient = batch(point)
         step = point - anchor.point
         # The spring holds a coefficient of which the batch happens to say nothing.
-        return value + correction @ step + 0.05 * step @ step, gradient + correction + 0.1 * step
+        return float(value + correction @ step + 0.05 * step @ step), gradient + correction + 0.1 * step
 
     for number, iterate in enumerate(descend(corrected, anchor.point)):
         if iterate.expected_gain < _NEGLIGIBLE_GAIN / 10 or number == _STEPS_BEFORE_RESCALING // 2:
@@ -195,7 +187,5 @@ def draw_from_guide(
             noise[:, : even.shape[1]] = even[some]
         trace, ratios = particles.trace(model if some.start < num_ratios else None, size, noise)
         kept = slice(count - some.start)
-        values = {
-            each.name: trace.nodes[each.name]["value"].reshape(size, *each.shape)[kept] for each in latents
-        }
+        values = {each.name: trace.nodes[each.name]["value"].reshape(size, *each.shape)[kept] for each in latents}
         yield values, None if ratios is None else ratios[kept]

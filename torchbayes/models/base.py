@@ -86,9 +86,7 @@ class Model(ABC):
             "device": str(device),
         }
         seconds = stopwatch.read()
-        return warn_of_problems(
-            Fit(target.source, posterior, "nuts", diagnostics, seconds, settings, run.statistics)
-        )
+        return warn_of_problems(Fit(target.source, posterior, "nuts", diagnostics, seconds, settings, run.statistics))
 
     @serial_blas()
     def fit_svi(
@@ -115,9 +113,7 @@ class Model(ABC):
             if count is not None:
                 check_count(name, count)
         if isinstance(guide, torch.nn.Module):
-            raise InputError(
-                f"guide must make a guide from a model. Pass {type(guide).__name__} itself, or a lambda."
-            )
+            raise InputError(f"guide must make a guide from a model. Pass {type(guide).__name__} itself, or a lambda.")
         if not callable(guide):
             check_choice("guide", guide, GUIDES)
         device = _resolve_device(device)

@@ -39,9 +39,7 @@ _AIMED_WIDTH, _MOST_WIDTH = 0.5, 1.0
 _MOST_CDF_ERROR = 0.03
 
 
-def fit_grid(
-    program: Program, *, points: int | None, ranges: Ranges | None, draws: int, seed: int | None
-) -> Fit:
+def fit_grid(program: Program, *, points: int | None, ranges: Ranges | None, draws: int, seed: int | None) -> Fit:
     """The points are the middles of equal cells that fill the ranges. A draw is uniform within its cell."""
     stopwatch, sequence = Stopwatch(), seed_sequence(seed)
     check_count("draws", draws)
@@ -220,9 +218,7 @@ def _problems(posterior: _Posterior, low: Floats, high: Floats, probability: Flo
     # The spread is that at the mode, which says nothing of a spike elsewhere, such as at a bound.
     for number in () if is_cut.any() else range(len(names)):
         marginal = np.moveaxis(probability, number, 0).reshape(probability.shape[number], -1).sum(axis=1)
-        expected, _ = np.histogram(
-            sample[:, number], len(marginal), (low[number], high[number]), weights=weights
-        )
+        expected, _ = np.histogram(sample[:, number], len(marginal), (low[number], high[number]), weights=weights)
         is_coarse[number] |= np.abs(np.cumsum(marginal - expected)).max() > _MOST_CDF_ERROR
     if is_coarse.any():
         problems.append(

@@ -15,6 +15,7 @@ from torchbayes.inference.flow import Flow
 from torchbayes.inference.guide import Guide
 from torchbayes.inference.svi import affordable_particles
 from torchbayes.models.targets import RegressionTarget, Target
+from torchbayes.numerics.roots import triangular_root
 from torchbayes.program import PyroProgram
 from torchbayes.structure.coordinates import StructuredCoordinates
 from torchbayes.structure.spread import SpreadCoordinates
@@ -81,9 +82,9 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     for end in structure.ends:
         corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
         needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
-        if not (
-            structure.is_exact and (joint or end > structure.num_sampled)
-        ) and needed <= affordable_particles(program.cost, most=4096):
+        if not (structure.is_exact and (joint or end > structure.num_sampled)) and needed <= affordable_particles(
+            program.cost, most=4096
+        ):
             count, num_learnt = max(count, needed), end
     geometry = Geometry(centre, mode.dense_scale, np.ones(program.size - len(mode.dense_scale)))
     flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
@@ -91,9 +92,7 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     constrain = coordinates.constrain
     if structure.stages and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
         laplace = target.pilot.geometry
-        constrain = SpreadCoordinates(
-            coordinates, laplace.centre[:num_globals], laplace.dense_scale
-        ).constrain
+        constrain = SpreadCoordinates(coordinates, laplace.centre[:num_globals], laplace.dense_scale).constrain
     return Guide(flow, constrain, program.latents), count
 
 
@@ -108,9 +107,7 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
     points = torch.cat([noise[:, : structure.num_globals], *effects], dim=-1).numpy()
     centre = points.mean(axis=0)
     if kind == "fullrank":
-        geometry = Geometry(
-            centre, np.linalg.qr(points - centre, mode="r").T / np.sqrt(len(points)), np.zeros(0)
-        )
+        geometry = Geometry(centre, triangular_root((points - centre).T) / np.sqrt(len(points)), np.zeros(0))
     else:
         geometry = Geometry(centre, np.zeros((0, 0)), points.std(axis=0))
     flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_shaping=None)
@@ -123,8 +120,6 @@ def _for_pyro_model(program: PyroProgram, kind: str) -> tuple[Guide, int]:
     num_linked = {"meanfield": 0, "fullrank": size, "auto": size if size <= _MOST_LINKED else _FEW}[kind]
     count = _particles(program, num_linked)
     num_shaping = min(size, _FEW, count // _PER_SHAPE, _CORRECTIONS_PER_PARTICLE * count // (2 * size))
-    start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(
-        size * (num_linked == size)
-    )
+    start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(size * (num_linked == size))
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping if kind == "auto" else None)
     return Guide(flow, program.constrain_batch, program.latents), count

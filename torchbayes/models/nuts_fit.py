@@ -90,9 +90,7 @@ def _starts(target: Target, request: NutsRequest, rng: np.random.Generator) -> F
         )
     starts = np.stack([target.with_values(*each) for each in zip(starts, given, strict=True)])
     if not (np.isfinite(starts).all() and np.isfinite(target.density(starts)[0]).all()):
-        raise InputError(
-            f"The posterior density is zero at init={request.init!r}. Keep each value within its bounds."
-        )
+        raise InputError(f"The posterior density is zero at init={request.init!r}. Keep each value within its bounds.")
     return starts
 
 
@@ -106,10 +104,7 @@ def _checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
                 flat = draws.effects[stage.term].swapaxes(-1, -2).reshape(*draws.values.shape[:2], -1)
                 pieces = (flat[:, : 2 * half, some] for some in chunks(flat.shape[-1], flat[..., 0].size))
                 r_hat = np.concatenate(
-                    [
-                        plain_r_hat(np.moveaxis(each.reshape(-1, half, each.shape[-1]), -1, 0))
-                        for each in pieces
-                    ]
+                    [plain_r_hat(np.moveaxis(each.reshape(-1, half, each.shape[-1]), -1, 0)) for each in pieces]
                 )
                 worst = np.argsort(r_hat)[-_EFFECTS_CHECKED:]
                 names += [target.source.effect_names(stage.term)[number] for number in worst]

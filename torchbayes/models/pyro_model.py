@@ -26,9 +26,7 @@ class PyroModel(Model):
         if not callable(fn):
             raise InputError(f"PyroModel needs the model's function, not {fn!r}.")
         if not isinstance(args, tuple | list):
-            raise InputError(
-                "args must be a tuple of the model's arguments. Write one argument as `args=(data,)`."
-            )
+            raise InputError("args must be a tuple of the model's arguments. Write one argument as `args=(data,)`.")
         # Copies, so that the caller's later edits reach neither this model nor its fits.
         self.fn = fn
         self.args, self.kwargs = tree_map_only(torch.Tensor, torch.clone, (tuple(args), dict(kwargs or {})))
@@ -47,7 +45,5 @@ class PyroModel(Model):
 
 def pyro_target(model: Callable[[], object], engine: str, device: torch.device) -> Target:
     if engine == "compiled":
-        raise InputError(
-            "The compiled engine covers only regressions with their own Pyro model. Use engine='torch'."
-        )
+        raise InputError("The compiled engine covers only regressions with their own Pyro model. Use engine='torch'.")
     return PyroTarget(PyroProgram(model, device))

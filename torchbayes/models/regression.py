@@ -135,9 +135,7 @@ class Regression(Model):
         *,
         inherited: bool = False,
     ) -> None:
-        self.program = build_program(
-            formula, data, family=family, link=link, priors=priors, inherited=inherited
-        )
+        self.program = build_program(formula, data, family=family, link=link, priors=priors, inherited=inherited)
         # Every column, since `update` may bring in others. From pandas 3 on, a copy shares memory until written to.
         self.data = data.copy(deep=int(pd.__version__.split(".")[0]) < 3)
         self._device = torch.device("cpu")

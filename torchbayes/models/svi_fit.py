@@ -67,9 +67,7 @@ def run_svi(
             draws = target.draws_from_sites(fresh_draws(), count)
         bar.set_postfix_str("checking the guide")
         if ascent.was_cut_short:
-            problems = [
-                f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."
-            ]
+            problems = [f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."]
         else:
             problems = judge(target, draws, seed=for_verdict, cores=request.cores)
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
@@ -100,9 +98,7 @@ def _fit(target: Target, problem: Problem, kind: str | GuideFactory, ascent: Asc
 def _problem(target: Target, batch_size: int | None, rng: np.random.Generator) -> Problem:
     if not isinstance(target, RegressionTarget):
         if batch_size is not None:
-            raise InputError(
-                "batch_size needs a regression, whose rows are known. Leave it out for a Pyro model."
-            )
+            raise InputError("batch_size needs a regression, whose rows are known. Leave it out for a Pyro model.")
         return Problem(BroadcastModel(target.pyro))
     design = target.structure.design
     if batch_size is None or batch_size >= design.num_rows:

@@ -65,10 +65,7 @@ class RegressionTarget(Target):
         self.geometry = self.pilot.geometry.with_dense(num_dense)
         stage_cost = sum(10 * len(stage.shift) + stage.coupling.nnz // 2 for stage in structure.stages)
         self.cost = (
-            100
-            + structure.num_globals**2
-            + stage_cost
-            + (0 if structure.is_exact else 4 * structure.design.num_rows)
+            100 + structure.num_globals**2 + stage_cost + (0 if structure.is_exact else 4 * structure.design.num_rows)
         )
         self.density = self.pilot.density
         if engine == "torch":
@@ -85,9 +82,7 @@ class RegressionTarget(Target):
         return StructuredCoordinates(self.structure)
 
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
-        values, _ = self.coordinates.globals.constrain(
-            torch.from_numpy(points[..., : self.structure.num_globals])
-        )
+        values, _ = self.coordinates.globals.constrain(torch.from_numpy(points[..., : self.structure.num_globals]))
         parameters = self.source.parameters(values)
         return Draws(
             self.source.parameter_names,
@@ -98,16 +93,12 @@ class RegressionTarget(Target):
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
         program, start = self.source, 0
         parameters = np.empty((1, count, len(program.parameter_names)))
-        effects = tuple(
-            np.empty((1, count, len(term.levels), len(sites.sds))) for term, sites in program.terms
-        )
+        effects = tuple(np.empty((1, count, len(term.levels), len(sites.sds))) for term, sites in program.terms)
         for values in chunks:
             some = slice(start, start := start + len(next(iter(values.values()))))
             parameters[0, some] = program.parameters(values)
             for whole, sites in zip(effects, program.sites.terms, strict=True):
-                whole[0, some] = (values[sites.standard_site] @ scale_factor(sites, values).mT).numpy(
-                    force=True
-                )
+                whole[0, some] = (values[sites.standard_site] @ scale_factor(sites, values).mT).numpy(force=True)
         return Draws(program.parameter_names, parameters, effects)
 
     def points(self, draws: Draws, chosen: slice) -> Floats:
@@ -153,9 +144,7 @@ class PyroTarget(Target):
         return Draws(draws.names, draws.values.reshape(*points.shape[:2], -1))
 
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
-        return Draws(
-            self.pyro.parameter_names, np.concatenate([self.pyro.parameters(each) for each in chunks])[None]
-        )
+        return Draws(self.pyro.parameter_names, np.concatenate([self.pyro.parameters(each) for each in chunks])[None])
 
     def points(self, draws: Draws, chosen: slice) -> Floats:
         parameters = draws.values[:, chosen]
@@ -175,7 +164,5 @@ def _override(values: Values, given: Mapping[str, object]) -> Values:
             values[name] = torch.as_tensor(value).to(values[name]).expand(values[name].shape)
         except (RuntimeError, TypeError, ValueError):
             shape = tuple(values[name].shape)
-            raise InputError(
-                f"init[{name!r}] must be a number or an array of shape {shape}, not {value!r}."
-            ) from None
+            raise InputError(f"init[{name!r}] must be a number or an array of shape {shape}, not {value!r}.") from None
     return values

@@ -79,15 +79,14 @@ def _watched(target: Target, draws: Draws) -> tuple[list[str], Floats]:
 def _geometry_of(target: Target, draws: Draws) -> Geometry:
     points = target.points(draws, slice(200))[0]
     spread = np.where(points.std(axis=0) > 0, points.std(axis=0), 0.1)
-    return Geometry(points.mean(axis=0), np.zeros((0, 0)), spread).with_dense(
-        len(target.geometry.dense_scale)
-    )
+    return Geometry(points.mean(axis=0), np.zeros((0, 0)), spread).with_dense(len(target.geometry.dense_scale))
 
 
 def _describe(names: np.ndarray, found: Gaps, limits: Limits) -> str:
     worst = [number for number in np.argsort(-found.excess) if found.excess[number] > _FINAL]
     faults = [
-        f"{names[number]} (mean off by {found.shift[number]:+.2f} sd, interval {found.width_ratio[number]:.2f} times as wide)"
+        f"{names[number]} (mean off by {found.shift[number]:+.2f} sd, "
+        f"interval {found.width_ratio[number]:.2f} times as wide)"
         for number in worst[:3]
     ]
     others = f" and {len(worst) - 3} more" * (len(worst) > 3)

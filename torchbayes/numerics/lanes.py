@@ -79,16 +79,12 @@ class Lanes:
 
     def __mul__(self, other: Lanes | float) -> Lanes:
         factor = self.lift(other)
-        return self._emit("fmul", factor).depending_on(
-            (self, lambda: factor.plain), (factor, lambda: self.plain)
-        )
+        return self._emit("fmul", factor).depending_on((self, lambda: factor.plain), (factor, lambda: self.plain))
 
     def __truediv__(self, other: Lanes | float) -> Lanes:
         divisor = self.lift(other)
         ratio = self._emit("fdiv", divisor)
-        return ratio.depending_on(
-            (self, lambda: 1 / divisor.plain), (divisor, lambda: -ratio * (1 / divisor.plain))
-        )
+        return ratio.depending_on((self, lambda: 1 / divisor.plain), (divisor, lambda: -ratio * (1 / divisor.plain)))
 
     __radd__ = __add__
     __rmul__ = __mul__

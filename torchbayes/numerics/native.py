@@ -40,9 +40,7 @@ Indices = Annotated[NDArray[np.uint32], types.uint32[::1]]
 # Sums may be reordered, so that they vectorise. Full `fastmath` would also remove the tests for NaN.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
 _PACKAGE = Path(__file__).parent.parent
-_ARITHMETIC = tuple(
-    f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails")
-)
+_ARITHMETIC = tuple(f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails"))
 _COMPILING = threading.Lock()
 
 
@@ -70,7 +68,7 @@ def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[s
         users_folder = config.CACHE_DIR
         config.CACHE_DIR = str(Path(users_folder or platformdirs.user_cache_dir("torchbayes")) / digest)
         try:
-            result = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
+            result: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
             result._cache = _Cache(function)
         finally:
             config.CACHE_DIR = users_folder
@@ -103,9 +101,7 @@ class _Notice(event.Listener):
     """Tells the user why the first fit pauses."""
 
     def __init__(self, name: str) -> None:
-        self.pending = (
-            f"torchbayes: compiling {name.strip('_').replace('_', ' ')} (once; it is then cached)\n"
-        )
+        self.pending = f"torchbayes: compiling {name.strip('_').replace('_', ' ')} (once; it is then cached)\n"
 
     def on_start(self, event: Any) -> None:
         sys.stderr.write(self.pending)
@@ -133,7 +129,7 @@ def addresses(structs: list[Packed]) -> Words:
 
 def _words(struct: Any) -> list[int]:
     words: list[int] = []
-    for value, field in zip(struct, _fields(type(struct)), strict=True):
+    for value, field in zip(struct, _fields(struct.__class__), strict=True):
         if field is int or field is float:
             words.append(int(value) if field is int else int(np.float64(value).view(np.int64)))
         elif isinstance(field, tuple):
@@ -150,10 +146,7 @@ def _words(struct: Any) -> list[int]:
 def _fields(struct: Any) -> list[Any]:
     """Each field's class or, for an array, its dtype and number of dimensions."""
     hints = get_type_hints(struct, include_extras=True).values()
-    return [
-        (as_dtype(get_args(hint)[1].dtype), get_args(hint)[1].ndim) if get_args(hint) else hint
-        for hint in hints
-    ]
+    return [(as_dtype(get_args(hint)[1].dtype), get_args(hint)[1].ndim) if get_args(hint) else hint for hint in hints]
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -166,7 +159,7 @@ def _numba_type(annotation: Any) -> Any:
 
 
 @intrinsic
-def load(typing_context: Any, struct: Any, address: Any) -> Any:
+def _load(typing_context: Any, struct: Any, address: Any) -> Any:
     """`load(Struct, address)`, in compiled code: the struct that `Packed` laid out there."""
     kind = _numba_type(struct.instance_class)
 
@@ -177,7 +170,7 @@ def load(typing_context: Any, struct: Any, address: Any) -> Any:
 
 
 @intrinsic
-def call(typing_context: Any, address: Any, arguments: Any) -> Any:
+def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
     """`call(address, (a, b))`, in compiled code: the `double` that the C function there returns.
 
     An array is passed as a pointer to its first element.
@@ -186,9 +179,7 @@ def call(typing_context: Any, address: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         passed = [
             context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-            for kind, value in zip(
-                arguments, numba.core.cgutils.unpack_tuple(builder, values[1]), strict=True
-            )
+            for kind, value in zip(arguments, numba.core.cgutils.unpack_tuple(builder, values[1]), strict=True)
         ]
         function = ir.FunctionType(ir.DoubleType(), [value.type for value in passed])
         return builder.call(builder.inttoptr(values[0], function.as_pointer()), passed)
@@ -197,15 +188,19 @@ def call(typing_context: Any, address: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def vector_at(typing_context: Any, pointer: Any, size: Any) -> Any:
+def _vector_at(typing_context: Any, pointer: Any, size: Any) -> Any:
     """`vector_at(pointer, size)`, in compiled code. Numba's own `carray` needs reference counts."""
     kind = types.float64[::1]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         array, width = context.make_array(kind)(context, builder), context.get_constant(types.intp, 8)
-        context.populate_array(
-            array, data=values[0], shape=[values[1]], strides=[width], itemsize=width, meminfo=None
-        )
+        context.populate_array(array, data=values[0], shape=[values[1]], strides=[width], itemsize=width, meminfo=None)
         return array._getvalue()
 
     return kind(pointer, types.int64), generate
+
+
+# As their callers see them: Numba supplies the typing context.
+load: Callable[[type[Any], Any], Any] = _load  # type: ignore[assignment]
+call: Callable[[int, tuple[Any, ...]], float] = _call  # type: ignore[assignment]
+vector_at: Callable[[Any, int], Vector] = _vector_at  # type: ignore[assignment]

@@ -48,9 +48,7 @@ log_ndtr = _portable(_log_ndtr_of_tensor, special.log_ndtr, elementary.log_ndtr)
 # These three are for x ≥ 0.
 lgamma = _portable(torch.lgamma, special.gammaln, elementary.lgamma)
 erfcx = _portable(torch.special.erfcx, special.erfcx, elementary.erfcx)
-arccot = _portable(
-    lambda x: torch.atan2(torch.ones_like(x), x), lambda x: np.arctan2(1, x), elementary.arccot
-)
+arccot = _portable(lambda x: torch.atan2(torch.ones_like(x), x), lambda x: np.arctan2(1, x), elementary.arccot)
 # For whole numbers that are data.
 log_factorial = _portable(lambda n: lgamma(n + 1), lambda n: lgamma(n + 1), elementary.log_factorial)
 # The same value, which derivatives do not pass through.
@@ -81,9 +79,7 @@ def absolute(x: Value) -> Value:
     return where(x < 0, -x, x)
 
 
-def weighted_sum(
-    function: Operation, scale: Value, nodes: Sequence[float], weights: Sequence[float]
-) -> Value:
+def weighted_sum(function: Operation, scale: Value, nodes: Sequence[float], weights: Sequence[float]) -> Value:
     """Σ weight · function(scale · node). `scale` has the shape of the result."""
     if isinstance(scale, Lanes):
         return lanes.weighted_sum(function, scale, nodes, weights)

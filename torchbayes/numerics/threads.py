@@ -1,12 +1,14 @@
 """Keeps the linear-algebra libraries' thread pools out of small work.
 
 Their threads spin for a while after each call. That takes cores from the chains, and on a busy machine makes a
-product of two tiny matrices a hundred times slower.
+product of two tiny matrices a hundred times slower. The limits are the process's, so of several threads the first
+in notes what to restore.
 """
 
 import threading
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,35 +16,45 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 _LOCK = threading.Lock()
-_LIMIT = ExitStack()
-_USERS: list[None] = []
+_DEPTHS: Counter[object] = Counter()
+_ORIGINAL: dict[str, Any] = {}
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """For NumPy and SciPy. The limit is the process's, so the first thread in sets it and the last out lifts it."""
+    """For NumPy and SciPy."""
     with _LOCK:
-        if not _USERS:
-            _LIMIT.enter_context(_blas().limit(limits=1))
-        _USERS.append(None)
+        if not _DEPTHS["blas"]:
+            _ORIGINAL["blas"] = _blas().limit(limits=1)
+        _DEPTHS["blas"] += 1
     try:
         yield
     finally:
         with _LOCK:
-            _USERS.pop()
-            if not _USERS:
-                _LIMIT.close()
+            _DEPTHS["blas"] -= 1
+            if not _DEPTHS["blas"]:
+                _ORIGINAL["blas"].restore_original_limits()
 
 
 @contextmanager
 def serial_torch() -> Iterator[None]:
-    """For torch, in the calling thread."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    """For torch, which keeps a count for each thread, and starts a new thread's from the last one set."""
+    thread = threading.get_ident()
+    with _LOCK:
+        # Asked in every thread, since the first call sets that thread up, which would undo the limit.
+        current = torch.get_num_threads()
+        if not _DEPTHS["torch"]:
+            _ORIGINAL["torch"] = current
+        _DEPTHS.update(["torch", thread])
+        torch.set_num_threads(1)
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        with _LOCK:
+            _DEPTHS.subtract(["torch", thread])
+            if not _DEPTHS[thread]:
+                del _DEPTHS[thread]
+                torch.set_num_threads(_ORIGINAL["torch"])
 
 
 @cache

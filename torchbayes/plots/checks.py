@@ -104,9 +104,7 @@ def _check_statistic(
     function = _STATISTICS[stat] if isinstance(stat, str) else stat
     name = stat if isinstance(stat, str) else getattr(stat, "__name__", "")
     label = literal(f"{name if name.isidentifier() else 'statistic'} of {parts[0].response.name}", 40)
-    predicted = np.array(
-        [[_apply(function, y[part.rows]) for part in parts] for batch in batches for y in batch]
-    )
+    predicted = np.array([[_apply(function, y[part.rows]) for part in parts] for batch in batches for y in batch])
     if np.isnan(predicted).all():
         raise InputError("The statistic is undefined (NaN) for every predicted data set. Choose another.")
     observed = [
@@ -137,9 +135,7 @@ def _apply(function: Statistic, response: Floats) -> float:
     with np.errstate(all="ignore"):
         value = np.asarray(function(response))
     if value.size != 1 or value.dtype.kind not in "biuf":
-        raise InputError(
-            f"stat must give one number for a data set, but it gave {value.dtype} of shape {value.shape}."
-        )
+        raise InputError(f"stat must give one number for a data set, but it gave {value.dtype} of shape {value.shape}.")
     return float(value.item())
 
 

@@ -114,9 +114,7 @@ def _headline(comparison: analysis.Comparison, ours: str, theirs: str) -> str:
 
 def _overlay(axes: Axes, row: int, ours: Floats, theirs: Floats, reach: float, agrees: bool) -> None:
     mean, sd, window = theirs.mean(), theirs.std(), Window(-reach, reach)
-    (x, heights), (their_x, their_heights) = (
-        window.density((each - mean) / (sd or 1)) for each in (ours, theirs)
-    )
+    (x, heights), (their_x, their_heights) = (window.density((each - mean) / (sd or 1)) for each in (ours, theirs))
     floor, scale = row + 0.38, 0.88 / max(heights.max(), their_heights.max())
     axes.axhline(floor, color=PALE_GREY, linewidth=0.6, zorder=0)
     axes.fill_between(their_x, floor, floor - scale * their_heights, color=PALE_BLUE, linewidth=0)

@@ -156,9 +156,7 @@ def _views(
     """What runs along the x axis and what tells the lines apart, for each panel of a term."""
     for column in held.keys() - set(term):
         if pd.api.types.is_list_like(held[column]):
-            raise InputError(
-                f"`at` has several values of {column!r}. Give one, or plot '{term[0]}:{column}'."
-            )
+            raise InputError(f"`at` has several values of {column!r}. Give one, or plot '{term[0]}:{column}'.")
     x, *others = (_range(encoder, name, at, is_x=name == term[0]) for name in term)
     hue = others[0] if others else _Values(None, [None])
     if len(hue.values) > _MAX_LINES:
@@ -187,9 +185,7 @@ def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) 
 def _bands(fit: Fit, x: _Values, hue: _Values, held: dict[str, Any], parameter: str, prob: float) -> Floats:
     """The lower bound, median and upper bound: (3, hue, x), and by category last for an ordinal model."""
     rows = pd.DataFrame([{**held, hue.column: h, x.column: v} for h, v in product(hue.values, x.values)])
-    draws = fit.fitted(
-        rows, summary=False, groups=False, parameter=parameter, draws=min(fit.num_draws, _MAX_DRAWS)
-    )
+    draws = fit.fitted(rows, summary=False, groups=False, parameter=parameter, draws=min(fit.num_draws, _MAX_DRAWS))
     if (trials := fit.program.encoder.encode(rows, groups=False).response.trials) is not None:
         draws = draws / trials
     draws = np.moveaxis(np.clip(draws, -LARGEST, LARGEST), 0, -1)

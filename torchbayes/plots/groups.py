@@ -72,9 +72,7 @@ def _find_term(fit: Fit, group: str | None) -> tuple[int, str]:
 
 def _population(fit: Fit, name: str) -> Floats:
     if name not in fit.posterior.names:
-        raise InputError(
-            f"The model has no {name!r} to add. Leave add_population out, or choose other coefficients."
-        )
+        raise InputError(f"The model has no {name!r} to add. Leave add_population out, or choose other coefficients.")
     return fit.posterior.values[..., fit.posterior.names.index(name)].ravel()
 
 

@@ -71,9 +71,7 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
         each = [shares(y[part.rows], response.weights) for y in predicted]
         lower, median, upper = np.quantile(each, [0.025, 0.5, 0.975], axis=0)
         axes.vlines(places, lower, upper, color=BLUE, zorder=3)
-        (key["predicted median and 95% interval"],) = axes.plot(
-            places, median, "o", color=BLUE, markersize=3.5
-        )
+        (key["predicted median and 95% interval"],) = axes.plot(places, median, "o", color=BLUE, markersize=3.5)
         axes.set(xlabel=literal(response.name), ylabel="share of rows", xlim=(-0.6, len(places) - 0.4))
         axes.set_ylim(bottom=0)
         name_columns(axes, labels)
@@ -113,9 +111,7 @@ def _window(parts: list[Panel], predicted: Floats, tail: float = 0.005) -> Windo
 
 def _draw_lines(axes: Axes, curves: list[tuple[Floats, Floats]]) -> None:
     alpha = float(np.clip(15 / len(curves), 0.03, 0.6))
-    lines = LineCollection(
-        [np.column_stack(curve) for curve in curves], color=BLUE, alpha=alpha, linewidth=0.6
-    )
+    lines = LineCollection([np.column_stack(curve) for curve in curves], color=BLUE, alpha=alpha, linewidth=0.6)
     axes.add_collection(lines, autolim=False)
 
 

@@ -105,9 +105,7 @@ def _of_model(program: Program) -> dict[str, list[_Marginal]]:
             if site.role == "correlation":
                 found[name] = _correlation(site.prior, site.dimension)
             elif site.role == "thresholds" and site.prior.proper:
-                found[name] = _Marginal(
-                    f"{site.prior}, sorted", partial(_threshold, site.prior, rank, site.size)
-                )
+                found[name] = _Marginal(f"{site.prior}, sorted", partial(_threshold, site.prior, rank, site.size))
             else:
                 found[name] = _marginal(site.prior)
     return {name: [found[name]] for name in program.parameter_names if name in found}
@@ -118,9 +116,7 @@ def _candidates(given: Any, bounds: tuple[float, float] | None) -> list[_Margina
     if bounds is not None and np.shape(bounds) != (2,):
         raise PriorError(f"bounds must be a pair such as (0, math.inf), not {bounds!r}.")
     return [
-        _correlation(prior, 2)
-        if prior.kind == "lkj"
-        else _marginal(prior.truncated(*bounds) if bounds else prior)
+        _correlation(prior, 2) if prior.kind == "lkj" else _marginal(prior.truncated(*bounds) if bounds else prior)
         for prior in parsed
     ]
 
@@ -141,9 +137,7 @@ def _draw(axes: Axes, label: str, marginals: list[_Marginal], change: Any, draws
             middles = ((x[1:] + x[:-1]) / 2)[is_step]
             sns.lineplot(x=middles, y=heights, ax=axes, estimator=None, zorder=3, **style)
             # A density that is infinite at a bound must not flatten the rest.
-            peaks.append(
-                np.interp(window.edges(200)[1:-1], *_sorted(middles, heights), left=0, right=0).max()
-            )
+            peaks.append(np.interp(window.edges(200)[1:-1], *_sorted(middles, heights), left=0, right=0).max())
     if draws is not None:
         x, heights = window.density(draws)
         axes.fill_between(x, heights, facecolor=PALE_BLUE, edgecolor=BLUE, linewidth=0.6)
@@ -161,11 +155,7 @@ def _draw(axes: Axes, label: str, marginals: list[_Marginal], change: Any, draws
 def _changed(quantiles: Floats, change: Any) -> Floats:
     with np.errstate(over="ignore"):
         x = np.clip(np.asarray(change(quantiles), dtype=float), -LARGEST, LARGEST)
-    if (
-        x.shape != quantiles.shape
-        or not ((np.diff(x) >= 0).all() or (np.diff(x) <= 0).all())
-        or x[0] == x[-1]
-    ):
+    if x.shape != quantiles.shape or not ((np.diff(x) >= 0).all() or (np.diff(x) <= 0).all()) or x[0] == x[-1]:
         raise InputError(
             "transform must rise or fall over the whole prior, as np.exp does. For any other, "
             "transform the draws of model.sample_prior() and use plots.halfeye."
@@ -179,9 +169,7 @@ def _sorted(x: Floats, heights: Floats) -> tuple[Floats, Floats]:
 
 def _window(marginals: list[_Marginal], quantiles: list[Floats | None], draws: Floats | None) -> Window:
     """Always linear: on a bent axis, a prior would lose the shape that people know it by."""
-    ends = [
-        end for each, x in zip(marginals, quantiles, strict=True) if x is not None for end in _body(each, x)
-    ]
+    ends = [end for each, x in zip(marginals, quantiles, strict=True) if x is not None for end in _body(each, x)]
     if draws is not None:
         # Some way beyond the posterior, as far as the prior reaches, but not so far that it becomes a spike.
         low, high = np.quantile(draws, [0.001, 0.999])

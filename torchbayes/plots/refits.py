@@ -69,9 +69,7 @@ def calibration(result: Calibration, parameters: Names = None) -> Figure:
         for axes, (name, is_uniform) in zip(all_axes, chosen.items(), strict=True):
             below = np.bincount(result.ranks[name] + 1, minlength=len(shares)).cumsum() / count
             axes.fill_between(shares, *band, color=PALE_GREY, linewidth=0)
-            sns.lineplot(
-                x=shares, y=below - shares, ax=axes, estimator=None, color=BLUE if is_uniform else RED
-            )
+            sns.lineplot(x=shares, y=below - shares, ax=axes, estimator=None, color=BLUE if is_uniform else RED)
             title = literal(name + " (not uniform)" * (not is_uniform), 30)
             axes.set_title(title, color=INK if is_uniform else RED, fontsize=9)
             reach = max(1.8 / math.sqrt(count), 1.1 * np.abs(below - shares).max())

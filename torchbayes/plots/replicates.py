@@ -37,9 +37,7 @@ def split_rows(fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: N
         if len(rows := np.flatnonzero((codes == code) & known)):
             found.append(Panel(title, rows, response.take(place[rows])))
         else:
-            found.append(
-                Panel(title, np.flatnonzero(codes == code), Response(response.name, None, response.levels))
-            )
+            found.append(Panel(title, np.flatnonzero(codes == code), Response(response.name, None, response.levels)))
     return found
 
 
@@ -51,9 +49,7 @@ def replicates(
     if draws > fit.num_draws:
         raise InputError(f"draws={draws} is more than the {fit.num_draws:,} that the fit has. Ask for fewer.")
     posterior = fit.posterior
-    batches = np.array_split(
-        np.arange(draws) * fit.num_draws // draws, min(draws, 1 + draws * num_rows // _BATCH_SIZE)
-    )
+    batches = np.array_split(np.arange(draws) * fit.num_draws // draws, min(draws, 1 + draws * num_rows // _BATCH_SIZE))
     for batch, own_seed in zip(batches, seed_sequence(seed).generate_state(len(batches)), strict=True):
         places = np.divmod(batch, posterior.values.shape[1])
         values, *effects = (each[places][None] for each in (posterior.values, *posterior.effects))
@@ -66,9 +62,7 @@ def _response(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> 
     if newdata is None:
         if fit.observed is None:
             raise InputError("The Pyro model has no observations in a `pyro.plate`. Add one, and fit again.")
-        response = (
-            fit.program.design.response if fit.is_regression else Response("observations", fit.observed)
-        )
+        response = fit.program.design.response if fit.is_regression else Response("observations", fit.observed)
         return np.ones(len(fit.observed), bool), response
     encoder = fit.program.encoder
     unobserved = encoder.encode(newdata, new_levels=new_levels).response
@@ -97,9 +91,7 @@ def _groups(fit: Fit, newdata: pd.DataFrame | None, group: Any, num_rows: int) -
         group = data[group]
     values = pd.Series(group)
     if len(values) != num_rows or values.isna().any():
-        raise InputError(
-            f"group must be a column's name, or a value for each of the {num_rows:,} rows, none missing."
-        )
+        raise InputError(f"group must be a column's name, or a value for each of the {num_rows:,} rows, none missing.")
     factor = factorize(values)
     if len(factor.levels) > MAX_GROUPS:
         raise InputError(

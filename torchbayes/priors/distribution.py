@@ -41,11 +41,7 @@ class PriorDistribution(TorchDistribution):
     def support(self) -> constraints.Constraint:
         lower, upper = self.prior.lower, self.prior.upper
         if math.isfinite(lower):
-            return (
-                constraints.interval(lower, upper)
-                if math.isfinite(upper)
-                else constraints.greater_than(lower)
-            )
+            return constraints.interval(lower, upper) if math.isfinite(upper) else constraints.greater_than(lower)
         return constraints.less_than(upper) if math.isfinite(upper) else constraints.real
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "PriorDistribution":

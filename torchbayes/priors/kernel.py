@@ -30,8 +30,6 @@ def _evaluate(typing_context: Any, code: Any, x: Any, a: Any, b: Any, c: Any) ->
                     result = kind.density.log_kernel(point.as_input(0), *arguments[: len(kind.arguments)])
                     height.add(result)
                     slope.add(result.slope(0))
-        return context.make_tuple(
-            builder, signature.return_type, [height.read().lane(0), slope.read().lane(0)]
-        )
+        return context.make_tuple(builder, signature.return_type, [height.read().lane(0), slope.read().lane(0)])
 
     return types.UniTuple(types.float64, 2)(types.int64, *[types.float64] * 4), generate

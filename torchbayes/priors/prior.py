@@ -114,9 +114,7 @@ class Prior:
         if not np.all((shares >= 0) & (shares <= 1)):
             raise InputError(f"A quantile's probability must lie between 0 and 1, not {p!r}.")
         if not self.proper:
-            raise PriorError(
-                "A flat prior has no draws and no quantiles. Set a proper prior, such as 'normal(0, 10)'."
-            )
+            raise PriorError("A flat prior has no draws and no quantiles. Set a proper prior, such as 'normal(0, 10)'.")
         if self.kind == "flat":
             values = self.lower + shares * (self.upper - self.lower)
         else:
@@ -180,9 +178,7 @@ class Prior:
             middle = (low >> 1) + (high >> 1) + (low & high & 1)
             found = self._log_tails(_reorder(middle).view(np.float64))
             # A NaN means overflow, so far out that the side of zero decides.
-            gap = np.where(
-                target.below < target.above, target.below - found.below, found.above - target.above
-            )
+            gap = np.where(target.below < target.above, target.below - found.below, found.above - target.above)
             too_low = np.where(np.isnan(gap), middle < 0, gap > 0)
             low, high = np.where(too_low, middle, low), np.where(too_low, high, middle)
         return _reorder(high).view(np.float64)
@@ -195,9 +191,7 @@ def _reorder(bits: Any) -> Any:
 
 def check_kind(name: str) -> None:
     if name not in KINDS:
-        raise PriorError(
-            f"Unknown prior {name!r}.{suggestion(name, KINDS)} Choose from {listing(KINDS, limit=20)}."
-        )
+        raise PriorError(f"Unknown prior {name!r}.{suggestion(name, KINDS)} Choose from {listing(KINDS, limit=20)}.")
 
 
 def flat() -> Prior:

@@ -50,9 +50,7 @@ def equations_text(program: Program) -> str:
     if design.response.weights is not None:
         lines[0] += ", with each row's log-likelihood times its weight"
     links = {"mu": "mu" if family.link.name == "identity" else f"{family.link.name}(mu)"}
-    links |= {
-        each.name: f"log({each.name}{f' - {each.lower:g}' * bool(each.lower)})" for each in family.auxiliary
-    }
+    links |= {each.name: f"log({each.name}{f' - {each.lower:g}' * bool(each.lower)})" for each in family.auxiliary}
     for predictor, sites in zip(design.predictors, program.sites.predictors, strict=True):
         parts = _population_parts(predictor.coefficients, sites) + ["offset"] * bool(predictor.offset.any())
         for term, own in zip(predictor.groups, sites.terms, strict=True):

@@ -174,9 +174,7 @@ def scale_factor(term: TermSites, values: Values) -> Tensor:
 
 
 def _centre_effect(predictor: PredictorSites, values: Values) -> Tensor:
-    terms = (
-        values[site.name] * mean for site, mean in zip(predictor.coefficients, predictor.centre, strict=True)
-    )
+    terms = (values[site.name] * mean for site, mean in zip(predictor.coefficients, predictor.centre, strict=True))
     return sum(terms, next(iter(values.values())).new_zeros(()))
 
 

@@ -35,8 +35,7 @@ def draw_from_prior(program: Program, num_draws: int, rng: np.random.Generator) 
     check_priors_are_proper(program, "Drawing from the prior")
     values = {site.name: draw_site(site, num_draws, rng)[None] for site in program.sites}
     effects = tuple(
-        rng.standard_normal((1, num_draws, len(term.levels), len(sites.sds)))
-        @ scale_factor(sites, values).mT.numpy()
+        rng.standard_normal((1, num_draws, len(term.levels), len(sites.sds))) @ scale_factor(sites, values).mT.numpy()
         for term, sites in program.terms
     )
     return Draws(program.parameter_names, program.parameters(values), effects)

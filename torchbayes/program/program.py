@@ -155,12 +155,9 @@ def _check_formula_suits_family(formula: Formula, family: Family) -> None:
     names = [parameter.name for parameter in family.auxiliary]
     for parameter in formula.parameters[1:]:
         if parameter not in names:
-            valid = (
-                f"A further formula can be given for {listing(names)}." if names else "Remove its formula."
-            )
+            valid = f"A further formula can be given for {listing(names)}." if names else "Remove its formula."
             raise FormulaError(
-                f"The {family.name} family has no parameter {parameter!r}."
-                f"{suggestion(parameter, names)} {valid}"
+                f"The {family.name} family has no parameter {parameter!r}.{suggestion(parameter, names)} {valid}"
             )
 
 
@@ -170,9 +167,7 @@ def _check_design_suits_family(design: Design, family: Family) -> None:
         raise FormulaError("An ordinal model's thresholds are its intercepts. Remove `0 +` or `- 1`.")
     has_formula = any(predictor.parameter == "sigma" for predictor in design.predictors)
     if has_formula and response.se is not None and not response.se_with_sigma:
-        raise FormulaError(
-            "Under se() there is no sigma to model. Write `se(column, sigma = TRUE)` to add one."
-        )
+        raise FormulaError("Under se() there is no sigma to model. Write `se(column, sigma = TRUE)` to add one.")
     for name, counts in {"weights": response.weights, "trials": response.trials}.items():
         if counts is not None and not counts.any():
             raise DataError(f"{name}() is zero in every row, so the data say nothing. Check its column.")

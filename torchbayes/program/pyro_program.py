@@ -107,9 +107,7 @@ class PyroProgram:
         """The inverse of `constrain`."""
         nodes = self.run(values).nodes
         sites = [nodes[latent.name] for latent in self.latents]
-        return torch.cat(
-            [transform_to(site["fn"].support).inv(site["value"]).flatten() for site in sites]
-        ).double()
+        return torch.cat([transform_to(site["fn"].support).inv(site["value"]).flatten() for site in sites]).double()
 
     @cached_property
     def can_batch(self) -> bool:
@@ -158,9 +156,7 @@ class PyroProgram:
         """The inverse of `parameters`."""
         sizes = [shape.numel() for shape in self._reported.values()]
         columns = dict(zip(self._reported, torch.tensor(parameters).split(sizes, dim=-1), strict=True))
-        return {
-            each.name: columns[each.name].reshape(-1, *each.shape).to(self.device) for each in self.latents
-        }
+        return {each.name: columns[each.name].reshape(-1, *each.shape).to(self.device) for each in self.latents}
 
     @property
     def observed(self) -> Floats | None:
@@ -188,12 +184,8 @@ class PyroProgram:
         with isolated_pyro(seed=seed, device=self.device):
             for number in range(len(parameters)):
                 nodes = self.run({name: value[number] for name, value in values.items()}).nodes
-                drawn = (
-                    nodes[site["name"]]["fn"].expand(_row_shape(site)).sample() for site in self._observed
-                )
-                rows.append(
-                    torch.cat([_pointwise(*each) for each in zip(self._observed, drawn, strict=True)])
-                )
+                drawn = (nodes[site["name"]]["fn"].expand(_row_shape(site)).sample() for site in self._observed)
+                rows.append(torch.cat([_pointwise(*each) for each in zip(self._observed, drawn, strict=True)]))
         return torch.stack(rows).numpy(force=True)
 
     def _check_has_observations(self) -> None:
@@ -234,9 +226,7 @@ class PyroProgram:
         return trace
 
     def _trace(self, place: Callable[[Any], Tensor]) -> Any:
-        default_device: AbstractContextManager[Any] = (
-            nullcontext() if self.device.type == "cpu" else self.device
-        )
+        default_device: AbstractContextManager[Any] = nullcontext() if self.device.type == "cpu" else self.device
         # Blocked, so that a guide or a model can call this without the sites leaking into its own trace.
         with default_device, poutine.block(), poutine.trace() as tracer, _Place(place):
             self.model()
@@ -273,19 +263,13 @@ def _describe(site: Any) -> Latent:
     try:
         transform = transform_to(support)
     except NotImplementedError:
-        raise InputError(
-            f"The support of {name!r}, {support}, has no map from unconstrained space."
-        ) from None
+        raise InputError(f"The support of {name!r}, {support}, has no map from unconstrained space.") from None
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     is_scale = hasattr(support, "lower_bound") and not hasattr(support, "upper_bound")
     shape = torch.Size([*distribution.batch_shape, *distribution.event_shape])
-    plates = tuple(
-        (frame.name, frame.size, frame.dim) for frame in site["cond_indep_stack"] if frame.vectorized
-    )
-    return Latent(
-        name, shape, torch.Size(transform.inverse_shape(shape)), distribution.event_dim, plates, is_scale
-    )
+    plates = tuple((frame.name, frame.size, frame.dim) for frame in site["cond_indep_stack"] if frame.vectorized)
+    return Latent(name, shape, torch.Size(transform.inverse_shape(shape)), distribution.event_dim, plates, is_scale)
 
 
 def _sample_sites(trace: Any) -> Iterator[Any]:
@@ -312,9 +296,7 @@ def _log_prob(site: Any) -> Tensor:
 
 def _row_shape(site: Any) -> torch.Size:
     value, distribution = site["value"], site["fn"]
-    return torch.broadcast_shapes(
-        value.shape[: value.dim() - distribution.event_dim], distribution.batch_shape
-    )
+    return torch.broadcast_shapes(value.shape[: value.dim() - distribution.event_dim], distribution.batch_shape)
 
 
 def _pointwise(site: Any, tensor: Tensor) -> Tensor:
@@ -324,6 +306,4 @@ def _pointwise(site: Any, tensor: Tensor) -> Tensor:
     if event_shape and tensor.dim() > len(shape):
         tensor = tensor.double().reshape(*tensor.shape[: -len(event_shape)], math.prod(event_shape)).mean(-1)
     flat = tensor.double().expand(shape).flatten()
-    return (
-        flat[site["mask"].expand(shape).flatten().nonzero()[:, 0]] if torch.is_tensor(site["mask"]) else flat
-    )
+    return flat[site["mask"].expand(shape).flatten().nonzero()[:, 0]] if torch.is_tensor(site["mask"]) else flat

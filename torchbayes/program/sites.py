@@ -81,9 +81,7 @@ class Sites:
             yield from filter(None, (predictor.intercept, *predictor.coefficients))
 
 
-def build_sites(
-    design: Design, family: Family, priors: Mapping[str, Prior], defaults: Mapping[str, Prior]
-) -> Sites:
+def build_sites(design: Design, family: Family, priors: Mapping[str, Prior], defaults: Mapping[str, Prior]) -> Sites:
     """`priors` are the user's, by key. `defaults`, by site name, stand in for the family's."""
     builder = _Builder(design, family, priors, defaults)
     modelled = {predictor.parameter for predictor in design.predictors}
@@ -91,9 +89,7 @@ def build_sites(
         modelled.add("sigma")
     sites = Sites(
         tuple(builder.predictor(predictor) for predictor in design.predictors),
-        tuple(
-            builder.auxiliary(parameter) for parameter in family.auxiliary if parameter.name not in modelled
-        ),
+        tuple(builder.auxiliary(parameter) for parameter in family.auxiliary if parameter.name not in modelled),
         tuple(builder.keys),
     )
     _check_names_are_distinct(sites, builder.class_keys)
@@ -129,9 +125,7 @@ class _Builder:
         if role == "correlation" and prior.kind != "lkj":
             raise PriorError(f"The prior for {key!r} must be an LKJ prior, such as 'lkj(2)', not {prior}.")
         if role != "correlation" and prior.kind == "lkj":
-            raise PriorError(
-                f"{prior} is a prior for correlations, and {key!r} is not one. Use the key 'cor'."
-            )
+            raise PriorError(f"{prior} is a prior for correlations, and {key!r} is not one. Use the key 'cor'.")
         if role == "thresholds" and (math.isfinite(prior.lower) or math.isfinite(prior.upper)):
             raise PriorError(f"Thresholds need an unbounded prior, such as 'normal(0, 5)', not {prior}.")
         if role != "correlation":
@@ -151,9 +145,7 @@ class _Builder:
         intercept = self.intercept(predictor) if predictor.has_intercept else None
         return PredictorSites(
             intercept,
-            tuple(f"b{suffix}_{name.removesuffix(suffix)}" for name in intercept.parameter_names)
-            if intercept
-            else (),
+            tuple(f"b{suffix}_{name.removesuffix(suffix)}" for name in intercept.parameter_names) if intercept else (),
             predictor.matrix.mean(axis=0) if intercept else np.zeros(len(predictor.coefficients)),
             tuple(
                 self.site(f"b{suffix}_{name}", "coefficient", flat(), classes=(f"b{suffix}",))

@@ -24,17 +24,13 @@ class _CorrelationFactor(CorrCholeskyTransform):
         rows = []
         for row in x.split(list(range(dimension)), dim=-1):
             remainders = pad(_log_sech(row).cumsum(-1), (1, 0)).exp()
-            rows.append(
-                pad(pad(row.tanh(), (0, 1), value=1.0) * remainders, (0, dimension - row.shape[-1] - 1))
-            )
+            rows.append(pad(pad(row.tanh(), (0, 1), value=1.0) * remainders, (0, dimension - row.shape[-1] - 1)))
         return torch.stack(rows, dim=-2)
 
     def _inverse(self, y: Tensor) -> Tensor:
         # sinh x = z / √(1 - z²), which is an entry over the length of the rest of its row.
         lengths = y.square().flip(-1).cumsum(-1).flip(-1).sqrt()
-        return torch.cat(
-            [(y[..., i, :i] / lengths[..., i, 1 : i + 1]).asinh() for i in range(y.shape[-1])], dim=-1
-        )
+        return torch.cat([(y[..., i, :i] / lengths[..., i, 1 : i + 1]).asinh() for i in range(y.shape[-1])], dim=-1)
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor, intermediates: object = None) -> Tensor:
         rows = _log_sech(x).split(list(range(y.shape[-1])), dim=-1)

@@ -81,9 +81,7 @@ def read_table(
     form = _format_of(path)
     for option, value in options.items():
         if value is not None and option not in form.options:
-            raise InputError(
-                f"--{option.replace('_', '-')} does not apply to {form.name} files. Leave it out."
-            )
+            raise InputError(f"--{option.replace('_', '-')} does not apply to {form.name} files. Leave it out.")
 
     try:
         data = form.read(path, **{option: options[option] for option in form.options})

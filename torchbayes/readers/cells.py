@@ -25,9 +25,7 @@ _GROUPING = r"[ '’\xa0\u2009\u202f]"
 
 def _number_pattern(mark: str, other: str) -> re.Pattern[str]:
     whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:(?:[{other}]|{_GROUPING})[0-9]{{3}})+"
-    return re.compile(
-        rf"[+-]?(?:(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|[Ii]nf)"
-    )
+    return re.compile(rf"[+-]?(?:(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|[Ii]nf)")
 
 
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
@@ -106,9 +104,7 @@ def _proven_mark(column: Column, numbers: dict[Cell, Readings], decimal: str | N
     return mark
 
 
-def _likely_mark(
-    column: Column, numbers: dict[Cell, Readings], in_file: set[str], separator: str | None
-) -> str:
+def _likely_mark(column: Column, numbers: dict[Cell, Readings], in_file: set[str], separator: str | None) -> str:
     """The decimal mark of a column that fits both, where 1.234 may be a little over 1 or over a thousand."""
     cell = next((cell for cell, number in numbers.items() if number["."] != number[","]), None)
     if cell is None:

@@ -49,9 +49,7 @@ def _decode(content: bytes, encoding: str | None) -> str:
     try:
         return content.decode(encoding)
     except (LookupError, UnicodeError) as error:
-        raise DataError(
-            f"--encoding {encoding} does not fit ({error}). Name another, or leave it out."
-        ) from error
+        raise DataError(f"--encoding {encoding} does not fit ({error}). Name another, or leave it out.") from error
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:
@@ -92,9 +90,7 @@ def _find_separator(text: str, header_row: int | None) -> str:
         # One column, or very uneven rows.
         return max(candidates, key=lambda mark: sum(mark in line for line in lines[1:]))
     if len(best) > 1:
-        raise DataError(
-            f"Its cells could be divided by {best[0]!r} or by {best[1]!r}. Say which with --separator."
-        )
+        raise DataError(f"Its cells could be divided by {best[0]!r} or by {best[1]!r}. Say which with --separator.")
     return best[0]
 
 

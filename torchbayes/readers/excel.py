@@ -42,9 +42,7 @@ def _choose_sheet(workbook: Any, name: str | None) -> Any:
     visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
     widths = {sheet: _width(sheet) for sheet in visible}
     # A sheet of notes has one cell to a row.
-    tables = [sheet for sheet in visible if widths[sheet] > 1] or [
-        sheet for sheet in visible if widths[sheet]
-    ]
+    tables = [sheet for sheet in visible if widths[sheet] > 1] or [sheet for sheet in visible if widths[sheet]]
     if len(tables) > 1:
         titles = listing([sheet.title for sheet in tables], limit=20)
         raise DataError(f"It has several sheets with data: {titles}. Choose one with --sheet.")

@@ -95,9 +95,7 @@ def _is_value(cell: Cell) -> bool:
 def _check_header(header: Row, body: list[Row]) -> None:
     """Refuse a header that looks like data, and a first row of data that looks like a header."""
     numeric = [
-        place
-        for place in header.filled
-        if 2 * sum(is_number(row.cells[place]) for row in body[1:]) > len(body[1:])
+        place for place in header.filled if 2 * sum(is_number(row.cells[place]) for row in body[1:]) > len(body[1:])
     ]
     names = [header.cells[place] for place in numeric]
     if names and all(map(is_number, names)):

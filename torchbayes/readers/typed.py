@@ -64,8 +64,7 @@ def read_r(path: Path, *, encoding: str | None, table: str | None) -> pd.DataFra
             )
         except UserWarning as error:
             raise DataError(
-                f"Its text is in an encoding that it does not state ({error}). "
-                "Name it, as in --encoding windows-1252."
+                f"Its text is in an encoding that it does not state ({error}). Name it, as in --encoding windows-1252."
             ) from error
 
     objects = content if isinstance(content, dict) else {path.stem: content}
@@ -75,9 +74,7 @@ def read_r(path: Path, *, encoding: str | None, table: str | None) -> pd.DataFra
     if table is not None:
         check_choice("--table", table, frames)
     elif len(frames) > 1:
-        raise DataError(
-            f"It holds several data frames: {listing(frames, limit=20)}. Choose one with --table."
-        )
+        raise DataError(f"It holds several data frames: {listing(frames, limit=20)}. Choose one with --table.")
     return frames[table or next(iter(frames))].to_pandas()
 
 

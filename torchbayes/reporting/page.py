@@ -51,9 +51,7 @@ def report(fits: Fits, path: str | os.PathLike[str], *, title: str = "Bayesian r
     with offscreen():
         comparisons = [_comparison(named, name, reference) for name, reference in references.items()]
         agreeing = {each["name"] for each in comparisons if each["agrees"]}
-        sections = [
-            _section(name, fit, references[name] if name in agreeing else None) for name, fit in named.items()
-        ]
+        sections = [_section(name, fit, references[name] if name in agreeing else None) for name, fit in named.items()]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -70,29 +68,17 @@ def report(fits: Fits, path: str | os.PathLike[str], *, title: str = "Bayesian r
     try:
         path.write_bytes(page.encode(errors="backslashreplace"))
     except OSError as error:
-        raise InputError(
-            f"Cannot write the report to {path}: {error.strerror}. Choose another path."
-        ) from error
+        raise InputError(f"Cannot write the report to {path}: {error.strerror}. Choose another path.") from error
     return path
 
 
 def _named(fits: Any) -> dict[str, Fit]:
-    given = (
-        list(fits.values())
-        if isinstance(fits, Mapping)
-        else fits
-        if isinstance(fits, list | tuple)
-        else [fits]
-    )
+    given = list(fits.values()) if isinstance(fits, Mapping) else fits if isinstance(fits, list | tuple) else [fits]
     if not given:
-        raise InputError(
-            "A report needs at least one fit. Pass a fit, a list of fits, or a dict of them by name."
-        )
+        raise InputError("A report needs at least one fit. Pass a fit, a list of fits, or a dict of them by name.")
     for fit in given:
         check_fit("Each part of a report", fit)
-    names = (
-        list(map(str, fits)) if isinstance(fits, Mapping) else [f"{METHODS[fit.method]} fit" for fit in given]
-    )
+    names = list(map(str, fits)) if isinstance(fits, Mapping) else [f"{METHODS[fit.method]} fit" for fit in given]
     counts = Counter(names)
     return {
         name if counts[name] == 1 else f"{name} {number}": fit
@@ -104,11 +90,7 @@ def _references(fits: dict[str, Fit]) -> dict[str, str]:
     """For each posterior that has one, the most trusted other fit of the same model."""
     posteriors = [name for name, fit in fits.items() if fit.method in _TRUST]
     posteriors.sort(key=lambda name: _TRUST.index(fits[name].method))
-    return {
-        name: other
-        for name, other in combinations(posteriors, 2)
-        if not model_difference(fits[name], fits[other])
-    }
+    return {name: other for name, other in combinations(posteriors, 2) if not model_difference(fits[name], fits[other])}
 
 
 def _comparison(fits: dict[str, Fit], name: str, reference: str) -> dict[str, Any]:

@@ -65,9 +65,7 @@ class Conditional:
         """E[u | θ], given γ and each term's √κ Λ."""
         effects = np.zeros(len(self.projection))
         for stage in self.stages:
-            score = (
-                stage.shift - stage.fixed_coupling @ coefficients - stage.coupling @ effects[: stage.start]
-            )
+            score = stage.shift - stage.fixed_coupling @ coefficients - stage.coupling @ effects[: stage.start]
             by_level = stage.covariances(scales[stage.term]) @ score.reshape(stage.shape).T[..., None]
             effects[stage.effects] = by_level[..., 0].T.ravel()
         return effects
@@ -146,9 +144,7 @@ def _eliminate(raw: list[Stage], scales: Sequence[Floats]) -> list[Stage]:
             size, num_levels = stage.shape
             starts = range(stage.start, stage.effects.stop, num_levels)
             left, right = ([each[:, at : at + num_levels] for at in starts] for each in (coupling, solved))
-            explained = np.array(
-                [[(left[a] * right[b]).sum(axis=0) for b in range(size)] for a in range(size)]
-            )
+            explained = np.array([[(left[a] * right[b]).sum(axis=0) for b in range(size)] for a in range(size)])
             remaining = stage.coupling
             if stage.start:
                 update = coupling[:, stage.effects].T @ solved[:, : stage.start]
@@ -197,9 +193,7 @@ def _solve(exact: Conditional, scales: Sequence[Floats], right_side: Floats) -> 
     system = sparse.csr_array(root.T @ exact.gram @ root + sparse.block_diag(priors, format="csr"))
     target = root.T @ right_side
     lengths = np.linalg.norm(target, axis=0) + 1e-300
-    stacked = LinearOperator(
-        (target.size,) * 2, lambda x: (system @ x.reshape(target.shape)).ravel(), dtype=float
-    )
+    stacked = LinearOperator((target.size,) * 2, lambda x: (system @ x.reshape(target.shape)).ravel(), dtype=float)
     # An inexact solution costs efficiency, never correctness: any q(u | θ) is a valid change of variables.
     solution, _ = cg(stacked, (target / lengths).ravel(), rtol=1e-7, maxiter=200)
     return root @ (solution.reshape(target.shape) * lengths)

@@ -9,13 +9,14 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from torchbayes.program.equations import prior_distribution, scale_factor
-from torchbayes.program.sites import Sites
+from torchbayes.program.sites import Site, Sites
 from torchbayes.program.transforms import transform_to
 from torchbayes.structure.model import Structure
 from torchbayes.structure.tensors import (
@@ -35,14 +36,7 @@ class GlobalCoordinates:
     def __init__(self, sites: Sites, device: torch.device | str = "cpu") -> None:
         self.sites = tuple(sites)
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
-        self.transforms = [
-            transform_to(
-                constraints.corr_cholesky
-                if site.role == "correlation"
-                else prior_distribution(site, self.zero).support
-            )
-            for site in self.sites
-        ]
+        self.transforms = [transform_to(self._support(site)) for site in self.sites]
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Each site's value, and the log Jacobian."""
@@ -72,6 +66,9 @@ class GlobalCoordinates:
             pieces.append(value if site.role in ("correlation", "thresholds") else value[..., None])
         return torch.cat(pieces, dim=-1)
 
+    def _support(self, site: Site) -> Any:
+        return constraints.corr_cholesky if site.role == "correlation" else prior_distribution(site, self.zero).support
+
 
 class StructuredCoordinates:
     """θ, and the group effects standardised by q(u | θ).
@@ -80,9 +77,7 @@ class StructuredCoordinates:
     costs the cube of their size. A guide gains accuracy by it; NUTS, which is exact anyway, would only lose time.
     """
 
-    def __init__(
-        self, structure: Structure, device: torch.device | str = "cpu", *, joint: bool = False
-    ) -> None:
+    def __init__(self, structure: Structure, device: torch.device | str = "cpu", *, joint: bool = False) -> None:
         self.structure = structure
         self.globals = GlobalCoordinates(structure.program.sites, device)
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
@@ -94,9 +89,7 @@ class StructuredCoordinates:
                 tensor(linear.rotation.T),
                 linear.parameter == "mu" and structure.is_scaled_by_sigma,
                 [StageTensors(stage, self.globals.zero) for stage in conditional.stages],
-                JointTensors(conditional, self.globals.zero)
-                if joint and len(conditional.stages) > 1
-                else None,
+                JointTensors(conditional, self.globals.zero) if joint and len(conditional.stages) > 1 else None,
             )
             for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
             if conditional
@@ -147,9 +140,7 @@ class StructuredCoordinates:
                 )
                 log_scale, position = log_scale + joint_scale, position + joint.size
             for stage, scale in list(zip(stages, scales, strict=True))[len(standards) :]:
-                earlier = [
-                    (each @ standard).flatten(-2) for each, standard in zip(scales, standards, strict=False)
-                ]
+                earlier = [(each @ standard).flatten(-2) for each, standard in zip(scales, standards, strict=False)]
                 factor = stage.factor(kappa, scale)
                 mean = solve(factor, (kappa * scale.mT) @ stage.score(coefficients, earlier))
                 log_scale = log_scale - sum(row[-1].log().sum(-1) for row in factor)
@@ -158,11 +149,6 @@ class StructuredCoordinates:
                     noises.append((multiply_transposed(factor, standards[-1]) - mean).flatten(-2))
                 else:
                     own = slice(position, position := position + math.prod(stage.shape))
-                    standards.append(
-                        solve_transposed(factor, mean + noise[..., own].unflatten(-1, stage.shape))
-                    )
-            sites |= {
-                terms[stage.term].standard_site: each.mT
-                for stage, each in zip(stages, standards, strict=True)
-            }
+                    standards.append(solve_transposed(factor, mean + noise[..., own].unflatten(-1, stage.shape)))
+            sites |= {terms[stage.term].standard_site: each.mT for stage, each in zip(stages, standards, strict=True)}
         return sites, noises, log_scale

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from torchbayes.families.family import observed
 from torchbayes.formula.design import Design, Floats, GroupTerm, Integers, Predictor
 from torchbayes.program import Program
 from torchbayes.program.sites import PredictorSites, Site
@@ -63,9 +64,8 @@ def build_inputs(program: Program, design: Design) -> tuple[Input, ...]:
         columns = scalars.get(parameter.name, np.zeros(0, np.intp))
         inputs.append(linear.get(parameter.name) or _plain(columns, np.ones((len(columns), design.num_rows))))
     if (thresholds := program.sites.predictors[0].intercept) and thresholds.role == "thresholds":
-        assert response.values is not None
         size = thresholds.size
-        for number in (response.values - 2, response.values - 1):
+        for number in (observed(response) - 2, observed(response) - 1):
             choice = np.arange(size)[:, None] == np.clip(number, 0, size - 1)
             inputs.append(_plain(where[thresholds], choice.astype(float), np.eye(size) - 1 / size))
     return tuple(inputs)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.families import Family
+from torchbayes.families.family import observed
 from torchbayes.formula.design import OBSERVED, Design, Floats, Integers, Response
 
 # With more distinct rows than this share, merging is not worth its cost.
@@ -20,17 +21,16 @@ def merge_rows(design: Design, family: Family) -> Design:
     that group's gradient has to wait for the one before.
     """
     response = design.response
-    assert response.values is not None
-    weights = row_weights(response)
+    values, weights = observed(response), row_weights(response)
     is_normal = family.to_gaussian is not None and response.censoring is None
     cells = _cells(_columns(design, with_response=not is_normal), design.num_rows)
     if cells is None:
-        rows, values = np.arange(design.num_rows), response.values
+        rows = np.arange(design.num_rows)
     elif is_normal:
-        rows, values, weights = _two_points(cells, response.values, weights, family)
+        rows, values, weights = _two_points(cells, values, weights, family)
     else:
         rows = _one_row_of_each(cells)
-        values, weights = response.values[rows], np.bincount(cells, weights)
+        values, weights = values[rows], _sum_by(cells, weights)
 
     order = np.random.default_rng(0).permutation(np.flatnonzero(weights > 0))
     if response.censoring is not None:
@@ -41,22 +41,19 @@ def merge_rows(design: Design, family: Family) -> Design:
 
 
 def row_weights(response: Response) -> Floats:
-    assert response.values is not None
-    return np.ones(len(response.values)) if response.weights is None else response.weights
+    return np.ones(len(observed(response))) if response.weights is None else response.weights
 
 
-def _two_points(
-    cells: Integers, values: Floats, weights: Floats, family: Family
-) -> tuple[Integers, Floats, Floats]:
+def _two_points(cells: Integers, values: Floats, weights: Floats, family: Family) -> tuple[Integers, Floats, Floats]:
     """A normal likelihood sees only a cell's weight, mean and variance. Two rows at mean ± sd have the same."""
     assert family.to_gaussian is not None
     assert family.from_gaussian is not None
-    rows, totals = _one_row_of_each(cells), np.bincount(cells, weights)
+    rows, totals = _one_row_of_each(cells), _sum_by(cells, weights)
     shares = weights / np.where(totals > 0, totals, 1)[cells]
     first = family.to_gaussian(values[rows])
     deviations = family.to_gaussian(values) - first[cells]
-    means = np.bincount(cells, shares * deviations)
-    sds = np.sqrt(np.bincount(cells, shares * (deviations - means[cells]) ** 2))
+    means = _sum_by(cells, shares * deviations)
+    sds = np.sqrt(_sum_by(cells, shares * (deviations - means[cells]) ** 2))
     varies = sds > 0
     totals[varies] /= 2
     points = np.concatenate([first + (means + sds), (first + (means - sds))[varies]])
@@ -77,9 +74,7 @@ def _columns(design: Design, *, with_response: bool) -> Iterator[np.ndarray]:
             yield from term.matrix.T
     response = design.response
     extras = (response.trials, response.se, response.censoring, response.upper)
-    yield from (
-        column for column in (*extras, response.values if with_response else None) if column is not None
-    )
+    yield from (column for column in (*extras, response.values if with_response else None) if column is not None)
 
 
 def _cells(columns: Iterator[np.ndarray], num_rows: int) -> Integers | None:
@@ -92,6 +87,10 @@ def _cells(columns: Iterator[np.ndarray], num_rows: int) -> Integers | None:
             if len(distinct) > _WORTHWHILE * num_rows:
                 return None
     return cells
+
+
+def _sum_by(cells: Integers, values: Floats) -> Floats:
+    return np.bincount(cells, values).astype(float, copy=False)
 
 
 def _one_row_of_each(cells: Integers) -> Integers:

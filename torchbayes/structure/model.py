@@ -58,9 +58,7 @@ class Structure:
     @property
     def num_sampled(self) -> int:
         """The number of coordinates that NUTS moves in."""
-        return self.num_globals + sum(
-            len(stage.shift) for stage in self.stages if stage is not self.integrated
-        )
+        return self.num_globals + sum(len(stage.shift) for stage in self.stages if stage is not self.integrated)
 
 
 def exact_weights_and_target(family: Family, response: Response, linear: Input) -> tuple[Floats, Floats]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchbayes.formula.design import Floats
+from torchbayes.numerics.roots import triangular_root
 from torchbayes.program.equations import scale_factor
 from torchbayes.structure.coordinates import StructuredCoordinates
 
@@ -32,7 +33,7 @@ class SpreadCoordinates:
         first = sum(site.size for site in sites if site.role in ("auxiliary", "sd", "correlation"))
         self.own = slice(first, len(centre))
         # With the scales first, the last block of a triangular root is that of the conditional covariance.
-        root = np.linalg.qr(scale.T, mode="r").T[self.own, self.own]
+        root = triangular_root(scale)[self.own, self.own]
         points = np.tile(np.pad(centre, (0, inner.size - len(centre))), (len(root) + 1, 1))
         points[1:, self.own] += root.T
         values, _ = StructuredCoordinates(inner.structure).constrain(torch.from_numpy(points))
@@ -43,9 +44,7 @@ class SpreadCoordinates:
         shrinkage = _LARGEST_SHARE / max(_LARGEST_SHARE, float(torch.linalg.eigvalsh(explained)[-1]))
         self.products = [(shrinkage * each).to(zero) for each in products]
         self.rest = (torch.eye(len(root), dtype=zero.dtype) - shrinkage * explained).to(zero)
-        self.inverse_scales = [
-            torch.linalg.inv(scale_factor(term, values)[0]).to(zero) for term in self.terms
-        ]
+        self.inverse_scales = [torch.linalg.inv(scale_factor(term, values)[0]).to(zero) for term in self.terms]
         self.centre, self.root = zero.new_tensor(centre[self.own]), zero.new_tensor(root)
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -56,9 +55,7 @@ class SpreadCoordinates:
             change = inverse @ scale_factor(term, values)
             covariance = covariance + torch.tensordot(change @ change.mT, products)
         factor = torch.linalg.cholesky_ex(covariance).L
-        whitened = torch.linalg.solve_triangular(
-            self.root, (points[:, self.own] - self.centre).T, upper=False
-        ).T
+        whitened = torch.linalg.solve_triangular(self.root, (points[:, self.own] - self.centre).T, upper=False).T
         spread = self.centre + (factor @ whitened[..., None])[..., 0] @ self.root.T
         moved = torch.cat([points[:, : self.own.start], spread, points[:, self.own.stop :]], dim=1)
         values, log_jacobian = self.inner.constrain(moved)

@@ -66,19 +66,12 @@ class JointTensors:
         factor, weighted_scale = last.factor(kappa, scales[-1]), kappa * scales[-1].mT
         own_mean = solve(factor, weighted_scale @ last.score(coefficients, [])).flatten(-2)
         for_each_effect = [[entry[..., None, :] for entry in row] for row in factor]
-        explained = solve(
-            for_each_effect, torch.einsum("...ab,ebl->...eal", weighted_scale, self.coupling)
-        ).flatten(-2)
+        explained = solve(for_each_effect, torch.einsum("...ab,ebl->...eal", weighted_scale, self.coupling)).flatten(-2)
         precision = kappa * self.gram - explained @ explained.mT
-        score = (
-            kappa * (self.projection - coefficients @ self.fixed_gram)[..., None]
-            - explained @ own_mean[..., None]
-        )
+        score = kappa * (self.projection - coefficients @ self.fixed_gram)[..., None] - explained @ own_mean[..., None]
 
         inner = self._scale_rows(scales, self._scale_rows(scales, precision).mT)
-        lower = torch.linalg.cholesky_ex(
-            inner + torch.eye(self.size, dtype=inner.dtype, device=inner.device)
-        ).L
+        lower = torch.linalg.cholesky_ex(inner + torch.eye(self.size, dtype=inner.dtype, device=inner.device)).L
         mean = torch.linalg.solve_triangular(lower, self._scale_rows(scales, score), upper=False)
         standard = torch.linalg.solve_triangular(lower.mT, mean + noise[..., None], upper=True)
         pieces = [piece.reshape(*piece.shape[:-2], *shape) for piece, shape in self._by_stage(standard)]
@@ -93,9 +86,7 @@ class JointTensors:
         return torch.cat(scaled, dim=-2)
 
     def _by_stage(self, matrix: Tensor) -> Iterator[tuple[Tensor, tuple[int, int]]]:
-        return zip(
-            matrix.split([math.prod(shape) for shape in self.shapes], dim=-2), self.shapes, strict=True
-        )
+        return zip(matrix.split([math.prod(shape) for shape in self.shapes], dim=-2), self.shapes, strict=True)
 
 
 class _Operator:
@@ -103,9 +94,7 @@ class _Operator:
 
     def __init__(self, matrix: sparse.csc_array, zero: Tensor) -> None:
         self.num_rows = matrix.shape[0]
-        self.dense = (
-            zero.new_tensor(matrix.T.toarray()) if matrix.nnz >= 0.01 * math.prod(matrix.shape) else None
-        )
+        self.dense = zero.new_tensor(matrix.T.toarray()) if matrix.nnz >= 0.01 * math.prod(matrix.shape) else None
         if self.dense is None:
             entries = matrix.tocoo()
             self.rows, self.columns = (
@@ -118,9 +107,7 @@ class _Operator:
             return vectors @ self.dense
         shape = (*vectors.shape[:-1], -1)
         products = vectors.gather(-1, self.columns.expand(shape)) * self.values
-        return vectors.new_zeros(*shape[:-1], self.num_rows).scatter_add(
-            -1, self.rows.expand(shape), products
-        )
+        return vectors.new_zeros(*shape[:-1], self.num_rows).scatter_add(-1, self.rows.expand(shape), products)
 
 
 def solve(factor: Triangles, vectors: Tensor) -> Tensor:

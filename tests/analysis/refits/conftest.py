@@ -16,6 +16,4 @@ def data():
 @pytest.fixture(scope="session")
 def conjugate(data):
     """A known noise and normal priors, so everything has a closed form."""
-    return tb.LinearRegression(
-        "y | se(s) ~ x", data, priors={"Intercept": "normal(0, 2)", "b": "normal(0, 1)"}
-    )
+    return tb.LinearRegression("y | se(s) ~ x", data, priors={"Intercept": "normal(0, 2)", "b": "normal(0, 1)"})

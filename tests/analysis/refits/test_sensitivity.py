@@ -18,9 +18,7 @@ def test_the_moves_match_the_conjugate_posteriors(conjugate, data):
     # Four Monte Carlo errors of 2,000 effective draws.
     assert (abs(slope["mean"] - means) < 4 * sds / np.sqrt(2000)).all()
     assert slope.loc["tight", "sd_ratio"] == pytest.approx(sds[1] / sds[0], rel=4 / np.sqrt(2000))
-    assert slope.loc["tight", "mean_shift"] == pytest.approx(
-        np.diff(means)[0] / sds[0], rel=4 / np.sqrt(2000)
-    )
+    assert slope.loc["tight", "mean_shift"] == pytest.approx(np.diff(means)[0] / sds[0], rel=4 / np.sqrt(2000))
     untouched = result.table.loc["tight", "Intercept"]
     assert abs(untouched["mean_shift"]) < 4 * untouched["shift_mcse"]
     assert result.draws["tight"]["b_x"].mean() == pytest.approx(slope.loc["tight", "mean"])

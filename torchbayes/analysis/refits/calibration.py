@@ -45,8 +45,7 @@ def calibrate(
     check_priors_are_proper(program, "Calibration")
     if unsuited := sorted(program.encoder.formula.additions & {"weights", "cens"}):
         raise InputError(
-            f"Calibration simulates the response, and {unsuited[0]}() does not say how. "
-            "Calibrate the model without it."
+            f"Calibration simulates the response, and {unsuited[0]}() does not say how. Calibrate the model without it."
         )
     numbers = {f"simulation {number}": number for number in range(simulations)}
     found, refits = run_refits(
@@ -63,9 +62,7 @@ def calibrate(
         pd.Index([numbers[name] for name in found], name="simulation"),
         [*program.parameter_names, "log_likelihood"],
     )
-    return warn_once(
-        Calibration(**vars(refits), ranks=ranks, max_rank=max_rank, false_alarm_rate=false_alarm_rate)
-    )
+    return warn_once(Calibration(**vars(refits), ranks=ranks, max_rank=max_rank, false_alarm_rate=false_alarm_rate))
 
 
 def _rank_truth(program: Program, max_rank: int, fitter: Fitter) -> tuple[Integers, list[str]]:
@@ -76,9 +73,7 @@ def _rank_truth(program: Program, max_rank: int, fitter: Fitter) -> tuple[Intege
     fit = replace(fitter, seed=for_fit)(simulated)
     drawn, true = _quantities(_thinned(fit, max_rank)), _quantities(replace(truth, source=simulated))
     # Ties are broken at random, which keeps the ranks uniform.
-    return (drawn < true).sum(axis=0) + rng.integers(
-        (drawn == true).sum(axis=0) + 1
-    ), fit.diagnostics.problems
+    return (drawn < true).sum(axis=0) + rng.integers((drawn == true).sum(axis=0) + 1), fit.diagnostics.problems
 
 
 def _with_simulated(program: Program, values: Floats) -> Program:
@@ -90,9 +85,7 @@ def _with_simulated(program: Program, values: Floats) -> Program:
     # Past a bound that the response sets, as on `ndt`, the likelihood is zero. Cutting the prior there leaves
     # the posterior as it is, and spares the sampler a wall.
     bounds = {each.name: (each.lower, each.upper(response)) for each in program.family.auxiliary}
-    auxiliary = tuple(
-        replace(site, prior=site.prior.truncated(*bounds[site.name])) for site in sites.auxiliary
-    )
+    auxiliary = tuple(replace(site, prior=site.prior.truncated(*bounds[site.name])) for site in sites.auxiliary)
     return replace(simulated, sites=replace(sites, auxiliary=auxiliary))
 
 

@@ -1,15 +1,10 @@
 """Runs refits, here or on an executor, so that one's failure costs no other."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, as_completed
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
-
-import torch
-from threadpoolctl import threadpool_limits
 
 from torchbayes.analysis.refits.results import Refits
 from torchbayes.errors import DiagnosticWarning, InputError, check_choice, warn
@@ -18,6 +13,7 @@ from torchbayes.models import PyroModel, Regression
 from torchbayes.models.base import no_diagnostic_warnings
 from torchbayes.models.progress import progress_bar
 from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.numerics.threads import serial_blas, serial_torch
 from torchbayes.program import Program
 
 Method = Literal["nuts", "svi"]
@@ -106,9 +102,7 @@ def warn_once(result: Result) -> Result:
     return result
 
 
-def _outcomes(
-    jobs: Mapping[str, tuple[Task, Fitter]], executor: Executor | None
-) -> Iterator[tuple[str, Any]]:
+def _outcomes(jobs: Mapping[str, tuple[Task, Fitter]], executor: Executor | None) -> Iterator[tuple[str, Any]]:
     if executor is None:
         yield from ((name, _attempt(*job)) for name, job in jobs.items())
         return
@@ -132,7 +126,9 @@ def _outcomes(
 
 def _attempt(task: Task, fitter: Fitter) -> Any:
     try:
-        with _ONE_THREAD, no_diagnostic_warnings():
+        # The number of threads decides the order of sums, and so the last digits, which a sampler amplifies.
+        # One thread also keeps a forked process away from its parent's thread pool, where it would hang.
+        with serial_blas(), serial_torch(), no_diagnostic_warnings():
             return task(fitter)
     except Exception as error:  # As text, since not every exception can be sent between processes.
         return _failure(error)
@@ -140,33 +136,3 @@ def _attempt(task: Task, fitter: Fitter) -> Any:
 
 def _failure(error: Exception) -> _Failure:
     return _Failure(f"{type(error).__name__}: {error}", isinstance(error, InputError))
-
-
-class _OneThread:
-    """Keeps arithmetic on one thread, from the first refit in this process to start until the last ends.
-
-    The number of threads decides the order of sums, and so the last digits, which a sampler amplifies.
-    One thread also keeps a forked process away from its parent's thread pool, where it would hang.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._num_running, self._undo = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            # In every thread, since its first call sets that thread up, which would undo the limit.
-            before = torch.get_num_threads()
-            if not self._num_running:
-                self._undo.callback(torch.set_num_threads, before)
-                self._undo.enter_context(threadpool_limits(1, user_api="blas"))
-            torch.set_num_threads(1)
-            self._num_running += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._num_running -= 1
-            if not self._num_running:
-                self._undo.close()
-
-
-_ONE_THREAD = _OneThread()

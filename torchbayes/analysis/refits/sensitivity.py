@@ -96,9 +96,7 @@ def _with_priors(program: Program, name: str, priors: Priors) -> Program:
     return replace(changed, design=program.design)
 
 
-def _summarise(
-    program: Program, prob: float, fitter: Fitter
-) -> tuple[tuple[pd.DataFrame, pd.DataFrame], list[str]]:
+def _summarise(program: Program, prob: float, fitter: Fitter) -> tuple[tuple[pd.DataFrame, pd.DataFrame], list[str]]:
     fit = fitter(program)
     return (fit.summary(prob=prob), fit.draws(groups=False)), fit.diagnostics.problems
 

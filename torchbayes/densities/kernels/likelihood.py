@@ -52,7 +52,7 @@ class Quadratic(NamedTuple):
     gram: SplitMatrix
     projection: Vector
     squares: float
-    count: float
+    total_weight: float
     sigma: int  # Its position in θ, or -1 where the standard errors are known.
 
 
@@ -67,8 +67,8 @@ def quadratic_log_likelihood(address: int, input_address: int, parameters_addres
     squares = own.squares - dot(own.projection, linear.effects) - dot(slopes, linear.effects)
     assign(slopes, kappa, slopes)
     if own.sigma >= 0:
-        parameters.slopes[own.sigma] += (kappa * squares - own.count) / sigma
-    return -own.count * math.log(sigma) - 0.5 * kappa * squares
+        parameters.slopes[own.sigma] += (kappa * squares - own.total_weight) / sigma
+    return -own.total_weight * math.log(sigma) - 0.5 * kappa * squares
 
 
 @compiled
@@ -108,7 +108,7 @@ def _gather(address: int, start: int, values: Vector) -> None:
         add(values, own.effects[k], own.basis[k, start:])
     for number in range(len(own.stages)):
         stage = load(StageData, own.stages[number])
-        index = stage.index[start:]
+        index = stage.row_levels[start:]
         for k in range(len(stage.matrix)):
             effects, column = stage.effects[k], stage.matrix[k, start:]
             for i in range(len(values)):
@@ -128,7 +128,7 @@ def _scatter(address: int, start: int, values: Vector, slopes: Vector) -> None:
         own.slopes[k] += dot(slopes, own.basis[k, start:])
     for number in range(len(own.stages)):
         stage = load(StageData, own.stages[number])
-        index = stage.index[start:]
+        index = stage.row_levels[start:]
         for k in range(len(stage.matrix)):
             effect_slopes, column = stage.slopes[k], stage.matrix[k, start:]
             for i in range(len(slopes)):

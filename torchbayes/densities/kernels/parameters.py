@@ -16,9 +16,7 @@ class Parameters(NamedTuple):
     kinds: Words
     prior_codes: Words
     bounds: Matrix  # (parameter, 2)
-    arguments: (
-        Matrix  # (parameter, 3). For a partial correlation z, the first is b in its prior (1 - z²)^(b - 1).
-    )
+    arguments: Matrix  # (parameter, 3). For a partial correlation z, the first is b in its prior (1 - z²)^(b - 1).
     # Workspace.
     values: Vector
     slopes: Vector  # Of the log density, by θ.

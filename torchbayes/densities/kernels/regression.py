@@ -30,9 +30,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
     model = load(Model, address)
     parameters = load(Parameters, model.parameters)
     point, gradient = vector_at(point_pointer, model.size), vector_at(gradient_pointer, model.size)
-    total = model.constant + constrain(
-        model.parameters, point, parameters.slopes if model.finds_effects else gradient
-    )
+    total = model.constant + constrain(model.parameters, point, parameters.slopes if model.finds_effects else gradient)
     for k in range(len(model.inputs)):
         linear = load(InputData, model.inputs[k])
         _rotate(model.inputs[k], parameters.values)
@@ -43,11 +41,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
             if stage.coordinate < 0 and not model.finds_effects:
                 total += integrate(at)
                 continue
-            noise = (
-                vector_at(gradient_pointer, len(stage.shift))
-                if stage.coordinate < 0
-                else point[stage.coordinate :]
-            )
+            noise = vector_at(gradient_pointer, len(stage.shift)) if stage.coordinate < 0 else point[stage.coordinate :]
             total += place(at, noise)
             if model.finds_effects:
                 _write_effects(stage.effects, noise)

@@ -45,7 +45,7 @@ class StageData(NamedTuple):
     precision: Cube
     shift: Vector
     coupling: SplitMatrix
-    index: Indices  # (row,)
+    row_levels: Indices  # (row,)
     matrix: Matrix  # (coefficient, row)
     # Workspace. The linear predictor's γ and u, end to end, with their slopes; and this stage's part of each.
     all_effects: Vector

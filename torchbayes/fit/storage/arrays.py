@@ -34,9 +34,7 @@ class ArrayStore:
         stored = _stored_type(array.dtype)
         chunk = _chunk_shape(array.shape)
         variable = group.create_variable(name, dimensions, stored, chunks=chunk, fletcher32=True)
-        for numbers in np.ndindex(
-            *(math.ceil(size / step) for size, step in zip(array.shape, chunk, strict=True))
-        ):
+        for numbers in np.ndindex(*(math.ceil(size / step) for size, step in zip(array.shape, chunk, strict=True))):
             part = tuple(
                 slice(number * step, min((number + 1) * step, size))
                 for number, step, size in zip(numbers, chunk, array.shape, strict=True)

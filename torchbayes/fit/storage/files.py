@@ -84,8 +84,7 @@ def _check_version(version: Any) -> None:
         raise FitFileError("It is not a torchbayes fit. Only a file from `fit.save` can be loaded.")
     if version > FORMAT_VERSION:
         raise FitFileError(
-            f"Its format, {version}, is newer than the {FORMAT_VERSION} that this version reads. "
-            "Upgrade torchbayes."
+            f"Its format, {version}, is newer than the {FORMAT_VERSION} that this version reads. Upgrade torchbayes."
         )
 
 
@@ -101,12 +100,9 @@ def _write(arrays: ArrayStore, fit: Fit) -> Description:
         "problems": diagnostics.problems,
         "divergences": diagnostics.divergences,
         "parameters": posterior.names,
-        "values": arrays.put(
-            "posterior/values", posterior.values, (*_DRAW, "parameter"), parameter=posterior.names
-        ),
+        "values": arrays.put("posterior/values", posterior.values, (*_DRAW, "parameter"), parameter=posterior.names),
         "sample_stats": {
-            name: arrays.put(f"sample_stats/{name}", values, _DRAW)
-            for name, values in fit.sample_stats.items()
+            name: arrays.put(f"sample_stats/{name}", values, _DRAW) for name, values in fit.sample_stats.items()
         },
         "elbo": optional("svi/elbo", fit.elbo, "step"),
         "log_ratios": optional("svi/log_ratios", diagnostics.log_ratios, "draw"),
@@ -122,9 +118,7 @@ def _write(arrays: ArrayStore, fit: Fit) -> Description:
     manifest |= {"regression": write_regression(arrays, fit.source), "effects": []}
     for number, ((term, _), effects) in enumerate(zip(fit.source.terms, posterior.effects, strict=True)):
         labels = {"level": term.levels, "coefficient": term.coefficients}
-        manifest["effects"].append(
-            arrays.put(f"effects{number}/values", effects, (*_DRAW, *labels), **labels)
-        )
+        manifest["effects"].append(arrays.put(f"effects{number}/values", effects, (*_DRAW, *labels), **labels))
     return manifest
 
 
@@ -154,13 +148,8 @@ def _read(arrays: ArrayStore, manifest: Description) -> Fit:
 
 
 def _check_draws(posterior: Draws, source: Program | SavedModel) -> None:
-    names, terms = (
-        (source.parameter_names, source.terms) if isinstance(source, Program) else (posterior.names, ())
-    )
+    names, terms = (source.parameter_names, source.terms) if isinstance(source, Program) else (posterior.names, ())
     leading = posterior.values.shape[:2]
     expected = [(*leading, len(names)), *((*leading, len(t.levels), len(t.coefficients)) for t, _ in terms)]
-    if (
-        posterior.names != names
-        or [each.shape for each in (posterior.values, *posterior.effects)] != expected
-    ):
+    if posterior.names != names or [each.shape for each in (posterior.values, *posterior.effects)] != expected:
         raise FitFileError("Its draws are not those of its model's parameters.")

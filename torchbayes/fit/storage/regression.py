@@ -30,9 +30,7 @@ def write_regression(arrays: ArrayStore, program: Program) -> Description:
         "family": program.family.name,
         "link": program.family.link.name,
         "priors": {key: _describe_prior(prior) for key, prior in program.user_priors.items()},
-        "default_priors": {
-            site.name: _describe_prior(site.prior) for site in program.sites if site.is_default
-        },
+        "default_priors": {site.name: _describe_prior(site.prior) for site in program.sites if site.is_default},
         "data": TableWriter(arrays, "data").table(encoder.data),
         "dropped_rows": encoder.dropped_rows,
         "dropped_columns": encoder.dropped_columns,
@@ -90,7 +88,5 @@ def _describe_prior(prior: Prior) -> Description:
     return {"kind": prior.kind, "arguments": prior.arguments, **bounds}
 
 
-def _read_prior(
-    kind: str, arguments: list[float], lower: float = -math.inf, upper: float = math.inf
-) -> Prior:
+def _read_prior(kind: str, arguments: list[float], lower: float = -math.inf, upper: float = math.inf) -> Prior:
     return Prior(kind, tuple(arguments), lower, upper)

@@ -1,0 +1,130 @@
+"""The compiled density against the Pyro model on the original rows, in value and gradient."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torchbayes as tb
+from tests.simulate import dataset, left_side
+from torchbayes.densities.pilot import run_pilot
+from torchbayes.densities.traced import TorchDensity
+from torchbayes.families import FAMILIES
+from torchbayes.program import PyroProgram
+from torchbayes.program.equations import scale_factor
+from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.structure.coordinates import StructuredCoordinates
+
+POPULATION = ["1", "x", "f", "x * f", "0 + f", "0 + Intercept + z", "x + offset(z)"]
+GROUPS = ["(1 | g)", "(x | g)", "(x + z | g)", "(x || g)", "(0 + f | g)", "(1 | g) + (0 + x + z | g)"]
+MORE_GROUPS = ["", "(1 | h)", "(z | h)", "(1 | h / k)", "(1 | h) + (x | k)"]
+LOCATIONS = [
+    "normal(0, 2)",
+    "student_t(4, 0.1, 1)",
+    "cauchy(0, 1)",
+    "uniform(-3, 4)",
+    "logistic(0, 1)",
+    "gamma(2, 2)",
+]
+SCALES = [
+    "exponential(1)",
+    "normal(1, 2)",
+    "lognormal(0, 1)",
+    "uniform(0.05, 5)",
+    "inv_gamma(3, 2)",
+    "beta(2, 2)",
+]
+
+
+def points_near_the_mode(pilot, count=3):
+    return pilot.geometry.unwhiten(0.7 * np.random.default_rng(0).normal(size=(count, pilot.density.size)))
+
+
+def assert_matches_pyro(model):
+    pilot = run_pilot(model.program)
+    points = points_near_the_mode(pilot)
+    reference = TorchDensity(
+        PyroProgram(model.pyro_model),
+        StructuredCoordinates(pilot.structure).constrain_sampled,
+        points.shape[1],
+    )
+    expected = reference.evaluate(torch.tensor(points)).numpy()
+    values, gradients = pilot.density(points)
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(values, expected[:, 0], rtol=1e-9, atol=1e-8)
+    np.testing.assert_allclose(*map(pilot.geometry.whiten_gradient, (gradients, expected[:, 1:])), rtol=1e-6, atol=1e-7)
+
+
+@settings(max_examples=60)
+@given(
+    family=st.sampled_from(["gaussian", "lognormal", "bernoulli", "poisson"]),
+    terms=st.tuples(*map(st.sampled_from, (POPULATION, GROUPS, MORE_GROUPS))),
+    is_weighted=st.booleans(),
+    location=st.sampled_from(LOCATIONS),
+    scale=st.sampled_from(SCALES),
+    eta=st.sampled_from([0.7, 1, 3]),
+    rows=st.sampled_from([40, 300]),
+)
+def test_generated_models(family, terms, is_weighted, location, scale, eta, rows):
+    formula = f"y{' | weights(w)' * is_weighted} ~ {' + '.join(filter(None, terms))}"
+    data = dataset(family, rows).round({"x": 0, "z": 0})
+    priors = {"b": location} if terms[0] != "1" else {}
+    model = tb.Regression(formula, data, family, priors=priors | {"sd": scale})
+    if any(site.role == "correlation" for site in model.program.sites):
+        model = model.update(priors=priors | {"sd": scale, "cor": f"lkj({eta})"})
+    assert_matches_pyro(model)
+
+
+@pytest.mark.parametrize("groups", ["", " + (x | g) + (1 | h)"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(family, groups):
+    assert_matches_pyro(tb.Regression(f"{left_side(family)} ~ x + f{groups}", dataset(family, 300), family))
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [
+        ("gaussian", "y | se(s) ~ x + (1 | g)"),
+        ("gaussian", "y | se(s, sigma = TRUE) ~ x + (1 | g)"),
+        ("gaussian", "y ~ 0 + (1 | g)"),
+        ("lognormal", "y | cens(c) + weights(w) ~ x + (1 | g)"),
+        ("gaussian", ["y ~ f + (1 | g)", "sigma ~ f + (1 | g) + (1 | h)"]),
+        ("student", ["y ~ x", "nu ~ z", "sigma ~ (x | g)"]),
+        ("negbinomial", ["y ~ x + offset(z)", "shape ~ f"]),
+    ],
+)
+def test_additions_and_distributional_formulas(family, formula):
+    assert_matches_pyro(tb.Regression(formula, dataset(family, 600), family))
+
+
+def test_integrating_out_is_exact_at_any_effects():
+    """compiled(θ) = pyro(θ, u) - log q(u | θ), not only at the mean of u."""
+    model = tb.LinearRegression("y ~ x + (x + z | g) + (1 | h)", dataset())
+    pilot, program = run_pilot(model.program), PyroProgram(model.pyro_model)
+    coordinates, point = StructuredCoordinates(pilot.structure), points_near_the_mode(pilot)[0]
+    for noise in np.random.default_rng(1).normal(size=(3, coordinates.size - len(point))):
+        values, log_jacobian = coordinates.constrain(torch.tensor(np.concatenate([point, noise])))
+        log_q = -0.5 * (noise**2 + math.log(2 * math.pi)).sum()
+        with isolated_pyro():
+            expected = float(program.log_joint(values) + log_jacobian) - log_q
+        assert pilot.density(point[None])[0][0] == pytest.approx(expected, abs=1e-9)
+
+
+def test_effects_are_those_of_the_pyro_model():
+    program = tb.LogisticRegression("y ~ x + (x | g) + (1 | h)", dataset("bernoulli")).program
+    pilot = run_pilot(program)
+    points = points_near_the_mode(pilot)
+    coordinates = StructuredCoordinates(pilot.structure)
+    values, _ = coordinates.constrain(torch.tensor(points))
+    np.testing.assert_allclose(coordinates.unconstrain(values), points, atol=1e-10)
+    effects = pilot.density.effects(points[None].copy(), seed=np.random.SeedSequence(0))
+    for found, term in zip(effects, program.sites.terms, strict=True):
+        np.testing.assert_allclose(found[0], values[term.standard_site] @ scale_factor(term, values).mT, atol=1e-12)
+
+
+def test_a_sparse_coupling():
+    data = dataset(rows=3000).assign(a=np.arange(3000) // 2, b=np.arange(3000) * 7 % 400)
+    assert_matches_pyro(tb.LinearRegression("y ~ x + (1 | a) + (1 | b)", data))

@@ -1,0 +1,95 @@
+"""NUTS and its adaptation, on densities with known answers."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+from tests.simulate import assert_moments
+from torchbayes.densities import Density, Geometry
+from torchbayes.inference.adaptation import dense_rescaling, window_lengths
+from torchbayes.inference.sampling import Chains, NutsOptions, dispersed_starts
+from torchbayes.numerics.lbfgs import descend
+
+
+class Function(Density):
+    def __init__(self, size, function):
+        self.size, self.function = size, function
+
+    def __call__(self, points):
+        with np.errstate(all="ignore"):
+            return self.function(points)
+
+
+def normal(mean, covariance):
+    precision = np.linalg.inv(covariance)
+    return Function(
+        len(mean), lambda x: (-0.5 * (((x - mean) @ precision) * (x - mean)).sum(1), (mean - x) @ precision)
+    )
+
+
+def run(density, *, dense=0, warmup=300, draws=500, max_depth=10, target_accept=0.8):
+    geometry = Geometry(np.zeros(density.size), np.zeros((0, 0)), np.ones(density.size)).with_dense(dense)
+    starts = dispersed_starts(density, geometry, 32, np.random.default_rng(0))
+    chains = Chains(density, geometry, starts, NutsOptions(target_accept, max_depth, 1), seed=np.random.SeedSequence(0))
+    chains.warm_up(warmup)
+    return chains, chains.sample(draws)
+
+
+@pytest.mark.parametrize("dense", [0, 2, 3])
+def test_a_badly_scaled_normal(dense):
+    mean, sds = np.array([50.0, -0.01, 3.0]), np.array([100, 0.001, 1])
+    covariance = np.array([[1, 0.8, 0], [0.8, 1, 0], [0, 0, 1]]) * np.outer(sds, sds)
+    chains, found = run(normal(mean, covariance), dense=dense)
+    for number in range(3):
+        assert_moments(found.points[..., number], mean[number], sds[number] ** 2)
+    assert not found.statistics["diverging"].any()
+    if dense == 3:
+        root = chains.geometry.dense_scale / sds[:, None]
+        np.testing.assert_allclose(root @ root.T, covariance / np.outer(sds, sds), atol=1e-3)
+
+
+def test_a_skewed_density():
+    """The logarithm of a Gamma(2) variable."""
+    _, found = run(Function(1, lambda x: (2 * x[:, 0] - np.exp(x[:, 0]), 2 - np.exp(x))), draws=2000)
+    assert_moments(found.points[..., 0], special.digamma(2), special.polygamma(1, 2))
+
+
+@pytest.mark.parametrize("target", [0.7, 0.95])
+def test_the_step_size_reaches_its_target(target):
+    _, found = run(normal(np.zeros(20), np.eye(20)), target_accept=target, draws=100)
+    assert found.statistics["acceptance_rate"].mean() == pytest.approx(target, abs=0.05)
+
+
+def test_a_wall_gives_divergences_and_is_never_crossed():
+    _, found = run(Function(1, lambda x: (np.where(x[:, 0] > 0, -0.5 * x[:, 0] ** 2, np.nan), -x)), max_depth=5)
+    assert found.statistics["diverging"].any()
+    assert_moments(found.points[..., 0], np.sqrt(2 / np.pi), 1 - 2 / np.pi)
+
+
+def test_the_tree_stops_at_its_greatest_depth():
+    _, found = run(normal(np.zeros(2), 1e6 * np.eye(2)), warmup=0, draws=5, max_depth=3)
+    assert (found.statistics["n_steps"] == 7).all()
+    assert (found.statistics["tree_depth"] == 3).all()
+
+
+def test_the_metric_is_exact_for_a_normal_from_draws_that_are_not_from_it():
+    rng = np.random.default_rng(0)
+    covariance, points = np.array([[4, 1.8], [1.8, 1]]), rng.uniform(size=(200, 2))
+    root = dense_rescaling(points, -points @ np.linalg.inv(covariance))
+    np.testing.assert_allclose(root @ root.T, covariance, rtol=0.01)
+
+
+@pytest.mark.parametrize("warmup", [0, 1, 7, 50, 200, 1001])
+def test_the_windows_fill_the_warmup(warmup):
+    assert sum(window_lengths(warmup)) == warmup
+
+
+def test_lbfgs_backs_off_from_where_the_objective_is_undefined():
+    def objective(point):
+        x, y = point
+        if x > 1.2:
+            return np.nan, np.full(2, np.nan)
+        return (1 - x) ** 2 + 100 * (y - x**2) ** 2, np.array([-2 * (1 - x) - 400 * x * (y - x**2), 200 * (y - x**2)])
+
+    *_, last = descend(objective, np.array([-1.2, 1.0]))
+    assert last.point == pytest.approx([1, 1], abs=1e-6)
