@@ -91,6 +91,27 @@ def test_masked_missing_values_and_sequential_plates():
     assert fit.observed.tolist() == [1, 2, 1, 1]
 
 
+def test_a_support_that_depends_on_a_latent_is_respected():
+    def model(y):
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0))
+        pyro.sample("y", dist.Pareto(scale, 1.0), obs=y)
+
+    with pytest.warns(tb.DiagnosticWarning, match="diverged"):
+        fit = tb.PyroModel(model, (torch.tensor(1.5),)).fit_nuts(target_accept=0.8, max_treedepth=5, **MANY_CHAINS)
+    # The likelihood is proportional to the scale, up to the observation.
+    exact = stats.truncnorm(-np.inf, np.log(1.5) - 1, loc=1)
+    assert_moments(np.log(chains_of(fit, "scale")), *exact.stats())
+
+
+def test_an_indicator_raises_no_alarm():
+    def model():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.deterministic("is_positive", (x > 0).double())
+
+    assert tb.PyroModel(model).fit_nuts(**QUIET).diagnostics.ok
+    assert tb.PyroModel(model).fit_svi(**QUIET).diagnostics.ok
+
+
 def subsampling():
     with pyro.plate("rows", 10, subsample_size=2):
         pyro.sample("x", dist.Normal(0.0, 1.0))
@@ -105,6 +126,12 @@ def subsampling():
             "'where' has no prior",
         ),
         (lambda: None, "no latent variable"),
+        (
+            lambda: pyro.sample(
+                "y", dist.Exponential(pyro.sample("rate", dist.Gamma(2.0, 1.0))), obs=torch.tensor(-3.0)
+            ),
+            "'y' are missing or lie outside its support",
+        ),
         (subsampling, "'rows' subsamples"),
     ],
 )

@@ -11,9 +11,9 @@ from scipy import sparse, special
 from torchbayes.densities.density import NativeDensity
 from torchbayes.densities.kernels import parameters as kinds
 from torchbayes.densities.kernels.likelihood import InputData, Quadratic, Rows
+from torchbayes.densities.kernels.matrices import split_matrix
 from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
 from torchbayes.densities.kernels.stage import StageData
-from torchbayes.densities.kernels.vectors import split_matrix
 from torchbayes.densities.row_kernel import BLOCK, row_kernel
 from torchbayes.families.family import observed
 from torchbayes.formula.design import OBSERVED, Floats, GroupTerm

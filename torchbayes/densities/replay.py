@@ -1,6 +1,7 @@
 """Runs a traced graph of fixed shapes again and again, with as little overhead as each device allows."""
 
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -98,8 +99,16 @@ class CudaReplay:
         with torch.no_grad(), torch.cuda.device(example.device):
             # Libraries set themselves up on their first call, which cannot be captured.
             function(self._input)
-            torch.cuda.synchronize()
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            # An operation that waits for the device cannot be captured. This raises the error before it can
+            # leave a capture half made.
+            mode = torch.cuda.get_sync_debug_mode()
+            with warnings.catch_warnings(action="ignore"):
+                torch.cuda.set_sync_debug_mode("error")
+                try:
+                    function(self._input)
+                finally:
+                    torch.cuda.set_sync_debug_mode(mode)
+            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 self._output = function(self._input)
         self._function = function  # It owns the constants that the captured kernels read.
 

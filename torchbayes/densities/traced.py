@@ -18,7 +18,7 @@ from torchbayes.program.pyro_state import isolated_pyro
 
 Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
 # A batch is split so that no tensor holds many more numbers than this.
-_LARGEST_TENSOR = {"cpu": 1_000_000, "cuda": 300_000_000}
+_LARGEST_TENSOR = {"cpu": 1_000_000, "cuda": 140_000_000}
 _WORTH_FUSING = 20_000_000
 
 
@@ -65,15 +65,17 @@ class TorchDensity(Density):
                 # vmap has shown that no latent's value is read, so whatever else is read is a constant.
                 graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(example)
                 graph = _pruned(make_fx(torch.func.functionalize(_pruned(graph)))(example))
+            if example.is_cuda:
+                return CudaReplay(graph, example, fuse=len(example) * self.program.cost >= _WORTH_FUSING)
+            return CpuReplay(graph, example)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             warn(
                 "The model cannot be traced, so each step runs it through Pyro, which is slower. "
                 f"Torch said: {str(error).splitlines()[0]}"
             )
             return untraced
-        if example.is_cuda:
-            return CudaReplay(graph, example, fuse=len(example) * self.program.cost >= _WORTH_FUSING)
-        return CpuReplay(graph, example)
 
 
 def _pruned(graph: GraphModule) -> GraphModule:

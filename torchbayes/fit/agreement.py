@@ -74,7 +74,9 @@ def gaps(approximate: Marginals, reference: Marginals, limits: Limits) -> Gaps:
         shift, ratio = (approximate.mean - reference.mean) / reference.sd, approximate.width / reference.width
         shift_error = np.hypot(approximate.mean_error, reference.mean_error) / reference.sd
         ratio_error = np.hypot(approximate.log_width_error, reference.log_width_error)
-        excess = np.maximum(
+        # A quantity with few values, such as an indicator, can have the very same width in both, or none.
+        ratio = np.where(approximate.width == reference.width, 1.0, ratio)
+        excess = np.fmax(
             (np.abs(shift) - limits.shift) / shift_error,
             (np.abs(np.log(ratio)) - np.log(limits.width)) / ratio_error,
         )

@@ -25,8 +25,10 @@ def convergence(draws: Floats) -> Convergence:
     halves = _split(draws)
     low, median, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=(1, 2), keepdims=True)
     scores = _normal_scores(halves)
-    r_hat = np.maximum(plain_r_hat(scores), plain_r_hat(_normal_scores(np.abs(halves - median))))
-    return Convergence(r_hat, _ess(scores), np.minimum(_ess(halves <= low), _ess(halves <= high)))
+    r_hat = np.fmax(plain_r_hat(scores), plain_r_hat(_normal_scores(np.abs(halves - median))))
+    bulk, tail = _ess(scores), np.fmin(_ess(halves <= low), _ess(halves <= high))
+    # A quantity with few values, such as an indicator, can have no draw beyond a quantile.
+    return Convergence(r_hat, bulk, np.where(np.isnan(tail), bulk, tail))
 
 
 def ess_mean(draws: Floats) -> Floats:

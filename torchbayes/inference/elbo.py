@@ -57,7 +57,7 @@ class FixedElbo:
 
     def __init__(self, particles: Particles, parameters: Sequence[Tensor], count: int, noise: Tensor | None) -> None:
         self.particles, self.parameters, self.count, self.noise = particles, list(parameters), count, noise
-        self._seed = int(torch.randint(2**31, ()))
+        self._seed = int(torch.randint(2**31, (), device="cpu"))
 
     def read(self) -> Floats:
         return _flatten(self.parameters)

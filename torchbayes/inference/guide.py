@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbayes.inference.flow import Flow
-from torchbayes.program.pyro_program import Latent
+from torchbayes.program.trace_sites import Latent
 
 # From (particle, size) to each site's value and the log Jacobian.
 Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]

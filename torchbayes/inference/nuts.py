@@ -17,6 +17,7 @@ import numpy as np
 from numba import types
 
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, inlined, load
+from torchbayes.numerics.vectors import dot
 
 DIVERGENT_ENERGY = 1000.0
 STATISTICS = ("lp", "energy", "acceptance_rate", "step_size", "tree_depth", "n_steps", "diverging")
@@ -120,7 +121,7 @@ def _begin_trajectory(address: int) -> None:
         _copy(momentum, chain.momenta[side])
         _copy(chain.positions[CURRENT], chain.positions[side])
         _copy(chain.gradients[CURRENT], chain.gradients[side])
-    state.first_energy = state.current_energy = 0.5 * _dot(momentum, momentum) - state.current_lp
+    state.first_energy = state.current_energy = 0.5 * dot(momentum, momentum) - state.current_lp
     state.depth = state.num_steps = 0
     state.weight = state.summed_acceptance = 0.0
     _begin_subtree(address)
@@ -149,7 +150,7 @@ def _add_leaf(address: int, log_density: float) -> bool:
         momentum[i] += half_step * gradient[i]
 
     state.num_steps += 1
-    energy = 0.5 * _dot(momentum, momentum) - log_density
+    energy = 0.5 * dot(momentum, momentum) - log_density
     weight = state.first_energy - energy
     if not (weight > -DIVERGENT_ENERGY and weight < math.inf):
         return False
@@ -277,7 +278,7 @@ def _whiten_gradient(address: int, gradient: Vector) -> None:
     chain = load(Chain, address)
     num_dense = len(chain.dense_scale)
     for j in range(num_dense):
-        gradient[j] = _dot(chain.dense_scale[j], chain.answer)
+        gradient[j] = dot(chain.dense_scale[j], chain.answer)
     gradient_tail, answer_tail = gradient[num_dense:], chain.answer[num_dense:]
     for i in range(len(gradient_tail)):
         gradient_tail[i] = chain.scale[i] * answer_tail[i]
@@ -304,14 +305,6 @@ def _log_add(a: float, b: float) -> float:
 def _copy(source: Vector, target: Vector) -> None:
     for i in range(len(source)):
         target[i] = source[i]
-
-
-@compiled
-def _dot(a: Vector, b: Vector) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
 
 
 class Drive(NamedTuple):

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torchbayes.formula.design import Floats
 from torchbayes.inference.elbo import FixedElbo, Model, Particles
 from torchbayes.inference.guide import Guide, balanced_noise, even_normals
 from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
-from torchbayes.program.pyro_program import Latent
+from torchbayes.program.trace_sites import Latent
 
 # The ELBO still to be gained, in nats, at which to stop: that of a mean 0.03 posterior sds from its best.
 _NEGLIGIBLE_GAIN = 5e-4
@@ -141,20 +142,19 @@ def _descend_by_batches(whole: Objective, draw_batch: Callable[[], Objective], p
 
     A batch's own optimum is √(rows / batch) posterior sds from the right one. The correction (as in SVRG and
     DANE: Johnson and Zhang 2013; Shamir, Srebro and Zhang 2014) removes that error, at the price of one pass
-    over all rows for each step, and the fixed point is exactly that of the whole data.
+    over all rows for each step, and the fixed point is exactly that of the whole data. Once a batch no longer
+    points the way, the remaining steps use all rows.
     """
     value, gradient = whole(point)
-    gain = np.inf
     while True:
-        current = Iterate(point, value, gradient, gain)
+        # The flow's parameters are whitened, so their curvature is about 1.
+        current = Iterate(point, value, gradient, 0.5 * float(gradient @ gradient))
         yield current
-        step = _solve_on_batch(draw_batch(), current) - point
-        found = line_search(whole, current, step, 1.0) or line_search(whole, current, -gradient, 1.0)
-        if found is None:
+        found = line_search(whole, current, _solve_on_batch(draw_batch(), current) - point, 1.0)
+        if found is None or value - found[1] < 0.1 * current.expected_gain:
+            yield from islice(descend(whole, point if found is None else found[0]), found is None, None)
             return
         point, value, gradient = found
-        # The gain just made, scaled by how far the gradient has shrunk.
-        gain = (current.value - value) * float(gradient @ gradient / (current.gradient @ current.gradient))
 
 
 def _solve_on_batch(batch: Objective, anchor: Iterate) -> Floats:

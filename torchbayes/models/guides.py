@@ -34,6 +34,8 @@ _PER_LINK, _PER_SHAPE = 4, 16
 _CORRECTIONS_PER_PARTICLE = 16
 # Steps from the normal at the effects' mode, which the pilot gives, towards the one with the best ELBO.
 _REFINEMENTS = 3
+# Without effects to draw, a small model can have many more particles at almost no cost in time.
+_MOST_PARTICLES, _COST_OF_CHEAP = 4096, 8
 
 
 def build_guide(target: Target, kind: str) -> tuple[Guide, int]:
@@ -78,12 +80,14 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
             structure = approximator.build(centre[:num_globals], structure)
 
     count, num_learnt = _particles(program, num_globals), num_globals
+    if not structure.stages:
+        count = max(count, affordable_particles(_COST_OF_CHEAP * program.cost, most=_MOST_PARTICLES))
     num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
     for end in structure.ends:
         corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
         needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
         if not (structure.is_exact and (joint or end > structure.num_sampled)) and needed <= affordable_particles(
-            program.cost, most=4096
+            program.cost, most=_MOST_PARTICLES
         ):
             count, num_learnt = max(count, needed), end
     geometry = Geometry(centre, mode.dense_scale, np.ones(program.size - len(mode.dense_scale)))

@@ -21,7 +21,7 @@ from torchbayes.models.targets import RegressionTarget, Target, Values
 from torchbayes.models.verdict import judge
 from torchbayes.numerics.threads import serial_torch
 from torchbayes.program import Draws
-from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.program.pyro_state import default_device, isolated_pyro
 from torchbayes.structure.merging import row_weights
 
 GuideFactory = Callable[[Callable[[], object]], Callable[[], object]]
@@ -61,8 +61,13 @@ def run_svi(
             bar.update()
 
         ascent = Ascent(request.max_steps, on_step)
+        placement = nullcontext() if isinstance(request.guide, str) else default_device(program.device)
         threads = nullcontext() if program.cost >= _WORTH_THREADS else serial_torch()
-        with isolated_pyro(seed=int(for_torch.generate_state(1)[0]), device=program.device) as store, threads:
+        with (
+            isolated_pyro(seed=int(for_torch.generate_state(1)[0]), device=program.device) as store,
+            threads,
+            placement,
+        ):
             particles = _fit(target, problem, request.guide, ascent)
             draws = target.draws_from_sites(fresh_draws(), count)
         bar.set_postfix_str("checking the guide")

@@ -74,7 +74,12 @@ class RegressionTarget(Target):
 
     @cached_property
     def pyro(self) -> PyroProgram:  # type: ignore[override]
-        return PyroProgram(self.source.equations(self.structure.design, self.device), self.device)
+        design = self.structure.design
+        program = PyroProgram(self.source.equations(design, self.device), self.device)
+        if design.response.censoring is not None:
+            # Most families find a tail probability by a quadrature with this many nodes.
+            program.cost += 64 * int(np.count_nonzero(design.response.censoring))
+        return program
 
     @cached_property
     def coordinates(self) -> StructuredCoordinates:
@@ -121,6 +126,7 @@ class PyroTarget(Target):
     accept_rates = (0.9, 0.99)
 
     def __init__(self, program: PyroProgram) -> None:
+        program.check_observations()
         self.source = self.pyro = program
         self.density = TorchDensity(program, program.constrain, program.size)
         # No pilot: the mode of an arbitrary model can lie at the tip of a funnel, far from its mass.
@@ -161,7 +167,7 @@ def _override(values: Values, given: Mapping[str, object]) -> Values:
     for name, value in given.items():
         check_choice("name in init", name, values)
         try:
-            values[name] = torch.as_tensor(value).to(values[name]).expand(values[name].shape)
+            values[name] = torch.as_tensor(value, dtype=torch.float64).to(values[name]).expand(values[name].shape)
         except (RuntimeError, TypeError, ValueError):
             shape = tuple(values[name].shape)
             raise InputError(f"init[{name!r}] must be a number or an array of shape {shape}, not {value!r}.") from None

@@ -40,7 +40,9 @@ Indices = Annotated[NDArray[np.uint32], types.uint32[::1]]
 # Sums may be reordered, so that they vectorise. Full `fastmath` would also remove the tests for NaN.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
 _PACKAGE = Path(__file__).parent.parent
-_ARITHMETIC = tuple(f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails"))
+_ARITHMETIC = tuple(
+    f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails", "vectors")
+)
 _COMPILING = threading.Lock()
 
 

@@ -1,43 +1,37 @@
 """Any Pyro model, seen as a function of one unconstrained vector."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyro
-import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import constraints
 
-from torchbayes.errors import InputError
+from torchbayes.errors import DataError, InputError
 from torchbayes.formula.design import Floats
-from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.program.pyro_state import default_device, isolated_pyro
+from torchbayes.program.trace_sites import (
+    adds_to_density,
+    by_observation,
+    declared_support,
+    describe,
+    has_moving_support,
+    is_data,
+    is_pointwise,
+    row_shape,
+    sample_sites,
+    site_log_prob,
+)
 from torchbayes.program.transforms import transform_to
 
 Values = Mapping[str, Tensor]
 _NUMBERS_PER_BATCH = 1_000_000
-
-
-@dataclass(frozen=True)
-class Latent:
-    name: str
-    shape: torch.Size
-    free_shape: torch.Size  # Unconstrained.
-    event_dims: int
-    plates: tuple[tuple[str, int, int], ...]  # Name, size and dimension.
-    is_scale: bool  # Positive, so probably the spread of other variables.
-
-    @property
-    def size(self) -> int:
-        return self.free_shape.numel()
 
 
 class PyroProgram:
@@ -56,20 +50,31 @@ class PyroProgram:
                 # Single-precision data, which cannot be multiplied by double-precision coefficients.
                 self.dtype = torch.float32
                 first = self._prototype()
-        latents = [_describe(site) for site in _sample_sites(first) if not site["is_observed"]]
+        latents = [describe(site) for site in sample_sites(first) if not site["is_observed"]]
         if not latents:
             raise InputError("The Pyro model has no latent variable. Add a `pyro.sample` without `obs`.")
         # Scales and then the small sites come first: a guide lets later coordinates depend on the first few.
         self.latents = tuple(sorted(latents, key=lambda latent: (not latent.is_scale, latent.size)))
         self.size = sum(latent.size for latent in latents)
-        derived = [site for site in _sample_sites(first) if site["infer"].get("_deterministic")]
+        derived = [site for site in sample_sites(first) if site["infer"].get("_deterministic")]
         self._reported = {latent.name: latent.shape for latent in latents}
         self._reported |= {site["name"]: site["value"].shape for site in derived}
-        self._observed = [site for site in _sample_sites(first) if _is_pointwise(site)]
-        self.plate_depth = max(len(site["fn"].batch_shape) for site in _sample_sites(first))
+        self._data = [site for site in sample_sites(first) if is_data(site)]
+        self._observed = list(filter(is_pointwise, self._data))
+        self.plate_depth = max(len(site["fn"].batch_shape) for site in sample_sites(first))
         # A measure of the work in one run, for sizing batches.
-        self.cost = sum(site["value"].numel() for site in _sample_sites(first))
+        self.cost = sum(site["value"].numel() for site in sample_sites(first))
         self.batch_size = max(1, _NUMBERS_PER_BATCH // self.cost)
+
+    def check_observations(self) -> None:
+        """Refuse data outside a fixed support. Pyro's own check is off while the model runs."""
+        for site in self._data:
+            is_outside = ~declared_support(site).check(site["value"])
+            if not has_moving_support(site) and (is_outside & (site["mask"] is None or site["mask"])).any():
+                raise DataError(
+                    f"Some observations of {site['name']!r} are missing or lie outside its support, "
+                    f"{declared_support(site)}. Correct or mask them, or choose another distribution."
+                )
 
     # The joint density.
 
@@ -78,7 +83,7 @@ class PyroProgram:
         return self._trace(lambda site: values[site["name"]].to(self.dtype))
 
     def log_joint(self, values: Values) -> Tensor:
-        terms = (_log_prob(site) for site in _sample_sites(self.run(values)) if _adds_to_density(site))
+        terms = (site_log_prob(site) for site in sample_sites(self.run(values)) if adds_to_density(site))
         return sum(term.sum(dtype=torch.float64) for term in terms)  # type: ignore[return-value]
 
     def constrain(self, point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
@@ -163,7 +168,7 @@ class PyroProgram:
         """The observations that lie in plates, end to end. None if there are none."""
         if not self._observed:
             return None
-        return torch.cat([_pointwise(site, site["value"]) for site in self._observed]).numpy(force=True)
+        return torch.cat([by_observation(site, site["value"]) for site in self._observed]).numpy(force=True)
 
     def log_likelihood(self, parameters: Floats) -> Floats:
         """From (draw, parameter) to (draw, observation)."""
@@ -171,8 +176,8 @@ class PyroProgram:
 
         def pointwise(one: Values) -> Tensor:
             nodes = self.run(one).nodes
-            terms = (_log_prob(nodes[site["name"]]) for site in self._observed)
-            return torch.cat([_pointwise(*each) for each in zip(self._observed, terms, strict=True)])
+            terms = (site_log_prob(nodes[site["name"]]) for site in self._observed)
+            return torch.cat([by_observation(*each) for each in zip(self._observed, terms, strict=True)])
 
         return self.map(pointwise, self.site_values(parameters))
 
@@ -184,8 +189,8 @@ class PyroProgram:
         with isolated_pyro(seed=seed, device=self.device):
             for number in range(len(parameters)):
                 nodes = self.run({name: value[number] for name, value in values.items()}).nodes
-                drawn = (nodes[site["name"]]["fn"].expand(_row_shape(site)).sample() for site in self._observed)
-                rows.append(torch.cat([_pointwise(*each) for each in zip(self._observed, drawn, strict=True)]))
+                drawn = (nodes[site["name"]]["fn"].expand(row_shape(site)).sample() for site in self._observed)
+                rows.append(torch.cat([by_observation(*each) for each in zip(self._observed, drawn, strict=True)]))
         return torch.stack(rows).numpy(force=True)
 
     def _check_has_observations(self) -> None:
@@ -208,7 +213,7 @@ class PyroProgram:
 
     def _prototype(self) -> Any:
         def place(site: Any) -> Tensor:
-            free = torch.zeros(_describe(site).free_shape, dtype=self.dtype, device=self.device)
+            free = torch.zeros(describe(site).free_shape, dtype=self.dtype, device=self.device)
             return transform_to(site["fn"].support)(free)
 
         trace = self._trace(place)
@@ -218,17 +223,16 @@ class PyroProgram:
                     f"The model's `pyro.param` {name!r} has no prior, so it has no posterior. "
                     "Make it a `pyro.sample`, or a constant."
                 )
-        for site in filter(_adds_to_density, _sample_sites(trace)):
-            _log_prob(site)
-            if _is_pointwise(site) and site["value"].dtype == torch.float32:
+        for site in filter(adds_to_density, sample_sites(trace)):
+            site_log_prob(site)
+            if is_pointwise(site) and site["value"].dtype == torch.float32:
                 with suppress(NotImplementedError):
                     site["fn"].sample()
         return trace
 
     def _trace(self, place: Callable[[Any], Tensor]) -> Any:
-        default_device: AbstractContextManager[Any] = nullcontext() if self.device.type == "cpu" else self.device
         # Blocked, so that a guide or a model can call this without the sites leaking into its own trace.
-        with default_device, poutine.block(), poutine.trace() as tracer, _Place(place):
+        with default_device(self.device), poutine.block(), poutine.trace() as tracer, _Place(place):
             self.model()
         return tracer.trace
 
@@ -250,60 +254,3 @@ class _Place(Messenger):
                 )
         else:
             msg["value"] = self.place(msg)
-
-
-def _describe(site: Any) -> Latent:
-    name, distribution = site["name"], site["fn"]
-    support = distribution.support
-    if support.is_discrete:
-        raise InputError(
-            f"The latent variable {name!r} is discrete, and NUTS and SVI need gradients. "
-            "Sum it out, for instance with `MixtureSameFamily`."
-        )
-    try:
-        transform = transform_to(support)
-    except NotImplementedError:
-        raise InputError(f"The support of {name!r}, {support}, has no map from unconstrained space.") from None
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    is_scale = hasattr(support, "lower_bound") and not hasattr(support, "upper_bound")
-    shape = torch.Size([*distribution.batch_shape, *distribution.event_shape])
-    plates = tuple((frame.name, frame.size, frame.dim) for frame in site["cond_indep_stack"] if frame.vectorized)
-    return Latent(name, shape, torch.Size(transform.inverse_shape(shape)), distribution.event_dim, plates, is_scale)
-
-
-def _sample_sites(trace: Any) -> Iterator[Any]:
-    return (site for site in trace.nodes.values() if site["type"] == "sample" and not site_is_subsample(site))
-
-
-def _adds_to_density(site: Any) -> bool:
-    return not site["infer"].get("_deterministic")
-
-
-def _is_pointwise(site: Any) -> bool:
-    is_data = site["is_observed"] and _adds_to_density(site) and not isinstance(site["fn"], dist.Unit)
-    return is_data and bool(site["cond_indep_stack"])
-
-
-def _log_prob(site: Any) -> Tensor:
-    value, mask = site["value"], site["mask"]
-    if site["is_observed"] and torch.is_tensor(mask) and value.is_floating_point():
-        # A masked NaN, the usual mark of a missing value, would still reach the gradient.
-        is_hidden = value.isnan() & ~mask[(..., *[None] * site["fn"].event_dim)]
-        value = torch.where(is_hidden, value.nanmedian(), value)
-    return dist.util.scale_and_mask(site["fn"].log_prob(value), site["scale"], mask)
-
-
-def _row_shape(site: Any) -> torch.Size:
-    value, distribution = site["value"], site["fn"]
-    return torch.broadcast_shapes(value.shape[: value.dim() - distribution.event_dim], distribution.batch_shape)
-
-
-def _pointwise(site: Any, tensor: Tensor) -> Tensor:
-    """One number for each of a site's unmasked observations; for a vector observation, its mean."""
-    shape = _row_shape(site)
-    event_shape = site["fn"].event_shape
-    if event_shape and tensor.dim() > len(shape):
-        tensor = tensor.double().reshape(*tensor.shape[: -len(event_shape)], math.prod(event_shape)).mean(-1)
-    flat = tensor.double().expand(shape).flatten()
-    return flat[site["mask"].expand(shape).flatten().nonzero()[:, 0]] if torch.is_tensor(site["mask"]) else flat

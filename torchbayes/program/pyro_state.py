@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import pyro
@@ -29,6 +29,11 @@ def isolated_pyro(*, seed: int = 0, device: torch.device | str = "cpu", store: A
     ):
         seed_torch(seed, device)
         yield state
+
+
+def default_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Puts the tensors that a user's code makes from plain numbers on this device. It slows every operation."""
+    return nullcontext() if device.type == "cpu" else device
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

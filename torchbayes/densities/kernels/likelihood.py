@@ -3,17 +3,12 @@
 import math
 from typing import NamedTuple
 
+from torchbayes.densities.kernels.matrices import SplitMatrix, subtract_matrix_product
 from torchbayes.densities.kernels.parameters import Parameters
 from torchbayes.densities.kernels.stage import StageData
-from torchbayes.densities.kernels.vectors import (
-    SplitMatrix,
-    add,
-    assign,
-    dot,
-    subtract_matrix_product,
-)
 from torchbayes.densities.row_kernel import BLOCK
 from torchbayes.numerics.native import Matrix, Vector, Words, call, compiled, load
+from torchbayes.numerics.vectors import add, assign, dot
 
 
 class InputData(NamedTuple):

@@ -8,8 +8,8 @@ from numba import types
 from torchbayes.densities.kernels.likelihood import InputData, quadratic_log_likelihood, row_log_likelihood
 from torchbayes.densities.kernels.parameters import Parameters, constrain, finish_gradient
 from torchbayes.densities.kernels.stage import StageData, backward, condition, integrate, place
-from torchbayes.densities.kernels.vectors import assign, fill
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, vector_at
+from torchbayes.numerics.vectors import assign, fill
 
 _POINTER = types.CPointer(types.float64)
 

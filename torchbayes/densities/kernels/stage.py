@@ -18,21 +18,12 @@ dimension of every array, so each scalar step of this small algebra is one vecto
 import math
 from typing import NamedTuple
 
+from torchbayes.densities.kernels.matrices import SplitMatrix, subtract_matrix_product, subtract_transposed_product
 from torchbayes.densities.kernels.parameters import Parameters
-from torchbayes.densities.kernels.vectors import (
-    SplitMatrix,
-    add,
-    assign,
-    dot,
-    fill,
-    multiply,
-    subtract_matrix_product,
-    subtract_product,
-    subtract_transposed_product,
-)
 from torchbayes.numerics.native import Cube, Indices, Matrix, Vector, Words, compiled, load
+from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
 
-# Pivots multiplied before one logarithm is taken. Each is at least 1, and would have to pass 1e19 to overflow.
+# Reciprocal pivots multiplied before one logarithm is taken. They would have to be under 1e-19 to underflow.
 _PIVOTS_PER_LOG = 16
 
 

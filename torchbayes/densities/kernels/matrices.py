@@ -1,4 +1,4 @@
-"""Loops short and plain enough to vectorise, and a matrix that is dense in some columns and sparse in the rest."""
+"""A matrix that is dense in some columns and sparse in the rest, for compiled code."""
 
 from typing import NamedTuple
 
@@ -6,47 +6,10 @@ import numpy as np
 from scipy import sparse
 
 from torchbayes.numerics.native import Indices, Matrix, Vector, compiled
+from torchbayes.numerics.vectors import add, dot
 
 # A vectorised dense entry costs about this share of a sparse one.
 _DENSE_FILL = 0.125
-
-
-@compiled
-def fill(target: Vector, value: float) -> None:
-    for i in range(len(target)):
-        target[i] = value
-
-
-@compiled
-def assign(target: Vector, weight: float, source: Vector) -> None:
-    for i in range(len(target)):
-        target[i] = weight * source[i]
-
-
-@compiled
-def add(target: Vector, weight: float, source: Vector) -> None:
-    for i in range(len(target)):
-        target[i] += weight * source[i]
-
-
-@compiled
-def subtract_product(target: Vector, a: Vector, b: Vector) -> None:
-    for i in range(len(target)):
-        target[i] -= a[i] * b[i]
-
-
-@compiled
-def multiply(target: Vector, factors: Vector) -> None:
-    for i in range(len(target)):
-        target[i] *= factors[i]
-
-
-@compiled
-def dot(a: Vector, b: Vector) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
 
 
 class SplitMatrix(NamedTuple):
