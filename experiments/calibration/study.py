@@ -97,20 +97,13 @@ def summarise(table):
 def plot_ranks(table, path):
     import seaborn as sns
 
-    grid = sns.displot(
-        table,
-        x="rank",
-        row="design",
-        col="quantity",
-        bins=NUM_BINS,
-        binrange=(0, NUM_RANKED + 1),
-        height=1.5,
-        facet_kws={"margin_titles": True},
-    )
-    count = table["number"].nunique()
+    table = table.assign(panel=table["design"] + "\n" + table["quantity"])
+    bins = np.linspace(0, NUM_RANKED + 1, NUM_BINS + 1)
+    grid = sns.displot(table, x="rank", col="panel", col_wrap=8, bins=bins, height=1.9)
     for axes in grid.axes.flat:
-        axes.axhspan(*stats.binom.interval(0.99, count, 1 / NUM_BINS), color="0.5", alpha=0.2, zorder=0)
-    grid.set_titles(row_template="{row_name}", col_template="{col_name}", size=8).savefig(path, dpi=110)
+        band = stats.binom.interval(0.99, table["number"].nunique(), 1 / NUM_BINS)
+        axes.axhspan(*band, color="0.5", alpha=0.25, zorder=0)
+    grid.set_titles("{col_name}", size=9).tight_layout().savefig(path, dpi=100)
 
 
 def main():

@@ -16,8 +16,6 @@ from torchbayes.structure.model import Structure
 
 # The spread assumed for a parameter on the log or logit scale, until the curvature says otherwise.
 _UNIT_FREE_SPREAD = 0.1
-# A prior this many times less dense at the data's guess than near its own centre is in conflict with the data.
-_CONFLICT = np.log(1e4)
 
 
 def first_guesses(structure: Structure) -> list[Geometry]:
@@ -32,10 +30,8 @@ def first_guesses(structure: Structure) -> list[Geometry]:
             continue
         if not prior.lower < from_data[at[0]] < prior.upper:
             from_data[at] = from_priors[at] = prior.quantile(0.5) if prior.proper else prior.lower + 1
-        elif prior.proper and not site.is_default:
-            median = prior.quantile(0.5)
-            if prior.log_density(median) - prior.log_density(from_data[at[0]]) > _CONFLICT:
-                from_priors[at] = median
+        elif not site.is_default and prior.is_far_from(from_data[at[0]]):
+            from_priors[at] = prior.quantile(0.5)
     guesses = [from_data] if np.array_equal(from_data, from_priors) else [from_data, from_priors]
     scale = _spread(structure)
     return [Geometry(_unconstrain(structure, guess), scale, np.zeros(0)) for guess in guesses]

@@ -108,6 +108,11 @@ class Prior:
             inside = self.log_kernel(self._interior(values)) + self.log_constant
         return np.where((values < self.lower) | (values > self.upper), -np.inf, inside)
 
+    def is_far_from(self, x: float) -> bool:
+        """Whether x lies in the outermost 1 in 100,000 of the distribution, before any truncation."""
+        with np.errstate(all="ignore"):
+            return self.kind != "flat" and bool(min(self._log_tails(np.float64(x))) < math.log(1e-5))
+
     def quantile(self, p: ArrayLike) -> Any:
         """The value below which a share `p` of the prior lies: a float for a float, else an array."""
         shares = np.asarray(p, dtype=float)
