@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -20,3 +21,10 @@ def shared():
 @pytest.fixture(scope="session")
 def shared_data(shared):
     return lambda name: pd.read_csv(shared / "data" / f"{name}.csv")
+
+
+@pytest.fixture(autouse=True)
+def no_figures_left_open():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

@@ -19,6 +19,8 @@ Init = Mapping[str, object] | Sequence[Mapping[str, object]] | None
 # With no target given, a run that diverges is thrown away and made again with smaller steps, as its user would.
 # The metric is known by then, so the warm-up is short.
 _REPEATED_WARMUP = 100
+# Where this many diverge even with small steps, the cause is a wall that smaller ones will not mend.
+_HOPELESS_SHARE = 0.005
 _EFFECTS_CHECKED = 2
 
 
@@ -62,7 +64,8 @@ def run_nuts(
             chains.options = replace(options, target_accept=rate)
             chains.warm_up(warmup)
             run = chains.sample(request.draws)
-            if not run.statistics["diverging"].any():
+            share = run.statistics["diverging"].mean()
+            if share == 0 or (rate >= 0.99 and share > _HOPELESS_SHARE):
                 break
     assert run is not None
     draws = target.draws(run.points, seed=for_effects, cores=request.cores)

@@ -53,7 +53,7 @@ class Target(ABC):
 class RegressionTarget(Target):
     # The pilot has already found the mode and the curvature.
     default_warmup = 200
-    accept_rates = (0.8, 0.95, 0.99)
+    accept_rates = (0.8, 0.95, 0.99, 0.999)
 
     def __init__(self, program: Program, engine: str, device: torch.device) -> None:
         self.source: Program = program
