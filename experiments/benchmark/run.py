@@ -4,13 +4,14 @@
 
 Without --data, data of the same shapes are simulated. The peer gets an environment of its own, which needs
 Python 3.12. Every measurement is a fresh process, and its clock starts once the imports are done and the DataFrame
-is in memory. Run nothing else meanwhile. The whole takes about an hour on two cores; --parts runs less.
+is in memory. Run nothing else meanwhile. The whole takes about 45 minutes on two cores; --parts runs less.
 """
 
 import argparse
 import os
 import tempfile
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -58,15 +59,16 @@ class Benchmark:
         return pd.DataFrame(rows).T.infer_objects()
 
     def threads(self):
-        seconds = {
-            cores: np.median(
-                [self.ours("verbagg", "nuts", cores=cores, draws=4000, seed=seed)["seconds"] for seed in self.seeds]
-            )
-            for cores in (1, 2)
-        }
-        return pd.DataFrame(
-            {"one core, s": seconds[1], "two, s": seconds[2], "ratio": seconds[1] / seconds[2]}, ["verbagg"]
-        )
+        """Beside it, the most that this machine can give: the gain from two separate processes on one core each."""
+        rows = {}
+        for seed in self.seeds:
+            fit = partial(self.ours, "verbagg", "nuts", draws=2000, seed=seed)
+            one, two = fit(cores=1)["seconds"], fit(cores=2)["seconds"]
+            with ThreadPoolExecutor(2) as pool:
+                together = np.mean([run.result()["seconds"] for run in [pool.submit(fit, cores=1) for _ in range(2)]])
+            rows[seed] = {"one core, s": one, "two, s": two, "ratio": one / two, "ceiling": 2 * one / together}
+        table = pd.DataFrame(rows).T
+        return pd.concat([table, table.median().to_frame("median").T])
 
     def first_fit(self):
         """With an empty cache, and then with what that left."""

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from torchbayes.cli import commands
 from torchbayes.cli.arguments import parse
 from torchbayes.errors import InputError
 
@@ -20,9 +21,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         options = parse(argv)
-        # Only now, so that --help and a mistyped option need not wait for torch.
-        from torchbayes.cli import commands
-
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             (commands.demo if options.command == "demo" else commands.fit)(options)

@@ -143,11 +143,12 @@ def _draw(axes: Axes, label: str, marginals: list[_Marginal], change: Any, draws
         axes.fill_between(x, heights, facecolor=PALE_BLUE, edgecolor=BLUE, linewidth=0.6)
         peaks.append(heights.max())
     hide_height(axes)
-    axes.set_ylim(0, 1.08 * max(peaks, default=0) or 1)
+    headroom = 1.08 + 0.22 * len(key) * (len(key) > 1)  # For the legend.
+    axes.set_ylim(0, headroom * max(peaks, default=0) or 1)
     if not peaks:
         axes.set_xticks([])
     if len(key) > 1:
-        legend(axes, key, fontsize=8)
+        legend(axes, key, fontsize=8, loc="upper right")
     else:
         axes.set_xlabel(f"{axes.get_xlabel()}\n{next(iter(key))}", fontsize=8.8)
 
