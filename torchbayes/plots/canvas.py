@@ -93,7 +93,10 @@ def literal(text: object, width: int | None = None) -> str:
 def legend(owner: FigureBase | Axes, entries: Mapping[str, Artist], **options: Any) -> None:
     """Above a figure, or within an axes."""
     if isinstance(owner, FigureBase):
-        options = {"loc": "outside upper center", "ncols": len(entries) if len(entries) <= 5 else 4} | options
+        options = {"loc": "outside upper center", "ncols": min(len(entries), 4)} | options
+        # Matplotlib fills the columns first, and a legend is read by rows.
+        items, columns = list(entries.items()), options["ncols"]
+        entries = dict(item for column in range(columns) for item in items[column::columns])
     # Matplotlib may drop a label that starts with an underscore, so the labels are filled in afterwards.
     box = owner.legend(list(entries.values()), [" "] * len(entries), **options)
     for text, label in zip(box.get_texts(), entries, strict=True):
