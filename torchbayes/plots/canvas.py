@@ -93,9 +93,10 @@ def literal(text: object, width: int | None = None) -> str:
 def legend(owner: FigureBase | Axes, entries: Mapping[str, Artist], **options: Any) -> None:
     """Above a figure, or within an axes."""
     if isinstance(owner, FigureBase):
-        options = {"loc": "outside upper center", "ncols": min(len(entries), 4)} | options
+        columns = options.setdefault("ncols", min(len(entries), 4))
+        options.setdefault("loc", "outside upper center")
         # Matplotlib fills the columns first, and a legend is read by rows.
-        items, columns = list(entries.items()), options["ncols"]
+        items = list(entries.items())
         entries = dict(item for column in range(columns) for item in items[column::columns])
     # Matplotlib may drop a label that starts with an underscore, so the labels are filled in afterwards.
     box = owner.legend(list(entries.values()), [" "] * len(entries), **options)
