@@ -68,8 +68,8 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     structure, mode, program = target.structure, target.pilot.geometry, target.pyro
     num_globals = structure.num_globals
     smaller = [stage for each in structure.conditionals if each for stage in each.stages[:-1]]
-    num_coupled = num_globals + sum(len(stage.shift) for stage in smaller)
-    num_smaller = num_coupled - num_globals
+    num_smaller = sum(len(stage.shift) for stage in smaller)
+    num_coupled = num_globals + num_smaller
     joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
     if not joint and num_coupled <= _MOST_FULL_RANK:
         mode, _ = rescale_by_curvature(target.pilot.density, mode.with_dense(num_coupled))
@@ -83,12 +83,12 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     if not structure.stages:
         count = max(count, affordable_particles(_COST_OF_CHEAP * program.cost, most=_MOST_PARTICLES))
     num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
+    most_particles = affordable_particles(program.cost, most=_MOST_PARTICLES)
     for end in structure.ends:
+        is_already_exact = structure.is_exact and (joint or end > structure.num_sampled)
         corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
         needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
-        if not (structure.is_exact and (joint or end > structure.num_sampled)) and needed <= affordable_particles(
-            program.cost, most=_MOST_PARTICLES
-        ):
+        if not is_already_exact and needed <= most_particles:
             count, num_learnt = max(count, needed), end
     geometry = Geometry(centre, mode.dense_scale, np.ones(program.size - len(mode.dense_scale)))
     flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)

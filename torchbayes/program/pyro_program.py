@@ -1,6 +1,6 @@
 """Any Pyro model, seen as a function of one unconstrained vector."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchbayes.errors import DataError, InputError
 from torchbayes.formula.design import Floats
+from torchbayes.program.equations import Values
 from torchbayes.program.pyro_state import default_device, isolated_pyro
 from torchbayes.program.trace_sites import (
     adds_to_density,
@@ -30,7 +31,6 @@ from torchbayes.program.trace_sites import (
 )
 from torchbayes.program.transforms import transform_to
 
-Values = Mapping[str, Tensor]
 _NUMBERS_PER_BATCH = 1_000_000
 
 

@@ -8,14 +8,13 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbayes.program.equations import prior_distribution, scale_factor
+from torchbayes.program.equations import Values, prior_distribution, scale_factor
 from torchbayes.program.sites import Site, Sites
 from torchbayes.program.transforms import transform_to
 from torchbayes.structure.model import Structure
@@ -26,8 +25,6 @@ from torchbayes.structure.tensors import (
     solve,
     solve_transposed,
 )
-
-Values = Mapping[str, Tensor]
 
 
 class GlobalCoordinates:
