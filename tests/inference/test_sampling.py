@@ -56,8 +56,19 @@ def test_a_skewed_density():
 
 @pytest.mark.parametrize("target", [0.7, 0.95])
 def test_the_step_size_reaches_its_target(target):
-    _, found = run(normal(np.zeros(20), np.eye(20)), target_accept=target, draws=100)
+    """The correlations are beyond a diagonal metric. Without them every step would be accepted."""
+    neighbours = 0.5 ** np.abs(np.subtract.outer(np.arange(20), np.arange(20)))
+    _, found = run(normal(np.zeros(20), neighbours), target_accept=target, draws=100)
     assert found.statistics["acceptance_rate"].mean() == pytest.approx(target, abs=0.05)
+
+
+def test_a_normal_of_many_dimensions_costs_no_energy_and_three_steps_a_draw():
+    mean, sds = np.linspace(-3, 3, 2000), np.geomspace(0.5, 2, 2000)
+    density = Function(2000, lambda x: (-0.5 * (((x - mean) / sds) ** 2).sum(1), (mean - x) / sds**2))
+    _, found = run(density, warmup=100, draws=100)
+    assert found.statistics["acceptance_rate"].min() > 1 - 1e-9
+    assert (found.statistics["n_steps"] == 3).all()
+    assert_moments(found.points[..., 0], -3, 0.25)
 
 
 def test_a_wall_gives_divergences_and_is_never_crossed():

@@ -6,6 +6,16 @@ and a batched call on a GPU, where each chain is at its own place in its own tre
 
 The chain moves in whitened coordinates y, with x = centre + T y and unit mass. T is dense in its leading
 block and diagonal after it.
+
+The posterior is nearly standard normal in y, so the integrator is one that follows that density exactly. With
+momentum p and gradient g, a step of size h is
+
+    p += tan(h/2) g,   y += sin(h) p,   p += tan(h/2) g
+
+For g = m - y, whatever the mean m, these three shears make a rotation by the angle h. Like leapfrog, which they
+become as h shrinks, they are reversible and keep volume for any g. But only a departure from the normal costs
+energy, so thousands of group effects no longer force small steps. Shahbaba, Lan, Johnson and Neal (2014) split off
+a normal part in this way, with kicks of h/2 and a known m.
 """
 
 import math
@@ -20,6 +30,8 @@ from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, 
 from torchbayes.numerics.vectors import dot
 
 DIVERGENT_ENERGY = 1000.0
+# Three such steps pass the half turn at which a trajectory ends. Larger ones save nothing, and near π go nowhere.
+_LOG_LARGEST_STEP = math.log(1.25)
 STATISTICS = ("lp", "energy", "acceptance_rate", "step_size", "tree_depth", "n_steps", "diverging")
 
 STATE = np.dtype(
@@ -96,13 +108,14 @@ def advance(address: int, log_density: float) -> bool:
                 return False
             _begin_trajectory(address)
 
-    # The first half of a leapfrog step; `_add_leaf` makes the second.
+    # The first half of a step; `_add_leaf` makes the second.
     step = math.exp(state.log_step) * (2 * state.side - 1)
+    kick, drift = math.tan(step / 2), math.sin(step)
     position, momentum = chain.positions[state.side], chain.momenta[state.side]
     gradient = chain.gradients[state.side]
     for i in range(len(position)):
-        momentum[i] += 0.5 * step * gradient[i]
-        position[i] += step * momentum[i]
+        momentum[i] += kick * gradient[i]
+        position[i] += drift * momentum[i]
     _unwhiten(address, position, chain.query)
     return True
 
@@ -140,14 +153,14 @@ def _begin_subtree(address: int) -> None:
 
 @compiled
 def _add_leaf(address: int, log_density: float) -> bool:
-    """Finish the leapfrog step, and push its end on the stack. False if it diverged."""
+    """Finish the step, and push its end on the stack. False if it diverged."""
     chain = load(Chain, address)
     state = chain.state[0]
     momentum, gradient = chain.momenta[state.side], chain.gradients[state.side]
     _whiten_gradient(address, gradient)
-    half_step = math.exp(state.log_step) * (state.side - 0.5)
+    kick = math.tan(math.exp(state.log_step) * (state.side - 0.5))
     for i in range(len(momentum)):
-        momentum[i] += half_step * gradient[i]
+        momentum[i] += kick * gradient[i]
 
     state.num_steps += 1
     energy = 0.5 * dot(momentum, momentum) - log_density
@@ -249,7 +262,7 @@ def _adapt_step_size(state: Any, shortfall: float) -> None:
     """Dual averaging (Hoffman and Gelman 2014, equation 6), damped to suit windows of tens of iterations."""
     count = state.iteration + 1
     state.mean_shortfall += (shortfall - state.mean_shortfall) / (count + 10)
-    state.log_step = state.log_step_start - math.sqrt(count) * state.mean_shortfall / 0.1
+    state.log_step = min(state.log_step_start - math.sqrt(count) * state.mean_shortfall / 0.1, _LOG_LARGEST_STEP)
     state.log_step_mean += (state.log_step - state.log_step_mean) * math.exp(-0.75 * math.log(count))
 
 
