@@ -21,6 +21,7 @@ from torchbayes.numerics.native import Packed, addresses
 from torchbayes.program.sites import Site
 from torchbayes.structure.conditional import Conditional, Stage
 from torchbayes.structure.inputs import Input, positions
+from torchbayes.structure.knees import Knees
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure, exact_weights_and_target
 
@@ -39,7 +40,7 @@ class CompiledDensity(NativeDensity):
         self._positions = positions(program)
         self._sigma = next((int(at[0]) for site, at in self._positions.items() if site.name == "sigma"), -1)
 
-        rows = [row for site in program.sites for row in _parameter_rows(site)]
+        rows = [row for site in program.sites for row in _parameter_rows(site, structure.knees.get(site.name))]
         kind, code, bounds, arguments, constants = map(np.array, zip(*rows, strict=True))
         self._parameter_table = (kind, code, bounds.astype(float), arguments.astype(float))
         num_standardised = self.size - structure.num_globals
@@ -213,7 +214,7 @@ class CompiledDensity(NativeDensity):
         )
 
 
-def _parameter_rows(site: Site) -> list[tuple]:
+def _parameter_rows(site: Site, knees: Knees | None) -> list[tuple]:
     """Kind, prior code, bounds, arguments and normalising constant of each of a site's coordinates."""
     prior = site.prior
     if site.role == "correlation":
@@ -230,7 +231,8 @@ def _parameter_rows(site: Site) -> list[tuple]:
         ]
     by_bounds = [[kinds.UNBOUNDED, kinds.BELOW], [kinds.ABOVE, kinds.BETWEEN]]
     kind = by_bounds[math.isfinite(prior.lower)][math.isfinite(prior.upper)]
-    shared = (prior.code, (prior.lower, prior.upper), (*prior.arguments, 0, 0, 0)[:3])
+    kind, bounds = (kinds.KNEES, (knees.low, knees.high)) if knees else (kind, (prior.lower, prior.upper))
+    shared = (prior.code, bounds, (*prior.arguments, 0, 0, 0)[:3])
     # Sorted draws are size! times as dense as unsorted ones.
     return [
         (kinds.ORDERED if number else kind, *shared, prior.log_constant + math.log(number + 1))

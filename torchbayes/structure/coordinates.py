@@ -8,6 +8,7 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.distributions import constraints
 from torchbayes.program.equations import Values, prior_distribution, scale_factor
 from torchbayes.program.sites import Site, Sites
 from torchbayes.program.transforms import transform_to
+from torchbayes.structure.knees import Knees, KneeTransform
 from torchbayes.structure.model import Structure
 from torchbayes.structure.tensors import (
     JointTensors,
@@ -30,10 +32,13 @@ from torchbayes.structure.tensors import (
 class GlobalCoordinates:
     """θ, unconstrained."""
 
-    def __init__(self, sites: Sites, device: torch.device | str = "cpu") -> None:
+    def __init__(self, sites: Sites, knees: Mapping[str, Knees], device: torch.device | str = "cpu") -> None:
         self.sites = tuple(sites)
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
-        self.transforms = [transform_to(self._support(site)) for site in self.sites]
+        self.transforms = [
+            KneeTransform(knees[site.name]) if site.name in knees else transform_to(self._support(site))
+            for site in self.sites
+        ]
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Each site's value, and the log Jacobian."""
@@ -76,7 +81,7 @@ class StructuredCoordinates:
 
     def __init__(self, structure: Structure, device: torch.device | str = "cpu", *, joint: bool = False) -> None:
         self.structure = structure
-        self.globals = GlobalCoordinates(structure.program.sites, device)
+        self.globals = GlobalCoordinates(structure.program.sites, structure.knees, device)
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
         tensor = self.globals.zero.new_tensor
         self._predictors = [

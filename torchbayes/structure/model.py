@@ -1,6 +1,7 @@
 """A regression with its structure worked out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from torchbayes.families import Family
@@ -8,6 +9,7 @@ from torchbayes.formula.design import Design, Floats, Response
 from torchbayes.program import Program
 from torchbayes.structure.conditional import Conditional, Stage
 from torchbayes.structure.inputs import Input
+from torchbayes.structure.knees import Knees
 from torchbayes.structure.merging import row_weights
 
 
@@ -19,6 +21,7 @@ class Structure:
     design: Design  # With equal rows merged.
     inputs: tuple[Input, ...]
     conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group terms.
+    knees: Mapping[str, Knees] = field(default_factory=dict)  # By site. An sd without them is on the log scale.
 
     @property
     def is_exact(self) -> bool:

@@ -1,6 +1,6 @@
 """The global parameters: from unconstrained x to values θ, with their priors and the Jacobian.
 
-The maps are those of torch's `biject_to`, so that both engines share their coordinates.
+The maps are those of torch's `biject_to` and of `structure.knees`, so that both engines share their coordinates.
 """
 
 import math
@@ -9,13 +9,13 @@ from typing import NamedTuple
 from torchbayes.numerics.native import Matrix, Vector, Words, compiled, load
 from torchbayes.priors import log_kernel_and_slope
 
-UNBOUNDED, ABOVE, BELOW, BETWEEN, ORDERED, PARTIAL_CORRELATION = range(6)
+UNBOUNDED, ABOVE, BELOW, BETWEEN, ORDERED, PARTIAL_CORRELATION, KNEES = range(7)
 
 
 class Parameters(NamedTuple):
     kinds: Words
     prior_codes: Words
-    bounds: Matrix  # (parameter, 2)
+    bounds: Matrix  # (parameter, 2): lower and upper, or an sd's low and high knees.
     arguments: Matrix  # (parameter, 3). For a partial correlation z, the first is b in its prior (1 - z²)^(b - 1).
     # Workspace.
     values: Vector
@@ -43,6 +43,12 @@ def constrain(address: int, point: Vector, gradient: Vector) -> float:
             value, derivative = lower + (upper - lower) * share, (upper - lower) * share * rest
             total += math.log(derivative)
             gradient[i] = rest - share
+        elif kind == KNEES:
+            softplus, rate = max(x, 0.0) + math.log1p(math.exp(-abs(x))), lower / upper
+            share = math.exp(x - softplus)
+            value, derivative = upper * math.sinh(rate * softplus), lower * math.cosh(rate * softplus) * share
+            total += math.log(derivative)
+            gradient[i] = 1 - share + rate * share * math.tanh(rate * softplus)
         elif kind != UNBOUNDED:
             derivative = -math.exp(x) if kind == BELOW else math.exp(x)
             value = derivative + (lower if kind == ABOVE else upper if kind == BELOW else own.values[i - 1])
