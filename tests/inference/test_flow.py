@@ -51,8 +51,18 @@ def test_absorbing_leaves_the_map_alone(num_dense, options):
 
 def test_fixed_particles_have_exact_moments():
     with isolated_pyro():
-        noise = balanced_noise(32, 3, 20)
+        noise = balanced_noise(32, 3, 20, 20)
     covariance = (noise.T @ noise / 32).numpy()
     np.testing.assert_allclose(noise.mean(0), 0, atol=1e-15)
     np.testing.assert_allclose(np.diag(covariance), 1)
     np.testing.assert_allclose(covariance[:3], np.eye(20)[:3], atol=1e-14)
+
+
+def test_the_effects_particles_are_true_normals_that_ignore_the_first_coordinates():
+    with isolated_pyro(seed=1):
+        first, rest = np.split(balanced_noise(16, 4, 4, 100_004).numpy(), [4], axis=1)
+    np.testing.assert_allclose(rest.mean(0), 0, atol=1e-15)
+    np.testing.assert_allclose(first.T @ rest, 0, atol=1e-13)
+    # In every particle, to four standard errors.
+    np.testing.assert_allclose((rest**2).mean(1), 1, atol=4 * np.sqrt(2 / 100_000))
+    np.testing.assert_allclose((rest**4).mean(1), 3, atol=4 * np.sqrt(96 / 100_000))

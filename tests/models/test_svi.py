@@ -1,16 +1,23 @@
 """SVI's options, and its verdict on itself."""
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
-from scipy import stats
+from scipy import special, stats
 
 import torchbayes as tb
 from tests.simulate import dataset
+from torchbayes.fit.agreement import LIMITS
+from torchbayes.inference.elbo import FixedElbo
+from torchbayes.models.forms import CompiledForm, PyroForm
+from torchbayes.models.guides import build_guide
+from torchbayes.models.targets import RegressionTarget
+from torchbayes.program.pyro_state import isolated_pyro
 
 QUIET = {"seed": 1, "progress": False}
 
@@ -61,6 +68,49 @@ def test_the_guide_is_a_pyro_guide_of_the_unmerged_model():
         losses = [Trace_ELBO().loss(model.pyro_model, quick.guide) for _ in range(100)]
     assert -np.mean(losses) == pytest.approx(quick.elbo[-1], abs=0.05 + 4 * np.std(losses) / 10)
     assert not list(pyro.get_param_store().keys())
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [
+        ("gaussian", "y ~ x + (x | g) + (1 | h)"),
+        ("poisson", "y ~ x + (1 | g) + (1 | h)"),
+        ("student", ["y ~ x + (1 | g)", "sigma ~ (1 | g) + (1 | h)"]),
+    ],
+)
+def test_the_compiled_form_has_the_pyro_models_elbo_and_gradient(family, formula):
+    target = RegressionTarget(tb.Regression(formula, dataset(family), family).program, "compiled", torch.device("cpu"))
+    with isolated_pyro(seed=1):
+        guide, _ = build_guide(target, "auto")
+        noise, found = torch.randn(8, guide.size, dtype=torch.float64), []
+        vector = 0.05 * np.random.default_rng(0).normal(size=sum(each.numel() for each in guide.parameters()))
+        for form in (PyroForm(target, guide), CompiledForm(target, guide, cores=2)):
+            elbo = FixedElbo(form.particles, guide.parameters(), 8, noise[:, : form.particles.guide.size])
+            found.append(np.hstack(elbo(form.model, vector)))
+    np.testing.assert_allclose(*found, rtol=1e-7, atol=1e-7)
+
+
+def test_many_groups_of_few_counts_do_not_bias_their_sd():
+    """Each group's effect is skewed. A normal q(u | θ) puts the sd about one posterior sd too low."""
+    rng = np.random.default_rng(0)
+    groups = np.arange(15_000) % 5000
+    data = pd.DataFrame({"g": groups, "y": rng.poisson(np.exp(rng.normal(-0.5, 0.7, 5000)[groups]))})
+    quick = tb.Regression("y ~ (1 | g)", data, "poisson", priors={"Intercept": "flat", "sd": "flat"}).fit_svi(
+        draws=1000, **QUIET
+    )
+
+    # The exact posterior on a grid, with each group's effect integrated out by quadrature.
+    totals, counts = np.unique(data.groupby("g").y.sum(), return_counts=True)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(120)
+    grid = np.stack(np.meshgrid(np.linspace(-0.6, -0.4, 41), np.linspace(0.6, 0.8, 41)), -1).reshape(-1, 2)
+    etas = (grid[:, :1] + grid[:, 1:] * nodes)[:, None]
+    mass = special.softmax(special.logsumexp(totals[:, None] * etas - 3 * np.exp(etas), b=weights, axis=-1) @ counts)
+    mean, sd = mass @ grid, np.sqrt(mass @ (grid - mass @ grid) ** 2)
+
+    found = quick.summary().loc[["b_Intercept", "sd_g__Intercept"]]
+    assert quick.diagnostics.ok
+    np.testing.assert_allclose((found["mean"] - mean) / sd, 0, atol=LIMITS.shift)
+    np.testing.assert_allclose(np.log(found["sd"] / sd), 0, atol=np.log(LIMITS.width))
 
 
 def test_the_elbo_reaches_the_evidence_where_the_guide_can_be_exact():

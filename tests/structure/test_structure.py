@@ -10,7 +10,7 @@ from torchbayes.program.equations import scale_factor
 from torchbayes.structure.conditional import build_conditional, effects_matrix
 from torchbayes.structure.coordinates import StructuredCoordinates
 from torchbayes.structure.merging import merge_rows, row_weights
-from torchbayes.structure.spread import SpreadCoordinates
+from torchbayes.structure.spread import SpreadMove
 
 
 @pytest.mark.parametrize(("family", "most_rows"), [("bernoulli", 48), ("gaussian", 48), ("lognormal", 48)])
@@ -43,11 +43,11 @@ def test_a_balanced_intercept_spreads_as_its_conditional_sd():
         tb.LinearRegression("y ~ (1 | g)", data.assign(y=data.y + data.g), priors={"Intercept": "flat"}).program
     )
     inner, centre = StructuredCoordinates(pilot.structure), pilot.geometry.centre
-    spread = SpreadCoordinates(inner, centre, pilot.geometry.dense_scale)
+    spread = SpreadMove(inner, centre, pilot.geometry.dense_scale)
     ratios = []
     for log_change in (-1.0, 0.0, 2.0):
         point = torch.tensor(np.pad(centre + np.array([0, log_change, 1]), (0, 6)))[None]
-        values, _ = spread.constrain(point)
+        values, _ = inner.constrain(spread(point)[0])
         sd = scale_factor(pilot.structure.program.sites.terms[0], values).item()
         ratios.append((values["Intercept"].item() - centre[2]) / np.sqrt(sd**2 + values["sigma"].item() ** 2 / 10))
     assert ratios == pytest.approx([ratios[1]] * 3, rel=0.01)

@@ -28,6 +28,9 @@ class NativeDensity(Density):
     def workspace(self) -> Packed:
         """A `model` for one thread's use."""
 
+    def on_threads(self, points: Floats, cores: int) -> tuple[Floats, Floats]:
+        return self(points)
+
 
 @dataclass(frozen=True, eq=False)
 class Geometry:

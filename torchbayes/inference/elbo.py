@@ -17,10 +17,12 @@ from pyro.infer import Trace_ELBO
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from torchbayes.densities import NativeDensity
 from torchbayes.formula.design import Floats
-from torchbayes.inference.guide import NOISE_SITE
+from torchbayes.inference.guide import NOISE_SITE, Guide
 from torchbayes.program import PyroProgram
 from torchbayes.program.pyro_state import seed_torch
+from torchbayes.program.trace_sites import Latent
 
 Model = Callable[[], object]
 # Particles go through the model a few at a time: about this many numbers in any one tensor.
@@ -40,6 +42,12 @@ class Particles:
         # A lone particle would get no plate from Pyro, and so other shapes.
         step = max(2, _CHUNK_SIZE.get(self.device.type, _CHUNK_SIZE["cpu"]) // self.cost // 2 * 2)
         return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+    def loss(self, model: Model, count: int, noise: Tensor | None) -> Tensor:
+        """Minus the ELBO, times the number of particles."""
+        elbo = Trace_ELBO(count, max_plate_nesting=self.plate_depth, vectorize_particles=True)
+        with _FixedNoise(noise):
+            return count * elbo.differentiable_loss(model, self.guide)
 
     def trace(self, model: Model | None, count: int, noise: Tensor | None) -> tuple[Any, Floats | None]:
         """The guide's trace and, given a model, log p - log q for each particle."""
@@ -70,13 +78,12 @@ class FixedElbo:
 
     def __call__(self, model: Model, vector: Floats) -> tuple[float, Floats]:
         self.write(vector)
-        seed_torch(self._seed, self.particles.device)
+        if self.noise is None:
+            seed_torch(self._seed, self.particles.device)
         total, gradient = 0.0, np.zeros(len(vector))
         for some in self.particles.chunks(self.count):
-            count = some.stop - some.start
-            elbo = Trace_ELBO(count, max_plate_nesting=self.particles.plate_depth, vectorize_particles=True)
-            with _FixedNoise(None if self.noise is None else self.noise[some]):
-                loss = elbo.differentiable_loss(model, self.particles.guide) * (count / self.count)
+            noise = None if self.noise is None else self.noise[some]
+            loss = self.particles.loss(model, some.stop - some.start, noise) / self.count
             total += loss.item()
             gradient += _flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
         return total, gradient
@@ -100,6 +107,34 @@ class BroadcastModel:
             placeholder = dist.Delta(zeros, event_dim=latent.event_dims).mask(False)
             values[latent.name] = pyro.sample(latent.name, placeholder).reshape(-1, *latent.shape)
         pyro.factor("_joint", program.batched(program.log_joint)(values).reshape(-1, *[1] * program.plate_depth))
+
+
+class DensityModel:
+    """A compiled density as a Pyro model. Its one site is the density's point."""
+
+    def __init__(self, density: NativeDensity, cores: int) -> None:
+        self.density, self.cores, shape = density, cores, torch.Size([density.size])
+        self.site = Latent("point", shape, shape, event_dims=1, plates=(), is_scale=False)
+
+    def __call__(self) -> None:
+        placeholder = dist.Delta(torch.zeros(self.site.shape, dtype=torch.float64), event_dim=1).mask(False)
+        points = pyro.sample(self.site.name, placeholder)
+        values, gradients = map(torch.from_numpy, self.evaluate(points.numpy(force=True)))
+        # The second term is zero, and has the density's gradient.
+        pyro.factor("_joint", values + torch.linalg.vecdot(gradients, points - points.detach()))
+
+    def evaluate(self, points: Floats) -> tuple[Floats, Floats]:
+        return self.density.on_threads(points, self.cores)
+
+    def guide_like(self, guide: Guide) -> Guide:
+        """A guide of this model, which shares its parameters with one whose first coordinates are the density's."""
+        return Guide(
+            guide.flow,
+            lambda points: ({self.site.name: points}, points.new_zeros(())),
+            [self.site],
+            guide.moves,
+            guide.corrections,
+        )
 
 
 class _FixedNoise(Messenger):

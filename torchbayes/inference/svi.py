@@ -1,4 +1,4 @@
-"""Fits a guide by its ELBO, and draws from it. Call everything here inside `isolated_pyro`."""
+"""Fits a guide by its ELBO. Call everything here inside `isolated_pyro`."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +13,11 @@ from torch import Tensor
 from torchbayes.errors import InputError
 from torchbayes.formula.design import Floats
 from torchbayes.inference.elbo import FixedElbo, Model, Particles
-from torchbayes.inference.guide import Guide, balanced_noise, even_normals
+from torchbayes.inference.guide import Guide, balanced_noise, fresh_noise
 from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
-from torchbayes.program.trace_sites import Latent
 
 # The ELBO still to be gained, in nats, at which to stop: that of a mean 0.03 posterior sds from its best.
-_NEGLIGIBLE_GAIN = 5e-4
+_NEGLIGIBLE_GAIN, _ROUGH_GAIN = 5e-4, 0.1
 _STEPS_BEFORE_RESCALING = 40
 _MAX_STEPS = 3000
 # Numbers that the model may work through in one evaluation of the ELBO, which sets the number of particles.
@@ -27,6 +26,10 @@ _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 # The weight of a tail is a fourth moment, which fewer particles than this would overfit. Tails are worth
 # several times the budget.
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
+# The corrections' steps before each move of θ, and once it moves less than so many sds. The last ones shrink, to
+# average out the particles' noise.
+_EARLY_RATES, _SETTLED, _LAST_RATES = (0.6, 0.6, 0.6), 0.15, (0.5, 0.5, 0.4, 0.4, 0.3, 0.3, 0.2, 0.2)
+_MOST_ALTERNATIONS = 10
 
 
 class _ImpossibleStart(InputError):
@@ -81,21 +84,50 @@ def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: As
     assert isinstance(guide, Guide)
     flow = guide.flow
     num_whitened = flow.links.shape[1] or min(flow.size, count // 4)
-    noise = balanced_noise(count, num_whitened, guide.size).to(particles.device)
+    noise = balanced_noise(count, num_whitened, flow.num_learnt, guide.size).to(particles.device)
     learnt = [each for name, each in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS]
-    phases = [([flow.location, flow.log_scale], 0.1)] * starts_far + [(learnt, _NEGLIGIBLE_GAIN)]
-    narrowings = iter(range(10))
-    for parameters, tolerance in phases:
-        elbo, is_at_top = FixedElbo(particles, parameters, count, noise), False
-        while not (is_at_top or ascent.was_cut_short):
-            try:
-                is_at_top = _climb(problem, elbo, ascent, limit=_STEPS_BEFORE_RESCALING, tolerance=tolerance)
-            except _ImpossibleStart:
-                # Near a wall, such as the edge of a link's range, some particles can start beyond it.
-                if next(narrowings, None) is None:
-                    raise
-                flow.narrow()
-            flow.absorb()
+    if starts_far:
+        _climb_flow(problem, FixedElbo(particles, [flow.location, flow.log_scale], count, noise), ascent, _ROUGH_GAIN)
+    if guide.corrections:
+        # The corrections hold at one θ, and move the best θ in turn.
+        location = FixedElbo(particles, [flow.location], count, noise)
+        for _ in range(_MOST_ALTERNATIONS):
+            _correct(problem.model, particles, _EARLY_RATES)
+            if _climb_flow(problem, location, ascent, _ROUGH_GAIN) < _SETTLED or ascent.was_cut_short:
+                break
+        _correct(problem.model, particles, _LAST_RATES)
+    _climb_flow(problem, FixedElbo(particles, learnt, count, noise), ascent, _NEGLIGIBLE_GAIN)
+
+
+def _climb_flow(problem: Problem, elbo: FixedElbo, ascent: Ascent, tolerance: float) -> float:
+    """Returns how far the flow's location went, in its own sds."""
+    assert isinstance(elbo.particles.guide, Guide)
+    flow, narrowings, distance, is_at_top = elbo.particles.guide.flow, iter(range(10)), 0.0, False
+    while not (is_at_top or ascent.was_cut_short):
+        try:
+            is_at_top = _climb(problem, elbo, ascent, limit=_STEPS_BEFORE_RESCALING, tolerance=tolerance)
+        except _ImpossibleStart:
+            # Near a wall, such as the edge of a link's range, some particles can start beyond it.
+            if next(narrowings, None) is None:
+                raise
+            flow.narrow()
+        distance += flow.location.abs().max().item()
+        flow.absorb()
+    return distance
+
+
+def _correct(model: Model, particles: Particles, rates: Sequence[float]) -> None:
+    guide = particles.guide
+    assert isinstance(guide, Guide)
+    assert guide.corrections
+
+    def noise_and_errors(some: slice) -> tuple[Tensor, Tensor]:
+        noise = fresh_noise(some.stop - some.start, guide.size, particles.device).requires_grad_()
+        (slopes,) = torch.autograd.grad(particles.loss(model, len(noise), noise), noise)
+        return noise.detach(), -slopes
+
+    for rate in rates:
+        guide.corrections.step(map(noise_and_errors, particles.chunks(_FEWEST_PARTICLES)), rate)
 
 
 def fit_users_guide(
@@ -170,22 +202,3 @@ def _solve_on_batch(batch: Objective, anchor: Iterate) -> Floats:
         if iterate.expected_gain < _NEGLIGIBLE_GAIN / 10 or number == _STEPS_BEFORE_RESCALING // 2:
             break
     return iterate.point
-
-
-def draw_from_guide(
-    model: Model, particles: Particles, latents: Sequence[Latent], count: int
-) -> Iterator[tuple[dict[str, Tensor], Floats | None]]:
-    """Fresh draws in chunks: each site's values and, for as many as are cheap, log p - log q."""
-    guide, padded = particles.guide, count + count % 2
-    num_ratios = np.clip(8 * _BUDGET // particles.cost, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES)
-    if isinstance(guide, Guide):
-        even = even_normals(padded, guide.flow.links.shape[1] or 1).to(particles.device)
-    for some in particles.chunks(padded):
-        size, noise = some.stop - some.start, None
-        if isinstance(guide, Guide):
-            noise = torch.randn(size, guide.size, dtype=torch.float32, device=particles.device).double()
-            noise[:, : even.shape[1]] = even[some]
-        trace, ratios = particles.trace(model if some.start < num_ratios else None, size, noise)
-        kept = slice(count - some.start)
-        values = {each.name: trace.nodes[each.name]["value"].reshape(size, *each.shape)[kept] for each in latents}
-        yield values, None if ratios is None else ratios[kept]

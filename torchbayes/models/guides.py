@@ -9,16 +9,18 @@ import torch
 
 from torchbayes.densities import Geometry
 from torchbayes.densities.mode import rescale_by_curvature
-from torchbayes.densities.pilot import Approximator
 from torchbayes.errors import InputError
+from torchbayes.inference.corrections import Corrections
 from torchbayes.inference.flow import Flow
-from torchbayes.inference.guide import Guide
+from torchbayes.inference.guide import Guide, Move
 from torchbayes.inference.svi import affordable_particles
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.numerics.roots import triangular_root
 from torchbayes.program import PyroProgram
 from torchbayes.structure.coordinates import StructuredCoordinates
-from torchbayes.structure.spread import SpreadCoordinates
+from torchbayes.structure.joint import JointMove
+from torchbayes.structure.model import Structure
+from torchbayes.structure.spread import SpreadMove
 
 GUIDES = ("auto", "meanfield", "fullrank")
 _MOST_FULL_RANK = 1500
@@ -32,8 +34,8 @@ _MOST_LINKED, _FEW = 128, 16
 _PER_LINK, _PER_SHAPE = 4, 16
 # Each effect's correction gains a little from the particles' noise, and the sum of those gains distorts θ.
 _CORRECTIONS_PER_PARTICLE = 16
-# Steps from the normal at the effects' mode, which the pilot gives, towards the one with the best ELBO.
-_REFINEMENTS = 3
+# A quarter of the particles have their own noise for the effects, and it reaches θ wherever q(u | θ) is inexact.
+_FEWEST_FOR_INEXACT = 32
 # Without effects to draw, a small model can have many more particles at almost no cost in time.
 _MOST_PARTICLES, _COST_OF_CHEAP = 4096, 8
 
@@ -63,41 +65,54 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     Levels of the smaller factors are independent in q(u | θ), but not in the posterior: their mean trades off
     against the largest factor's. With few levels they are drawn jointly instead. With many, their sd is known well
     enough for the Laplace approximation in these coordinates to supply that correlation.
-    The flow also learns a correction for each effect whose conditional is inexact, in as many stages as it can afford.
     """
-    structure, mode, program = target.structure, target.pilot.geometry, target.pyro
+    structure, laplace, program = target.structure, target.pilot.geometry, target.pyro
     num_globals = structure.num_globals
-    smaller = [stage for each in structure.conditionals if each for stage in each.stages[:-1]]
-    num_smaller = sum(len(stage.shift) for stage in smaller)
-    num_coupled = num_globals + num_smaller
-    joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
-    if not joint and num_coupled <= _MOST_FULL_RANK:
-        mode, _ = rescale_by_curvature(target.pilot.density, mode.with_dense(num_coupled))
-    centre = np.pad(mode.centre[:num_globals], (0, program.size - num_globals))
-    if not structure.is_exact:
-        approximator = Approximator(structure)
-        for _ in range(_REFINEMENTS):
-            structure = approximator.build(centre[:num_globals], structure)
+    centre = laplace.centre[:num_globals]
+    coordinates = StructuredCoordinates(structure, target.device)
 
+    num_smaller = sum(each.stages[-1].start for each in structure.conditionals if each)
+    is_joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
+    moves: list[Move] = []
+    reach, dense_scale = num_globals, laplace.dense_scale
+    if structure.stages and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
+        moves.append(SpreadMove(coordinates, centre, dense_scale))
+    if is_joint and num_smaller:
+        moves.append(joint := JointMove(coordinates))
+        reach = joint.reach
+    elif num_smaller and num_globals + num_smaller <= _MOST_FULL_RANK:
+        reach = num_globals + num_smaller
+        dense_scale = rescale_by_curvature(target.pilot.density, laplace.with_dense(reach))[0].dense_scale
+
+    count, num_shaping, num_learnt = _flexibility(structure, program, is_joint=is_joint)
+    size = max(reach, num_learnt)
+    geometry = Geometry(np.pad(centre, (0, size - num_globals)), dense_scale, np.ones(size - len(dense_scale)))
+    flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
+    unlearnt = [stage.shape for stage, end in zip(structure.stages, structure.ends, strict=True) if end > num_learnt]
+    corrections = Corrections(num_learnt, unlearnt) if unlearnt and not structure.is_exact else None
+    return Guide(flow, coordinates.constrain, program.latents, moves, corrections), count
+
+
+def _flexibility(structure: Structure, program: PyroProgram, *, is_joint: bool) -> tuple[int, int, int]:
+    """The number of particles, of coordinates that shape the later ones, and of coordinates that the flow learns.
+
+    Beside θ it learns a correction for each effect whose conditional is inexact, in as many stages as it can afford.
+    """
+    num_globals = structure.num_globals
     count, num_learnt = _particles(program, num_globals), num_globals
     if not structure.stages:
         count = max(count, affordable_particles(_COST_OF_CHEAP * program.cost, most=_MOST_PARTICLES))
+    if not structure.is_exact:
+        count = max(count, _FEWEST_FOR_INEXACT)
     num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
     most_particles = affordable_particles(program.cost, most=_MOST_PARTICLES)
     for end in structure.ends:
-        is_already_exact = structure.is_exact and (joint or end > structure.num_sampled)
+        is_already_exact = structure.is_exact and (is_joint or end > structure.num_sampled)
         corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
         needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
         if not is_already_exact and needed <= most_particles:
             count, num_learnt = max(count, needed), end
-    geometry = Geometry(centre, mode.dense_scale, np.ones(program.size - len(mode.dense_scale)))
-    flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
-    coordinates = StructuredCoordinates(structure, target.device, joint=joint)
-    constrain = coordinates.constrain
-    if structure.stages and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
-        laplace = target.pilot.geometry
-        constrain = SpreadCoordinates(coordinates, laplace.centre[:num_globals], laplace.dense_scale).constrain
-    return Guide(flow, constrain, program.latents), count
+    return count, num_shaping, num_learnt
 
 
 def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
@@ -115,8 +130,8 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
     else:
         geometry = Geometry(centre, np.zeros((0, 0)), points.std(axis=0))
     flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_shaping=None)
-    constrain = StructuredCoordinates(structure, target.device).constrain_sites
-    return Guide(flow, constrain, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
+    to_sites = StructuredCoordinates(structure, target.device).constrain_sites
+    return Guide(flow, to_sites, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
 
 
 def _for_pyro_model(program: PyroProgram, kind: str) -> tuple[Guide, int]:

@@ -1,8 +1,8 @@
 """From a target to an SVI fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,15 @@ from pyro import poutine
 from torchbayes.errors import InputError, listing
 from torchbayes.fit import Diagnostics
 from torchbayes.formula.design import Floats
-from torchbayes.inference.elbo import BroadcastModel, Model, Particles
-from torchbayes.inference.svi import Ascent, Problem, draw_from_guide, fit_own_guide, fit_users_guide
+from torchbayes.inference.svi import Ascent, Problem, fit_own_guide, fit_users_guide
+from torchbayes.models.forms import CompiledForm, Form, PyroForm
 from torchbayes.models.guides import build_guide
 from torchbayes.models.progress import progress_bar
-from torchbayes.models.targets import RegressionTarget, Target, Values
+from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.models.verdict import judge
 from torchbayes.numerics.threads import serial_torch
 from torchbayes.program import Draws
 from torchbayes.program.pyro_state import default_device, isolated_pyro
-from torchbayes.structure.merging import row_weights
 
 GuideFactory = Callable[[Callable[[], object]], Callable[[], object]]
 # However few draws are asked for, the guide is judged on this many.
@@ -44,15 +43,10 @@ def run_svi(
     target: Target, request: SviRequest, seed: np.random.SeedSequence
 ) -> tuple[Draws, Any, Floats, Diagnostics]:
     """The draws, the fitted guide, the ELBO at each step, and the diagnostics."""
-    for_torch, for_batches, for_verdict = seed.spawn(3)
-    program, count = target.pyro, max(request.draws, _JUDGED_DRAWS)
-    problem = _problem(target, request.batch_size, np.random.default_rng(for_batches))
-    ratios: list[Floats] = []
-
-    def fresh_draws() -> Iterator[Values]:
-        for values, log_ratios in draw_from_guide(problem.model, particles, program.latents, count):
-            ratios.extend([] if log_ratios is None else [log_ratios])
-            yield values
+    for_torch, for_batches, for_verdict, for_draws = seed.spawn(4)
+    if request.batch_size is not None and not isinstance(target, RegressionTarget):
+        raise InputError("batch_size needs a regression, whose rows are known. Leave it out for a Pyro model.")
+    program = target.pyro
 
     with progress_bar("SVI", total=None, unit="steps", show=request.progress) as bar:
 
@@ -68,8 +62,8 @@ def run_svi(
             threads,
             placement,
         ):
-            particles = _fit(target, problem, request.guide, ascent)
-            draws = target.draws_from_sites(fresh_draws(), count)
+            guide, form = _fit(target, request, ascent, np.random.default_rng(for_batches))
+            draws, log_ratios = form.draw(max(request.draws, _JUDGED_DRAWS), for_draws)
         bar.set_postfix_str("checking the guide")
         if ascent.was_cut_short:
             problems = [f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."]
@@ -79,42 +73,40 @@ def run_svi(
 
     kept = slice(request.draws)
     draws = Draws(draws.names, draws.values[:, kept], tuple(effects[:, kept] for effects in draws.effects))
-    guide = particles.guide
     fitted = guide if isinstance(guide, torch.nn.Module) else _WithParameters(guide, store)
-    return (
-        draws,
-        fitted,
-        np.array(ascent.elbo),
-        Diagnostics(problems, log_ratios=np.concatenate(ratios)[kept]),
-    )
+    return draws, fitted, np.array(ascent.elbo), Diagnostics(problems, log_ratios=log_ratios[kept])
 
 
-def _fit(target: Target, problem: Problem, kind: str | GuideFactory, ascent: Ascent) -> Particles:
-    program = target.pyro
-    guide, count = build_guide(target, kind) if isinstance(kind, str) else (kind(program.model), None)
-    particles = Particles(guide, program.plate_depth, program.cost, program.device)
-    if count is None:
-        fit_users_guide(problem, particles, _users_parameters(guide, target), program.size, ascent)
+def _fit(
+    target: Target, request: SviRequest, ascent: Ascent, rng: np.random.Generator
+) -> tuple[Callable[[], object], Form]:
+    """The fitted guide of the Pyro model, and the form of the model that it was fitted to."""
+    form: Form
+    if not isinstance(request.guide, str):
+        form = PyroForm(target, users := request.guide(target.pyro.model))
+        parameters = _users_parameters(users, target)
+        fit_users_guide(_problem(form, request.batch_size, rng), form.particles, parameters, target.pyro.size, ascent)
+        return users, form
+    guide, count = build_guide(target, request.guide)
+    if isinstance(target, RegressionTarget) and target.engine == "compiled" and request.guide == "auto":
+        form = CompiledForm(target, guide, request.cores)
     else:
-        fit_own_guide(problem, particles, count, ascent, starts_far=not isinstance(target, RegressionTarget))
-    return particles
+        form = PyroForm(target, guide)
+    starts_far = not isinstance(target, RegressionTarget)
+    fit_own_guide(_problem(form, request.batch_size, rng), form.particles, count, ascent, starts_far=starts_far)
+    return guide, form
 
 
-def _problem(target: Target, batch_size: int | None, rng: np.random.Generator) -> Problem:
-    if not isinstance(target, RegressionTarget):
-        if batch_size is not None:
-            raise InputError("batch_size needs a regression, whose rows are known. Leave it out for a Pyro model.")
-        return Problem(BroadcastModel(target.pyro))
-    design = target.structure.design
-    if batch_size is None or batch_size >= design.num_rows:
-        return Problem(target.pyro.model)
-
-    def draw_batch() -> Model:
-        batch = design.take(rng.choice(design.num_rows, batch_size, replace=False))
-        response = replace(batch.response, weights=row_weights(batch.response) * design.num_rows / batch_size)
-        return target.source.equations(replace(batch, response=response), target.device)
-
-    return Problem(target.pyro.model, draw_batch)
+def _problem(form: Form, batch_size: int | None, rng: np.random.Generator) -> Problem:
+    if batch_size is None or not form.reads_rows:
+        return Problem(form.model)
+    assert isinstance(form.target, RegressionTarget)
+    structure, num_rows = form.target.structure, form.target.structure.design.num_rows
+    if batch_size >= num_rows:
+        return Problem(form.model)
+    return Problem(
+        form.model, lambda: form.model_of(structure.subsample(rng.choice(num_rows, batch_size, replace=False)))
+    )
 
 
 def _users_parameters(guide: Any, target: Target) -> list[torch.Tensor]:

@@ -20,13 +20,7 @@ from torchbayes.program.sites import Site, Sites
 from torchbayes.program.transforms import transform_to
 from torchbayes.structure.knees import Knees, KneeTransform
 from torchbayes.structure.model import Structure
-from torchbayes.structure.tensors import (
-    JointTensors,
-    StageTensors,
-    multiply_transposed,
-    solve,
-    solve_transposed,
-)
+from torchbayes.structure.tensors import StageTensors, Sweep
 
 
 class GlobalCoordinates:
@@ -73,13 +67,9 @@ class GlobalCoordinates:
 
 
 class StructuredCoordinates:
-    """θ, and the group effects standardised by q(u | θ).
+    """θ, and the group effects standardised by q(u | θ)."""
 
-    With `joint`, the stages before the last are drawn together, from their exact conditional at each θ. That
-    costs the cube of their size. A guide gains accuracy by it; NUTS, which is exact anyway, would only lose time.
-    """
-
-    def __init__(self, structure: Structure, device: torch.device | str = "cpu", *, joint: bool = False) -> None:
+    def __init__(self, structure: Structure, device: torch.device | str = "cpu") -> None:
         self.structure = structure
         self.globals = GlobalCoordinates(structure.program.sites, structure.knees, device)
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
@@ -91,7 +81,6 @@ class StructuredCoordinates:
                 tensor(linear.rotation.T),
                 linear.parameter == "mu" and structure.is_scaled_by_sigma,
                 [StageTensors(stage, self.globals.zero) for stage in conditional.stages],
-                JointTensors(conditional, self.globals.zero) if joint and len(conditional.stages) > 1 else None,
             )
             for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
             if conditional
@@ -99,9 +88,13 @@ class StructuredCoordinates:
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """From (..., size) to every site's value, and the log Jacobian."""
-        values, log_jacobian = self.globals.constrain(points[..., : self.structure.num_globals])
-        sites, _, log_scale = self._sweep(values, points[..., self.structure.num_globals :])
-        return values | sites, log_jacobian + log_scale
+        terms, position = self.structure.program.sites.terms, self.structure.num_globals
+        values, log_jacobian = self.globals.constrain(points[..., :position])
+        for sweep in self.sweeps(values):
+            for stage in sweep.stages:
+                log_jacobian = log_jacobian + sweep.place(points[..., position : (position := position + stage.size)])
+                values[terms[stage.term].standard_site] = sweep.standards[-1].mT
+        return values, log_jacobian
 
     def constrain_sampled(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The same for NUTS's coordinates, with the stage that is integrated out at its mean.
@@ -123,34 +116,21 @@ class StructuredCoordinates:
         return values, log_jacobian
 
     def unconstrain(self, values: Values) -> Tensor:
-        """The inverse of `constrain`, without `joint`."""
-        return torch.cat([self.globals.unconstrain(values), *self._sweep(values, None)[1]], dim=-1)
+        """The inverse of `constrain`."""
+        terms, pieces = self.structure.program.sites.terms, [self.globals.unconstrain(values)]
+        for sweep in self.sweeps(values):
+            pieces += [sweep.whiten(values[terms[stage.term].standard_site].mT)[0] for stage in sweep.stages]
+        return torch.cat(pieces, dim=-1)
 
-    def _sweep(self, values: Values, noise: Tensor | None) -> tuple[dict[str, Tensor], list[Tensor], Tensor]:
-        """Go through the stages, finding the sites from the noise or, with none, the noise from the sites."""
+    def sweeps(self, values: Values) -> list[Sweep]:
+        """For each linear predictor that has group terms, at these values of θ."""
         terms = self.structure.program.sites.terms
-        sites: dict[str, Tensor] = {}
-        noises, log_scale, position = [], self.globals.zero, 0
-        for columns, origin, rotation, is_scaled, stages, joint in self._predictors:
-            coefficients = (self.globals.vector(values).index_select(-1, columns) - origin) @ rotation
-            kappa = values["sigma"][..., None, None] ** -2 if is_scaled else self.globals.zero + 1
-            scales = [scale_factor(terms[stage.term], values) for stage in stages]
-            standards: list[Tensor] = []
-            if joint and noise is not None:
-                standards, joint_scale = joint.draw(
-                    noise[..., position : position + joint.size], coefficients, kappa, scales, stages[-1]
-                )
-                log_scale, position = log_scale + joint_scale, position + joint.size
-            for stage, scale in list(zip(stages, scales, strict=True))[len(standards) :]:
-                earlier = [(each @ standard).flatten(-2) for each, standard in zip(scales, standards, strict=False)]
-                factor = stage.factor(kappa, scale)
-                mean = solve(factor, (kappa * scale.mT) @ stage.score(coefficients, earlier))
-                log_scale = log_scale - sum(row[-1].log().sum(-1) for row in factor)
-                if noise is None:
-                    standards.append(values[terms[stage.term].standard_site].mT)
-                    noises.append((multiply_transposed(factor, standards[-1]) - mean).flatten(-2))
-                else:
-                    own = slice(position, position := position + math.prod(stage.shape))
-                    standards.append(solve_transposed(factor, mean + noise[..., own].unflatten(-1, stage.shape)))
-            sites |= {terms[stage.term].standard_site: each.mT for stage, each in zip(stages, standards, strict=True)}
-        return sites, noises, log_scale
+        return [
+            Sweep(
+                stages,
+                (self.globals.vector(values).index_select(-1, columns) - origin) @ rotation,
+                values["sigma"][..., None, None] ** -2 if is_scaled else self.globals.zero + 1,
+                [scale_factor(terms[stage.term], values) for stage in stages],
+            )
+            for columns, origin, rotation, is_scaled, stages in self._predictors
+        ]

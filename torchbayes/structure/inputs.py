@@ -7,7 +7,7 @@ is the least-squares fit. So cross-products are formed from residuals and orthon
 response far from zero nor nearly collinear predictors cost them any digits.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,10 @@ class Input:
     def coefficients(self, parameters: Floats) -> Floats:
         """γ"""
         return self.rotation @ (parameters[self.columns] - self.origin)
+
+    def take(self, rows: Integers) -> "Input":
+        terms = tuple((number, term.take(rows)) for number, term in self.terms)
+        return replace(self, basis=self.basis.take(rows, axis=1), offset=self.offset[rows], terms=terms)
 
 
 def positions(program: Program) -> dict[Site, Integers]:

@@ -1,11 +1,11 @@
 """A regression with its structure worked out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from torchbayes.families import Family
-from torchbayes.formula.design import Design, Floats, Response
+from torchbayes.formula.design import Design, Floats, Integers, Response
 from torchbayes.program import Program
 from torchbayes.structure.conditional import Conditional, Stage
 from torchbayes.structure.inputs import Input
@@ -62,6 +62,13 @@ class Structure:
     def num_sampled(self) -> int:
         """The number of coordinates that NUTS moves in."""
         return self.num_globals + sum(len(stage.shift) for stage in self.stages if stage is not self.integrated)
+
+    def subsample(self, rows: Integers) -> "Structure":
+        """The same coordinates, with a likelihood of these rows alone, weighted to stand for them all."""
+        design = self.design.take(rows)
+        weights = row_weights(design.response) * self.design.num_rows / len(rows)
+        design = replace(design, response=replace(design.response, weights=weights))
+        return replace(self, design=design, inputs=tuple(linear.take(rows) for linear in self.inputs))
 
 
 def exact_weights_and_target(family: Family, response: Response, linear: Input) -> tuple[Floats, Floats]:

@@ -23,20 +23,20 @@ from torchbayes.structure.coordinates import StructuredCoordinates
 _LARGEST_SHARE = 0.999
 
 
-class SpreadCoordinates:
-    """`StructuredCoordinates`, with y first multiplied by the Cholesky factor of M."""
+class SpreadMove:
+    """Multiplies y by the Cholesky factor of M."""
 
-    def __init__(self, inner: StructuredCoordinates, centre: Floats, scale: Floats) -> None:
+    def __init__(self, coordinates: StructuredCoordinates, centre: Floats, scale: Floats) -> None:
         """`centre` is the pilot's θ, and `scale` a square root of its covariance."""
-        sites, zero = inner.structure.program.sites, inner.globals.zero
-        self.inner, self.terms = inner, sites.terms
+        sites, zero = coordinates.structure.program.sites, coordinates.globals.zero
+        self.globals, self.terms = coordinates.globals, sites.terms
         first = sum(site.size for site in sites if site.role in ("auxiliary", "sd", "correlation"))
         self.own = slice(first, len(centre))
         # With the scales first, the last block of a triangular root is that of the conditional covariance.
         root = triangular_root(scale)[self.own, self.own]
-        points = np.tile(np.pad(centre, (0, inner.size - len(centre))), (len(root) + 1, 1))
+        points = np.tile(np.pad(centre, (0, coordinates.size - len(centre))), (len(root) + 1, 1))
         points[1:, self.own] += root.T
-        values, _ = StructuredCoordinates(inner.structure).constrain(torch.from_numpy(points))
+        values, _ = StructuredCoordinates(coordinates.structure).constrain(torch.from_numpy(points))
 
         slopes = [values[term.standard_site][1:] - values[term.standard_site][0] for term in self.terms]
         products = [torch.einsum("kja,ljb->abkl", each, each) for each in slopes]
@@ -47,9 +47,9 @@ class SpreadCoordinates:
         self.inverse_scales = [torch.linalg.inv(scale_factor(term, values)[0]).to(zero) for term in self.terms]
         self.centre, self.root = zero.new_tensor(centre[self.own]), zero.new_tensor(root)
 
-    def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """From (particle, size) to every site's value, and the log Jacobian."""
-        values, _ = self.inner.globals.constrain(points[:, : self.own.stop])
+    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The moved points, and the log Jacobian."""
+        values, _ = self.globals.constrain(points[:, : self.own.stop])
         covariance = self.rest
         for term, inverse, products in zip(self.terms, self.inverse_scales, self.products, strict=True):
             change = inverse @ scale_factor(term, values)
@@ -58,5 +58,4 @@ class SpreadCoordinates:
         whitened = torch.linalg.solve_triangular(self.root, (points[:, self.own] - self.centre).T, upper=False).T
         spread = self.centre + (factor @ whitened[..., None])[..., 0] @ self.root.T
         moved = torch.cat([points[:, : self.own.start], spread, points[:, self.own.stop :]], dim=1)
-        values, log_jacobian = self.inner.constrain(moved)
-        return values, log_jacobian + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        return moved, factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)

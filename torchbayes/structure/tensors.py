@@ -1,14 +1,15 @@
 """The stages of q(u | θ) as tensors, and their small algebra. `coordinates` gives the equations."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchbayes.structure.conditional import Conditional, Stage
+from torchbayes.structure.conditional import Stage
 
 # A small triangular matrix for each level, as rows of (..., level) tensors. LAPACK, called once for each
 # 2 x 2 matrix, is some hundred times slower.
@@ -17,7 +18,7 @@ Triangles = list[list[Tensor]]
 
 class StageTensors:
     def __init__(self, stage: Stage, zero: Tensor) -> None:
-        self.term, self.shape = stage.term, stage.shape
+        self.term, self.shape, self.size = stage.term, stage.shape, len(stage.shift)
         self.precision = zero.new_tensor(stage.precision).flatten(0, 1)
         self.shift, self.fixed_coupling = (
             zero.new_tensor(stage.shift),
@@ -48,45 +49,35 @@ class StageTensors:
         return score.unflatten(-1, self.shape)
 
 
-class JointTensors:
-    """All stages but the last as a single level, whose A and b are the Schur complements at this very θ."""
+@dataclass(eq=False)
+class Sweep:
+    """A pass through one linear predictor's stages, at given θ. Each step takes the next stage."""
 
-    def __init__(self, conditional: Conditional, zero: Tensor) -> None:
-        last = conditional.stages[-1]
-        self.size, self.shapes = last.start, [stage.shape for stage in conditional.stages[:-1]]
-        self.gram = zero.new_tensor(conditional.gram[: self.size, : self.size].toarray())
-        self.fixed_gram = zero.new_tensor(conditional.fixed_gram[: self.size].T)
-        self.projection = zero.new_tensor(conditional.projection[: self.size])
-        self.coupling = zero.new_tensor(last.coupling.T.toarray()).unflatten(-1, last.shape)
+    stages: Sequence[StageTensors]
+    coefficients: Tensor  # γ
+    kappa: Tensor
+    scales: Sequence[Tensor]  # Each stage's Λ.
+    standards: list[Tensor] = field(default_factory=list)  # v, for the stages taken so far.
 
-    def draw(
-        self, noise: Tensor, coefficients: Tensor, kappa: Tensor, scales: Sequence[Tensor], last: StageTensors
-    ) -> tuple[list[Tensor], Tensor]:
-        """Each earlier stage's v, and the log Jacobian. `scales` are every stage's Λ."""
-        factor, weighted_scale = last.factor(kappa, scales[-1]), kappa * scales[-1].mT
-        own_mean = solve(factor, weighted_scale @ last.score(coefficients, [])).flatten(-2)
-        for_each_effect = [[entry[..., None, :] for entry in row] for row in factor]
-        explained = solve(for_each_effect, torch.einsum("...ab,ebl->...eal", weighted_scale, self.coupling)).flatten(-2)
-        precision = kappa * self.gram - explained @ explained.mT
-        score = kappa * (self.projection - coefficients @ self.fixed_gram)[..., None] - explained @ own_mean[..., None]
+    def place(self, noise: Tensor) -> Tensor:
+        """Find v from ε. Returns log |dv/dε|."""
+        stage, factor, mean, log_scale = self._condition()
+        self.standards.append(solve_transposed(factor, mean + noise.unflatten(-1, stage.shape)))
+        return log_scale
 
-        inner = self._scale_rows(scales, self._scale_rows(scales, precision).mT)
-        lower = torch.linalg.cholesky_ex(inner + torch.eye(self.size, dtype=inner.dtype, device=inner.device)).L
-        mean = torch.linalg.solve_triangular(lower, self._scale_rows(scales, score), upper=False)
-        standard = torch.linalg.solve_triangular(lower.mT, mean + noise[..., None], upper=True)
-        pieces = [piece.reshape(*piece.shape[:-2], *shape) for piece, shape in self._by_stage(standard)]
-        return pieces, -lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    def whiten(self, standard: Tensor) -> tuple[Tensor, Tensor]:
+        """Find ε from v. Returns it, and log |dv/dε|."""
+        _, factor, mean, log_scale = self._condition()
+        self.standards.append(standard)
+        return (multiply_transposed(factor, standard) - mean).flatten(-2), log_scale
 
-    def _scale_rows(self, scales: Sequence[Tensor], matrix: Tensor) -> Tensor:
-        """Λ' times a matrix whose rows are effects."""
-        scaled = [
-            (scale.mT @ piece.reshape(*piece.shape[:-2], shape[0], -1)).reshape(piece.shape)
-            for scale, (piece, shape) in zip(scales, self._by_stage(matrix), strict=False)
-        ]
-        return torch.cat(scaled, dim=-2)
-
-    def _by_stage(self, matrix: Tensor) -> Iterator[tuple[Tensor, tuple[int, int]]]:
-        return zip(matrix.split([math.prod(shape) for shape in self.shapes], dim=-2), self.shapes, strict=True)
+    def _condition(self) -> tuple[StageTensors, Triangles, Tensor, Tensor]:
+        """The next stage, with its L, w and -log |L|."""
+        stage, scale = self.stages[len(self.standards)], self.scales[len(self.standards)]
+        earlier = [(each @ standard).flatten(-2) for each, standard in zip(self.scales, self.standards, strict=False)]
+        factor = stage.factor(self.kappa, scale)
+        mean = solve(factor, (self.kappa * scale.mT) @ stage.score(self.coefficients, earlier))
+        return stage, factor, mean, -sum(row[-1].log().sum(-1) for row in factor)  # type: ignore[return-value]
 
 
 class _Operator:
