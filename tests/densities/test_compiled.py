@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import torchbayes as tb
 from tests.simulate import dataset, left_side
 from torchbayes.densities.pilot import run_pilot
+from torchbayes.densities.row_kernel import BLOCK
 from torchbayes.densities.traced import TorchDensity
 from torchbayes.families import FAMILIES
 from torchbayes.program import PyroProgram
@@ -128,3 +129,38 @@ def test_effects_are_those_of_the_pyro_model():
 def test_a_sparse_coupling():
     data = dataset(rows=3000).assign(a=np.arange(3000) // 2, b=np.arange(3000) * 7 % 400)
     assert_matches_pyro(tb.LinearRegression("y ~ x + (1 | a) + (1 | b)", data))
+
+
+def unbalanced(family, rows, levels):
+    """Levels of `a` have from one row to hundreds. They are nested in `parent`, and crossed with the rest."""
+    rng = np.random.default_rng(2)
+    shares = rng.lognormal(0, 1.5, levels)
+    a = rng.permutation(np.concatenate([np.arange(levels), rng.choice(levels, rows - levels, p=shares / shares.sum())]))
+    return dataset(family, rows).assign(a=a, parent=a // 7, row=np.arange(rows))
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [
+        ("bernoulli", "y ~ x + z + (1 | a)"),
+        ("poisson", "y | weights(w) ~ x + offset(z) + (x | a) + (z | parent) + (x | h)"),
+        ("poisson", "y ~ x + (1 | row) + (1 | a)"),
+        ("cumulative", "y ~ x + (1 | a)"),
+        ("lognormal", "y | cens(c) + weights(w) ~ x + (x | a) + (1 | h)"),
+        ("gaussian", ["y ~ x + (1 | g)", "sigma ~ z + (1 | a)"]),
+    ],
+)
+def test_many_blocks_of_unbalanced_levels(family, formula):
+    """Weights of zero leave some levels with no rows."""
+    assert_matches_pyro(tb.Regression(formula, unbalanced(family, 5003, 1100), family))
+
+
+@pytest.mark.parametrize("rows", [BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK])
+def test_rows_that_end_around_the_end_of_a_block(rows):
+    data = dataset("bernoulli", rows).assign(a=np.arange(rows) % 8)
+    assert_matches_pyro(tb.LogisticRegression("y ~ x + (x | a)", data))
+
+
+def test_rows_that_are_all_alike():
+    data = dataset("poisson", 20).assign(y=3)
+    assert_matches_pyro(tb.Regression("y ~ 1", data, "poisson"))

@@ -31,7 +31,7 @@ def run_kernel(case, weights):
     inputs[: case.family.num_inputs, :rows] = [case.eta, *parameters]
     arrays = (case.y, case.known, weights, case.censoring, case.upper, inputs, slopes)
     pointers = (None if x is None else x.ctypes.data_as(ctypes.POINTER(ctypes.c_double)) for x in arrays)
-    return row_kernel(case.family, censored=case.censoring is not None).ctypes(rows, *pointers), slopes
+    return row_kernel(case.family, censored=case.censoring is not None).ctypes(rows, *pointers, None, 2), slopes
 
 
 def assert_matches_torch(case):

@@ -10,22 +10,19 @@ from scipy import sparse, special
 
 from torchbayes.densities.density import NativeDensity
 from torchbayes.densities.kernels import parameters as kinds
-from torchbayes.densities.kernels.likelihood import InputData, Quadratic, Rows
+from torchbayes.densities.kernels.likelihood import InputData, Quadratic
 from torchbayes.densities.kernels.matrices import split_matrix
 from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
 from torchbayes.densities.kernels.stage import StageData
-from torchbayes.densities.row_kernel import BLOCK, row_kernel
-from torchbayes.families.family import observed
-from torchbayes.formula.design import OBSERVED, Floats, GroupTerm
-from torchbayes.numerics.native import Packed, addresses
+from torchbayes.densities.row_table import row_table
+from torchbayes.formula.design import Floats, GroupTerm
+from torchbayes.numerics.native import Packed, addresses, zeros
 from torchbayes.program.sites import Site
 from torchbayes.structure.conditional import Conditional, Stage
 from torchbayes.structure.inputs import Input, positions
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure, exact_weights_and_target
 
-# Keeps one thread's small arrays off the cache lines of another's.
-_PADDING = 8
 # Effects found in one call, between which Ctrl-C is heard.
 _EFFECTS_PER_CALL = 1_000_000
 
@@ -55,7 +52,7 @@ class CompiledDensity(NativeDensity):
             for stage, (_, term) in zip(conditional.stages, linear.terms, strict=True)
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
-        self._row_table = {} if structure.is_exact else self._make_row_table()
+        self._row_table = None if structure.is_exact else row_table(structure)
         self._own_workspace = self.workspace()
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
@@ -91,15 +88,11 @@ class CompiledDensity(NativeDensity):
 
     def workspace(self, *, finds_effects: bool = False) -> Packed:
         structure = self.structure
-        scratch = (_zeros(structure.num_globals) for _ in range(3))
+        scratch = (zeros(structure.num_globals) for _ in range(3))
         parameters = Packed(kinds.Parameters(*self._parameter_table, *scratch))
         pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
         inputs = [self._pack_input(*pair, parameters) for pair in (pairs[:1] if structure.is_exact else pairs)]
-        rows = (
-            Packed(Rows(**self._row_table, values=_zeros(3, BLOCK), slopes=_zeros(3, BLOCK)))
-            if self._row_table
-            else None
-        )
+        rows = self._row_table.workspace(inputs) if self._row_table else None
         model = Model(
             self.size,
             self._constant,
@@ -119,14 +112,14 @@ class CompiledDensity(NativeDensity):
 
     def _pack_input(self, linear: Input, conditional: Conditional | None, parameters: Packed) -> Packed:
         num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
-        effects, slopes = (_zeros(num_fixed + sum(len(stage.shift) for stage in stages)) for _ in range(2))
+        effects, slopes = (zeros(num_fixed + sum(len(stage.shift) for stage in stages)) for _ in range(2))
         packed = []
         for stage in stages:
             size, num_levels = stage.shape
-            score = _zeros(size, num_levels)
-            scratch: dict[str, Any] = {name: _zeros(size, size) for name in ("scale", "scale_slope", "remainders")}
-            scratch |= {name: _zeros(size, size, num_levels) for name in ("weighted", "factor", "inner_slope")}
-            scratch |= {name: _zeros(size, num_levels) for name in ("w", "y", "v", "y_slope", "s_slope")}
+            score = zeros(size, num_levels)
+            scratch: dict[str, Any] = {name: zeros(size, size) for name in ("scale", "scale_slope", "remainders")}
+            scratch |= {name: zeros(size, size, num_levels) for name in ("weighted", "factor", "inner_slope")}
+            scratch |= {name: zeros(size, num_levels) for name in ("w", "y", "v", "y_slope", "s_slope")}
             data = StageData(
                 parameters=parameters.address,
                 all_effects=effects,
@@ -143,10 +136,6 @@ class CompiledDensity(NativeDensity):
             columns=linear.columns,
             origin=linear.origin,
             rotation=np.ascontiguousarray(linear.rotation),
-            basis=linear.basis,
-            offset=linear.offset,
-            is_logarithm=linear.floor is not None,
-            floor=linear.floor or 0.0,
             stages=addresses(packed),
             effects=effects,
             slopes=slopes,
@@ -160,7 +149,6 @@ class CompiledDensity(NativeDensity):
         for site, end, block in zip(sites.correlations, np.cumsum(term.blocks), term.blocks, strict=True):
             if site:
                 partials[end - block : end, end - block : end][np.tril_indices(block, -1)] = self._positions[site]
-        rows = slice(0 if self.structure.is_exact else None)
         return {
             "sds": np.concatenate([self._positions[site] for site in sites.sds]),
             "partials": partials.ravel(),
@@ -169,23 +157,6 @@ class CompiledDensity(NativeDensity):
             "precision": stage.precision,
             "shift": np.ascontiguousarray(stage.shift),
             "coupling": split_matrix(stage.fixed_coupling, stage.coupling),
-            "row_levels": term.index[rows].astype(np.uint32),
-            "matrix": np.ascontiguousarray(term.matrix[rows].T),
-        }
-
-    def _make_row_table(self) -> dict[str, Any]:
-        """The fields of `Rows` that all threads share."""
-        family, response = self.structure.program.family, self.structure.design.response
-        y = observed(response)
-        num_observed = len(y) if response.censoring is None else int((response.censoring == OBSERVED).sum())
-        columns = {"y": y, "known": family.known(response), "weights": row_weights(response)}
-        for name, column in {"censoring": response.censoring, "upper": response.upper}.items():
-            columns[name] = y if column is None else column  # Not read, if it is absent.
-        return {
-            "kernel": row_kernel(family, censored=False).address,
-            "censored_kernel": row_kernel(family, censored=True).address if num_observed < len(y) else 0,
-            "num_observed": num_observed,
-            **{name: np.ascontiguousarray(column) for name, column in columns.items()},
         }
 
     def _pack_quadratic(self) -> Packed:
@@ -236,8 +207,3 @@ def _parameter_rows(site: Site) -> list[tuple]:
         (kinds.ORDERED if number else kind, *shared, prior.log_constant + math.log(number + 1))
         for number in range(site.size)
     ]
-
-
-def _zeros(*shape: int) -> Floats:
-    size = math.prod(shape)
-    return np.zeros(size + 2 * _PADDING)[_PADDING : _PADDING + size].reshape(shape)

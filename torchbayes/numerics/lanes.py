@@ -15,6 +15,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 DOUBLE, WORD, _INT = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
+# Doubles in one vector. LLVM splits it on a processor whose registers are narrower.
+WIDTH = 8
 # Products may fuse with sums. Any flag also stops Numba from adding `reassoc`, which would undo the
 # compensated sums in `exp` and `log1p`.
 _FLAGS = ("contract",)
@@ -34,6 +36,25 @@ class Lanes:
         blank = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
         first = builder.insert_element(blank, scalar, _INT(0))
         return cls(builder, builder.shuffle_vector(first, blank, ir.VectorType(_INT, width)([0] * width)))
+
+    @classmethod
+    def at(cls, builder: ir.IRBuilder, pointer: Any, index: Any) -> Lanes:
+        """The `WIDTH` doubles from `pointer[index]` on."""
+        place = builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(DOUBLE, WIDTH).as_pointer())
+        return cls(builder, builder.load(place, align=8))
+
+    @classmethod
+    def gather(cls, builder: ir.IRBuilder, pointers: Sequence[Any]) -> Lanes:
+        """One double from each pointer."""
+        result = ir.Constant(ir.VectorType(DOUBLE, len(pointers)), ir.Undefined)
+        for lane, pointer in enumerate(pointers):
+            result = builder.insert_element(result, builder.load(pointer), _INT(lane))
+        return cls(builder, result)
+
+    def write(self, pointer: Any, index: Any) -> None:
+        """Write every lane, from `pointer[index]` on."""
+        place = self.builder.bitcast(self.builder.gep(pointer, [index]), self.value.type.as_pointer())
+        self.builder.store(self.value, place, align=8)
 
     @property
     def width(self) -> int:
@@ -177,6 +198,14 @@ class Total:
     def read(self) -> Lanes:
         return Lanes(self._builder, self._builder.load(self._slot))
 
+    def across_lanes(self) -> Any:
+        sums = self.read()
+        terms = [sums.lane(index) for index in range(sums.width)]
+        while len(terms) > 1:
+            half = len(terms) // 2
+            terms = list(map(self._builder.fadd, terms[:half], terms[half:]))
+        return terms[0]
+
 
 @contextmanager
 def strides(builder: ir.IRBuilder, count: Any, width: int) -> Iterator[tuple[Any, Lanes]]:
@@ -212,15 +241,16 @@ def weighted_sum(
 
 def look_up(numbers: Sequence[float], positions: Lanes) -> Lanes:
     """The numbers at these positions, which must all be valid."""
-    builder, result = positions.builder, positions.lift(0).value
-    table, indices = (
-        _table(builder, numbers),
-        builder.fptosi(positions.value, ir.VectorType(_INT, positions.width)),
-    )
-    for lane in range(positions.width):
-        entry = builder.gep(table, [WORD(0), builder.extract_element(indices, _INT(lane))])
-        result = builder.insert_element(result, builder.load(entry), _INT(lane))
-    return Lanes(builder, result)
+    builder = positions.builder
+    table, indices = _table(builder, numbers), builder.fptosi(positions.value, ir.VectorType(_INT, positions.width))
+    each = (builder.extract_element(indices, _INT(lane)) for lane in range(positions.width))
+    return Lanes.gather(builder, [builder.gep(table, [WORD(0), index]) for index in each])
+
+
+def prefetch(builder: ir.IRBuilder, pointer: Any) -> None:
+    """Ask for a cache line that will soon be read. The address need not be valid."""
+    for_reading, into_every_cache, as_data = _INT(0), _INT(3), _INT(1)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_cache, as_data)
 
 
 def _table(builder: ir.IRBuilder, numbers: Sequence[float]) -> Any:

@@ -7,6 +7,7 @@ other by address too, so the sampler, the density and each family compile once, 
 """
 
 import hashlib
+import math
 import sys
 import threading
 import time
@@ -34,6 +35,7 @@ Vector = Annotated[NDArray[np.float64], types.float64[::1]]
 Matrix = Annotated[NDArray[np.float64], types.float64[:, ::1]]
 Cube = Annotated[NDArray[np.float64], types.float64[:, :, ::1]]
 Words = Annotated[NDArray[np.int64], types.int64[::1]]
+WordMatrix = Annotated[NDArray[np.int64], types.int64[:, ::1]]
 # Unsigned, so that Numba leaves out its test for negative indices.
 Indices = Annotated[NDArray[np.uint32], types.uint32[::1]]
 
@@ -44,6 +46,7 @@ _ARITHMETIC = tuple(
     f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails", "vectors")
 )
 _COMPILING = threading.Lock()
+_DOUBLES_PER_LINE = 8
 
 
 def compiled(function: Function) -> Function:
@@ -54,6 +57,22 @@ def compiled(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """Let compiled code call this short function at no cost."""
     return register_jitable(forceinline=True, **_OPTIONS)(function)
+
+
+def emitted(write: Callable[..., Any]) -> Callable[..., Any]:
+    """Let compiled code call a function that writes its own instructions, as arithmetic on `Lanes` does.
+
+    `write` gets LLVM's builder and then the arguments, with a pointer for each array. It may return a double.
+    """
+
+    def typed(typing_context: Any, *kinds: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            result = write(builder, *_as_in_c(context, builder, kinds, values[0]))
+            return ir.DoubleType()(0) if result is None else result
+
+        return types.float64(types.StarArgTuple.from_types(kinds)), generate
+
+    return intrinsic(typed)
 
 
 def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[str, ...]) -> Any:
@@ -116,12 +135,20 @@ class _Notice(event.Listener):
 class Packed:
     """A struct laid out at `address`, which is valid for as long as this object lives."""
 
-    def __init__(self, struct: Any, *, keep: object = None) -> None:
+    def __init__(self, struct: Any, *, keep: Any = None) -> None:
         """`keep` is whatever else the struct points to, such as other `Packed` objects."""
         self.struct = struct
-        self._keep = keep
+        self.keep = keep
         self._words = np.array(_words(struct), np.int64)
         self.address: int = self._words.ctypes.data
+
+
+def zeros(*shape: int) -> NDArray[np.float64]:
+    """An array with cache lines of its own: no vector straddles two, and no two threads fight over one."""
+    size = math.prod(shape)
+    memory = np.zeros(size + 2 * _DOUBLES_PER_LINE)
+    start = -(memory.ctypes.data // 8) % _DOUBLES_PER_LINE
+    return memory[start : start + size].reshape(shape)
 
 
 def addresses(structs: list[Packed]) -> Words:
@@ -171,18 +198,20 @@ def _load(typing_context: Any, struct: Any, address: Any) -> Any:
     return kind(struct, types.int64), generate
 
 
+def _as_in_c(context: Any, builder: Any, kinds: Any, arguments: Any) -> list[Any]:
+    """The members of a tuple, with each array as a pointer to its first element."""
+    return [
+        context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+        for kind, value in zip(kinds, numba.core.cgutils.unpack_tuple(builder, arguments), strict=True)
+    ]
+
+
 @intrinsic
 def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
-    """`call(address, (a, b))`, in compiled code: the `double` that the C function there returns.
-
-    An array is passed as a pointer to its first element.
-    """
+    """`call(address, (a, b))`, in compiled code: the `double` that the C function there returns."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        passed = [
-            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
-            for kind, value in zip(arguments, numba.core.cgutils.unpack_tuple(builder, values[1]), strict=True)
-        ]
+        passed = _as_in_c(context, builder, arguments, values[1])
         function = ir.FunctionType(ir.DoubleType(), [value.type for value in passed])
         return builder.call(builder.inttoptr(values[0], function.as_pointer()), passed)
 

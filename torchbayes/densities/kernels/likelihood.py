@@ -3,12 +3,13 @@
 import math
 from typing import NamedTuple
 
+from torchbayes.densities.kernels.bundles import add_effects, add_slopes, exponentiate
 from torchbayes.densities.kernels.matrices import SplitMatrix, subtract_matrix_product
 from torchbayes.densities.kernels.parameters import Parameters
-from torchbayes.densities.kernels.stage import StageData
 from torchbayes.densities.row_kernel import BLOCK
-from torchbayes.numerics.native import Matrix, Vector, Words, call, compiled, load
-from torchbayes.numerics.vectors import add, assign, dot
+from torchbayes.numerics.lanes import WIDTH
+from torchbayes.numerics.native import Indices, Matrix, Vector, WordMatrix, Words, call, compiled, inlined, load
+from torchbayes.numerics.vectors import add, assign, dot, fill
 
 
 class InputData(NamedTuple):
@@ -17,10 +18,6 @@ class InputData(NamedTuple):
     columns: Words
     origin: Vector
     rotation: Matrix
-    basis: Matrix
-    offset: Vector
-    is_logarithm: int
-    floor: float
     stages: Words
     # Workspace: γ and then each stage's u, and the slopes of the log density by them.
     effects: Vector
@@ -28,16 +25,36 @@ class InputData(NamedTuple):
 
 
 class Rows(NamedTuple):
-    kernel: int  # From `row_kernel`, for the rows before `num_observed`,
-    censored_kernel: int  # and for the rest.
-    num_observed: int
-    y: Vector
-    known: Vector
-    weights: Vector
-    censoring: Vector
-    upper: Vector
-    # Workspace: (input, BLOCK).
-    values: Matrix
+    """See `densities.row_table`."""
+
+    blocks: WordMatrix  # For each: the address of its `row_kernel`, its number of rows, depth, and first slot.
+    # (line, BLOCK): each block's varying columns, which are numbered from 0 up, and last the constant columns,
+    # which are numbered from -1 down.
+    cells: Matrix
+    num_varying: int
+    response: Words  # The columns of y, known, weights, censoring and upper.
+    inputs: Words  # The address of each `InputRows`.
+
+
+class InputRows(NamedTuple):
+    offset: int  # A column,
+    basis: Words  # and one for each basis vector.
+    is_logarithm: int
+    floor: float
+    terms: Words  # The address of each `TermRows`.
+    # Workspace: those of the `InputData`, and this input's line of the row kernel's.
+    effects: Vector
+    slopes: Vector
+    row_values: Vector
+    row_slopes: Vector
+
+
+class TermRows(NamedTuple):
+    columns: Words  # One for each coefficient.
+    is_by_slot: int
+    levels: Indices  # For each slot, or else for each row.
+    # Workspace: those of the `StageData`.
+    effects: Matrix
     slopes: Matrix
 
 
@@ -67,64 +84,78 @@ def quadratic_log_likelihood(address: int, input_address: int, parameters_addres
 
 
 @compiled
-def row_log_likelihood(address: int, inputs: Words) -> float:
+def row_log_likelihood(address: int) -> float:
     """In blocks that stay in the cache between the way forward and the way back."""
     own = load(Rows, address)
-    total, start = 0.0, 0
-    while start < len(own.y):
-        is_censored = start >= own.num_observed
-        count = min(BLOCK, (len(own.y) if is_censored else own.num_observed) - start)
-        for k in range(len(inputs)):
-            _gather(inputs[k], start, own.values[k, :count])
+    first, total = load(InputRows, own.inputs[0]), 0.0
+    for block in range(len(own.blocks)):
+        for k in range(len(own.inputs)):
+            _gather(address, block, own.inputs[k])
+        kernel, count, cells, response = own.blocks[block, 0], own.blocks[block, 1], own.cells, own.response
         total += call(
-            own.censored_kernel if is_censored else own.kernel,
+            kernel,
             (
                 count,
-                own.y[start:],
-                own.known[start:],
-                own.weights[start:],
-                own.censoring[start:],
-                own.upper[start:],
-                own.values,
-                own.slopes,
+                cells[_line(address, block, response[0])],
+                cells[_line(address, block, response[1])],
+                cells[_line(address, block, response[2])],
+                cells[_line(address, block, response[3])],
+                cells[_line(address, block, response[4])],
+                first.row_values,
+                first.row_slopes,
+                cells[_line(address, block + 1, 0) :],
+                own.num_varying if block + 1 < len(own.blocks) else 0,
             ),
         )
-        for k in range(len(inputs)):
-            _scatter(inputs[k], start, own.values[k, :count], own.slopes[k, :count])
-        start += count
+        for k in range(len(own.inputs)):
+            _scatter(address, block, own.inputs[k])
     return total
 
 
-@compiled
-def _gather(address: int, start: int, values: Vector) -> None:
-    own = load(InputData, address)
-    assign(values, 1.0, own.offset[start:])
-    for k in range(len(own.basis)):
-        add(values, own.effects[k], own.basis[k, start:])
-    for number in range(len(own.stages)):
-        stage = load(StageData, own.stages[number])
-        index = stage.row_levels[start:]
-        for k in range(len(stage.matrix)):
-            effects, column = stage.effects[k], stage.matrix[k, start:]
-            for i in range(len(values)):
-                values[i] += effects[index[i]] * column[i]
-    if own.is_logarithm:
-        for i in range(len(values)):
-            values[i] = own.floor + math.exp(values[i])
+@inlined
+def _line(address: int, block: int, column: int) -> int:
+    return column if column < 0 else block * load(Rows, address).num_varying + column
+
+
+@inlined
+def _depth_and_start(address: int, block: int, is_by_slot: int) -> tuple[int, int]:
+    """How many rows share each entry of a term's `levels`, and where this block's entries start."""
+    blocks = load(Rows, address).blocks
+    return (blocks[block, 2], blocks[block, 3]) if is_by_slot else (1, block * BLOCK)
 
 
 @compiled
-def _scatter(address: int, start: int, values: Vector, slopes: Vector) -> None:
-    own = load(InputData, address)
-    if own.is_logarithm:
-        for i in range(len(slopes)):
-            slopes[i] *= values[i] - own.floor
+def _gather(address: int, block: int, input_address: int) -> None:
+    own, rows = load(InputRows, input_address), load(Rows, address)
+    count = rows.blocks[block, 1]
+    values = own.row_values[: (count + WIDTH - 1) & -WIDTH]
+    assign(values, 1.0, rows.cells[_line(address, block, own.offset)])
     for k in range(len(own.basis)):
-        own.slopes[k] += dot(slopes, own.basis[k, start:])
-    for number in range(len(own.stages)):
-        stage = load(StageData, own.stages[number])
-        index = stage.row_levels[start:]
-        for k in range(len(stage.matrix)):
-            effect_slopes, column = stage.slopes[k], stage.matrix[k, start:]
-            for i in range(len(slopes)):
-                effect_slopes[index[i]] += slopes[i] * column[i]
+        add(values, own.effects[k], rows.cells[_line(address, block, own.basis[k])])
+    for number in range(len(own.terms)):
+        term = load(TermRows, own.terms[number])
+        depth, start = _depth_and_start(address, block, term.is_by_slot)
+        for k in range(len(term.columns)):
+            column = rows.cells[_line(address, block, term.columns[k])]
+            add_effects(count, depth, values, column, term.effects[k], term.levels[start:])
+    if own.is_logarithm:
+        exponentiate(count, values, own.floor)
+
+
+@compiled
+def _scatter(address: int, block: int, input_address: int) -> None:
+    own, rows = load(InputRows, input_address), load(Rows, address)
+    count = rows.blocks[block, 1]
+    slopes = own.row_slopes[: (count + WIDTH - 1) & -WIDTH]
+    if own.is_logarithm:
+        for i in range(count):
+            slopes[i] *= own.row_values[i] - own.floor
+    fill(slopes[count:], 0.0)
+    for k in range(len(own.basis)):
+        own.slopes[k] += dot(slopes, rows.cells[_line(address, block, own.basis[k])])
+    for number in range(len(own.terms)):
+        term = load(TermRows, own.terms[number])
+        depth, start = _depth_and_start(address, block, term.is_by_slot)
+        for k in range(len(term.columns)):
+            column = rows.cells[_line(address, block, term.columns[k])]
+            add_slopes(count, depth, slopes, column, term.slopes[k], term.levels[start:])

@@ -51,7 +51,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
     if model.quadratic:
         total += quadratic_log_likelihood(model.quadratic, model.inputs[0], model.parameters)
     else:
-        total += row_log_likelihood(model.rows, model.inputs)
+        total += row_log_likelihood(model.rows)
 
     for k in range(len(model.inputs)):
         stages = load(InputData, model.inputs[k]).stages

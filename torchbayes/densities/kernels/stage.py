@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from torchbayes.densities.kernels.matrices import SplitMatrix, subtract_matrix_product, subtract_transposed_product
 from torchbayes.densities.kernels.parameters import Parameters
-from torchbayes.numerics.native import Cube, Indices, Matrix, Vector, Words, compiled, load
+from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, load
 from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
 
 # Reciprocal pivots multiplied before one logarithm is taken. They would have to be under 1e-19 to underflow.
@@ -36,8 +36,6 @@ class StageData(NamedTuple):
     precision: Cube
     shift: Vector
     coupling: SplitMatrix
-    row_levels: Indices  # (row,)
-    matrix: Matrix  # (coefficient, row)
     # Workspace. The linear predictor's γ and u, end to end, with their slopes; and this stage's part of each.
     all_effects: Vector
     all_slopes: Vector
