@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchbayes.densities.kernels.likelihood import InputData, Quadratic
 from torchbayes.densities.kernels.matrices import split_matrix
 from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
 from torchbayes.densities.kernels.stage import StageData
+from torchbayes.densities.level_table import LevelTable
 from torchbayes.densities.row_table import row_table
 from torchbayes.formula.design import Floats, GroupTerm
 from torchbayes.numerics.native import Packed, addresses, zeros
@@ -50,6 +52,9 @@ class CompiledDensity(NativeDensity):
             for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
             if conditional
             for stage, (_, term) in zip(conditional.stages, linear.terms, strict=True)
+        }
+        self._level_tables = {
+            stage: LevelTable(stage, merges=stage is structure.integrated) for stage in structure.stages
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
         self._row_table = None if structure.is_exact else row_table(structure)
@@ -91,7 +96,7 @@ class CompiledDensity(NativeDensity):
         scratch = (zeros(structure.num_globals) for _ in range(3))
         parameters = Packed(kinds.Parameters(*self._parameter_table, *scratch))
         pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
-        inputs = [self._pack_input(*pair, parameters) for pair in (pairs[:1] if structure.is_exact else pairs)]
+        inputs = [self._pack_input(*pair, parameters, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)]
         rows = self._row_table.workspace(inputs) if self._row_table else None
         model = Model(
             self.size,
@@ -104,34 +109,40 @@ class CompiledDensity(NativeDensity):
         )
         return Packed(model, keep=(parameters, inputs, rows, self._quadratic))
 
+    @cached_property
+    def _unmerged(self) -> LevelTable:
+        """The stage that is integrated out, with every level's own effects."""
+        return LevelTable(self.structure.stages[-1])
+
     def _call(self, workspace: Packed, points: Floats, gradients: Floats) -> Floats:
         log_densities = np.empty(len(points))
         batch = Packed(Batch(self.address, workspace.address, points, gradients, log_densities))
         density_loop()(batch.address)
         return log_densities
 
-    def _pack_input(self, linear: Input, conditional: Conditional | None, parameters: Packed) -> Packed:
+    def _pack_input(
+        self, linear: Input, conditional: Conditional | None, parameters: Packed, finds_effects: bool
+    ) -> Packed:
         num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
-        effects, slopes = (zeros(num_fixed + sum(len(stage.shift) for stage in stages)) for _ in range(2))
+        integrated = self.structure.integrated
+        num_sampled = sum(len(stage.shift) for stage in stages if stage is not integrated)
+        effects, slopes = (zeros(num_fixed + num_sampled) for _ in range(2))
         packed = []
         for stage in stages:
-            size, num_levels = stage.shape
-            score = zeros(size, num_levels)
-            scratch: dict[str, Any] = {name: zeros(size, size) for name in ("scale", "scale_slope", "remainders")}
-            scratch |= {name: zeros(size, size, num_levels) for name in ("weighted", "factor", "inner_slope")}
-            scratch |= {name: zeros(size, num_levels) for name in ("w", "y", "v", "y_slope", "s_slope")}
+            size = stage.shape[0]
+            table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
+            levels, tiles = table.workspace(keeps_tiles=not finds_effects and stage is not integrated)
             data = StageData(
                 parameters=parameters.address,
                 all_effects=effects,
                 all_slopes=slopes,
-                effects=effects[num_fixed:][stage.effects].reshape(stage.shape),
-                slopes=slopes[num_fixed:][stage.effects].reshape(stage.shape),
-                flat_score=score.ravel(),
-                score=score,
+                effects=effects[num_fixed:][stage.effects].reshape(size, -1),
+                slopes=slopes[num_fixed:][stage.effects].reshape(size, -1),
                 **self._stage_tables[stage],
-                **scratch,
+                **levels,
+                **{name: zeros(size, size) for name in ("scale", "scale_slope", "remainders")},
             )
-            packed.append(Packed(data))
+            packed.append(Packed(data, keep=tiles))
         whole = InputData(
             columns=linear.columns,
             origin=linear.origin,
@@ -154,9 +165,6 @@ class CompiledDensity(NativeDensity):
             "partials": partials.ravel(),
             "sigma": self._sigma if linear.parameter == "mu" and self.structure.is_scaled_by_sigma else -1,
             "coordinate": -1 if stage is self.structure.integrated else self._starts[stage],
-            "precision": stage.precision,
-            "shift": np.ascontiguousarray(stage.shift),
-            "coupling": split_matrix(stage.fixed_coupling, stage.coupling),
         }
 
     def _pack_quadratic(self) -> Packed:
@@ -180,7 +188,7 @@ class CompiledDensity(NativeDensity):
         counts = row_weights(design.response)
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
         return Packed(
-            Quadratic(split_matrix(left, right), projection, float(weights @ target**2), counts.sum(), self._sigma)
+            Quadratic(*split_matrix(left, right), projection, float(weights @ target**2), counts.sum(), self._sigma)
         )
 
 

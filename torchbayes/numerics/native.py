@@ -231,7 +231,22 @@ def _vector_at(typing_context: Any, pointer: Any, size: Any) -> Any:
     return kind(pointer, types.int64), generate
 
 
+@intrinsic
+def _matrix_at(typing_context: Any, vector: Any, rows: Any, columns: Any) -> Any:
+    """`matrix_at(vector, rows, columns)`, in compiled code: the memory from the vector's start on."""
+    kind = types.float64[:, ::1]
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, width = context.make_array(kind)(context, builder), context.get_constant(types.intp, 8)
+        data, strides = context.make_array(vector)(context, builder, values[0]).data, [builder.mul(values[2], width), width]
+        context.populate_array(array, data=data, shape=values[1:], strides=strides, itemsize=width, meminfo=None)
+        return array._getvalue()
+
+    return kind(vector, types.int64, types.int64), generate
+
+
 # As their callers see them: Numba supplies the typing context.
 load: Callable[[type[Any], Any], Any] = _load  # type: ignore[assignment]
 call: Callable[[int, tuple[Any, ...]], float] = _call  # type: ignore[assignment]
+matrix_at: Callable[[Vector, int, int], Matrix] = _matrix_at  # type: ignore[assignment]
 vector_at: Callable[[Any, int], Vector] = _vector_at  # type: ignore[assignment]

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from torchbayes.densities.kernels.bundles import add_effects, add_slopes, exponentiate
-from torchbayes.densities.kernels.matrices import SplitMatrix, subtract_matrix_product
+from torchbayes.densities.kernels.matrices import DenseColumns, SparseColumns, subtract_dense_product, subtract_sparse_product
 from torchbayes.densities.kernels.parameters import Parameters
 from torchbayes.densities.row_kernel import BLOCK
 from torchbayes.numerics.lanes import WIDTH
@@ -19,7 +19,7 @@ class InputData(NamedTuple):
     origin: Vector
     rotation: Matrix
     stages: Words
-    # Workspace: γ and then each stage's u, and the slopes of the log density by them.
+    # Workspace: γ and then each sampled stage's u, and the slopes of the log density by them.
     effects: Vector
     slopes: Vector
 
@@ -61,7 +61,8 @@ class TermRows(NamedTuple):
 class Quadratic(NamedTuple):
     """Σ w (t - D g)² = squares - 2 g' projection + g' gram g, where g is γ and the effects that are sampled."""
 
-    gram: SplitMatrix
+    dense_gram: DenseColumns
+    sparse_gram: SparseColumns
     projection: Vector
     squares: float
     total_weight: float
@@ -73,9 +74,10 @@ def quadratic_log_likelihood(address: int, input_address: int, parameters_addres
     own, linear = load(Quadratic, address), load(InputData, input_address)
     parameters = load(Parameters, parameters_address)
     sigma = parameters.values[own.sigma] if own.sigma >= 0 else 1.0
-    kappa, slopes = 1 / (sigma * sigma), linear.slopes[: len(own.projection)]
+    kappa, slopes = 1 / (sigma * sigma), linear.slopes
     assign(slopes, 1.0, own.projection)
-    subtract_matrix_product(slopes, own.gram, linear.effects)
+    subtract_dense_product(slopes, own.dense_gram, linear.effects)
+    subtract_sparse_product(slopes, own.sparse_gram, linear.effects)
     squares = own.squares - dot(own.projection, linear.effects) - dot(slopes, linear.effects)
     assign(slopes, kappa, slopes)
     if own.sigma >= 0:

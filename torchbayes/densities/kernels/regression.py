@@ -7,8 +7,8 @@ from numba import types
 
 from torchbayes.densities.kernels.likelihood import InputData, quadratic_log_likelihood, row_log_likelihood
 from torchbayes.densities.kernels.parameters import Parameters, constrain, finish_gradient
-from torchbayes.densities.kernels.stage import StageData, backward, condition, integrate, place
-from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, vector_at
+from torchbayes.densities.kernels.stage import StageData, backward, place
+from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, matrix_at, vector_at
 from torchbayes.numerics.vectors import assign, fill
 
 _POINTER = types.CPointer(types.float64)
@@ -37,14 +37,16 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
         for number in range(len(linear.stages)):
             at = linear.stages[number]
             stage = load(StageData, at)
-            total += condition(at)
-            if stage.coordinate < 0 and not model.finds_effects:
-                total += integrate(at)
-                continue
-            noise = vector_at(gradient_pointer, len(stage.shift)) if stage.coordinate < 0 else point[stage.coordinate :]
-            total += place(at, noise)
-            if model.finds_effects:
-                _write_effects(stage.effects, noise)
+            size, num_levels = len(stage.sds), len(stage.shift) // len(stage.sds)
+            if stage.coordinate >= 0:
+                noise = matrix_at(point[stage.coordinate :], size, num_levels)
+                total += place(at, noise, stage.effects)
+                if model.finds_effects:
+                    for i in range(size):
+                        assign(noise[i], 1.0, stage.effects[i])
+            elif model.finds_effects:
+                noise = matrix_at(gradient, size, num_levels)
+                place(at, noise, noise)
     if model.finds_effects:
         return 0.0
 
@@ -56,7 +58,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
     for k in range(len(model.inputs)):
         stages = load(InputData, model.inputs[k]).stages
         for number in range(len(stages) - 1, -1, -1):
-            backward(stages[number], gradient)
+            total += backward(stages[number], gradient)
         _rotate_back(model.inputs[k], parameters.slopes)
     finish_gradient(model.parameters, gradient)
     return total
@@ -80,13 +82,6 @@ def _rotate_back(address: int, slopes: Vector) -> None:
     for k in range(len(own.rotation)):
         for j in range(len(own.columns)):
             slopes[own.columns[j]] += own.rotation[k, j] * own.slopes[k]
-
-
-@compiled
-def _write_effects(effects: Matrix, target: Vector) -> None:
-    size, num_levels = effects.shape
-    for i in range(size):
-        assign(target[i * num_levels :][:num_levels], 1.0, effects[i])
 
 
 class Batch(NamedTuple):

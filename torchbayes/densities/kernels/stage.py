@@ -12,13 +12,15 @@ Writing x̄ for the derivative of the log density by x, the way back is
     Λ̄ = ū v' + κ b s̄' + 2 κ A Λ M̄,   b̄ = κ Λ s̄
 
 where P comes from the derivative of a Cholesky factor (Murray 2016, arXiv 1602.07527). Levels are the last
-dimension of every array, so each scalar step of this small algebra is one vectorised loop.
+dimension of every array, so each scalar step of this small algebra is one vectorised loop. They are taken
+in tiles, so that the many arrays of those steps stay in the cache.
 """
 
 import math
 from typing import NamedTuple
 
-from torchbayes.densities.kernels.matrices import SplitMatrix, subtract_matrix_product, subtract_transposed_product
+from torchbayes.densities.kernels import matrices
+from torchbayes.densities.kernels.matrices import DenseColumns, SparseColumns
 from torchbayes.densities.kernels.parameters import Parameters
 from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, load
 from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
@@ -33,130 +35,187 @@ class StageData(NamedTuple):
     partials: Words  # (coefficient × coefficient): the position of each partial correlation, or -1.
     sigma: int  # Its position if κ = 1/σ², or -1 if κ = 1.
     coordinate: int  # Where ε starts in the point, or -1 if the stage is integrated out.
-    precision: Cube
-    shift: Vector
-    coupling: SplitMatrix
-    # Workspace. The linear predictor's γ and u, end to end, with their slopes; and this stage's part of each.
+    shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
+    coupling: SparseColumns  # Its dense columns are in the tiles.
+    tiles: Words  # The address of each `Tile`.
+    # Workspace. The linear predictor's γ and u, end to end, with their slopes; and this stage's part of each,
+    # which is empty if it is integrated out.
     all_effects: Vector
     all_slopes: Vector
     effects: Matrix
     slopes: Matrix
+    score: Vector  # b, and later b̄.
     scale: Matrix  # Λ
     scale_slope: Matrix
     remainders: Matrix  # What is left of each row of the correlations' factor, at each column.
-    flat_score: Vector  # b, and later b̄,
+
+
+class Tile(NamedTuple):
+    start: int  # Its first level.
+    precision: Cube
+    coupling: DenseColumns
+    repeats: Vector  # How many more times the log |L| of each of its first levels counts.
+    # Workspace.
+    flat_score: Vector  # Its part of the stage's,
     score: Matrix  # and the same memory by coefficient.
     weighted: Cube  # The transpose of A Λ.
     factor: Cube  # L, with reciprocals on its diagonal.
-    inner_slope: Cube  # P, then M̄.
     w: Matrix
     y: Matrix
     v: Matrix
+    inner_slope: Cube  # P, then M̄.
     y_slope: Matrix
     s_slope: Matrix
 
 
 @compiled
-def condition(address: int) -> float:
-    """Find Λ, L and w. Returns -log |L|."""
+def place(address: int, noise: Matrix, effects: Matrix) -> float:
+    """Find the effects from ε, which they may overwrite. Returns -|v|²/2 - log |L|."""
+    tiles, total = load(StageData, address).tiles, 0.0
+    _prepare(address)
+    for number in range(len(tiles)):
+        total += _condition(address, tiles[number])
+        total += _place(address, tiles[number], noise, effects)
+    return total
+
+
+@compiled
+def backward(address: int, gradient: Vector) -> float:
+    """Carry ū back to ε, θ, and the slopes of γ and the earlier stages.
+
+    A stage that is integrated out has no ū to wait for, so each tile goes forward here too, and back while it
+    is in the cache. Returns |w|²/2 - log |L| for such a stage, and otherwise zero.
+    """
     own = load(StageData, address)
-    size, kappa = len(own.sds), _kappa(address)
+    is_integrated, total, log_kappa_slope = own.coordinate < 0, 0.0, 0.0
+    if is_integrated:
+        _prepare(address)
+    for i in range(len(own.sds)):
+        fill(own.scale_slope[i], 0.0)
+    for number in range(len(own.tiles)):
+        tile = own.tiles[number]
+        if is_integrated:
+            total += _condition(address, tile)
+            total += _start_back_from_integral(tile)
+        else:
+            _start_back_from_effects(address, tile, gradient)
+        log_kappa_slope += _finish_back(address, tile)
+    matrices.subtract_transposed_sparse_product(own.all_slopes, own.coupling, own.score)
+
+    parameters = load(Parameters, own.parameters)
+    if own.sigma >= 0:
+        parameters.slopes[own.sigma] -= 2 * log_kappa_slope / parameters.values[own.sigma]
+    _scale_backward(address, gradient)
+    return total
+
+
+@compiled
+def _prepare(address: int) -> None:
+    """Find Λ, and the part of b that is not found by tile."""
+    own = load(StageData, address)
     _build_scale(address)
-    assign(own.flat_score, 1.0, own.shift)
-    subtract_matrix_product(own.flat_score, own.coupling, own.all_effects)
+    assign(own.score, 1.0, own.shift)
+    matrices.subtract_sparse_product(own.score, own.coupling, own.all_effects)
+
+
+@compiled
+def _condition(stage_address: int, address: int) -> float:
+    """Find b, L and w. Returns -log |L|."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    size, kappa = len(own.w), _kappa(stage_address)
+    matrices.subtract_dense_product(own.flat_score, own.coupling, stage.all_effects)
     for i in range(size):
-        _combine(own.w[i], kappa, own.scale, i, own.score)
+        _combine(own.w[i], kappa, stage.scale, i, own.score, 0)
         for b in range(size):
-            _combine(own.weighted[b, i], 1.0, own.scale, b, own.precision[i])
+            _combine(own.weighted[b, i], 1.0, stage.scale, b, own.precision[i], 0)
 
     log_determinant = 0.0
     for i in range(size):
         for j in range(i + 1):
             entry = own.factor[i, j]
-            _combine(entry, kappa, own.scale, i, own.weighted[j])
+            _combine(entry, kappa, stage.scale, i, own.weighted[j], 0)
             for k in range(j):
                 subtract_product(entry, own.factor[i, k], own.factor[j, k])
             if j < i:
                 multiply(entry, own.factor[j, j])
             else:
                 log_determinant += _invert_pivots(entry)
+                for level in range(len(own.repeats)):
+                    log_determinant -= own.repeats[level] * math.log(entry[level])
     _solve(own.factor, own.w)
     return -log_determinant
 
 
 @compiled
-def place(address: int, noise: Vector) -> float:
-    """After `condition`, find the effects from ε. Returns -|v|²/2."""
-    own = load(StageData, address)
-    size, num_levels = own.w.shape
+def _place(stage_address: int, address: int, noise: Matrix, effects: Matrix) -> float:
+    """Find y, v and u. Returns -|v|²/2."""
+    scale, own = load(StageData, stage_address).scale, load(Tile, address)
+    size, count = own.w.shape
     for i in range(size):
         assign(own.y[i], 1.0, own.w[i])
-        add(own.y[i], 1.0, noise[i * num_levels :])
+        add(own.y[i], 1.0, noise[i, own.start :])
         assign(own.v[i], 1.0, own.y[i])
     _solve_transposed(own.factor, own.v)
     total = 0.0
     for i in range(size):
-        _transform(own.effects[i], 1.0, own.scale[i, : i + 1], own.v)
+        _transform(effects[i, own.start : own.start + count], 1.0, scale[i, : i + 1], own.v)
         total -= 0.5 * dot(own.v[i], own.v[i])
     return total
 
 
 @compiled
-def integrate(address: int) -> float:
-    """After `condition`, integrate the effects out. Returns |w|²/2."""
-    own = load(StageData, address)
-    total = 0.0
+def _start_back_from_integral(address: int) -> float:
+    """Find ȳ, L' s̄ and 2 M̄. Returns |w|²/2."""
+    own, total = load(Tile, address), 0.0
     for i in range(len(own.w)):
         total += 0.5 * dot(own.w[i], own.w[i])
+        assign(own.y_slope[i], 0.5, own.w[i])
+        assign(own.s_slope[i], 1.0, own.w[i])
+    _find_inner_slope(address, own.w)
     return total
 
 
 @compiled
-def backward(address: int, gradient: Vector) -> None:
-    """Carry ū back to ε, θ, and the slopes of γ and the earlier stages."""
-    own = load(StageData, address)
-    size, num_levels = own.w.shape
-    kappa, is_integrated = _kappa(address), own.coordinate < 0
-    y = own.w if is_integrated else own.y
+def _start_back_from_effects(stage_address: int, address: int, gradient: Vector) -> None:
+    """Find ε̄ = ȳ, L' s̄ and 2 M̄, and add ū v' to Λ̄."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    (size, count), num_levels = own.w.shape, stage.slopes.shape[1]
     for i in range(size):
-        if is_integrated:
-            assign(own.y_slope[i], 0.5, own.w[i])
-        else:
-            _combine(own.y_slope[i], 1.0, own.scale, i, own.slopes)
-            add(own.y_slope[i], -1.0, own.v[i])
-    if not is_integrated:
-        _solve(own.factor, own.y_slope)
+        _combine(own.y_slope[i], 1.0, stage.scale, i, stage.slopes, own.start)
+        add(own.y_slope[i], -1.0, own.v[i])
+        for j in range(i + 1):
+            stage.scale_slope[i, j] += dot(own.v[j], stage.slopes[i, own.start :])
+    _solve(own.factor, own.y_slope)
     for i in range(size):
-        assign(own.s_slope[i], 2.0 if is_integrated else 1.0, own.y_slope[i])
-        if not is_integrated:
-            assign(gradient[own.coordinate + i * num_levels :][:num_levels], 1.0, own.y_slope[i])
-    _solve_transposed(own.factor, own.s_slope)
-    _find_inner_slope(address, y)
+        assign(own.s_slope[i], 1.0, own.y_slope[i])
+        assign(gradient[stage.coordinate + i * num_levels + own.start :][:count], 1.0, own.y_slope[i])
+    _find_inner_slope(address, own.y)
 
-    log_kappa_slope = 0.0
+
+@compiled
+def _finish_back(stage_address: int, address: int) -> float:
+    """Find s̄ and b̄, and add to Λ̄ and the slopes of what b is coupled to. Returns the slope by log κ."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    size, kappa, log_kappa_slope = len(own.w), _kappa(stage_address), 0.0
+    _solve_transposed(own.factor, own.s_slope)
     for i in range(size):
         for j in range(i + 1):
             through_score, through_inner = kappa * dot(own.score[i], own.s_slope[j]), 0.0
             for a in range(size):
                 through_inner += kappa * dot(own.weighted[a, i], own.inner_slope[a, j])
-            direct = 0.0 if is_integrated else dot(own.slopes[i], own.v[j])
-            own.scale_slope[i, j] = direct + through_score + through_inner
-            log_kappa_slope += (through_score + 0.5 * through_inner) * own.scale[i, j]
+            stage.scale_slope[i, j] += through_score + through_inner
+            log_kappa_slope += (through_score + 0.5 * through_inner) * stage.scale[i, j]
     for i in range(size):
-        _transform(own.score[i], kappa, own.scale[i, : i + 1], own.s_slope)
-    subtract_transposed_product(own.all_slopes, own.coupling, own.flat_score)
-
-    parameters = load(Parameters, own.parameters)
-    if own.sigma >= 0:
-        parameters.slopes[own.sigma] -= 2 * log_kappa_slope / parameters.values[own.sigma]
-    _scale_backward(address, gradient)
+        _transform(own.score[i], kappa, stage.scale[i, : i + 1], own.s_slope)
+    matrices.subtract_transposed_dense_product(stage.all_slopes, own.coupling, own.flat_score)
+    return log_kappa_slope
 
 
 @compiled
 def _find_inner_slope(address: int, y: Matrix) -> None:
     """2 M̄"""
-    own = load(StageData, address)
-    size, slope = len(own.sds), own.inner_slope
+    own = load(Tile, address)
+    size, slope = len(own.w), own.inner_slope
     for i in range(size):
         for k in range(i + 1):
             fill(slope[i, k], -1.0 if i == k else 0.0)
@@ -164,6 +223,7 @@ def _find_inner_slope(address: int, y: Matrix) -> None:
             subtract_product(slope[i, k], own.y_slope[i], own.w[k])
             if k < i:
                 assign(slope[k, i], 1.0, slope[i, k])
+        add(slope[i, i, : len(own.repeats)], -1.0, own.repeats)
     for i in range(size):
         _solve_transposed(own.factor, slope[i])
     for i in range(size):
@@ -216,11 +276,11 @@ def _scale_backward(address: int, gradient: Vector) -> None:
 
 
 @compiled
-def _combine(target: Vector, weight: float, scale: Matrix, column: int, rows: Matrix) -> None:
-    """target = weight × (Λ' rows)[column]"""
-    assign(target, weight * scale[column, column], rows[column])
+def _combine(target: Vector, weight: float, scale: Matrix, column: int, rows: Matrix, start: int) -> None:
+    """target = weight × (Λ' rows)[column, start:]"""
+    assign(target, weight * scale[column, column], rows[column, start:])
     for i in range(column + 1, len(scale)):
-        add(target, weight * scale[i, column], rows[i])
+        add(target, weight * scale[i, column], rows[i, start:])
 
 
 @compiled

@@ -1,0 +1,109 @@
+"""The levels of one stage, in the tiles that `kernels.stage` works through."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from torchbayes.densities.kernels.matrices import DenseColumns, split_matrix
+from torchbayes.densities.kernels.stage import Tile
+from torchbayes.formula.design import Floats, Integers
+from torchbayes.numerics.native import Packed, addresses, zeros
+from torchbayes.structure.conditional import Stage
+
+TILE = 512
+# With fewer levels, merging takes longer than it saves in a whole fit.
+_LEVELS_WORTH_MERGING = 128
+# Precisions that agree in this many bits differ only by the order in which their rows were added.
+_BITS = 46
+
+
+class LevelTable:
+    def __init__(self, stage: Stage, *, merges: bool = False) -> None:
+        """`merges` is for a stage that is integrated out, where no level's own effects are wanted."""
+        repeats = np.zeros(0)
+        if merges and not stage.coupling.shape[1] and stage.shape[1] >= _LEVELS_WORTH_MERGING:
+            stage, repeats = merge_levels(stage)
+        self._size, num_levels = stage.shape
+        self._tiles = [slice(start, min(start + TILE, num_levels)) for start in range(0, num_levels, TILE)]
+        dense, self._sparse = split_matrix(stage.fixed_coupling, stage.coupling)
+        # The effects of one tile lie together in the shift, the score and the rows of the coupling.
+        numbers = np.arange(len(stage.shift)).reshape(stage.shape)
+        order = np.concatenate([numbers[:, tile].ravel() for tile in self._tiles])
+        places = np.empty(len(order), np.uint32)
+        places[order] = numbers.ravel()
+        self._sparse = self._sparse._replace(rows=places[self._sparse.rows])
+        self._shift = _copy(stage.shift[order])
+        self._tile_fields = [
+            (
+                tile.start,
+                _copy(stage.precision[..., tile]),
+                DenseColumns(dense.columns, _copy(dense.values[:, numbers[:, tile].ravel()])),
+                repeats[tile],
+            )
+            for tile in self._tiles
+        ]
+
+    def workspace(self, *, keeps_tiles: bool) -> tuple[dict[str, Any], list[Packed]]:
+        """One thread's fields of `StageData` that concern the levels, and the tiles that they point to.
+
+        Tiles share their scratch arrays, except that `keeps_tiles` gives each its own of those that must last
+        from the way forward to the way back.
+        """
+        size, score = self._size, zeros(len(self._shift))
+
+        def scratch(count: int, num_cubes: int, num_matrices: int) -> list[Floats]:
+            return [zeros(size, size, count) for _ in range(num_cubes)] + [
+                zeros(size, count) for _ in range(num_matrices)
+            ]
+
+        shared, tiles = cache(scratch), []
+        for tile, fields in zip(self._tiles, self._tile_fields, strict=True):
+            count, own = tile.stop - tile.start, score[size * tile.start : size * tile.stop]
+            forward = (scratch if keeps_tiles else shared)(count, 2, 3)
+            tiles.append(Packed(Tile(*fields, own, own.reshape(size, count), *forward, *shared(count, 1, 2))))
+        return {"shift": self._shift, "coupling": self._sparse, "tiles": addresses(tiles), "score": score}, tiles
+
+
+def _copy(array: Floats) -> Floats:
+    copy = zeros(*array.shape)
+    copy[:] = array
+    return copy
+
+
+def merge_levels(stage: Stage) -> tuple[Stage, Floats]:
+    """A stage with fewer levels and the same integral, and how many more times its first log |L| count.
+
+    Level j adds |w_j|²/2 - log |L_j|. Among levels with the same precision, L is the same, and w_j is the same
+    linear function of d_j, the level's shift and coupling to γ. So Σ |w_j|² depends only on Σ d_j d_j' = D'D = R'R,
+    and the rows of R, from a QR factorisation of D, can stand in for the rows of D.
+    """
+    size, num_levels = stage.shape
+    entries = np.column_stack([stage.shift, stage.fixed_coupling]).reshape(size, num_levels, -1)
+    width = size * entries.shape[2]
+    classes = _alike(stage.precision, more_than=width)
+    if not classes:
+        return stage, np.zeros(0)
+    by_level = entries.transpose(1, 0, 2).reshape(num_levels, width)
+    roots = np.stack([np.linalg.qr(by_level[members], mode="r") for members in classes], axis=1)
+    is_alone = np.ones(num_levels, bool)
+    is_alone[np.concatenate(classes)] = False
+    levels = np.concatenate([np.tile([members[0] for members in classes], width), np.flatnonzero(is_alone)])
+    merged = np.vstack([roots.reshape(-1, width), by_level[is_alone]]).reshape(len(levels), size, -1)
+    merged = merged.transpose(1, 0, 2).reshape(size * len(levels), -1)
+    no_coupling = sparse.csc_array((len(merged), 0))
+    fewer = Stage(stage.term, stage.start, stage.precision[..., levels], merged[:, 0], merged[:, 1:], no_coupling)
+    return fewer, np.array([len(members) - width for members in classes], float)
+
+
+def _alike(precision: Floats, *, more_than: int) -> list[Integers]:
+    """The classes of levels that have the same precision, if they have more than so many members."""
+    roots = np.sqrt(np.diagonal(precision).T)
+    first, second = np.tril_indices(len(precision))
+    # Each entry is rounded at the scale of its row and column, since one that should be zero is all rounding.
+    exponents = np.frexp(roots[first] * roots[second])[1] - _BITS
+    keys = np.ldexp(np.rint(np.ldexp(precision[first, second], -exponents)), exponents)
+    order = np.lexsort(keys)
+    edges = np.flatnonzero(np.concatenate([[True], np.diff(keys[:, order]).any(axis=0), [True]]))
+    return [order[edges[at] : edges[at + 1]] for at in np.flatnonzero(np.diff(edges) > more_than)]
