@@ -7,9 +7,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import torchbayes as tb
 from tests.simulate import dataset, left_side
+from torchbayes.densities.level_table import TILE, merge_levels
 from torchbayes.densities.pilot import run_pilot
 from torchbayes.densities.row_kernel import BLOCK
 from torchbayes.densities.traced import TorchDensity
@@ -164,3 +166,78 @@ def test_rows_that_end_around_the_end_of_a_block(rows):
 def test_rows_that_are_all_alike():
     data = dataset("poisson", 20).assign(y=3)
     assert_matches_pyro(tb.Regression("y ~ 1", data, "poisson"))
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [
+        ("gaussian", "y ~ x + (x + z | a)"),
+        ("gaussian", "y | weights(w) ~ x + (x | a) + (1 | parent) + (z | h)"),
+        ("bernoulli", "y ~ x + (x + z | a) + (x | parent)"),
+    ],
+)
+@pytest.mark.parametrize("levels", [TILE, 2 * TILE + 3])
+def test_many_tiles_of_levels(family, formula, levels):
+    assert_matches_pyro(tb.Regression(formula, unbalanced(family, 4000, levels), family))
+
+
+def repeated_measures(levels, seed=3):
+    """Most levels have one of a few designs. A third of a day makes their sums depend on the order of the rows."""
+    rng = np.random.default_rng(seed)
+    data = dataset(rows=6 * levels).assign(a=np.arange(6 * levels) // 6, day=(np.arange(6 * levels) % 6 - 2.5) / 3)
+    data["y"] += rng.normal(size=levels)[data["a"]]
+    return data[rng.random(len(data)) > 0.1]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    ["y ~ x + f + (1 | a)", "y ~ x + day + (day | a)", "y | weights(w) ~ 0 + (1 | a)", "y | weights(w) ~ (day | a)"],
+)
+def test_levels_that_are_merged(formula):
+    model = tb.LinearRegression(formula, repeated_measures(1500))
+    stage = run_pilot(model.program).structure.integrated
+    merged, repeats = merge_levels(stage)
+    assert merged.shape[1] < stage.shape[1] == merged.shape[1] + repeats.sum()
+    assert_matches_pyro(model)
+
+
+def test_precisions_that_differ_by_rounding_are_merged():
+    data = dataset(rows=1200).assign(a=np.arange(1200) // 6, day=(np.arange(1200) % 6 - 2.5) / 3)
+    stage = run_pilot(tb.LinearRegression("y ~ x + (day | a)", data).program).structure.integrated
+    assert np.unique(stage.precision[0, 1]).size > 1
+    assert len(merge_levels(stage)[1]) == 1
+
+
+@pytest.mark.parametrize("term", ["1", "day"])
+def test_integrated_effects_are_drawn_from_their_conditional_on_any_number_of_cores(term, monkeypatch):
+    """For an odd number of levels, which are merged in the density, and span two tiles."""
+    monkeypatch.setattr("torchbayes.densities.compiled._EFFECTS_PER_CALL", 10_000)
+    pilot = run_pilot(tb.LinearRegression(f"y ~ x + ({term} | a)", repeated_measures(TILE + 1)).program)
+    points = np.tile(pilot.geometry.centre, (2, 100, 1))
+    (effects,), (again,) = (
+        pilot.density.effects(points.copy(), seed=np.random.SeedSequence(0), cores=cores) for cores in (1, 3)
+    )
+    np.testing.assert_array_equal(effects, again)
+
+    coordinates, (sites,) = StructuredCoordinates(pilot.structure), pilot.structure.program.sites.terms
+    values, _ = coordinates.globals.constrain(torch.tensor(points.reshape(200, -1)))
+    drawn = torch.tensor(effects.reshape(200, *effects.shape[2:]))
+    values[sites.standard_site] = drawn @ torch.linalg.inv(scale_factor(sites, values)).mT
+    noise = coordinates.unconstrain(values)[:, pilot.density.size :].numpy()
+    assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-4
+    assert np.abs(noise.mean(axis=0)).max() < 5.5 / math.sqrt(200)
+    correlations = np.corrcoef(noise.T)[np.triu_indices(noise.shape[1], 1)]
+    assert np.abs(correlations).max() < 6.5 / math.sqrt(200)
+
+
+@pytest.mark.parametrize("far", [0, 1e7])
+def test_a_response_far_from_zero(far):
+    """Only near zero can the offset be folded into the coefficients. The posterior just moves with the response."""
+    data = dataset("student", 600)
+    near, moved = (
+        run_pilot(tb.Regression("y ~ x + (1 | g)", data.assign(y=data["y"] + by), "student", priors=priors).program)
+        for by in (1, far)
+        for priors in [{"Intercept": f"normal({by}, 1)"}]
+    )
+    heights = [pilot.density(pilot.geometry.centre[None])[0][0] for pilot in (near, moved)]
+    assert heights[0] == pytest.approx(heights[1], abs=1e-3)

@@ -1,6 +1,7 @@
 """A regression's posterior as a compiled density: lays its structure out for the kernels."""
 
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -72,22 +73,27 @@ class CompiledDensity(NativeDensity):
         stage that was integrated out is drawn from its exact conditional.
         """
         integrated = self.structure.integrated
-        noise = np.empty((*points.shape[:2], len(integrated.shift) if integrated else 0))
+        count = len(integrated.shift) if integrated else 0
+        noise = np.empty((*points.shape[:2], count + count % 2))
         step = 1 + _EFFECTS_PER_CALL // (self.size + noise.shape[-1])
         pieces = [
             (chain, slice(at, at + step)) for chain in range(len(points)) for at in range(0, points.shape[1], step)
         ]
 
+        of_thread = threading.local()
+
         def find(piece: tuple[int, slice], piece_seed: np.random.SeedSequence) -> None:
-            np.random.default_rng(piece_seed).standard_normal(out=noise[piece])
-            self._call(self.workspace(finds_effects=True), points[piece], noise[piece])
+            if not hasattr(of_thread, "workspace"):
+                of_thread.workspace = self.workspace(finds_effects=True)
+            np.random.default_rng(piece_seed).random(out=noise[piece])
+            self._call(of_thread.workspace, points[piece], noise[piece])
 
         if self.structure.stages:
             with ThreadPoolExecutor(cores) as threads:
                 list(threads.map(find, pieces, seed.spawn(len(pieces))))
         effects = {}
         for stage, start in self._starts.items():
-            flat = noise if stage is integrated else points[..., start : start + len(stage.shift)]
+            flat = noise[..., :count] if stage is integrated else points[..., start : start + len(stage.shift)]
             effects[stage.term] = flat.reshape(*flat.shape[:2], *stage.shape).swapaxes(-1, -2)
         return tuple(effects[number] for number in sorted(effects))
 
@@ -96,7 +102,9 @@ class CompiledDensity(NativeDensity):
         scratch = (zeros(structure.num_globals) for _ in range(3))
         parameters = Packed(kinds.Parameters(*self._parameter_table, *scratch))
         pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
-        inputs = [self._pack_input(*pair, parameters, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)]
+        inputs = [
+            self._pack_input(*pair, parameters, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)
+        ]
         rows = self._row_table.workspace(inputs) if self._row_table else None
         model = Model(
             self.size,
@@ -138,9 +146,11 @@ class CompiledDensity(NativeDensity):
                 all_slopes=slopes,
                 effects=effects[num_fixed:][stage.effects].reshape(size, -1),
                 slopes=slopes[num_fixed:][stage.effects].reshape(size, -1),
+                scale=zeros(size, size),
+                scale_slope=zeros(size, size),
+                remainders=zeros(size, size),
                 **self._stage_tables[stage],
                 **levels,
-                **{name: zeros(size, size) for name in ("scale", "scale_slope", "remainders")},
             )
             packed.append(Packed(data, keep=tiles))
         whole = InputData(

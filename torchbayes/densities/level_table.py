@@ -1,6 +1,8 @@
 """The levels of one stage, in the tiles that `kernels.stage` works through."""
 
-from functools import cache
+import math
+from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from scipy import sparse
 from torchbayes.densities.kernels.matrices import DenseColumns, split_matrix
 from torchbayes.densities.kernels.stage import Tile
 from torchbayes.formula.design import Floats, Integers
+from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Packed, addresses, zeros
 from torchbayes.structure.conditional import Stage
 
@@ -27,49 +30,56 @@ class LevelTable:
             stage, repeats = merge_levels(stage)
         self._size, num_levels = stage.shape
         self._tiles = [slice(start, min(start + TILE, num_levels)) for start in range(0, num_levels, TILE)]
-        dense, self._sparse = split_matrix(stage.fixed_coupling, stage.coupling)
+        dense, thin = split_matrix(stage.fixed_coupling, stage.coupling)
         # The effects of one tile lie together in the shift, the score and the rows of the coupling.
         numbers = np.arange(len(stage.shift)).reshape(stage.shape)
         order = np.concatenate([numbers[:, tile].ravel() for tile in self._tiles])
         places = np.empty(len(order), np.uint32)
         places[order] = numbers.ravel()
-        self._sparse = self._sparse._replace(rows=places[self._sparse.rows])
-        self._shift = _copy(stage.shift[order])
+        self._shift, self._sparse = stage.shift[order], thin._replace(rows=places[thin.rows])
+
+        coupling = dense.values.reshape(len(dense.columns), *stage.shape)
+        parts = [whole[..., tile] for tile in self._tiles for whole in (stage.precision, coupling)]
+        copies = _side_by_side([part.shape for part in parts])
+        for copy, part in zip(copies, parts, strict=True):
+            copy[:] = part
         self._tile_fields = [
             (
                 tile.start,
-                _copy(stage.precision[..., tile]),
-                DenseColumns(dense.columns, _copy(dense.values[:, numbers[:, tile].ravel()])),
+                precision,
+                DenseColumns(dense.columns, own.reshape(-1, own.shape[1] * own.shape[2])),
                 repeats[tile],
             )
-            for tile in self._tiles
+            for tile, precision, own in zip(self._tiles, copies[::2], copies[1::2], strict=True)
         ]
 
     def workspace(self, *, keeps_tiles: bool) -> tuple[dict[str, Any], list[Packed]]:
         """One thread's fields of `StageData` that concern the levels, and the tiles that they point to.
 
-        Tiles share their scratch arrays, except that `keeps_tiles` gives each its own of those that must last
-        from the way forward to the way back.
+        Tiles share their scratch memory, except that `keeps_tiles` gives each its own for what must last from
+        the way forward to the way back.
         """
-        size, score = self._size, zeros(len(self._shift))
-
-        def scratch(count: int, num_cubes: int, num_matrices: int) -> list[Floats]:
-            return [zeros(size, size, count) for _ in range(num_cubes)] + [
-                zeros(size, count) for _ in range(num_matrices)
-            ]
-
-        shared, tiles = cache(scratch), []
-        for tile, fields in zip(self._tiles, self._tile_fields, strict=True):
-            count, own = tile.stop - tile.start, score[size * tile.start : size * tile.stop]
-            forward = (scratch if keeps_tiles else shared)(count, 2, 3)
-            tiles.append(Packed(Tile(*fields, own, own.reshape(size, count), *forward, *shared(count, 1, 2))))
+        size, score, tiles = self._size, zeros(len(self._shift)), []
+        counts = [tile.stop - tile.start for tile in self._tiles]
+        # Weighted, factor, w, y and v; then the slopes of M, y and s.
+        lasting = [(size, size), (size, size), (size,), (size,), (size,)]
+        passing = [(size, size), (size,), (size,)]
+        own, common = (lasting, passing) if keeps_tiles else ([], lasting + passing)
+        kept = iter(_side_by_side([(*shape, count) for count in counts for shape in own]))
+        shared = {count: _side_by_side([(*shape, count) for shape in common]) for count in set(counts)}
+        for tile, count, fields in zip(self._tiles, counts, self._tile_fields, strict=True):
+            part = score[size * tile.start : size * tile.stop]
+            tiles.append(
+                Packed(Tile(*fields, part, part.reshape(size, count), *islice(kept, len(own)), *shared[count]))
+            )
         return {"shift": self._shift, "coupling": self._sparse, "tiles": addresses(tiles), "score": score}, tiles
 
 
-def _copy(array: Floats) -> Floats:
-    copy = zeros(*array.shape)
-    copy[:] = array
-    return copy
+def _side_by_side(shapes: Sequence[tuple[int, ...]]) -> list[Floats]:
+    """Arrays of zeros in one stretch of memory, which the processor can fetch ahead of their use."""
+    starts = [0, *accumulate(-(-math.prod(shape) // WIDTH) * WIDTH for shape in shapes)]
+    memory = zeros(starts.pop())
+    return [memory[at : at + math.prod(shape)].reshape(shape) for at, shape in zip(starts, shapes, strict=True)]
 
 
 def merge_levels(stage: Stage) -> tuple[Stage, Floats]:
@@ -90,8 +100,8 @@ def merge_levels(stage: Stage) -> tuple[Stage, Floats]:
     is_alone = np.ones(num_levels, bool)
     is_alone[np.concatenate(classes)] = False
     levels = np.concatenate([np.tile([members[0] for members in classes], width), np.flatnonzero(is_alone)])
-    merged = np.vstack([roots.reshape(-1, width), by_level[is_alone]]).reshape(len(levels), size, -1)
-    merged = merged.transpose(1, 0, 2).reshape(size * len(levels), -1)
+    rows = np.vstack([roots.reshape(-1, width), by_level[is_alone]]).reshape(len(levels), size, -1)
+    merged = rows.transpose(1, 0, 2).reshape(size * len(levels), -1)
     no_coupling = sparse.csc_array((len(merged), 0))
     fewer = Stage(stage.term, stage.start, stage.precision[..., levels], merged[:, 0], merged[:, 1:], no_coupling)
     return fewer, np.array([len(members) - width for members in classes], float)

@@ -83,4 +83,4 @@ def _write_loop(builder: Any, family: Family, censored: bool, count: Any, ahead:
                     add(rows, log_censored(family, y, row, censoring, end))
         else:
             add(live, family.log_density(y, row))
-    return total.across_lanes()
+    return total.read().sum()

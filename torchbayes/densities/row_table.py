@@ -22,11 +22,11 @@ from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure
 
 _DEPTHS = (32, 16, 8, 4, 2)
-# Levels are shuffled within windows of this many. Neighbours often share a level of another factor, and each
-# update of that level's slope would have to wait for the one before.
 _WINDOW, _STEP_IN_WINDOW = 1024, 397
 # The intercept's basis vector is constant but for the rounding of a QR factorisation, which grows with the rows.
 _BASIS_ROUNDING = 1e-12
+# An offset that is within this share of a typical residual from the span of the basis needs no column.
+_OFFSET_ROUNDING = 1e-11
 
 _TABLES: WeakKeyDictionary[Input, "RowTable"] = WeakKeyDictionary()
 
@@ -45,6 +45,8 @@ class RowTable:
         y = observed(response)
         terms = [term for linear in structure.inputs for _, term in linear.terms]
         leading = max(terms, key=lambda term: len(term.levels)).index if terms else None
+        if leading is not None and len({len(term.levels) for term in terms}) > 1:
+            leading = _shuffled_nearby(leading)
         is_censored = np.zeros(len(y), bool) if response.censoring is None else response.censoring != OBSERVED
         runs = [
             (rows, depth, row_kernel(family, censored=censored).address)
@@ -55,9 +57,10 @@ class RowTable:
         blocks, order, slots = _cut_into_blocks(runs)
         columns = _Columns()
 
-        def input_fields(linear: Input) -> tuple[int, Integers, bool, float]:
-            offset, basis = columns.add([linear.offset])[0], columns.add(linear.basis, _BASIS_ROUNDING)
-            return offset, basis, linear.floor is not None, linear.floor or 0.0
+        def input_fields(linear: Input) -> tuple[int, Integers, Floats, bool, float]:
+            offset, centre = _offset_and_centre(linear)
+            basis = columns.add(linear.basis, _BASIS_ROUNDING)
+            return columns.add([offset])[0], basis, centre, linear.floor is not None, linear.floor or 0.0
 
         def term_fields(term: GroupTerm) -> tuple[Integers, bool, Indices]:
             is_by_slot = leading is not None and _is_nested(leading, term.index)
@@ -113,6 +116,23 @@ class _Columns:
         return cells
 
 
+def _offset_and_centre(linear: Input) -> tuple[Floats, Floats]:
+    """Write the offset as a column plus basis' centre, with a column of zeros if that loses no digits."""
+    centre = linear.rotation @ linear.origin
+    if np.abs(linear.offset - centre @ linear.basis).max() <= _OFFSET_ROUNDING * linear.unit:
+        return np.zeros(1), centre
+    return linear.offset, np.zeros(len(centre))
+
+
+def _shuffled_nearby(levels: Integers) -> Integers:
+    """Renumber the levels within windows that fit in the cache.
+
+    Neighbours often share a level of another factor, and each update of that level's slope would have to wait
+    for the one before.
+    """
+    return (levels & -_WINDOW) | (levels.astype(np.int64) * _STEP_IN_WINDOW & (_WINDOW - 1))
+
+
 def _is_nested(inner: Integers, outer: Integers) -> bool:
     """Whether all rows of a level of `inner` have the same level of `outer`."""
     parents = np.empty(inner.max() + 1, outer.dtype)
@@ -124,10 +144,9 @@ def _bundle(rows: Integers, levels: Integers | None) -> Iterator[tuple[Integers,
     """The rows in their new order, in runs of one depth. Each run but the last fills whole blocks."""
     if levels is not None and len(rows) >= BLOCK:
         own = levels[rows].astype(np.int64)
-        ranks = (own & -_WINDOW) | (own * _STEP_IN_WINDOW & (_WINDOW - 1))
         # One sort of both halves of a word is several times as quick as a stable argsort.
-        both = np.sort(ranks << 32 | rows)
-        rows, left = both & (2**32 - 1), np.bincount(ranks)
+        both = np.sort(own << 32 | rows)
+        rows, left = both & (2**32 - 1), np.bincount(own)
         ends = np.cumsum(left)
         for depth in _DEPTHS:
             # Each level gives as many slots as it can, until what remains would not fill a block.

@@ -182,6 +182,19 @@ def log_ndtr(x: Lanes) -> Lanes:
     return result.depending_on((x, lambda: ratio * (1 / math.sqrt(2 * math.pi))))
 
 
+def box_muller(first: Lanes, second: Lanes) -> tuple[Lanes, Lanes]:
+    """Two independent standard normals from two uniforms on [0, 1) (Box and Muller 1958).
+
+    They are r sin 2φ and r cos 2φ, with r² = -2 log(1 - first), and |φ| ≤ π / 2, where Taylor's series are short.
+    """
+    radius, angle = sqrt(-2 * _log_of_normal(1 - first)), math.pi * (second - 0.5)
+    cosine, sinc = (
+        _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(11)]) for odd in (0, 1)
+    )
+    sine = angle * sinc
+    return 2 * radius * sine * cosine, radius * (cosine - sine) * (cosine + sine)
+
+
 def _flattened_arctan(t: Any) -> Any:
     x = np.sqrt((1 + t) / 2)
     return np.arctan(x) / x

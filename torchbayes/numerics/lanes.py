@@ -164,6 +164,13 @@ class Lanes:
     def lane(self, index: int) -> Any:
         return self.builder.extract_element(self.value, _INT(index))
 
+    def sum(self) -> Any:
+        """Of all lanes, as a scalar."""
+        terms = [self.lane(index) for index in range(self.width)]
+        while half := len(terms) // 2:
+            terms = list(map(self.builder.fadd, terms[:half], terms[half:]))
+        return terms[0]
+
     @contextmanager
     def if_any(self) -> Iterator[None]:
         """The code written in this block runs only if some lane is true."""
@@ -197,14 +204,6 @@ class Total:
 
     def read(self) -> Lanes:
         return Lanes(self._builder, self._builder.load(self._slot))
-
-    def across_lanes(self) -> Any:
-        sums = self.read()
-        terms = [sums.lane(index) for index in range(sums.width)]
-        while len(terms) > 1:
-            half = len(terms) // 2
-            terms = list(map(self._builder.fadd, terms[:half], terms[half:]))
-        return terms[0]
 
 
 @contextmanager

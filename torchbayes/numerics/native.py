@@ -238,7 +238,10 @@ def _matrix_at(typing_context: Any, vector: Any, rows: Any, columns: Any) -> Any
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         array, width = context.make_array(kind)(context, builder), context.get_constant(types.intp, 8)
-        data, strides = context.make_array(vector)(context, builder, values[0]).data, [builder.mul(values[2], width), width]
+        data, strides = (
+            context.make_array(vector)(context, builder, values[0]).data,
+            [builder.mul(values[2], width), width],
+        )
         context.populate_array(array, data=data, shape=values[1:], strides=strides, itemsize=width, meminfo=None)
         return array._getvalue()
 

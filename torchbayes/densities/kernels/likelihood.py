@@ -4,7 +4,12 @@ import math
 from typing import NamedTuple
 
 from torchbayes.densities.kernels.bundles import add_effects, add_slopes, exponentiate
-from torchbayes.densities.kernels.matrices import DenseColumns, SparseColumns, subtract_dense_product, subtract_sparse_product
+from torchbayes.densities.kernels.matrices import (
+    DenseColumns,
+    SparseColumns,
+    subtract_dense_product,
+    subtract_sparse_product,
+)
 from torchbayes.densities.kernels.parameters import Parameters
 from torchbayes.densities.row_kernel import BLOCK
 from torchbayes.numerics.lanes import WIDTH
@@ -39,6 +44,7 @@ class Rows(NamedTuple):
 class InputRows(NamedTuple):
     offset: int  # A column,
     basis: Words  # and one for each basis vector.
+    centre: Vector  # Added to γ.
     is_logarithm: int
     floor: float
     terms: Words  # The address of each `TermRows`.
@@ -133,7 +139,7 @@ def _gather(address: int, block: int, input_address: int) -> None:
     values = own.row_values[: (count + WIDTH - 1) & -WIDTH]
     assign(values, 1.0, rows.cells[_line(address, block, own.offset)])
     for k in range(len(own.basis)):
-        add(values, own.effects[k], rows.cells[_line(address, block, own.basis[k])])
+        add(values, own.centre[k] + own.effects[k], rows.cells[_line(address, block, own.basis[k])])
     for number in range(len(own.terms)):
         term = load(TermRows, own.terms[number])
         depth, start = _depth_and_start(address, block, term.is_by_slot)

@@ -33,8 +33,8 @@ def split_matrix(left: np.ndarray, right: sparse.csc_array) -> tuple[DenseColumn
         np.concatenate([np.arange(left.shape[1]), left.shape[1] + full]).astype(np.uint32),
         np.ascontiguousarray(np.vstack([left.T, right[:, full].toarray().T]) if len(full) else left.T),
     )
-    indices = (each.astype(np.uint32) for each in (left.shape[1] + thin, rest.indptr, rest.indices))
-    return dense, SparseColumns(*indices, rest.data.astype(float))
+    columns, starts, rows = (each.astype(np.uint32) for each in (left.shape[1] + thin, rest.indptr, rest.indices))
+    return dense, SparseColumns(columns, starts, rows, rest.data.astype(float))
 
 
 @inlined

@@ -9,7 +9,7 @@ from torchbayes.densities.kernels.likelihood import InputData, quadratic_log_lik
 from torchbayes.densities.kernels.parameters import Parameters, constrain, finish_gradient
 from torchbayes.densities.kernels.stage import StageData, backward, place
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, matrix_at, vector_at
-from torchbayes.numerics.vectors import assign, fill
+from torchbayes.numerics.vectors import assign, fill, uniform_to_normal
 
 _POINTER = types.CPointer(types.float64)
 
@@ -22,7 +22,7 @@ class Model(NamedTuple):
     quadratic: int  # and of either a `Quadratic`
     rows: int  # or a `Rows`. The other is 0.
     # If set, the function only finds the group effects. They replace ε in the point, and the integrated
-    # stage's replace the standard normal draws that are passed in place of the gradient.
+    # stage's replace the uniform draws, an even number of them, that are passed in place of the gradient.
     finds_effects: int
 
 
@@ -45,6 +45,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
                     for i in range(size):
                         assign(noise[i], 1.0, stage.effects[i])
             elif model.finds_effects:
+                uniform_to_normal(vector_at(gradient_pointer, len(stage.shift) + len(stage.shift) % 2))
                 noise = matrix_at(gradient, size, num_levels)
                 place(at, noise, noise)
     if model.finds_effects:

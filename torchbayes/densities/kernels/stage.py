@@ -17,16 +17,20 @@ in tiles, so that the many arrays of those steps stay in the cache.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numba.core import cgutils
 
 from torchbayes.densities.kernels import matrices
 from torchbayes.densities.kernels.matrices import DenseColumns, SparseColumns
 from torchbayes.densities.kernels.parameters import Parameters
-from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, load
+from torchbayes.numerics import elementary
+from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, strides
+from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load
 from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
 
-# Reciprocal pivots multiplied before one logarithm is taken. They would have to be under 1e-19 to underflow.
-_PIVOTS_PER_LOG = 16
+# A lane multiplies 16 reciprocal pivots before it takes a logarithm. They would have to be under 1e-19 to underflow.
+_PIVOTS_PER_LOG = 16 * WIDTH
 
 
 class StageData(NamedTuple):
@@ -139,7 +143,8 @@ def _condition(stage_address: int, address: int) -> float:
             if j < i:
                 multiply(entry, own.factor[j, j])
             else:
-                log_determinant += _invert_pivots(entry)
+                for start in range(0, len(entry), _PIVOTS_PER_LOG):
+                    log_determinant += _invert_pivots(min(_PIVOTS_PER_LOG, len(entry) - start), entry[start:])
                 for level in range(len(own.repeats)):
                     log_determinant -= own.repeats[level] * math.log(entry[level])
     _solve(own.factor, own.w)
@@ -291,18 +296,17 @@ def _transform(target: Vector, weight: float, scale_row: Vector, rows: Matrix) -
         add(target, weight * scale_row[j], rows[j])
 
 
-@compiled
-def _invert_pivots(entries: Vector) -> float:
+@emitted
+def _invert_pivots(builder: Any, count: Any, entries: Any) -> Any:
     """Replace each x by 1/√(1 + x). Returns Σ log √(1 + x)."""
-    for level in range(len(entries)):
-        entries[level] = 1 / math.sqrt(1 + entries[level])
-    total = 0.0
-    for start in range(0, len(entries), _PIVOTS_PER_LOG):
-        some, product = entries[start : start + _PIVOTS_PER_LOG], 1.0
-        for level in range(len(some)):
-            product *= some[level]
-        total -= math.log(product)
-    return total
+    one = Lanes.repeat(builder, DOUBLE(1), WIDTH)
+    product = cgutils.alloca_once_value(builder, one.value)
+    with strides(builder, count, WIDTH) as (start, live):
+        at = builder.gep(entries, [start])
+        inverse = 1 / elementary.sqrt(1 + live.load(at))
+        live.store(at, inverse)
+        builder.store((Lanes(builder, builder.load(product)) * inverse).value, product)
+    return (-elementary.log(Lanes(builder, builder.load(product)))).sum()
 
 
 @compiled
