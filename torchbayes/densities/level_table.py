@@ -30,13 +30,13 @@ class LevelTable:
             stage, repeats = merge_levels(stage)
         self._size, num_levels = stage.shape
         self._tiles = [slice(start, min(start + TILE, num_levels)) for start in range(0, num_levels, TILE)]
-        dense, thin = split_matrix(stage.fixed_coupling, stage.coupling)
         # The effects of one tile lie together in the shift, the score and the rows of the coupling.
         numbers = np.arange(len(stage.shift)).reshape(stage.shape)
         order = np.concatenate([numbers[:, tile].ravel() for tile in self._tiles])
         places = np.empty(len(order), np.uint32)
         places[order] = numbers.ravel()
-        self._shift, self._sparse = stage.shift[order], thin._replace(rows=places[thin.rows])
+        self._shift = stage.shift[order]
+        dense, self._sparse = split_matrix(stage.fixed_coupling, stage.coupling, places)
 
         coupling = dense.values.reshape(len(dense.columns), *stage.shape)
         parts = [whole[..., tile] for tile in self._tiles for whole in (stage.precision, coupling)]

@@ -44,12 +44,18 @@ class Lanes:
         return cls(builder, builder.load(place, align=8))
 
     @classmethod
-    def gather(cls, builder: ir.IRBuilder, pointers: Sequence[Any]) -> Lanes:
-        """One double from each pointer."""
-        result = ir.Constant(ir.VectorType(DOUBLE, len(pointers)), ir.Undefined)
-        for lane, pointer in enumerate(pointers):
-            result = builder.insert_element(result, builder.load(pointer), _INT(lane))
+    def gather(cls, builder: ir.IRBuilder, pointer: Any, indices: Sequence[Any]) -> Lanes:
+        """`pointer[index]`, for each index."""
+        result = ir.Constant(ir.VectorType(DOUBLE, len(indices)), ir.Undefined)
+        for lane, index in enumerate(indices):
+            result = builder.insert_element(result, builder.load(builder.gep(pointer, [index])), _INT(lane))
         return cls(builder, result)
+
+    def add_to(self, pointer: Any, indices: Sequence[Any]) -> None:
+        """`pointer[index] += lane`, one lane at a time, since two indices may be equal."""
+        for lane, index in enumerate(indices):
+            place = self.builder.gep(pointer, [index])
+            self.builder.store(self.builder.fadd(self.builder.load(place), self.lane(lane)), place)
 
     def write(self, pointer: Any, index: Any) -> None:
         """Write every lane, from `pointer[index]` on."""
@@ -242,14 +248,21 @@ def look_up(numbers: Sequence[float], positions: Lanes) -> Lanes:
     """The numbers at these positions, which must all be valid."""
     builder = positions.builder
     table, indices = _table(builder, numbers), builder.fptosi(positions.value, ir.VectorType(_INT, positions.width))
-    each = (builder.extract_element(indices, _INT(lane)) for lane in range(positions.width))
-    return Lanes.gather(builder, [builder.gep(table, [WORD(0), index]) for index in each])
+    each = [builder.extract_element(indices, _INT(lane)) for lane in range(positions.width)]
+    return Lanes.gather(builder, builder.gep(table, [WORD(0), WORD(0)]), each)
+
+
+def indices_at(builder: ir.IRBuilder, pointer: Any, start: Any) -> list[Any]:
+    """The `WIDTH` unsigned numbers from `pointer[start]` on."""
+    first = builder.gep(pointer, [start])
+    return [builder.zext(builder.load(builder.gep(first, [WORD(lane)])), WORD) for lane in range(WIDTH)]
 
 
 def prefetch(builder: ir.IRBuilder, pointer: Any) -> None:
     """Ask for a cache line that will soon be read. The address need not be valid."""
+    place = builder.bitcast(pointer, DOUBLE.as_pointer())
     for_reading, into_every_cache, as_data = _INT(0), _INT(3), _INT(1)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_every_cache, as_data)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, for_reading, into_every_cache, as_data)
 
 
 def _table(builder: ir.IRBuilder, numbers: Sequence[float]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from numba.core import cgutils
 
 from torchbayes.numerics import elementary
-from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total
+from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total, indices_at
 from torchbayes.numerics.native import emitted
 
 
@@ -18,7 +18,7 @@ from torchbayes.numerics.native import emitted
 def add_effects(builder: Any, count: Any, depth: Any, values: Any, column: Any, effects: Any, levels: Any) -> None:
     """values[row] += column[row] × effects[level of the row's slot]"""
     with _bundles(builder, count, depth, levels) as (start, slots):
-        effect = Lanes.gather(builder, [builder.gep(effects, [level]) for level in slots])
+        effect = Lanes.gather(builder, effects, slots)
         with _layers(builder, start, depth) as row:
             (Lanes.at(builder, values, row) + effect * Lanes.at(builder, column, row)).write(values, row)
 
@@ -30,11 +30,7 @@ def add_slopes(builder: Any, count: Any, depth: Any, slopes: Any, column: Any, t
         total = Total(Lanes.repeat(builder, DOUBLE(0), WIDTH))
         with _layers(builder, start, depth) as row:
             total.add(Lanes.at(builder, slopes, row) * Lanes.at(builder, column, row))
-        sums = total.read()
-        # One at a time, since two slots may have the same level.
-        for lane, level in enumerate(slots):
-            place = builder.gep(totals, [level])
-            builder.store(builder.fadd(builder.load(place), sums.lane(lane)), place)
+        total.read().add_to(totals, slots)
 
 
 @emitted
@@ -48,8 +44,7 @@ def exponentiate(builder: Any, count: Any, values: Any, floor: Any) -> None:
 def _bundles(builder: Any, count: Any, depth: Any, levels: Any) -> Iterator[tuple[Any, list[Any]]]:
     """Write a loop over the bundles. Gives the first row of each, and the levels of its slots."""
     with cgutils.for_range_slice(builder, WORD(0), count, builder.mul(depth, WORD(WIDTH))) as (start, number):
-        own = builder.gep(levels, [builder.mul(number, WORD(WIDTH))])
-        yield start, [builder.zext(builder.load(builder.gep(own, [WORD(lane)])), WORD) for lane in range(WIDTH)]
+        yield start, indices_at(builder, levels, builder.mul(number, WORD(WIDTH)))
 
 
 @contextmanager
