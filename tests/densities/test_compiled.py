@@ -128,9 +128,11 @@ def test_effects_are_those_of_the_pyro_model():
         np.testing.assert_allclose(found[0], values[term.standard_site] @ scale_factor(term, values).mT, atol=1e-12)
 
 
-def test_a_sparse_coupling():
+@pytest.mark.parametrize("terms", ["(1 | a) + (1 | b)", "(x + z | a) + (x | b)"])
+def test_a_sparse_coupling(terms):
+    """The second has more than one band of rows."""
     data = dataset(rows=3000).assign(a=np.arange(3000) // 2, b=np.arange(3000) * 7 % 400)
-    assert_matches_pyro(tb.LinearRegression("y ~ x + (1 | a) + (1 | b)", data))
+    assert_matches_pyro(tb.LinearRegression(f"y ~ x + {terms}", data))
 
 
 def unbalanced(family, rows, levels):

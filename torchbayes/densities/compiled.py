@@ -120,7 +120,8 @@ class CompiledDensity(NativeDensity):
     @cached_property
     def _unmerged(self) -> LevelTable:
         """The stage that is integrated out, with every level's own effects."""
-        return LevelTable(self.structure.stages[-1])
+        stage = self.structure.stages[-1]
+        return LevelTable(stage) if self._level_tables[stage].is_merged else self._level_tables[stage]
 
     def _call(self, workspace: Packed, points: Floats, gradients: Floats) -> Floats:
         log_densities = np.empty(len(points))

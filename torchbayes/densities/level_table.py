@@ -16,8 +16,8 @@ from torchbayes.numerics.native import Packed, addresses, zeros
 from torchbayes.structure.conditional import Stage
 
 TILE = 512
-# With fewer levels, merging takes longer than it saves in a whole fit.
-_LEVELS_WORTH_MERGING = 128
+# A loop over fewer levels than a few vectors hold costs little more than its start.
+_LEVELS_WORTH_MERGING = 4 * WIDTH
 # Precisions that agree in this many bits differ only by the order in which their rows were added.
 _BITS = 46
 
@@ -28,6 +28,7 @@ class LevelTable:
         repeats = np.zeros(0)
         if merges and not stage.coupling.shape[1] and stage.shape[1] >= _LEVELS_WORTH_MERGING:
             stage, repeats = merge_levels(stage)
+        self.is_merged = len(repeats) > 0
         self._size, num_levels = stage.shape
         self._tiles = [slice(start, min(start + TILE, num_levels)) for start in range(0, num_levels, TILE)]
         # The effects of one tile lie together in the shift, the score and the rows of the coupling.
@@ -43,15 +44,10 @@ class LevelTable:
         copies = _side_by_side([part.shape for part in parts])
         for copy, part in zip(copies, parts, strict=True):
             copy[:] = part
-        self._tile_fields = [
-            (
-                tile.start,
-                precision,
-                DenseColumns(dense.columns, own.reshape(-1, own.shape[1] * own.shape[2])),
-                repeats[tile],
-            )
-            for tile, precision, own in zip(self._tiles, copies[::2], copies[1::2], strict=True)
-        ]
+        self._tile_fields = []
+        for tile, precision, own in zip(self._tiles, copies[::2], copies[1::2], strict=True):
+            by_column = own.reshape(len(own), self._size * own.shape[2])
+            self._tile_fields.append((tile.start, precision, DenseColumns(dense.columns, by_column), repeats[tile]))
 
     def workspace(self, *, keeps_tiles: bool) -> tuple[dict[str, Any], list[Packed]]:
         """One thread's fields of `StageData` that concern the levels, and the tiles that they point to.
@@ -69,9 +65,8 @@ class LevelTable:
         shared = {count: _side_by_side([(*shape, count) for shape in common]) for count in set(counts)}
         for tile, count, fields in zip(self._tiles, counts, self._tile_fields, strict=True):
             part = score[size * tile.start : size * tile.stop]
-            tiles.append(
-                Packed(Tile(*fields, part, part.reshape(size, count), *islice(kept, len(own)), *shared[count]))
-            )
+            scratch = (part, part.reshape(size, count), *islice(kept, len(own)), *shared[count])
+            tiles.append(Packed(Tile(*fields, *scratch)))
         return {"shift": self._shift, "coupling": self._sparse, "tiles": addresses(tiles), "score": score}, tiles
 
 

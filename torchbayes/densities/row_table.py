@@ -21,8 +21,8 @@ from torchbayes.structure.inputs import Input
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure
 
-_DEPTHS = (32, 16, 8, 4, 2)
-_WINDOW, _STEP_IN_WINDOW = 1024, 397
+_DEPTHS = (32, 16, 8, 4, 2)  # A bundle of each depth divides a block.
+_WINDOW, _STEP_IN_WINDOW = 1024, 397  # An odd step visits every place in the window.
 # The intercept's basis vector is constant but for the rounding of a QR factorisation, which grows with the rows.
 _BASIS_ROUNDING = 1e-12
 # An offset that is within this share of a typical residual from the span of the basis needs no column.

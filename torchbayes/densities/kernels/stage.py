@@ -42,7 +42,7 @@ class StageData(NamedTuple):
     shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
     coupling: SparseColumns  # Its dense columns are in the tiles.
     tiles: Words  # The address of each `Tile`.
-    # Workspace. The linear predictor's γ and u, end to end, with their slopes; and this stage's part of each,
+    # Workspace. The linear predictor's γ and sampled u, end to end, with their slopes; and this stage's part of each,
     # which is empty if it is integrated out.
     all_effects: Vector
     all_slopes: Vector
