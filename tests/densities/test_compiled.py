@@ -7,10 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import torchbayes as tb
 from tests.simulate import dataset, left_side
+from torchbayes.densities.level_table import TILE, merge_levels
 from torchbayes.densities.pilot import run_pilot
+from torchbayes.densities.row_kernel import BLOCK
 from torchbayes.densities.traced import TorchDensity
 from torchbayes.families import FAMILIES
 from torchbayes.program import PyroProgram
@@ -125,6 +128,118 @@ def test_effects_are_those_of_the_pyro_model():
         np.testing.assert_allclose(found[0], values[term.standard_site] @ scale_factor(term, values).mT, atol=1e-12)
 
 
-def test_a_sparse_coupling():
+@pytest.mark.parametrize("terms", ["(1 | a) + (1 | b)", "(x + z | a) + (x | b)"])
+def test_a_sparse_coupling(terms):
+    """The second has more than one band of rows."""
     data = dataset(rows=3000).assign(a=np.arange(3000) // 2, b=np.arange(3000) * 7 % 400)
-    assert_matches_pyro(tb.LinearRegression("y ~ x + (1 | a) + (1 | b)", data))
+    assert_matches_pyro(tb.LinearRegression(f"y ~ x + {terms}", data))
+
+
+def unbalanced(family, rows, levels):
+    """Levels of `a` have from one row to hundreds. They are nested in `parent`, and crossed with the rest."""
+    rng = np.random.default_rng(2)
+    shares = rng.lognormal(0, 1.5, levels)
+    a = rng.permutation(np.concatenate([np.arange(levels), rng.choice(levels, rows - levels, p=shares / shares.sum())]))
+    return dataset(family, rows).assign(a=a, parent=a // 7, row=np.arange(rows))
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [
+        ("bernoulli", "y ~ x + z + (1 | a)"),
+        ("poisson", "y | weights(w) ~ x + offset(z) + (x | a) + (z | parent) + (x | h)"),
+        ("poisson", "y ~ x + (1 | row) + (1 | a)"),
+        ("cumulative", "y ~ x + (1 | a)"),
+        ("lognormal", "y | cens(c) + weights(w) ~ x + (x | a) + (1 | h)"),
+        ("gaussian", ["y ~ x + (1 | g)", "sigma ~ z + (1 | a)"]),
+    ],
+)
+def test_many_blocks_of_unbalanced_levels(family, formula):
+    """Weights of zero leave some levels with no rows."""
+    assert_matches_pyro(tb.Regression(formula, unbalanced(family, 5003, 1100), family))
+
+
+@pytest.mark.parametrize("rows", [BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK])
+def test_rows_that_end_around_the_end_of_a_block(rows):
+    data = dataset("bernoulli", rows).assign(a=np.arange(rows) % 8)
+    assert_matches_pyro(tb.LogisticRegression("y ~ x + (x | a)", data))
+
+
+def test_rows_that_are_all_alike():
+    data = dataset("poisson", 20).assign(y=3)
+    assert_matches_pyro(tb.Regression("y ~ 1", data, "poisson"))
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [
+        ("gaussian", "y ~ x + (x + z | a)"),
+        ("gaussian", "y | weights(w) ~ x + (x | a) + (1 | parent) + (z | h)"),
+        ("bernoulli", "y ~ x + (x + z | a) + (x | parent)"),
+    ],
+)
+@pytest.mark.parametrize("levels", [TILE, 2 * TILE + 3])
+def test_many_tiles_of_levels(family, formula, levels):
+    assert_matches_pyro(tb.Regression(formula, unbalanced(family, 4000, levels), family))
+
+
+def repeated_measures(levels, seed=3):
+    """Most levels have one of a few designs. A third of a day makes their sums depend on the order of the rows."""
+    rng = np.random.default_rng(seed)
+    data = dataset(rows=6 * levels).assign(a=np.arange(6 * levels) // 6, day=(np.arange(6 * levels) % 6 - 2.5) / 3)
+    data["y"] += rng.normal(size=levels)[data["a"]]
+    return data[rng.random(len(data)) > 0.1]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    ["y ~ x + f + (1 | a)", "y ~ x + day + (day | a)", "y | weights(w) ~ 0 + (1 | a)", "y | weights(w) ~ (day | a)"],
+)
+def test_levels_that_are_merged(formula):
+    model = tb.LinearRegression(formula, repeated_measures(1500))
+    stage = run_pilot(model.program).structure.integrated
+    merged, repeats = merge_levels(stage)
+    assert merged.shape[1] < stage.shape[1] == merged.shape[1] + repeats.sum()
+    assert_matches_pyro(model)
+
+
+def test_precisions_that_differ_by_rounding_are_merged():
+    data = dataset(rows=1200).assign(a=np.arange(1200) // 6, day=(np.arange(1200) % 6 - 2.5) / 3)
+    stage = run_pilot(tb.LinearRegression("y ~ x + (day | a)", data).program).structure.integrated
+    assert np.unique(stage.precision[0, 1]).size > 1
+    assert len(merge_levels(stage)[1]) == 1
+
+
+@pytest.mark.parametrize("term", ["1", "day"])
+def test_integrated_effects_are_drawn_from_their_conditional_on_any_number_of_cores(term, monkeypatch):
+    """For an odd number of levels, which are merged in the density, and span two tiles."""
+    monkeypatch.setattr("torchbayes.densities.compiled._EFFECTS_PER_CALL", 10_000)
+    pilot = run_pilot(tb.LinearRegression(f"y ~ x + ({term} | a)", repeated_measures(TILE + 1)).program)
+    points = np.tile(pilot.geometry.centre, (2, 100, 1))
+    (effects,), (again,) = (
+        pilot.density.effects(points.copy(), seed=np.random.SeedSequence(0), cores=cores) for cores in (1, 3)
+    )
+    np.testing.assert_array_equal(effects, again)
+
+    coordinates, (sites,) = StructuredCoordinates(pilot.structure), pilot.structure.program.sites.terms
+    values, _ = coordinates.globals.constrain(torch.tensor(points.reshape(200, -1)))
+    drawn = torch.tensor(effects.reshape(200, *effects.shape[2:]))
+    values[sites.standard_site] = drawn @ torch.linalg.inv(scale_factor(sites, values)).mT
+    noise = coordinates.unconstrain(values)[:, pilot.density.size :].numpy()
+    assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-4
+    assert np.abs(noise.mean(axis=0)).max() < 5.5 / math.sqrt(200)
+    correlations = np.corrcoef(noise.T)[np.triu_indices(noise.shape[1], 1)]
+    assert np.abs(correlations).max() < 6.5 / math.sqrt(200)
+
+
+@pytest.mark.parametrize("far", [0, 1e7])
+def test_a_response_far_from_zero(far):
+    """Only near zero can the offset be folded into the coefficients. The posterior just moves with the response."""
+    data = dataset("student", 600)
+    near, moved = (
+        run_pilot(tb.Regression("y ~ x + (1 | g)", data.assign(y=data["y"] + by), "student", priors=priors).program)
+        for by in (1, far)
+        for priors in [{"Intercept": f"normal({by}, 1)"}]
+    )
+    heights = [pilot.density(pilot.geometry.centre[None])[0][0] for pilot in (near, moved)]
+    assert heights[0] == pytest.approx(heights[1], abs=1e-3)

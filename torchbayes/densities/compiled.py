@@ -1,7 +1,9 @@
 """A regression's posterior as a compiled density: lays its structure out for the kernels."""
 
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,14 @@ from scipy import sparse, special
 
 from torchbayes.densities.density import NativeDensity
 from torchbayes.densities.kernels import parameters as kinds
-from torchbayes.densities.kernels.likelihood import InputData, Quadratic, Rows
+from torchbayes.densities.kernels.likelihood import InputData, Quadratic
 from torchbayes.densities.kernels.matrices import split_matrix
 from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
 from torchbayes.densities.kernels.stage import StageData
-from torchbayes.densities.row_kernel import BLOCK, row_kernel
-from torchbayes.families.family import observed
-from torchbayes.formula.design import OBSERVED, Floats, GroupTerm
-from torchbayes.numerics.native import Packed, addresses
+from torchbayes.densities.level_table import LevelTable
+from torchbayes.densities.row_table import row_table
+from torchbayes.formula.design import Floats, GroupTerm
+from torchbayes.numerics.native import Packed, addresses, zeros
 from torchbayes.program.sites import Site
 from torchbayes.structure.conditional import Conditional, Stage
 from torchbayes.structure.inputs import Input, positions
@@ -25,8 +27,6 @@ from torchbayes.structure.knees import Knees
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure, exact_weights_and_target
 
-# Keeps one thread's small arrays off the cache lines of another's.
-_PADDING = 8
 # Effects found in one call, between which Ctrl-C is heard.
 _EFFECTS_PER_CALL = 1_000_000
 
@@ -55,8 +55,11 @@ class CompiledDensity(NativeDensity):
             if conditional
             for stage, (_, term) in zip(conditional.stages, linear.terms, strict=True)
         }
+        self._level_tables = {
+            stage: LevelTable(stage, merges=stage is structure.integrated) for stage in structure.stages
+        }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
-        self._row_table = {} if structure.is_exact else self._make_row_table()
+        self._row_table = None if structure.is_exact else row_table(structure)
         self._own_workspace = self.workspace()
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
@@ -71,36 +74,39 @@ class CompiledDensity(NativeDensity):
         stage that was integrated out is drawn from its exact conditional.
         """
         integrated = self.structure.integrated
-        noise = np.empty((*points.shape[:2], len(integrated.shift) if integrated else 0))
+        count = len(integrated.shift) if integrated else 0
+        noise = np.empty((*points.shape[:2], count + count % 2))
         step = 1 + _EFFECTS_PER_CALL // (self.size + noise.shape[-1])
         pieces = [
             (chain, slice(at, at + step)) for chain in range(len(points)) for at in range(0, points.shape[1], step)
         ]
 
+        of_thread = threading.local()
+
         def find(piece: tuple[int, slice], piece_seed: np.random.SeedSequence) -> None:
-            np.random.default_rng(piece_seed).standard_normal(out=noise[piece])
-            self._call(self.workspace(finds_effects=True), points[piece], noise[piece])
+            if not hasattr(of_thread, "workspace"):
+                of_thread.workspace = self.workspace(finds_effects=True)
+            np.random.default_rng(piece_seed).random(out=noise[piece])
+            self._call(of_thread.workspace, points[piece], noise[piece])
 
         if self.structure.stages:
             with ThreadPoolExecutor(cores) as threads:
                 list(threads.map(find, pieces, seed.spawn(len(pieces))))
         effects = {}
         for stage, start in self._starts.items():
-            flat = noise if stage is integrated else points[..., start : start + len(stage.shift)]
+            flat = noise[..., :count] if stage is integrated else points[..., start : start + len(stage.shift)]
             effects[stage.term] = flat.reshape(*flat.shape[:2], *stage.shape).swapaxes(-1, -2)
         return tuple(effects[number] for number in sorted(effects))
 
     def workspace(self, *, finds_effects: bool = False) -> Packed:
         structure = self.structure
-        scratch = (_zeros(structure.num_globals) for _ in range(3))
+        scratch = (zeros(structure.num_globals) for _ in range(3))
         parameters = Packed(kinds.Parameters(*self._parameter_table, *scratch))
         pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
-        inputs = [self._pack_input(*pair, parameters) for pair in (pairs[:1] if structure.is_exact else pairs)]
-        rows = (
-            Packed(Rows(**self._row_table, values=_zeros(3, BLOCK), slopes=_zeros(3, BLOCK)))
-            if self._row_table
-            else None
-        )
+        inputs = [
+            self._pack_input(*pair, parameters, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)
+        ]
+        rows = self._row_table.workspace(inputs) if self._row_table else None
         model = Model(
             self.size,
             self._constant,
@@ -112,42 +118,47 @@ class CompiledDensity(NativeDensity):
         )
         return Packed(model, keep=(parameters, inputs, rows, self._quadratic))
 
+    @cached_property
+    def _unmerged(self) -> LevelTable:
+        """The stage that is integrated out, with every level's own effects."""
+        stage = self.structure.stages[-1]
+        return LevelTable(stage) if self._level_tables[stage].is_merged else self._level_tables[stage]
+
     def _call(self, workspace: Packed, points: Floats, gradients: Floats) -> Floats:
         log_densities = np.empty(len(points))
         batch = Packed(Batch(self.address, workspace.address, points, gradients, log_densities))
         density_loop()(batch.address)
         return log_densities
 
-    def _pack_input(self, linear: Input, conditional: Conditional | None, parameters: Packed) -> Packed:
+    def _pack_input(
+        self, linear: Input, conditional: Conditional | None, parameters: Packed, finds_effects: bool
+    ) -> Packed:
         num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
-        effects, slopes = (_zeros(num_fixed + sum(len(stage.shift) for stage in stages)) for _ in range(2))
+        integrated = self.structure.integrated
+        num_sampled = sum(len(stage.shift) for stage in stages if stage is not integrated)
+        effects, slopes = (zeros(num_fixed + num_sampled) for _ in range(2))
         packed = []
         for stage in stages:
-            size, num_levels = stage.shape
-            score = _zeros(size, num_levels)
-            scratch: dict[str, Any] = {name: _zeros(size, size) for name in ("scale", "scale_slope", "remainders")}
-            scratch |= {name: _zeros(size, size, num_levels) for name in ("weighted", "factor", "inner_slope")}
-            scratch |= {name: _zeros(size, num_levels) for name in ("w", "y", "v", "y_slope", "s_slope")}
+            size = stage.shape[0]
+            table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
+            levels, tiles = table.workspace(keeps_tiles=not finds_effects and stage is not integrated)
             data = StageData(
                 parameters=parameters.address,
                 all_effects=effects,
                 all_slopes=slopes,
-                effects=effects[num_fixed:][stage.effects].reshape(stage.shape),
-                slopes=slopes[num_fixed:][stage.effects].reshape(stage.shape),
-                flat_score=score.ravel(),
-                score=score,
+                effects=effects[num_fixed:][stage.effects].reshape(size, -1),
+                slopes=slopes[num_fixed:][stage.effects].reshape(size, -1),
+                scale=zeros(size, size),
+                scale_slope=zeros(size, size),
+                remainders=zeros(size, size),
                 **self._stage_tables[stage],
-                **scratch,
+                **levels,
             )
-            packed.append(Packed(data))
+            packed.append(Packed(data, keep=tiles))
         whole = InputData(
             columns=linear.columns,
             origin=linear.origin,
             rotation=np.ascontiguousarray(linear.rotation),
-            basis=linear.basis,
-            offset=linear.offset,
-            is_logarithm=linear.floor is not None,
-            floor=linear.floor or 0.0,
             stages=addresses(packed),
             effects=effects,
             slopes=slopes,
@@ -161,32 +172,11 @@ class CompiledDensity(NativeDensity):
         for site, end, block in zip(sites.correlations, np.cumsum(term.blocks), term.blocks, strict=True):
             if site:
                 partials[end - block : end, end - block : end][np.tril_indices(block, -1)] = self._positions[site]
-        rows = slice(0 if self.structure.is_exact else None)
         return {
             "sds": np.concatenate([self._positions[site] for site in sites.sds]),
             "partials": partials.ravel(),
             "sigma": self._sigma if linear.parameter == "mu" and self.structure.is_scaled_by_sigma else -1,
             "coordinate": -1 if stage is self.structure.integrated else self._starts[stage],
-            "precision": stage.precision,
-            "shift": np.ascontiguousarray(stage.shift),
-            "coupling": split_matrix(stage.fixed_coupling, stage.coupling),
-            "row_levels": term.index[rows].astype(np.uint32),
-            "matrix": np.ascontiguousarray(term.matrix[rows].T),
-        }
-
-    def _make_row_table(self) -> dict[str, Any]:
-        """The fields of `Rows` that all threads share."""
-        family, response = self.structure.program.family, self.structure.design.response
-        y = observed(response)
-        num_observed = len(y) if response.censoring is None else int((response.censoring == OBSERVED).sum())
-        columns = {"y": y, "known": family.known(response), "weights": row_weights(response)}
-        for name, column in {"censoring": response.censoring, "upper": response.upper}.items():
-            columns[name] = y if column is None else column  # Not read, if it is absent.
-        return {
-            "kernel": row_kernel(family, censored=False).address,
-            "censored_kernel": row_kernel(family, censored=True).address if num_observed < len(y) else 0,
-            "num_observed": num_observed,
-            **{name: np.ascontiguousarray(column) for name, column in columns.items()},
         }
 
     def _pack_quadratic(self) -> Packed:
@@ -210,7 +200,7 @@ class CompiledDensity(NativeDensity):
         counts = row_weights(design.response)
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
         return Packed(
-            Quadratic(split_matrix(left, right), projection, float(weights @ target**2), counts.sum(), self._sigma)
+            Quadratic(*split_matrix(left, right), projection, float(weights @ target**2), counts.sum(), self._sigma)
         )
 
 
@@ -238,8 +228,3 @@ def _parameter_rows(site: Site, knees: Knees | None) -> list[tuple]:
         (kinds.ORDERED if number else kind, *shared, prior.log_constant + math.log(number + 1))
         for number in range(site.size)
     ]
-
-
-def _zeros(*shape: int) -> Floats:
-    size = math.prod(shape)
-    return np.zeros(size + 2 * _PADDING)[_PADDING : _PADDING + size].reshape(shape)

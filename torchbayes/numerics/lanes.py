@@ -15,6 +15,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 DOUBLE, WORD, _INT = ir.DoubleType(), ir.IntType(64), ir.IntType(32)
+# Doubles in one vector. LLVM splits it on a processor whose registers are narrower.
+WIDTH = 8
 # Products may fuse with sums. Any flag also stops Numba from adding `reassoc`, which would undo the
 # compensated sums in `exp` and `log1p`.
 _FLAGS = ("contract",)
@@ -34,6 +36,31 @@ class Lanes:
         blank = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
         first = builder.insert_element(blank, scalar, _INT(0))
         return cls(builder, builder.shuffle_vector(first, blank, ir.VectorType(_INT, width)([0] * width)))
+
+    @classmethod
+    def at(cls, builder: ir.IRBuilder, pointer: Any, index: Any) -> Lanes:
+        """The `WIDTH` doubles from `pointer[index]` on."""
+        place = builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(DOUBLE, WIDTH).as_pointer())
+        return cls(builder, builder.load(place, align=8))
+
+    @classmethod
+    def gather(cls, builder: ir.IRBuilder, pointer: Any, indices: Sequence[Any]) -> Lanes:
+        """`pointer[index]`, for each index."""
+        result = ir.Constant(ir.VectorType(DOUBLE, len(indices)), ir.Undefined)
+        for lane, index in enumerate(indices):
+            result = builder.insert_element(result, builder.load(builder.gep(pointer, [index])), _INT(lane))
+        return cls(builder, result)
+
+    def add_to(self, pointer: Any, indices: Sequence[Any]) -> None:
+        """`pointer[index] += lane`, one lane at a time, since two indices may be equal."""
+        for lane, index in enumerate(indices):
+            place = self.builder.gep(pointer, [index])
+            self.builder.store(self.builder.fadd(self.builder.load(place), self.lane(lane)), place)
+
+    def write(self, pointer: Any, index: Any) -> None:
+        """Write every lane, from `pointer[index]` on."""
+        place = self.builder.bitcast(self.builder.gep(pointer, [index]), self.value.type.as_pointer())
+        self.builder.store(self.value, place, align=8)
 
     @property
     def width(self) -> int:
@@ -143,6 +170,13 @@ class Lanes:
     def lane(self, index: int) -> Any:
         return self.builder.extract_element(self.value, _INT(index))
 
+    def sum(self) -> Any:
+        """Of all lanes, as a scalar."""
+        terms = [self.lane(index) for index in range(self.width)]
+        while half := len(terms) // 2:
+            terms = list(map(self.builder.fadd, terms[:half], terms[half:]))
+        return terms[0]
+
     @contextmanager
     def if_any(self) -> Iterator[None]:
         """The code written in this block runs only if some lane is true."""
@@ -212,15 +246,23 @@ def weighted_sum(
 
 def look_up(numbers: Sequence[float], positions: Lanes) -> Lanes:
     """The numbers at these positions, which must all be valid."""
-    builder, result = positions.builder, positions.lift(0).value
-    table, indices = (
-        _table(builder, numbers),
-        builder.fptosi(positions.value, ir.VectorType(_INT, positions.width)),
-    )
-    for lane in range(positions.width):
-        entry = builder.gep(table, [WORD(0), builder.extract_element(indices, _INT(lane))])
-        result = builder.insert_element(result, builder.load(entry), _INT(lane))
-    return Lanes(builder, result)
+    builder = positions.builder
+    table, indices = _table(builder, numbers), builder.fptosi(positions.value, ir.VectorType(_INT, positions.width))
+    each = [builder.extract_element(indices, _INT(lane)) for lane in range(positions.width)]
+    return Lanes.gather(builder, builder.gep(table, [WORD(0), WORD(0)]), each)
+
+
+def indices_at(builder: ir.IRBuilder, pointer: Any, start: Any) -> list[Any]:
+    """The `WIDTH` unsigned numbers from `pointer[start]` on."""
+    first = builder.gep(pointer, [start])
+    return [builder.zext(builder.load(builder.gep(first, [WORD(lane)])), WORD) for lane in range(WIDTH)]
+
+
+def prefetch(builder: ir.IRBuilder, pointer: Any) -> None:
+    """Ask for a cache line that will soon be read. The address need not be valid."""
+    place = builder.bitcast(pointer, DOUBLE.as_pointer())
+    for_reading, into_every_cache, as_data = _INT(0), _INT(3), _INT(1)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, for_reading, into_every_cache, as_data)
 
 
 def _table(builder: ir.IRBuilder, numbers: Sequence[float]) -> Any:

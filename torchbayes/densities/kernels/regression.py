@@ -7,9 +7,9 @@ from numba import types
 
 from torchbayes.densities.kernels.likelihood import InputData, quadratic_log_likelihood, row_log_likelihood
 from torchbayes.densities.kernels.parameters import Parameters, constrain, finish_gradient
-from torchbayes.densities.kernels.stage import StageData, backward, condition, integrate, place
-from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, vector_at
-from torchbayes.numerics.vectors import assign, fill
+from torchbayes.densities.kernels.stage import StageData, backward, place
+from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, matrix_at, vector_at
+from torchbayes.numerics.vectors import assign, fill, uniform_to_normal
 
 _POINTER = types.CPointer(types.float64)
 
@@ -22,7 +22,7 @@ class Model(NamedTuple):
     quadratic: int  # and of either a `Quadratic`
     rows: int  # or a `Rows`. The other is 0.
     # If set, the function only finds the group effects. They replace ε in the point, and the integrated
-    # stage's replace the standard normal draws that are passed in place of the gradient.
+    # stage's replace the uniform draws, an even number of them, that are passed in place of the gradient.
     finds_effects: int
 
 
@@ -37,26 +37,29 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
         for number in range(len(linear.stages)):
             at = linear.stages[number]
             stage = load(StageData, at)
-            total += condition(at)
-            if stage.coordinate < 0 and not model.finds_effects:
-                total += integrate(at)
-                continue
-            noise = vector_at(gradient_pointer, len(stage.shift)) if stage.coordinate < 0 else point[stage.coordinate :]
-            total += place(at, noise)
-            if model.finds_effects:
-                _write_effects(stage.effects, noise)
+            size, num_levels = len(stage.sds), len(stage.shift) // len(stage.sds)
+            if stage.coordinate >= 0:
+                noise = matrix_at(point[stage.coordinate :], size, num_levels)
+                total += place(at, noise, stage.effects)
+                if model.finds_effects:
+                    for i in range(size):
+                        assign(noise[i], 1.0, stage.effects[i])
+            elif model.finds_effects:
+                uniform_to_normal(vector_at(gradient_pointer, len(stage.shift) + len(stage.shift) % 2))
+                noise = matrix_at(gradient, size, num_levels)
+                place(at, noise, noise)
     if model.finds_effects:
         return 0.0
 
     if model.quadratic:
         total += quadratic_log_likelihood(model.quadratic, model.inputs[0], model.parameters)
     else:
-        total += row_log_likelihood(model.rows, model.inputs)
+        total += row_log_likelihood(model.rows)
 
     for k in range(len(model.inputs)):
         stages = load(InputData, model.inputs[k]).stages
         for number in range(len(stages) - 1, -1, -1):
-            backward(stages[number], gradient)
+            total += backward(stages[number], gradient)
         _rotate_back(model.inputs[k], parameters.slopes)
     finish_gradient(model.parameters, gradient)
     return total
@@ -80,13 +83,6 @@ def _rotate_back(address: int, slopes: Vector) -> None:
     for k in range(len(own.rotation)):
         for j in range(len(own.columns)):
             slopes[own.columns[j]] += own.rotation[k, j] * own.slopes[k]
-
-
-@compiled
-def _write_effects(effects: Matrix, target: Vector) -> None:
-    size, num_levels = effects.shape
-    for i in range(size):
-        assign(target[i * num_levels :][:num_levels], 1.0, effects[i])
 
 
 class Batch(NamedTuple):
