@@ -77,8 +77,9 @@ def _with_knees(pilot: Pilot) -> Pilot:
         kappa = float(values["sigma"]) ** -2 if linear.parameter == "mu" and structure.is_scaled_by_sigma else 1.0
         for stage in conditional.stages if conditional else ():
             for number, site in enumerate(structure.program.sites.terms[stage.term].sds):
-                if found := find_knees(kappa * stage.precision[number, number], site.prior):
-                    transform, sd, at = KneeTransform(found), values[site.name], where[site.name]
+                sd, at = values[site.name], where[site.name]
+                if found := find_knees(kappa * stage.precision[number, number], site.prior, float(sd)):
+                    transform = KneeTransform(found)
                     knees[site.name], centre[at] = found, (moved := transform.inv(sd))
                     dense_scale[at] *= float(sd / transform.log_abs_det_jacobian(moved, sd).exp())
     if not knees:

@@ -22,7 +22,6 @@ from torchbayes.priors import Prior
 
 # The low knee, as a share of the width of the posterior of an sd that is zero. Anything from 0.15 to 0.3 does as well.
 _LOW_SHARE = 0.2
-_WITHIN_ONE_SD = 0.68
 
 
 @dataclass(frozen=True)
@@ -31,20 +30,20 @@ class Knees:
     high: float
 
 
-def find_knees(precisions: Floats, prior: Prior) -> Knees | None:
-    """From each level's a. None where the sd has other bounds, or the data say nothing of it.
+def find_knees(precisions: Floats, prior: Prior, mode: float) -> Knees | None:
+    """From each level's a, and the sd at the mode of its logarithm. None if it has other bounds, or there is no a.
 
-    The information about sd² at zero is Σ a² / 2, so the posterior there is about (Σ a²)^(-1/4) wide.
+    The information about sd² at zero is Σ a² / 2, so the posterior there is about (Σ a²)^(-1/4) wide. A
+    mode below that shows a prior that is narrower still.
     """
     largest = precisions.max()
-    if (prior.lower, prior.upper) != (0, math.inf) or not 0 < largest < math.inf:
+    if (prior.lower, prior.upper) != (0, math.inf) or not (0 < largest < math.inf and 0 < mode < math.inf):
         return None
     shares, smallest_error = precisions / largest, largest**-0.5
     width = smallest_error * (shares @ shares) ** -0.25
     high = smallest_error * np.sqrt(shares.sum() / (shares @ shares))
-    if prior.proper and (narrowing := prior.quantile(_WITHIN_ONE_SD) / width) < 1:
-        width, high = narrowing * width, narrowing * high
-    return Knees(float(_LOW_SHARE * width), float(high))
+    narrowing = min(1, mode / width)
+    return Knees(float(narrowing * _LOW_SHARE * width), float(narrowing * high))
 
 
 class KneeTransform(Transform):
