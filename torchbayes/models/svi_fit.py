@@ -72,7 +72,8 @@ def run_svi(
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
 
     kept = slice(request.draws)
-    draws = Draws(draws.names, draws.values[:, kept], tuple(effects[:, kept] for effects in draws.effects))
+    if request.draws < _JUDGED_DRAWS:
+        draws = Draws(draws.names, draws.values[:, kept], tuple(effects[:, kept] for effects in draws.effects))
     fitted = guide if isinstance(guide, torch.nn.Module) else _WithParameters(guide, store)
     return draws, fitted, np.array(ascent.elbo), Diagnostics(problems, log_ratios=log_ratios[kept])
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchbayes.densities.traced import TorchDensity
 from torchbayes.errors import InputError, check_choice, warn
 from torchbayes.formula.design import Floats
 from torchbayes.program import Draws, Program, PyroProgram
+from torchbayes.program.draws import DeferredEffects
 from torchbayes.program.equations import scale_factor
 from torchbayes.program.pyro_state import isolated_pyro
 from torchbayes.structure.coordinates import StructuredCoordinates
@@ -21,6 +23,7 @@ from torchbayes.structure.coordinates import StructuredCoordinates
 Values = dict[str, Tensor]
 # A dense metric costs the square of this in every step.
 _MOST_DENSE = 128
+_WORTH_DEFERRING = 1000  # Effects.
 
 
 class Target(ABC):
@@ -89,11 +92,14 @@ class RegressionTarget(Target):
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
         values, _ = self.coordinates.globals.constrain(torch.from_numpy(points[..., : self.structure.num_globals]))
         parameters = self.source.parameters(values)
-        return Draws(
-            self.source.parameter_names,
-            parameters,
-            self.pilot.density.effects(points, seed=seed, cores=cores),
-        )
+        density, stages = self.pilot.density, self.structure.stages
+
+        def effects() -> tuple[Floats, ...]:
+            return density.effects(points, seed=copy(seed), cores=cores)
+
+        # Effects that NUTS never sampled need no check, so a fit that is only summarised need not hold them at all.
+        can_wait = stages == [self.structure.integrated] and len(stages[0].shift) >= _WORTH_DEFERRING
+        return Draws(self.source.parameter_names, parameters, DeferredEffects(effects, 1) if can_wait else effects())
 
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
         program, start = self.source, 0

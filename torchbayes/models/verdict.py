@@ -5,6 +5,8 @@ weights collapse once there are many group effects. Short chains estimate the tr
 dimension (as in Wang, Kasprzak and Huggins 2023), and run only until the verdict is clear.
 """
 
+from functools import partial
+
 import numpy as np
 
 from torchbayes.densities import Geometry
@@ -14,6 +16,7 @@ from torchbayes.formula.design import Floats
 from torchbayes.inference.sampling import Chains, NutsOptions, dispersed_starts
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.program import Draws
+from torchbayes.program.draws import DeferredEffects
 
 _CHAINS, _WARMUP = 4, 80
 _FIRST_DRAWS = (80, 1000)  # In each chain: for the dearest gradients, and for the cheapest.
@@ -29,7 +32,9 @@ _MAX_R_HAT, _MIN_ESS, _MAX_DIVERGENT_SHARE = 1.05, 100, 0.02
 def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: int) -> list[str]:
     """The problems with these draws: none, that they are off, or that they could not be checked."""
     for_starts, for_chains, for_effects = seed.spawn(3)
-    names, approximate = _watched(target, draws)
+    # Deferred effects come from their exact conditional, and with so many levels θ is nearly fixed for each.
+    watched = partial(_watched, target, with_effects=not isinstance(draws.effects, DeferredEffects))
+    names, approximate = watched(draws)
     if not np.isfinite(approximate).all():
         return ["Some of the guide's draws are not finite. Use fit_nuts."]
     limits = limits_for(target.source.family.name if isinstance(target, RegressionTarget) else None)
@@ -42,7 +47,7 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     kept, diverging = [], []
     for round_seed in for_effects.spawn(_ROUNDS):
         run = chains.sample(length)
-        kept.append(_watched(target, target.draws(run.points, seed=round_seed, cores=cores))[1])
+        kept.append(watched(target.draws(run.points, seed=round_seed, cores=cores))[1])
         diverging.append(run.statistics["diverging"].ravel())
         probe = np.concatenate(kept, axis=1)
         moving, length = varying(probe), probe.shape[1]
@@ -63,10 +68,10 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     return []
 
 
-def _watched(target: Target, draws: Draws) -> tuple[list[str], Floats]:
+def _watched(target: Target, draws: Draws, *, with_effects: bool) -> tuple[list[str], Floats]:
     """Every global parameter, and an even spread of each term's effects."""
     names, blocks = list(draws.names), [draws.values]
-    for number, effects in enumerate(draws.effects):
+    for number, effects in enumerate(draws.effects if with_effects else ()):
         assert isinstance(target, RegressionTarget)
         every = target.source.effect_names(number)
         chosen = np.unique(np.linspace(0, len(every) - 1, _EFFECTS_PER_TERM).astype(int))
