@@ -4,40 +4,40 @@ from typing import Any
 
 from torchbayes.numerics.elementary import box_muller
 from torchbayes.numerics.lanes import WIDTH, strides
-from torchbayes.numerics.native import Vector, compiled, emitted, inlined
+from torchbayes.numerics.native import Vector, compiled, emitted
 
 
-@inlined
+@compiled
 def fill(target: Vector, value: float) -> None:
     for i in range(len(target)):
         target[i] = value
 
 
-@inlined
+@compiled
 def assign(target: Vector, weight: float, source: Vector) -> None:
     for i in range(len(target)):
         target[i] = weight * source[i]
 
 
-@inlined
+@compiled
 def add(target: Vector, weight: float, source: Vector) -> None:
     for i in range(len(target)):
         target[i] += weight * source[i]
 
 
-@inlined
+@compiled
 def subtract_product(target: Vector, a: Vector, b: Vector) -> None:
     for i in range(len(target)):
         target[i] -= a[i] * b[i]
 
 
-@inlined
+@compiled
 def multiply(target: Vector, factors: Vector) -> None:
     for i in range(len(target)):
         target[i] *= factors[i]
 
 
-@inlined
+@compiled
 def dot(a: Vector, b: Vector) -> float:
     total = 0.0
     for i in range(len(a)):

@@ -26,7 +26,7 @@ from torchbayes.densities.kernels.matrices import DenseColumns, SparseColumns
 from torchbayes.densities.kernels.parameters import Parameters
 from torchbayes.numerics import elementary
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, strides
-from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, inlined, load
+from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load
 from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
 
 # A lane multiplies 16 reciprocal pivots before it takes a logarithm. They would have to be under 1e-19 to underflow.
@@ -216,7 +216,7 @@ def _finish_back(stage_address: int, address: int) -> float:
     return log_kappa_slope
 
 
-@inlined
+@compiled
 def _find_inner_slope(address: int, y: Matrix) -> None:
     """2 M̄"""
     own = load(Tile, address)
@@ -280,7 +280,7 @@ def _scale_backward(address: int, gradient: Vector) -> None:
         parameters.slopes[own.sds[i]] += later / parameters.values[own.sds[i]]
 
 
-@inlined
+@compiled
 def _combine(target: Vector, weight: float, scale: Matrix, column: int, rows: Matrix, start: int) -> None:
     """target = weight × (Λ' rows)[column, start:]"""
     assign(target, weight * scale[column, column], rows[column, start:])
@@ -288,7 +288,7 @@ def _combine(target: Vector, weight: float, scale: Matrix, column: int, rows: Ma
         add(target, weight * scale[i, column], rows[i, start:])
 
 
-@inlined
+@compiled
 def _transform(target: Vector, weight: float, scale_row: Vector, rows: Matrix) -> None:
     """target = weight × one row of Λ × rows"""
     assign(target, weight * scale_row[0], rows[0])
@@ -309,7 +309,7 @@ def _invert_pivots(builder: Any, count: Any, entries: Any) -> Any:
     return (-elementary.log(Lanes(builder, builder.load(product)))).sum()
 
 
-@inlined
+@compiled
 def _solve(factor: Cube, rows: Matrix) -> None:
     """rows = L⁻¹ rows"""
     for i in range(len(rows)):
@@ -318,7 +318,7 @@ def _solve(factor: Cube, rows: Matrix) -> None:
         multiply(rows[i], factor[i, i])
 
 
-@inlined
+@compiled
 def _solve_transposed(factor: Cube, rows: Matrix) -> None:
     """rows = L⁻ᵀ rows"""
     for i in range(len(rows) - 1, -1, -1):
