@@ -60,12 +60,17 @@ class CompiledDensity(NativeDensity):
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
         self._row_table = None if structure.is_exact else row_table(structure)
-        self._own_workspace = self.workspace()
+        self._workspaces = [self.workspace()]
 
-    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+    def __call__(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
         points = np.ascontiguousarray(points)
         gradients = np.empty_like(points)
-        return self._call(self._own_workspace, points, gradients), gradients
+        if cores == 1:
+            return self._call(self._workspaces[0], points, gradients), gradients
+        self._workspaces += [self.workspace() for _ in range(cores - len(self._workspaces))]
+        with ThreadPoolExecutor(cores) as threads:
+            shares = (np.array_split(each, cores) for each in (points, gradients))
+            return np.concatenate(list(threads.map(self._call, self._workspaces, *shares))), gradients
 
     def effects(self, points: Floats, *, seed: np.random.SeedSequence, cores: int = 1) -> tuple[Floats, ...]:
         """From (chain, draw, coordinate) to each term's effects, as (chain, draw, level, coefficient).

@@ -28,8 +28,9 @@ class NativeDensity(Density):
     def workspace(self) -> Packed:
         """A `model` for one thread's use."""
 
-    def on_threads(self, points: Floats, cores: int) -> tuple[Floats, Floats]:
-        return self(points)
+    @abstractmethod
+    def __call__(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
+        """The points can be shared out among threads."""
 
 
 @dataclass(frozen=True, eq=False)

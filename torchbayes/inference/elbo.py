@@ -119,12 +119,9 @@ class DensityModel:
     def __call__(self) -> None:
         placeholder = dist.Delta(torch.zeros(self.site.shape, dtype=torch.float64), event_dim=1).mask(False)
         points = pyro.sample(self.site.name, placeholder)
-        values, gradients = map(torch.from_numpy, self.evaluate(points.numpy(force=True)))
+        values, gradients = map(torch.from_numpy, self.density(points.numpy(force=True), self.cores))
         # The second term is zero, and has the density's gradient.
         pyro.factor("_joint", values + torch.linalg.vecdot(gradients, points - points.detach()))
-
-    def evaluate(self, points: Floats) -> tuple[Floats, Floats]:
-        return self.density.on_threads(points, self.cores)
 
     def guide_like(self, guide: Guide) -> Guide:
         """A guide of this model, which shares its parameters with one whose first coordinates are the density's."""
