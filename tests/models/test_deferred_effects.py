@@ -1,4 +1,4 @@
-"""A gaussian model's many effects are drawn only when they are read."""
+"""Many effects are drawn only when they are read."""
 
 import pickle
 import tracemalloc
@@ -6,8 +6,15 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import torchbayes as tb
+from tests.simulate import dataset
+from torchbayes.inference.guide_draws import PointDraws
+from torchbayes.models.forms import CompiledForm
+from torchbayes.models.guides import build_guide
+from torchbayes.models.targets import RegressionTarget
+from torchbayes.program.pyro_state import isolated_pyro
 
 GROUPS, ROWS_EACH, DRAWS = 4000, 3, 1000
 QUIET = {"seed": 1, "progress": False}
@@ -53,3 +60,22 @@ def test_they_are_the_same_however_they_are_first_read(model, tmp_path):
     second.save(tmp_path / "fit.nc")
     for other in (first, tb.load(tmp_path / "fit.nc"), pickle.loads(pickle.dumps(third))):
         np.testing.assert_array_equal(other.posterior.effects[0], first.posterior.effects[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [("poisson", "y ~ x + (1 | many) + (1 | h)"), ("gaussian", "y ~ x + (1 | many) + (1 | more)")],,
+)
+def test_a_guides_deferred_effects_belong_to_its_draws_even_if_it_is_trained_on(family, formula):
+    rng = np.random.default_rng(0)
+    data = dataset(family, 6000).assign(many=np.arange(6000) % 1050, more=rng.permutation(6000) % 1100)
+    target = RegressionTarget(tb.Regression(formula, data, family).program, "compiled", torch.device("cpu"))
+    with isolated_pyro(seed=1), torch.no_grad():
+        guide, _ = build_guide(target, "auto")
+        for parameter in guide.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+        points = PointDraws(CompiledForm(target, guide, cores=2).particles, 1100)
+        before = points.whole(cores=1)
+        guide.flow.location += 1
+    np.testing.assert_array_equal(points.whole(cores=2), before)
+    np.testing.assert_allclose(points.linked(), before[:, : target.structure.num_globals], rtol=1e-12)

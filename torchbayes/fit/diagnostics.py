@@ -23,7 +23,7 @@ class Diagnostics:
     Attributes:
         problems: Sentences that say what is wrong and what to do.
         divergences: Divergent transitions after the warm-up; 0 unless the method is NUTS.
-        log_ratios: For SVI, log p - log q at the fit's first draws.
+        log_ratios: For SVI, log p - log q at some draws of the guide.
     """
 
     problems: list[str] = field(default_factory=list)

@@ -13,6 +13,9 @@ from torchbayes.formula.design import Floats
 # As shares of the warm-up. The metric is renewed after each window but the last, which settles the step size.
 _WINDOW_ENDS = (0.04, 0.08, 0.14, 0.22, 0.42, 0.75, 1.0)
 _SHORTEST_WINDOW = 6
+# Dual averaging is damped to suit windows of tens of iterations, and more in the last: the acceptance rate is concave
+# in the log step size, so the mean of steps that swing widely is accepted more often than was asked.
+DAMPING, SETTLING_DAMPING = 0.1, 0.25
 _LARGEST_CHANGE = 1e4
 
 

@@ -49,15 +49,20 @@ class Particles:
         with _FixedNoise(noise):
             return count * elbo.differentiable_loss(model, self.guide)
 
-    def trace(self, model: Model | None, count: int, noise: Tensor | None) -> tuple[Any, Floats | None]:
-        """The guide's trace and, given a model, log p - log q for each particle."""
-        plate = pyro.plate("particles", count, dim=-self.plate_depth - 1, device=str(self.device))
+    def trace(self, count: int, noise: Tensor | None) -> Any:
+        """The guide's."""
         with torch.no_grad(), _FixedNoise(noise):
-            guide_trace = poutine.trace(plate(self.guide)).get_trace()
-            if model is None:
-                return guide_trace, None
-            model_trace = poutine.trace(poutine.replay(plate(model), guide_trace)).get_trace()
-            return guide_trace, (_log_density(model_trace, count) - _log_density(guide_trace, count)).numpy(force=True)
+            return poutine.trace(self._plate(count)(self.guide)).get_trace()
+
+    def log_ratios(self, model: Model, count: int, noise: Tensor | None) -> Floats:
+        """log p - log q for each particle."""
+        guide_trace = self.trace(count, noise)
+        with torch.no_grad():
+            model_trace = poutine.trace(poutine.replay(self._plate(count)(model), guide_trace)).get_trace()
+            return (_log_density(model_trace, count) - _log_density(guide_trace, count)).numpy(force=True)
+
+    def _plate(self, count: int) -> Any:
+        return pyro.plate("particles", count, dim=-self.plate_depth - 1, device=str(self.device))
 
 
 class FixedElbo:

@@ -51,7 +51,7 @@ class Flow(nn.Module):
             self.funnel, self.bend = zeros(num_shaping), zeros(num_shaping)
 
     def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """From ε of shape (particle, size) to x, and log |dx/dε|."""
+        """From ε of shape (particle, size) to x, and log |dx/dε|. The learnt part of ε alone gives that of x."""
         shaped, fixed = noise[:, : self.num_learnt], noise[:, self.num_learnt :]
         log_jacobian = self.log_scale.sum() + self.dense_base.diagonal().log().sum() + self.base.log().sum()
         if not self.is_normal:
@@ -91,4 +91,6 @@ class Flow(nn.Module):
 
     def _unwhiten(self, whitened: Tensor) -> Tensor:
         head, tail = whitened[..., : len(self.dense_base)], whitened[..., len(self.dense_base) :]
-        return self.centre + torch.cat([head @ self.dense_base.T, tail * self.base], dim=-1)
+        num_dense = head.shape[-1]
+        pieces = head @ self.dense_base[:num_dense, :num_dense].T, tail * self.base[: tail.shape[-1]]
+        return self.centre[: whitened.shape[-1]] + torch.cat(pieces, dim=-1)

@@ -44,11 +44,16 @@ class Guide(nn.Module):
     def shape(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """From noise, (particle, size), to points, and the log Jacobian."""
         noise, log_jacobian = self.corrections(noise) if self.corrections else (noise, noise.new_zeros(()))
-        first, moves = noise[:, : self.flow.size], (self.flow.forward, *self.moves)
-        for move in moves:
-            first, log_stretch = move(first)
+        first, flow_jacobian = self.flow(noise[:, : self.flow.size])
+        first, move_jacobian = self.move(first)
+        return torch.cat([first, noise[:, self.flow.size :]], dim=-1), log_jacobian + flow_jacobian + move_jacobian
+
+    def move(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        log_jacobian = points.new_zeros(())
+        for move in self.moves:
+            points, log_stretch = move(points)
             log_jacobian = log_jacobian + log_stretch
-        return torch.cat([first, noise[:, self.flow.size :]], dim=-1), log_jacobian
+        return points, log_jacobian
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         zero = self.flow.centre.new_zeros(())
@@ -72,9 +77,9 @@ class Guide(nn.Module):
         return result
 
 
-def fresh_noise(count: int, size: int, device: torch.device) -> Tensor:
+def fresh_noise(count: int, size: int, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
     """Drawn in single precision, which torch does several times as fast."""
-    return torch.randn(count, size, dtype=torch.float32, device=device).double()
+    return torch.randn(count, size, dtype=torch.float32, device=device, generator=generator).double()
 
 
 def even_normals(count: int, size: int) -> Tensor:

@@ -44,6 +44,7 @@ STATE = np.dtype(
         ("log_step_start", "f8"),
         ("log_step_mean", "f8"),
         ("mean_shortfall", "f8"),
+        ("damping", "f8"),  # γ, of dual averaging.
         ("side", "i8"),  # The end of the trajectory that is growing: 0 backwards, 1 forwards.
         ("depth", "i8"),
         ("leaves", "i8"),  # Of the subtree being built.
@@ -259,10 +260,12 @@ def _record(address: int, has_diverged: bool) -> None:
 
 @compiled
 def _adapt_step_size(state: Any, shortfall: float) -> None:
-    """Dual averaging (Hoffman and Gelman 2014, equation 6), damped to suit windows of tens of iterations."""
+    """Dual averaging (Hoffman and Gelman 2014, equation 6)."""
     count = state.iteration + 1
     state.mean_shortfall += (shortfall - state.mean_shortfall) / (count + 10)
-    state.log_step = min(state.log_step_start - math.sqrt(count) * state.mean_shortfall / 0.1, _LOG_LARGEST_STEP)
+    state.log_step = min(
+        state.log_step_start - math.sqrt(count) * state.mean_shortfall / state.damping, _LOG_LARGEST_STEP
+    )
     state.log_step_mean += (state.log_step - state.log_step_mean) * math.exp(-0.75 * math.log(count))
 
 

@@ -55,7 +55,8 @@ class Chains:
         self._scale = np.array(geometry.scale)
         self._generators = [np.random.PCG64(each) for each in seed.spawn(self.num_chains)]
         self._states = np.zeros((self.num_chains, 2), STATE)[:, :1]
-        self._states["log_step"] = -0.25 * np.log(size)
+        # The energy error of a step h grows as size × h⁴ (Beskos et al. 2013).
+        self._states["log_step"] = self._first_log_step = np.log(min(1, 3 * size**-0.25))
         self._queries, self._answers = self._allocate(size), self._allocate(size)
         self._positions, self._gradients = self._allocate(4, size), self._allocate(4, size)
         self._positions[:, CURRENT] = geometry.whiten(starts)
@@ -81,6 +82,8 @@ class Chains:
         for number, length in enumerate(lengths, start=1):
             states["log_step_start"] = states["log_step_mean"] = states["log_step"]
             states["mean_shortfall"] = self._moments[:] = 0
+            is_settling = number == len(lengths) > 1
+            states["damping"] = adaptation.SETTLING_DAMPING if is_settling else adaptation.DAMPING
             self._run(chains, statistics[:, :length], is_adapting=True)
             states["log_step"] = states["log_step_mean"]
             if number < len(lengths):
@@ -112,7 +115,7 @@ class Chains:
         narrowest = min(np.abs(np.diag(dense)).min(initial=np.inf), diagonal.min(initial=np.inf))
         if narrowest < 0.3:
             steps = self._states["log_step"]
-            steps[:] = np.minimum(steps - np.log(narrowest), -0.25 * np.log(self.density.size))
+            steps[:] = np.minimum(steps - np.log(narrowest), self._first_log_step)
 
     def _run(self, chains: list[Packed], statistics: Floats, *, is_adapting: bool) -> None:
         states, length = self._states, statistics.shape[1]

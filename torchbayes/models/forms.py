@@ -1,20 +1,22 @@
 """The two forms of a model that a guide can be fitted to. Both give the same ELBO."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from torchbayes.densities.compiled import CompiledDensity
-from torchbayes.formula.design import Floats
 from torchbayes.inference.elbo import BroadcastModel, DensityModel, Model, Particles
 from torchbayes.inference.guide import Guide
-from torchbayes.inference.guide_draws import draw_sites
-from torchbayes.models.targets import RegressionTarget, Target, Values
+from torchbayes.inference.guide_draws import PointDraws, draw_sites
+from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.program import Draws
+from torchbayes.program.draws import WORTH_DEFERRING, DeferredEffects
 from torchbayes.structure.model import Structure
 
 # Numbers that compiled code works through in the time that torch takes for one.
 _COMPILED_SPEED = 32
+# However few draws are asked for, the guide is judged on this many.
+_JUDGED_DRAWS = 1000
 
 
 class PyroForm:
@@ -30,16 +32,11 @@ class PyroForm:
     def model_of(self, batch: Structure) -> Model:
         return batch.program.equations(batch.design, self.particles.device)
 
-    def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Floats]:
-        """Fresh draws from the guide and, for as many of the first as are cheap, log p - log q."""
-        ratios: list[Floats] = []
-
-        def chunks() -> Iterator[Values]:
-            for values, log_ratios in draw_sites(self.model, self.particles, self.target.pyro.latents, count):
-                ratios.extend([] if log_ratios is None else [log_ratios])
-                yield values
-
-        return self.target.draws_from_sites(chunks(), count), np.concatenate(ratios)
+    def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Draws]:
+        """Draws for the fit, and draws to judge the guide by."""
+        total = max(count, _JUDGED_DRAWS)
+        judged = self.target.draws_from_sites(draw_sites(self.particles, self.target.pyro.latents, total), total)
+        return judged.first(count), judged
 
 
 class CompiledForm:
@@ -58,13 +55,20 @@ class CompiledForm:
     def model_of(self, batch: Structure) -> Model:
         return DensityModel(CompiledDensity(batch), self.cores)
 
-    def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Floats]:
-        points, ratios, start = np.empty((1, count, self.model.site.size)), [], 0
-        for values, log_ratios in draw_sites(self.model, self.particles, [self.model.site], count):
-            (some,) = values.values()
-            points[0, start : (start := start + len(some))] = some
-            ratios.extend([] if log_ratios is None else [log_ratios])
-        return self.target.draws(points, seed=seed, cores=self.cores), np.concatenate(ratios)
+    def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Draws]:
+        """Draws for the fit, and draws to judge the guide by. Where the effects are many, the fit's are deferred."""
+        target, cores, (for_judged, for_kept) = self.target, self.cores, seed.spawn(2)
+
+        def complete(points: PointDraws, own_seed: np.random.SeedSequence) -> Draws:
+            return target.draws(points.whole(cores)[None], seed=own_seed, cores=cores)
+
+        if count <= _JUDGED_DRAWS or target.density.size < WORTH_DEFERRING:
+            judged = complete(PointDraws(self.particles, max(count, _JUDGED_DRAWS)), for_judged)
+            return judged.first(count), judged
+        kept = PointDraws(self.particles, count)
+        effects = DeferredEffects(lambda: tuple(complete(kept, for_kept).effects), len(target.structure.stages))
+        draws = Draws(target.source.parameter_names, target.parameters(kept.linked()[None]), effects)
+        return draws, complete(PointDraws(self.particles, _JUDGED_DRAWS), for_judged)
 
 
 Form = PyroForm | CompiledForm

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyro
@@ -13,6 +13,7 @@ from pyro import poutine
 from torchbayes.errors import InputError, listing
 from torchbayes.fit import Diagnostics
 from torchbayes.formula.design import Floats
+from torchbayes.inference.guide_draws import draw_log_ratios
 from torchbayes.inference.svi import Ascent, Problem, fit_own_guide, fit_users_guide
 from torchbayes.models.forms import CompiledForm, Form, PyroForm
 from torchbayes.models.guides import build_guide
@@ -24,8 +25,6 @@ from torchbayes.program import Draws
 from torchbayes.program.pyro_state import default_device, isolated_pyro
 
 GuideFactory = Callable[[Callable[[], object]], Callable[[], object]]
-# However few draws are asked for, the guide is judged on this many.
-_JUDGED_DRAWS = 1000
 _WORTH_THREADS = 50_000
 
 
@@ -56,26 +55,26 @@ def run_svi(
 
         ascent = Ascent(request.max_steps, on_step)
         placement = nullcontext() if isinstance(request.guide, str) else default_device(program.device)
-        threads = nullcontext() if program.cost >= _WORTH_THREADS else serial_torch()
+        # Torch's threads spin between its operations, on the cores that a compiled density needs.
+        is_serial = program.cost < _WORTH_THREADS or _can_compile(target, request)
+        threads = serial_torch() if is_serial else nullcontext()
         with (
             isolated_pyro(seed=int(for_torch.generate_state(1)[0]), device=program.device) as store,
             threads,
             placement,
         ):
             guide, form = _fit(target, request, ascent, np.random.default_rng(for_batches))
-            draws, log_ratios = form.draw(max(request.draws, _JUDGED_DRAWS), for_draws)
+            draws, judged = form.draw(request.draws, for_draws)
+            log_ratios = draw_log_ratios(form.model, form.particles)
         bar.set_postfix_str("checking the guide")
         if ascent.was_cut_short:
             problems = [f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."]
         else:
-            problems = judge(target, draws, seed=for_verdict, cores=request.cores)
+            problems = judge(target, judged, seed=for_verdict, cores=request.cores)
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
 
-    kept = slice(request.draws)
-    if request.draws < _JUDGED_DRAWS:
-        draws = Draws(draws.names, draws.values[:, kept], tuple(effects[:, kept] for effects in draws.effects))
     fitted = guide if isinstance(guide, torch.nn.Module) else _WithParameters(guide, store)
-    return draws, fitted, np.array(ascent.elbo), Diagnostics(problems, log_ratios=log_ratios[kept])
+    return draws, fitted, np.array(ascent.elbo), Diagnostics(problems, log_ratios=log_ratios)
 
 
 def _fit(
@@ -89,13 +88,14 @@ def _fit(
         fit_users_guide(_problem(form, request.batch_size, rng), form.particles, parameters, target.pyro.size, ascent)
         return users, form
     guide, count = build_guide(target, request.guide)
-    if isinstance(target, RegressionTarget) and target.engine == "compiled" and request.guide == "auto":
-        form = CompiledForm(target, guide, request.cores)
-    else:
-        form = PyroForm(target, guide)
+    form = CompiledForm(target, guide, request.cores) if _can_compile(target, request) else PyroForm(target, guide)
     starts_far = not isinstance(target, RegressionTarget)
     fit_own_guide(_problem(form, request.batch_size, rng), form.particles, count, ascent, starts_far=starts_far)
     return guide, form
+
+
+def _can_compile(target: Target, request: SviRequest) -> TypeGuard[RegressionTarget]:
+    return target.engine == "compiled" and request.guide == "auto"
 
 
 def _problem(form: Form, batch_size: int | None, rng: np.random.Generator) -> Problem:

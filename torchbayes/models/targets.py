@@ -15,7 +15,7 @@ from torchbayes.densities.traced import TorchDensity
 from torchbayes.errors import InputError, check_choice, warn
 from torchbayes.formula.design import Floats
 from torchbayes.program import Draws, Program, PyroProgram
-from torchbayes.program.draws import DeferredEffects
+from torchbayes.program.draws import WORTH_DEFERRING, DeferredEffects
 from torchbayes.program.equations import scale_factor
 from torchbayes.program.pyro_state import isolated_pyro
 from torchbayes.structure.coordinates import StructuredCoordinates
@@ -23,7 +23,6 @@ from torchbayes.structure.coordinates import StructuredCoordinates
 Values = dict[str, Tensor]
 # A dense metric costs the square of this in every step.
 _MOST_DENSE = 128
-_WORTH_DEFERRING = 1000  # Effects.
 
 
 class Target(ABC):
@@ -33,6 +32,7 @@ class Target(ABC):
     density: Density
     geometry: Geometry
     default_warmup: int
+    shortest_warmup: int  # That will do for a short chain.
     accept_rates: tuple[float, ...]  # The default target acceptance rate, and those to try if it diverges.
     cost: int  # Roughly the numbers that one gradient works through.
 
@@ -55,7 +55,7 @@ class Target(ABC):
 
 class RegressionTarget(Target):
     # The pilot has already found the mode and the curvature.
-    default_warmup = 200
+    default_warmup, shortest_warmup = 200, 20
     accept_rates = (0.8, 0.95, 0.99, 0.999)
 
     def __init__(self, program: Program, engine: str, device: torch.device) -> None:
@@ -66,7 +66,7 @@ class RegressionTarget(Target):
         most_dense = min(_MOST_DENSE, structure.num_sampled)
         num_dense = max((end for end in structure.ends if end <= most_dense), default=structure.num_globals)
         self.geometry = self.pilot.geometry.with_dense(num_dense)
-        stage_cost = sum(10 * len(stage.shift) + stage.coupling.nnz // 2 for stage in structure.stages)
+        stage_cost = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in structure.stages)
         self.cost = (
             100 + structure.num_globals**2 + stage_cost + (0 if structure.is_exact else 4 * structure.design.num_rows)
         )
@@ -89,16 +89,20 @@ class RegressionTarget(Target):
         """On the CPU."""
         return StructuredCoordinates(self.structure)
 
-    def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
+    def parameters(self, points: Floats) -> Floats:
+        """`Draws.values`, for which θ is enough."""
         values, _ = self.coordinates.globals.constrain(torch.from_numpy(points[..., : self.structure.num_globals]))
-        parameters = self.source.parameters(values)
+        return self.source.parameters(values)
+
+    def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
+        parameters = self.parameters(points)
         density, stages = self.pilot.density, self.structure.stages
 
         def effects() -> tuple[Floats, ...]:
             return density.effects(points, seed=copy(seed), cores=cores)
 
         # Effects that NUTS never sampled need no check, so a fit that is only summarised need not hold them at all.
-        can_wait = stages == [self.structure.integrated] and len(stages[0].shift) >= _WORTH_DEFERRING
+        can_wait = stages == [self.structure.integrated] and len(stages[0].shift) >= WORTH_DEFERRING
         return Draws(self.source.parameter_names, parameters, DeferredEffects(effects, 1) if can_wait else effects())
 
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
@@ -128,7 +132,7 @@ class RegressionTarget(Target):
 
 class PyroTarget(Target):
     engine = "torch"
-    default_warmup = 400
+    default_warmup, shortest_warmup = 400, 80
     accept_rates = (0.9, 0.99)
 
     def __init__(self, program: PyroProgram) -> None:

@@ -18,10 +18,11 @@ from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.program import Draws
 from torchbayes.program.draws import DeferredEffects
 
-_CHAINS, _WARMUP = 4, 80
+_CHAINS = 4
 _FIRST_DRAWS = (80, 1000)  # In each chain: for the dearest gradients, and for the cheapest.
-# Gradients, times the target's cost, after which no further round is begun.
-_BUDGET = 2e9
+# Gradients, times the target's cost, that the next round must not pass; each doubles the chains' length. Short chains
+# can fail a good guide by chance, so an alarm is worth many more.
+_BUDGET, _BUDGET_BEFORE_ALARM = 2e9, 6e10
 _ROUNDS = 4
 _EFFECTS_PER_TERM = 16
 # In Monte Carlo errors beyond a limit: surely outside, surely inside, and outside on the final evidence.
@@ -41,8 +42,9 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     geometry = target.geometry if isinstance(target, RegressionTarget) else _geometry_of(target, draws)
     starts = dispersed_starts(target.density, geometry, _CHAINS, np.random.default_rng(for_starts))
     chains = Chains(target.density, geometry, starts, NutsOptions(0.85, 9, cores), seed=for_chains)
-    length = int(np.clip(_BUDGET / 1000 / target.cost, *_FIRST_DRAWS))
-    chains.warm_up(max(_WARMUP, min(length, target.default_warmup)))
+    affordable = _BUDGET / 1000 / target.cost
+    chains.warm_up(int(np.clip(affordable, target.shortest_warmup, target.default_warmup)))
+    length = int(np.clip(affordable, *_FIRST_DRAWS))
 
     kept, diverging = [], []
     for round_seed in for_effects.spawn(_ROUNDS):
@@ -55,7 +57,8 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
         found = gaps(marginals(approximate[..., moving], is_markov=False), truth, limits)
         has_mixed = (truth.r_hat <= _MAX_R_HAT).all() and (truth.ess >= _MIN_ESS).all()
         is_clear = has_mixed and not _INSIDE < found.excess.max() < _OUTSIDE
-        if is_clear or chains.num_gradients * target.cost > (_BUDGET if has_mixed else 30 * _BUDGET):
+        would_pass = has_mixed and found.excess.max() <= _FINAL
+        if is_clear or 2 * chains.num_gradients * target.cost > (_BUDGET if would_pass else _BUDGET_BEFORE_ALARM):
             break
 
     if has_mixed and found.excess.max() > _FINAL:

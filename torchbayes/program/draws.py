@@ -6,6 +6,9 @@ from typing import Any
 
 from torchbayes.formula.design import Floats
 
+# With this many effects or more, a fit that has no need of them leaves them to be drawn on demand.
+WORTH_DEFERRING = 1000
+
 
 @dataclass(frozen=True, eq=False)
 class Draws:
@@ -14,6 +17,12 @@ class Draws:
     # (chain, draw, level, coefficient) for each of `Program.terms`. These can be gigabytes and are often
     # strided views: take slices of them, and make no whole copy.
     effects: Sequence[Floats] = ()
+
+    def first(self, count: int) -> "Draws":
+        """Of each chain."""
+        if count >= self.values.shape[1]:
+            return self
+        return Draws(self.names, self.values[:, :count], tuple(each[:, :count] for each in self.effects))
 
 
 class DeferredEffects(Sequence[Floats]):

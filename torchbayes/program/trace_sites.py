@@ -45,7 +45,9 @@ def describe(site: Any) -> Latent:
     is_scale = hasattr(support, "lower_bound") and not hasattr(support, "upper_bound")
     shape = torch.Size([*distribution.batch_shape, *distribution.event_shape])
     plates = tuple((frame.name, frame.size, frame.dim) for frame in site["cond_indep_stack"] if frame.vectorized)
-    return Latent(name, shape, torch.Size(transform.inverse_shape(shape)), distribution.event_dim, plates, is_scale)
+    # Asked of a scalar map, torch would import SymPy to broadcast its bounds, which takes longer than a small fit.
+    free_shape = torch.Size(transform.inverse_shape(shape)) if support.event_dim else shape
+    return Latent(name, shape, free_shape, distribution.event_dim, plates, is_scale)
 
 
 def sample_sites(trace: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from torchbayes.families import Family
 from torchbayes.families.family import observed
-from torchbayes.formula.design import OBSERVED, Design, Floats, Integers, Response
+from torchbayes.formula.design import Design, Floats, Integers, Response
 
 # With more distinct rows than this share, merging is not worth its cost.
 _WORTHWHILE = 0.9
@@ -17,8 +17,8 @@ _WORTHWHILE = 0.9
 def merge_rows(design: Design, family: Family) -> Design:
     """A design whose weighted log-likelihood equals the given one's, at every value of the parameters.
 
-    Censored rows come last. Otherwise the order is shuffled: where neighbours share a group, each update of
-    that group's gradient has to wait for the one before.
+    The order is shuffled: where neighbours share a group, each update of that group's gradient has to wait for the
+    one before.
     """
     response = design.response
     values, weights = observed(response), row_weights(response)
@@ -33,8 +33,6 @@ def merge_rows(design: Design, family: Family) -> Design:
         values, weights = values[rows], _sum_by(cells, weights)
 
     order = np.random.default_rng(0).permutation(np.flatnonzero(weights > 0))
-    if response.censoring is not None:
-        order = order[np.argsort(response.censoring[rows[order]] != OBSERVED, kind="stable")]
     merged = replace(design, row_labels=pd.RangeIndex(design.num_rows)).take(rows[order])
     kept_weights = None if (weights[order] == 1).all() else weights[order]
     return replace(merged, response=replace(merged.response, values=values[order], weights=kept_weights))
