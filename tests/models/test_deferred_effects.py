@@ -64,7 +64,7 @@ def test_they_are_the_same_however_they_are_first_read(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "formula"),
-    [("poisson", "y ~ x + (1 | many) + (1 | h)"), ("gaussian", "y ~ x + (1 | many) + (1 | more)")],,
+    [("poisson", "y ~ x + (1 | many) + (1 | h)"), ("gaussian", "y ~ x + (1 | many) + (1 | more)")],
 )
 def test_a_guides_deferred_effects_belong_to_its_draws_even_if_it_is_trained_on(family, formula):
     rng = np.random.default_rng(0)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.linalg import block_diag
@@ -51,3 +52,17 @@ def test_a_balanced_intercept_spreads_as_its_conditional_sd():
         sd = scale_factor(pilot.structure.program.sites.terms[0], values).item()
         ratios.append((values["Intercept"].item() - centre[2]) / np.sqrt(sd**2 + values["sigma"].item() ** 2 / 10))
     assert ratios == pytest.approx([ratios[1]] * 3, rel=0.01)
+
+
+def test_the_shear_straightens_the_ridge_between_the_intercept_and_the_shift():
+    data = pd.DataFrame({"y": 70 + np.random.default_rng(0).lognormal(4.6, 0.2, 400)})
+    pilot = run_pilot(tb.Regression("y ~ 1", data, "shifted_lognormal").program)
+    coordinates = StructuredCoordinates(pilot.structure)
+    points = torch.tensor(pilot.geometry.centre).repeat(5, 1)
+    points[:, 1] += torch.linspace(-4, 0.5, 5)
+    values, _ = coordinates.constrain(points)
+    torch.testing.assert_close(coordinates.unconstrain(values), points)
+    # Given the shift, the intercept's posterior is that of the mean of log(y - shift).
+    logs = np.log(data.y.to_numpy() - values["ndt"].numpy()[:, None])
+    assert np.ptp(logs.mean(axis=1)) > 20 * logs.std(axis=1).max() / np.sqrt(400)
+    assert (np.abs(values["Intercept"].numpy() - logs.mean(axis=1)) < logs.std(axis=1) / np.sqrt(400)).all()

@@ -8,22 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse, special
+from scipy import sparse
 
 from torchbayes.densities.density import NativeDensity
-from torchbayes.densities.kernels import parameters as kinds
 from torchbayes.densities.kernels.likelihood import InputData, Quadratic
 from torchbayes.densities.kernels.matrices import split_matrix
 from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
 from torchbayes.densities.kernels.stage import StageData
 from torchbayes.densities.level_table import LevelTable
+from torchbayes.densities.parameter_table import ParameterTable
 from torchbayes.densities.row_table import row_table
 from torchbayes.formula.design import Floats, GroupTerm
 from torchbayes.numerics.native import Packed, addresses, zeros
-from torchbayes.program.sites import Site
 from torchbayes.structure.conditional import Conditional, Stage
 from torchbayes.structure.inputs import Input, positions
-from torchbayes.structure.knees import Knees
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure, exact_weights_and_target
 
@@ -40,11 +38,9 @@ class CompiledDensity(NativeDensity):
         self._positions = positions(program)
         self._sigma = next((int(at[0]) for site, at in self._positions.items() if site.name == "sigma"), -1)
 
-        rows = [row for site in program.sites for row in _parameter_rows(site, structure.knees.get(site.name))]
-        kind, code, bounds, arguments, constants = map(np.array, zip(*rows, strict=True))
-        self._parameter_table = (kind, code, bounds.astype(float), arguments.astype(float))
+        self._parameter_table = ParameterTable(structure)
         num_standardised = self.size - structure.num_globals
-        self._constant = constants.sum() - 0.5 * num_standardised * math.log(2 * math.pi)
+        self._constant = self._parameter_table.log_constant - 0.5 * num_standardised * math.log(2 * math.pi)
 
         self._starts = {
             stage: end - len(stage.shift) for stage, end in zip(structure.stages, structure.ends, strict=True)
@@ -105,8 +101,7 @@ class CompiledDensity(NativeDensity):
 
     def workspace(self, *, finds_effects: bool = False) -> Packed:
         structure = self.structure
-        scratch = (zeros(structure.num_globals) for _ in range(3))
-        parameters = Packed(kinds.Parameters(*self._parameter_table, *scratch))
+        parameters = self._parameter_table.workspace()
         pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
         inputs = [
             self._pack_input(*pair, parameters, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)
@@ -207,29 +202,3 @@ class CompiledDensity(NativeDensity):
         return Packed(
             Quadratic(*split_matrix(left, right), projection, float(weights @ target**2), counts.sum(), self._sigma)
         )
-
-
-def _parameter_rows(site: Site, knees: Knees | None) -> list[tuple]:
-    """Kind, prior code, bounds, arguments and normalising constant of each of a site's coordinates."""
-    prior = site.prior
-    if site.role == "correlation":
-        shapes = prior.arguments[0] + (site.dimension - 2 - np.tril_indices(site.dimension, -1)[1]) / 2
-        return [
-            (
-                kinds.PARTIAL_CORRELATION,
-                0,
-                (-1, 1),
-                (b, 0, 0),
-                -special.betaln(b, b) - (2 * b - 1) * math.log(2),
-            )
-            for b in shapes
-        ]
-    by_bounds = [[kinds.UNBOUNDED, kinds.BELOW], [kinds.ABOVE, kinds.BETWEEN]]
-    kind = by_bounds[math.isfinite(prior.lower)][math.isfinite(prior.upper)]
-    kind, bounds = (kinds.KNEES, (knees.low, knees.high)) if knees else (kind, (prior.lower, prior.upper))
-    shared = (prior.code, bounds, (*prior.arguments, 0, 0, 0)[:3])
-    # Sorted draws are size! times as dense as unsorted ones.
-    return [
-        (kinds.ORDERED if number else kind, *shared, prior.log_constant + math.log(number + 1))
-        for number in range(site.size)
-    ]

@@ -15,14 +15,14 @@ from torchbayes.densities.compiled import CompiledDensity
 from torchbayes.densities.density import Geometry
 from torchbayes.densities.mode import find_mode
 from torchbayes.densities.start import cautious_guess, first_guesses, sigma_tilt
+from torchbayes.densities.straightening import straighten
 from torchbayes.families.family import observed
 from torchbayes.formula.design import Floats
 from torchbayes.program import Program
 from torchbayes.program.equations import scale_factor
 from torchbayes.structure.conditional import Conditional, build_conditional, effects_matrix
 from torchbayes.structure.coordinates import GlobalCoordinates
-from torchbayes.structure.inputs import Input, build_inputs, positions
-from torchbayes.structure.knees import KneeTransform, find_knees
+from torchbayes.structure.inputs import Input, build_inputs
 from torchbayes.structure.merging import merge_rows, row_weights
 from torchbayes.structure.model import Structure, exact_weights_and_target
 
@@ -45,7 +45,9 @@ def run_pilot(program: Program) -> Pilot:
     bare = Structure(program, design, inputs, (None,) * len(inputs))
     approximator = Approximator(bare)
     pilots = [_settle(approximator, guess) for guess in first_guesses(bare)]
-    return _with_knees(pilots[0] if len(pilots) == 1 else max(pilots, key=_log_mass))
+    best = pilots[0] if len(pilots) == 1 else max(pilots, key=_log_mass)
+    structure, geometry = straighten(best.structure, best.geometry)
+    return best if structure is best.structure else Pilot(structure, CompiledDensity(structure), geometry)
 
 
 def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
@@ -67,27 +69,6 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
     return Pilot(structure, density, mode)
 
 
-def _with_knees(pilot: Pilot) -> Pilot:
-    """Move the group sds from the log scale, on which they were found, to their own coordinates."""
-    structure, geometry = pilot.structure, pilot.geometry
-    where = {site.name: at[0] for site, at in positions(structure.program).items()}
-    centre, dense_scale, knees = geometry.centre.copy(), geometry.dense_scale.copy(), {}
-    values, _ = GlobalCoordinates(structure.program.sites, {}).constrain(torch.tensor(centre[: structure.num_globals]))
-    for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True):
-        kappa = float(values["sigma"]) ** -2 if linear.parameter == "mu" and structure.is_scaled_by_sigma else 1.0
-        for stage in conditional.stages if conditional else ():
-            for number, site in enumerate(structure.program.sites.terms[stage.term].sds):
-                sd, at = values[site.name], where[site.name]
-                if found := find_knees(kappa * stage.precision[number, number], site.prior, float(sd)):
-                    transform = KneeTransform(found)
-                    knees[site.name], centre[at] = found, (moved := transform.inv(sd))
-                    dense_scale[at] *= float(sd / transform.log_abs_det_jacobian(moved, sd).exp())
-    if not knees:
-        return pilot
-    structure = replace(structure, knees=knees)
-    return Pilot(structure, CompiledDensity(structure), Geometry(centre, dense_scale, geometry.scale))
-
-
 def _with_effects(geometry: Geometry, size: int) -> Geometry:
     count = size - len(geometry.centre)
     return Geometry(np.concatenate([geometry.centre, np.zeros(count)]), geometry.dense_scale, np.ones(count))
@@ -103,7 +84,7 @@ class Approximator:
 
     def __init__(self, structure: Structure) -> None:
         self.bare = replace(structure, conditionals=(None,) * len(structure.inputs))
-        self._coordinates = GlobalCoordinates(structure.program.sites, structure.knees)
+        self._coordinates = GlobalCoordinates(structure.program.sites)
         self._matrices = {linear: effects_matrix(linear) for linear in structure.inputs if linear.terms}
         if self._matrices and not structure.is_exact:
             self._equations = structure.program.equations(structure.design)

@@ -95,7 +95,7 @@ def _unconstrain(structure: Structure, guess: Floats) -> Floats:
             values[site.name] = torch.eye(site.dimension, dtype=torch.float64)
         else:
             values[site.name] = torch.tensor(guess[at] if site.role == "thresholds" else guess[at[0]])
-    return GlobalCoordinates(structure.program.sites, structure.knees).unconstrain(values).numpy()
+    return GlobalCoordinates(structure.program.sites).unconstrain(values).numpy()
 
 
 def _spread(structure: Structure) -> Floats:

@@ -79,4 +79,5 @@ NDT = Auxiliary(
     lambda family, response: Prior("normal", (round(math.log(_smallest(response)), 1), 2.5)),
     lambda family, response: _smallest(response) / 2,
     upper=_smallest,
+    is_shift=True,
 )

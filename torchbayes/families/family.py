@@ -39,6 +39,7 @@ class Auxiliary:
     initial: Callable[["Family", Response], float]  # A rough value within the bounds, to start from.
     lower: float = 0.0
     upper: Callable[[Response], float] = lambda response: math.inf
+    is_shift: bool = False  # Whether mu is the mean of log(y - this).
 
 
 @dataclass(frozen=True)

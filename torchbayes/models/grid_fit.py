@@ -123,7 +123,7 @@ class _Posterior:
     """
 
     def __init__(self, program: Program, names: list[str]) -> None:
-        self.names, self._coordinates = names, GlobalCoordinates(program.sites, {})
+        self.names, self._coordinates = names, GlobalCoordinates(program.sites)
         pilot = run_pilot(program)
         self._density, self._geometry = pilot.density, pilot.geometry
         self._cost = 1 if pilot.structure.is_exact else 1 + pilot.structure.design.num_rows // 100

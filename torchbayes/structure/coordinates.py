@@ -19,18 +19,25 @@ from torchbayes.program.equations import Values, prior_distribution, scale_facto
 from torchbayes.program.sites import Site, Sites
 from torchbayes.program.transforms import transform_to
 from torchbayes.structure.knees import Knees, KneeTransform
-from torchbayes.structure.model import Structure
+from torchbayes.structure.model import Shear, Structure
 from torchbayes.structure.tensors import StageTensors, Sweep
 
 
 class GlobalCoordinates:
     """θ, unconstrained."""
 
-    def __init__(self, sites: Sites, knees: Mapping[str, Knees], device: torch.device | str = "cpu") -> None:
-        self.sites = tuple(sites)
+    def __init__(
+        self,
+        sites: Sites,
+        device: torch.device | str = "cpu",
+        *,
+        knees: Mapping[str, Knees] | None = None,
+        shear: Shear | None = None,
+    ) -> None:
+        self.sites, self.shear = tuple(sites), shear
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
         self.transforms = [
-            KneeTransform(knees[site.name]) if site.name in knees else transform_to(self._support(site))
+            KneeTransform(knees[site.name]) if knees and site.name in knees else transform_to(self._support(site))
             for site in self.sites
         ]
 
@@ -43,9 +50,13 @@ class GlobalCoordinates:
             value = values[site.name] = transform(piece)
             if value is not piece:
                 log_jacobian = log_jacobian + transform.log_abs_det_jacobian(piece, value)
+        if shear := self.shear:
+            values[shear.intercept] = values[shear.intercept] + (shear.typical - values[shear.shift]).log()
         return values, log_jacobian.expand(points.shape[:-1])
 
     def unconstrain(self, values: Values) -> Tensor:
+        if shear := self.shear:
+            values = {**values, shear.intercept: values[shear.intercept] - (shear.typical - values[shear.shift]).log()}
         pieces = []
         for site, transform in zip(self.sites, self.transforms, strict=True):
             piece = transform.inv(values[site.name])
@@ -71,7 +82,7 @@ class StructuredCoordinates:
 
     def __init__(self, structure: Structure, device: torch.device | str = "cpu") -> None:
         self.structure = structure
-        self.globals = GlobalCoordinates(structure.program.sites, structure.knees, device)
+        self.globals = GlobalCoordinates(structure.program.sites, device, knees=structure.knees, shear=structure.shear)
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
         tensor = self.globals.zero.new_tensor
         self._predictors = [

@@ -13,6 +13,15 @@ from torchbayes.structure.knees import Knees
 from torchbayes.structure.merging import row_weights
 
 
+@dataclass(frozen=True)
+class Shear:
+    """intercept = its coordinate + log(typical - shift), which follows the narrow, curved ridge between the two."""
+
+    intercept: str  # The names of two sites.
+    shift: str
+    typical: float
+
+
 @dataclass(frozen=True, eq=False)
 class Structure:
     """The samplers' coordinates are θ, unconstrained, and then each stage's effects, standardised by q(u | θ)."""
@@ -22,6 +31,7 @@ class Structure:
     inputs: tuple[Input, ...]
     conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group terms.
     knees: Mapping[str, Knees] = field(default_factory=dict)  # By site. An sd without them is on the log scale.
+    shear: Shear | None = None
 
     @property
     def is_exact(self) -> bool:

@@ -1,6 +1,6 @@
 """The global parameters: from unconstrained x to values θ, with their priors and the Jacobian.
 
-The maps are those of torch's `biject_to` and of `structure.knees`, so that both engines share their coordinates.
+The maps are those of `structure.coordinates.GlobalCoordinates`, so that both engines share their coordinates.
 """
 
 import math
@@ -9,13 +9,14 @@ from typing import NamedTuple
 from torchbayes.numerics.native import Matrix, Vector, Words, compiled, load
 from torchbayes.priors import log_kernel_and_slope
 
-UNBOUNDED, ABOVE, BELOW, BETWEEN, ORDERED, PARTIAL_CORRELATION, KNEES = range(7)
+UNBOUNDED, ABOVE, BELOW, BETWEEN, ORDERED, PARTIAL_CORRELATION, KNEES, SHEARED = range(8)
 
 
 class Parameters(NamedTuple):
     kinds: Words
     prior_codes: Words
-    bounds: Matrix  # (parameter, 2): lower and upper, or an sd's low and high knees.
+    # (parameter, 2): lower and upper; or the low and high knees; or the position of the shift, and its typical y.
+    bounds: Matrix
     arguments: Matrix  # (parameter, 3). For a partial correlation z, the first is b in its prior (1 - z²)^(b - 1).
     # Workspace.
     values: Vector
@@ -49,6 +50,8 @@ def constrain(address: int, point: Vector, gradient: Vector) -> float:
             value, derivative = upper * math.sinh(rate * softplus), lower * math.cosh(rate * softplus) * share
             total += math.log(derivative)
             gradient[i] = 1 - share + rate * share * math.tanh(rate * softplus)
+        elif kind == SHEARED:
+            value = x + math.log(upper - own.values[int(lower)])
         elif kind != UNBOUNDED:
             derivative = -math.exp(x) if kind == BELOW else math.exp(x)
             value = derivative + (lower if kind == ABOVE else upper if kind == BELOW else own.values[i - 1])
@@ -69,3 +72,6 @@ def finish_gradient(address: int, gradient: Vector) -> None:
         gradient[i] += own.slopes[i] * own.derivatives[i]
         if own.kinds[i] == ORDERED:
             own.slopes[i - 1] += own.slopes[i]
+        elif own.kinds[i] == SHEARED:
+            shift = int(own.bounds[i, 0])
+            own.slopes[shift] -= own.slopes[i] / (own.bounds[i, 1] - own.values[shift])

@@ -1,0 +1,55 @@
+"""The global parameters' maps and priors, as `kernels.parameters` reads them."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from torchbayes.densities.kernels import parameters as kinds
+from torchbayes.numerics.native import Packed, zeros
+from torchbayes.program.sites import Site
+from torchbayes.structure.inputs import positions
+from torchbayes.structure.model import Structure
+
+
+class ParameterTable:
+    def __init__(self, structure: Structure) -> None:
+        rows = [row for site in structure.program.sites for row in _rows(site, structure)]
+        kind, code, bounds, arguments, constants = map(np.array, zip(*rows, strict=True))
+        self._fields = (kind, code, bounds.astype(float), arguments.astype(float))
+        self.log_constant = float(constants.sum())  # The priors' normalisers, which the kernel leaves out.
+
+    def workspace(self) -> Packed:
+        """One thread's `Parameters`."""
+        return Packed(kinds.Parameters(*self._fields, *(zeros(len(self._fields[0])) for _ in range(3))))
+
+
+def _rows(site: Site, structure: Structure) -> list[tuple]:
+    """Kind, prior code, bounds, arguments and normalising constant of each of a site's coordinates."""
+    prior = site.prior
+    if site.role == "correlation":
+        shapes = prior.arguments[0] + (site.dimension - 2 - np.tril_indices(site.dimension, -1)[1]) / 2
+        return [
+            (
+                kinds.PARTIAL_CORRELATION,
+                0,
+                (-1, 1),
+                (b, 0, 0),
+                -special.betaln(b, b) - (2 * b - 1) * math.log(2),
+            )
+            for b in shapes
+        ]
+    by_bounds = [[kinds.UNBOUNDED, kinds.BELOW], [kinds.ABOVE, kinds.BETWEEN]]
+    kind = by_bounds[math.isfinite(prior.lower)][math.isfinite(prior.upper)]
+    bounds = (prior.lower, prior.upper)
+    if knees := structure.knees.get(site.name):
+        kind, bounds = kinds.KNEES, (knees.low, knees.high)
+    elif (shear := structure.shear) and site.name == shear.intercept:
+        shift = next(at[0] for other, at in positions(structure.program).items() if other.name == shear.shift)
+        kind, bounds = kinds.SHEARED, (shift, shear.typical)
+    shared = (prior.code, bounds, (*prior.arguments, 0, 0, 0)[:3])
+    # Sorted draws are size! times as dense as unsorted ones.
+    return [
+        (kinds.ORDERED if number else kind, *shared, prior.log_constant + math.log(number + 1))
+        for number in range(site.size)
+    ]
