@@ -35,6 +35,11 @@ def _priors(intercept, b, sd, sigma=None):
     return priors | ({"sigma": f"normal(0, {sigma})"} if sigma else {})
 
 
+LARGE = {
+    f"{family}{suffix}": (family, f"y ~ x + z + ({effects} | g)")
+    for suffix, effects in {"": "1", "_slopes": "x"}.items()
+    for family in ("gaussian", "bernoulli")
+}
 CASES = {
     "judging4": Case(
         "judging",
@@ -113,9 +118,9 @@ CASES = {
         {"service": 2},
     ),
     **{
-        f"{family}_{name}": Case("", "y ~ x + z + (1 | g)", family, rows, {"g": rows // 20}, {"x": 10**9, "z": 10**9})
-        for family in ("gaussian", "bernoulli")
-        for name, rows in {"100k": 100_000, "million": 1_000_000}.items()
+        f"{kind}_{size}": Case("", formula, family, rows, {"g": rows // 20}, {"x": 10**9, "z": 10**9})
+        for kind, (family, formula) in LARGE.items()
+        for size, rows in {"100k": 100_000, "million": 1_000_000}.items()
     },
 }
 HEADLINE = ["judging4", "sleepstudy", "relative_clauses", "eeg", "recall_all", "verbagg", "stroop_all"]

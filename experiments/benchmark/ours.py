@@ -50,26 +50,44 @@ def measure(name, folder, method, seed=1, **options):
             }
         }
     if method == "gradient":
-        return {"seconds": gradient_seconds(model)}
+        return gradient_growth(model, build(options["larger"], load(CASES[options["larger"]], folder)))
     if method == "pyro":
         return pyros_nuts(model, seed, clock, **options)
     fit = getattr(model, f"fit_{method}")(seed=seed, progress=False, **options)
+    seconds_to_summary, _ = clock.read()
+    # Many effects are drawn only on demand. The peer has drawn its own by now, so they are demanded.
+    tuple(fit.posterior.effects)
     seconds, cpu_seconds = clock.read()
     print(fit)
     for sites in fit.program.sites.terms if name == "stroop_all" else ():
         fit.group_effects(sites.label)
-    figures = {"seconds": seconds, "cpu_seconds": cpu_seconds, "ok": fit.diagnostics.ok}
+    figures = {
+        "seconds": seconds,
+        "cpu_seconds": cpu_seconds,
+        "seconds_to_summary": seconds_to_summary,
+        "ok": fit.diagnostics.ok,
+    }
     return figures | {"ess": fit.summary()["ess_bulk"].min(), "divergences": fit.diagnostics.divergences}
 
 
-def gradient_seconds(model):
-    pilot = run_pilot(model.program)
-    points, times = np.tile(pilot.geometry.centre, (20, 1)), []
-    for _ in range(9):
-        clock = Clock()
-        pilot.density(points)
-        times.append(clock.read()[0] / len(points))
-    return np.median(times)
+def gradient_growth(small, large, rounds=101):
+    """The two models take turns, so that a slow spell of the machine hits them alike."""
+    pilots = [run_pilot(model.program) for model in (small, large)]
+    # Turns of about 50 ms.
+    counts = [1 + int(0.05 / gradient_seconds(pilot, 10)) for pilot in pilots]
+    times = np.array([list(map(gradient_seconds, pilots, counts)) for _ in range(rounds)])
+    growth = np.quantile(times[:, 1] / times[:, 0], [0.5, 0.25, 0.75])
+    names = ["small_ms", "large_ms", "growth", "lower_quartile", "upper_quartile"]
+    return dict(zip(names, [*1000 * np.median(times, axis=0), *growth], strict=True))
+
+
+def gradient_seconds(pilot, count):
+    """In batches that stay in the cache, after one to fill it, as a chain would find it."""
+    points = np.tile(pilot.geometry.centre, (min(count, 1 + 20_000 // pilot.density.size), 1))
+    pilot.density(points)
+    clock = Clock()
+    done = sum(len(pilot.density(points)[0]) for _ in range(0, count, len(points)))
+    return clock.read()[0] / done
 
 
 def pyros_nuts(model, seed, clock, draws):

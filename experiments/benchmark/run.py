@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from cases import CASES, COUNTS, HEADLINE
+from cases import CASES, COUNTS, HEADLINE, LARGE
 from workers import Workers, set_up_peer
 
 OUTPUT = Path(__file__).parents[1] / "output"
@@ -48,21 +48,27 @@ class Benchmark:
         plot_speed(runs, self.options.output / "speed.png")
         return speed_table(runs)
 
+    def gradients(self):
+        """The time per gradient at two sizes, and the quartiles of its growth over the rounds."""
+        rows = {kind: self.ours(f"{kind}_100k", "gradient", larger=f"{kind}_million") for kind in LARGE}
+        return pd.DataFrame(rows).T.loc[:, :"upper_quartile"]
+
     def scale(self):
+        """Times are to the summary, and then with every group effect drawn. Memory is with them."""
         rows = {}
         for name in ("insteval", "gaussian_100k", "gaussian_million", "bernoulli_100k", "bernoulli_million"):
-            gradient = self.ours(name, "gradient")["seconds"]
             nuts, svi = self.ours(name, "nuts", cores=self.cores), self.ours(name, "svi")
-            rows[name] = {"ms per gradient": 1000 * gradient, "CPU ms per ESS": 1000 / nuts["ess_per_cpu_second"]}
+            rows[name] = {"CPU ms per ESS": 1000 / nuts["ess_per_cpu_second"]}
             for label, run in {"NUTS": nuts, "SVI": svi}.items():
-                rows[name] |= {f"{label} s": run["seconds"], f"{label} GB": run["peak_gb"], f"{label} ok": run["ok"]}
+                rows[name] |= {f"{label} s": run["seconds_to_summary"], f"{label} with effects": run["seconds"]}
+                rows[name] |= {f"{label} GB": run["peak_gb"], f"{label} ok": run["ok"]}
         return pd.DataFrame(rows).T.infer_objects()
 
     def threads(self):
         """Beside it, the most that this machine can give: the gain from two separate processes on one core each."""
         rows = {}
         for seed in self.seeds:
-            fit = partial(self.ours, "verbagg", "nuts", draws=2000, seed=seed)
+            fit = partial(self.ours, "bernoulli_100k", "nuts", seed=seed)
             one, two = fit(cores=1)["seconds"], fit(cores=2)["seconds"]
             with ThreadPoolExecutor(2) as pool:
                 together = np.mean([run.result()["seconds"] for run in [pool.submit(fit, cores=1) for _ in range(2)]])
@@ -161,7 +167,7 @@ def plot_speed(runs, path):
 
 
 def main():
-    parts = ["speed", "threads", "first_fit", "pyro", "scale"]
+    parts = ["speed", "threads", "first_fit", "pyro", "gradients", "scale"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="the folder of the cases' CSV files")
     parser.add_argument("--parts", nargs="+", choices=[*parts, "tune"], default=parts)
