@@ -14,6 +14,7 @@ import torchbayes as tb
 from tests.simulate import assert_same_posterior, chains_of, dataset, left_side
 from torchbayes.densities import traced
 from torchbayes.families import FAMILIES
+from torchbayes.models import svi_fit
 from torchbayes.models.guides import GUIDES, build_guide
 from torchbayes.models.targets import RegressionTarget
 from torchbayes.program.pyro_state import isolated_pyro
@@ -65,6 +66,35 @@ def test_the_guide_stays_on_its_device(kind):
         with OnlyOn(META):
             nodes = poutine.trace(guide).get_trace().nodes
     assert {site["value"].device for site in nodes.values() if site["type"] == "sample"} == {META}
+
+
+@pytest.fixture(scope="module")
+def many_groups():
+    """Too many for the flow, so that the guide has corrections."""
+    data = dataset("poisson", 3000).assign(many=np.arange(3000) % 600)
+    return tb.Regression("y ~ x + (x | many)", data, "poisson").program
+
+
+def test_a_guides_corrections_stay_on_its_device(many_groups):
+    with isolated_pyro():
+        guide, _ = build_guide(RegressionTarget(many_groups, "torch", META), "auto")
+        noise = torch.zeros(2, guide.size, dtype=torch.float64, device=META)
+        with OnlyOn(META):
+            guide.corrections.step([(noise, noise)], rate=0.5)
+            assert {value.device for value in poutine.trace(guide)().values()} == {META}
+
+
+def test_the_route_of_svi_on_a_gpu_ends_where_the_compiled_one_does(many_groups, monkeypatch):
+    # The chains that judge it are slow on the torch engine, and have tests of their own.
+    monkeypatch.setattr(svi_fit, "judge", lambda *arguments, **options: [])
+    request = svi_fit.SviRequest(1000, "auto", max_steps=None, batch_size=1000, cores=1, progress=False)
+    compiled, on_torch = (
+        svi_fit.run_svi(RegressionTarget(many_groups, engine, torch.device("cpu")), request, np.random.SeedSequence(1))
+        for engine in ("compiled", "torch")
+    )
+    assert on_torch[2][-1] == pytest.approx(compiled[2][-1], abs=1e-6)
+    first, second = compiled[0].values[0], on_torch[0].values[0]
+    assert (np.abs(first.mean(0) - second.mean(0)) < 4 * first.std(0) * np.sqrt(2 / 1000)).all()
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "tpu", "meta"])
