@@ -48,6 +48,25 @@ def test_a_badly_scaled_normal(dense):
         np.testing.assert_allclose(root @ root.T, covariance / np.outer(sds, sds), atol=1e-3)
 
 
+@pytest.mark.parametrize(("mean", "sd"), [(500, 50), (5e4, 3e3), (2e9, 1e8), (0.3, 1e-3)])
+def test_every_chain_comes_down_a_long_slope(mean, sd):
+    """The mean and the log sd of 200 observations, under flat priors, from starts near zero."""
+
+    def posterior(x):
+        gap, precision = x[:, 0] - mean, 200 * np.exp(-2 * x[:, 1])
+        squares = precision * (sd**2 + gap**2)
+        return -200 * x[:, 1] - squares / 2, np.column_stack([-precision * gap, squares - 200])
+
+    _, found = run(Function(2, posterior), dense=2, warmup=400, draws=200)
+    assert_moments(found.points[..., 0], mean, sd**2 / 197)
+    assert found.statistics["n_steps"].mean() < 8
+
+
+def test_chains_in_modes_of_like_height_stay_apart_for_r_hat_to_see():
+    _, found = run(Function(1, lambda x: (x[:, 0] - 200 * (x[:, 0] ** 2 - 1) ** 2, 1 - 800 * x * (x**2 - 1))), draws=10)
+    assert set(np.sign(found.points[:, -1, 0])) == {-1, 1}
+
+
 def test_a_skewed_density():
     """The logarithm of a Gamma(2) variable."""
     _, found = run(Function(1, lambda x: (2 * x[:, 0] - np.exp(x[:, 0]), 2 - np.exp(x))), draws=2000)

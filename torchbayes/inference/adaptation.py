@@ -7,6 +7,7 @@ chains pool their draws.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchbayes.formula.design import Floats
 
@@ -17,6 +18,21 @@ _SHORTEST_WINDOW = 6
 # in the log step size, so the mean of steps that swing widely is accepted more often than was asked.
 DAMPING, SETTLING_DAMPING = 0.1, 0.25
 _LARGEST_CHANGE = 1e4
+# The first window has shallow trees, and is repeated, this often at most, until `has_settled`.
+APPROACH_DEPTH, MOST_APPROACHES = 6, 40
+_SETTLED_CHANGE = 5.0
+
+
+def stragglers(log_densities: Floats, size: int) -> NDArray[np.bool_]:
+    """Whether each is further below the best than a typical point could be, even in a funnel of `size` dimensions."""
+    return log_densities < log_densities.max() - 30 - 3 * size
+
+
+def has_settled(log_densities: Floats, size: int, metric_change: float) -> bool:
+    """From a window's (chain, iteration), and the largest factor by which it changed a scale."""
+    return (
+        metric_change < _SETTLED_CHANGE and not stragglers(log_densities[:, log_densities.shape[1] // 2 :], size).any()
+    )
 
 
 def window_lengths(warmup: int) -> list[int]:

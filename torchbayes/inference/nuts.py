@@ -16,6 +16,9 @@ For g = m - y, whatever the mean m, these three shears make a rotation by the an
 become as h shrinks, they are reversible and keep volume for any g. But only a departure from the normal costs
 energy, so thousands of group effects no longer force small steps. Shahbaba, Lan, Johnson and Neal (2014) split off
 a normal part in this way, with kicks of h/2 and a known m.
+
+On a long, even slope it is leapfrog that is exact, and the shears gain h²/4 of the energy that the fall sets free. So
+in the warm-up, where the kernel may depend on the past, a chain that is still falling takes leapfrog steps.
 """
 
 import math
@@ -32,6 +35,7 @@ from torchbayes.numerics.vectors import dot
 DIVERGENT_ENERGY = 1000.0
 # Three such steps pass the half turn at which a trajectory ends. Larger ones save nothing, and near π go nowhere.
 _LOG_LARGEST_STEP = math.log(1.25)
+_DEEP = 6  # A tree this deep has steps too short to gain by the shears.
 STATISTICS = ("lp", "energy", "acceptance_rate", "step_size", "tree_depth", "n_steps", "diverging")
 
 STATE = np.dtype(
@@ -45,6 +49,10 @@ STATE = np.dtype(
         ("log_step_mean", "f8"),
         ("mean_shortfall", "f8"),
         ("damping", "f8"),  # γ, of dual averaging.
+        ("is_falling", "i8"),  # By its last trajectory.
+        ("step", "f8"),  # h, in this trajectory,
+        ("kick", "f8"),  # and the weights of its shears.
+        ("drift", "f8"),
         ("side", "i8"),  # The end of the trajectory that is growing: 0 backwards, 1 forwards.
         ("depth", "i8"),
         ("leaves", "i8"),  # Of the subtree being built.
@@ -52,6 +60,8 @@ STATE = np.dtype(
         ("num_steps", "i8"),
         ("summed_acceptance", "f8"),
         ("first_energy", "f8"),
+        ("first_lp", "f8"),
+        ("highest_lp", "f8"),
         ("weight", "f8"),  # The log weight of the trajectory so far,
         ("subtree_weight", "f8"),  # and of the subtree.
         ("current_lp", "f8"),
@@ -110,8 +120,7 @@ def advance(address: int, log_density: float) -> bool:
             _begin_trajectory(address)
 
     # The first half of a step; `_add_leaf` makes the second.
-    step = math.exp(state.log_step) * (2 * state.side - 1)
-    kick, drift = math.tan(step / 2), math.sin(step)
+    kick, drift = (2 * state.side - 1) * state.kick, (2 * state.side - 1) * state.drift
     position, momentum = chain.positions[state.side], chain.momenta[state.side]
     gradient = chain.gradients[state.side]
     for i in range(len(position)):
@@ -136,6 +145,13 @@ def _begin_trajectory(address: int) -> None:
         _copy(chain.positions[CURRENT], chain.positions[side])
         _copy(chain.gradients[CURRENT], chain.gradients[side])
     state.first_energy = state.current_energy = 0.5 * dot(momentum, momentum) - state.current_lp
+    state.first_lp = state.highest_lp = state.current_lp
+    if state.is_adapting and state.is_falling:
+        state.step = math.exp(state.log_step)
+        state.kick, state.drift = state.step / 2, state.step
+    else:
+        state.step = math.exp(min(state.log_step, _LOG_LARGEST_STEP))
+        state.kick, state.drift = math.tan(state.step / 2), math.sin(state.step)
     state.depth = state.num_steps = 0
     state.weight = state.summed_acceptance = 0.0
     _begin_subtree(address)
@@ -159,11 +175,13 @@ def _add_leaf(address: int, log_density: float) -> bool:
     state = chain.state[0]
     momentum, gradient = chain.momenta[state.side], chain.gradients[state.side]
     _whiten_gradient(address, gradient)
-    kick = math.tan(math.exp(state.log_step) * (state.side - 0.5))
+    kick = (2 * state.side - 1) * state.kick
     for i in range(len(momentum)):
         momentum[i] += kick * gradient[i]
 
     state.num_steps += 1
+    if log_density > state.highest_lp:
+        state.highest_lp = log_density
     energy = 0.5 * dot(momentum, momentum) - log_density
     weight = state.first_energy - energy
     if not (weight > -DIVERGENT_ENERGY and weight < math.inf):
@@ -245,13 +263,16 @@ def _record(address: int, has_diverged: bool) -> None:
     acceptance = state.summed_acceptance / state.num_steps
     row = chain.statistics[state.iteration]
     row[0], row[1], row[2] = state.current_lp, state.current_energy, acceptance
-    row[3], row[4], row[5], row[6] = math.exp(state.log_step), state.depth, state.num_steps, has_diverged
+    row[3], row[4], row[5], row[6] = state.step, state.depth, state.num_steps, has_diverged
     if state.is_adapting:
         num_dense = len(chain.dense_scale)
         _copy(position[:num_dense], chain.position_trace[state.iteration])
         _copy(gradient[:num_dense], chain.gradient_trace[state.iteration])
         _add_moments(position[num_dense:], chain.moments[0], chain.moments[1])
         _add_moments(gradient[num_dense:], chain.moments[2], chain.moments[3])
+        # A settled chain's log density varies by √(size / 2), and its trajectories are short.
+        has_far_to_go = state.highest_lp - state.first_lp > 10 + 5 * math.sqrt(len(position)) or state.depth >= _DEEP
+        state.is_falling = has_far_to_go or (state.is_falling and has_diverged)
         _adapt_step_size(state, chain.target_accept - acceptance)
     else:
         _unwhiten(address, position, chain.draws[state.iteration])
@@ -263,9 +284,9 @@ def _adapt_step_size(state: Any, shortfall: float) -> None:
     """Dual averaging (Hoffman and Gelman 2014, equation 6)."""
     count = state.iteration + 1
     state.mean_shortfall += (shortfall - state.mean_shortfall) / (count + 10)
-    state.log_step = min(
-        state.log_step_start - math.sqrt(count) * state.mean_shortfall / state.damping, _LOG_LARGEST_STEP
-    )
+    state.log_step = state.log_step_start - math.sqrt(count) * state.mean_shortfall / state.damping
+    if not state.is_falling:
+        state.log_step = min(state.log_step, _LOG_LARGEST_STEP)
     state.log_step_mean += (state.log_step - state.log_step_mean) * math.exp(-0.75 * math.log(count))
 
 

@@ -74,35 +74,56 @@ class Chains:
 
     def warm_up(self, num_iterations: int) -> None:
         lengths = adaptation.window_lengths(num_iterations)
-        longest = max(lengths, default=0)
-        self._traces = [self._allocate(longest, len(self._dense_scale)) for _ in range(2)]
-        statistics = self._allocate(longest, len(STATISTICS))
-        chains = self._pack(self._allocate(0, 0), statistics)
-        states = self._states
         for number, length in enumerate(lengths, start=1):
-            states["log_step_start"] = states["log_step_mean"] = states["log_step"]
-            states["mean_shortfall"] = self._moments[:] = 0
-            is_settling = number == len(lengths) > 1
-            states["damping"] = adaptation.SETTLING_DAMPING if is_settling else adaptation.DAMPING
-            self._run(chains, statistics[:, :length], is_adapting=True)
-            states["log_step"] = states["log_step_mean"]
-            if number < len(lengths):
+            if number == len(lengths):
+                self._adapt(length, self.options.max_depth, is_settling=number > 1)
+            elif number == 1:
+                self._approach(length)
+            else:
+                self._adapt(length, self.options.max_depth)
                 self._renew_metric(length)
-        states["log_step"] = np.median(states["log_step"])
+            self._finished_iterations += length * self.num_chains
+        self._states["log_step"] = np.median(self._states["log_step"])
+
+    def _approach(self, length: int) -> None:
+        """Repeat the first window until the chains have come down to the posterior's mass, however far off it is.
+
+        One metric serves them all, so a chain that is left far behind joins the best.
+        """
+        for _ in range(adaptation.MOST_APPROACHES):
+            log_densities = self._adapt(length, min(self.options.max_depth, adaptation.APPROACH_DEPTH))
+            change, last = self._renew_metric(length), log_densities[:, -1]
+            behind, best = adaptation.stragglers(last, self.density.size), last.argmax()
+            self._positions[behind], self._states[behind] = self._positions[best], self._states[best]
+            if adaptation.has_settled(log_densities, self.density.size, change):
+                return
+
+    def _adapt(self, length: int, max_depth: int, *, is_settling: bool = False) -> Floats:
+        """Run one window. Returns the log density, as (chain, iteration)."""
+        states, statistics = self._states, self._allocate(length, len(STATISTICS))
+        self._traces = [self._allocate(length, len(self._dense_scale)) for _ in range(2)]
+        states["log_step_start"] = states["log_step_mean"] = states["log_step"]
+        states["mean_shortfall"] = self._moments[:] = 0
+        states["damping"] = adaptation.SETTLING_DAMPING if is_settling else adaptation.DAMPING
+        self._run(self._pack(self._allocate(0, 0), statistics, max_depth), statistics, is_adapting=True)
+        states["log_step"] = states["log_step_mean"]
+        return statistics[..., STATISTICS.index("lp")]
 
     def sample(self, num_draws: int) -> Run:
         points = np.empty((self.num_chains, num_draws, self.density.size))
         statistics = np.empty((self.num_chains, num_draws, len(STATISTICS)))
-        self._run(self._pack(points, statistics), statistics, is_adapting=False)
+        self._run(self._pack(points, statistics, self.options.max_depth), statistics, is_adapting=False)
+        self._finished_iterations += num_draws * self.num_chains
         kinds = {"tree_depth": int, "n_steps": int, "diverging": bool}
         named: dict[str, np.ndarray] = {
             name: statistics[..., k].astype(kinds.get(name, float)) for k, name in enumerate(STATISTICS)
         }
         return Run(points, named)
 
-    def _renew_metric(self, length: int) -> None:
+    def _renew_metric(self, length: int) -> float:
+        """Returns the largest factor by which a scale changed."""
         count, num_dense = length * self.num_chains, len(self._dense_scale)
-        positions, gradients = (trace[:, :length].reshape(count, num_dense) for trace in self._traces)
+        positions, gradients = (trace.reshape(count, num_dense) for trace in self._traces)
         dense = adaptation.dense_rescaling(positions, gradients)
         means = self._moments.sum(axis=0) / count
         diagonal = adaptation.diagonal_rescaling(means[1] - means[0] ** 2, means[3] - means[2] ** 2)
@@ -112,10 +133,12 @@ class Chains:
         current[:, :num_dense] = np.linalg.solve(dense, current[:, :num_dense].T).T
         current[:, num_dense:] /= diagonal
         # The narrowest direction limits the step, so where it has been stretched the step can grow.
-        narrowest = min(np.abs(np.diag(dense)).min(initial=np.inf), diagonal.min(initial=np.inf))
+        factors = np.concatenate([np.abs(np.diag(dense)), diagonal])
+        narrowest = factors.min()
         if narrowest < 0.3:
             steps = self._states["log_step"]
             steps[:] = np.minimum(steps - np.log(narrowest), self._first_log_step)
+        return float(max(factors.max(), 1 / narrowest))
 
     def _run(self, chains: list[Packed], statistics: Floats, *, is_adapting: bool) -> None:
         states, length = self._states, statistics.shape[1]
@@ -127,7 +150,6 @@ class Chains:
         else:
             self._run_in_batches(chains)
         self._report()
-        self._finished_iterations += length * self.num_chains
         self.num_gradients += int(statistics[..., STATISTICS.index("n_steps")].sum())
 
     def _run_on_threads(self, chains: list[Packed], density: int) -> None:
@@ -160,7 +182,7 @@ class Chains:
     def _report(self) -> None:
         self.on_progress(self._finished_iterations + int(self._states["iteration"].sum()))
 
-    def _pack(self, draws: Floats, statistics: Floats) -> list[Packed]:
+    def _pack(self, draws: Floats, statistics: Floats, max_depth: int) -> list[Packed]:
         own = [
             *(self._queries, self._answers, self._positions, self._gradients, self._momenta),
             *(*self._stacks, *self._traces, self._moments, draws, statistics),
@@ -169,7 +191,7 @@ class Chains:
             Packed(
                 Chain(
                     self._states[number],
-                    self.options.max_depth,
+                    max_depth,
                     self.options.target_accept,
                     _function_address(generator.ctypes.next_double),
                     generator.ctypes.state_address,
