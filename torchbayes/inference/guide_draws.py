@@ -67,8 +67,8 @@ class PointDraws:
     @torch.no_grad()
     def linked(self) -> Floats:
         flow, width = self._guide.flow, self._linked_noise.shape[1]
-        learnt, _ = flow(pad(self._linked_noise, (0, flow.num_learnt - width)))
-        return self._guide.move(pad(learnt[:, :width], (0, flow.size - width)))[0][:, :width].numpy().copy()
+        points = flow(pad(self._linked_noise, (0, flow.num_learnt - width)))[0][:, :width]
+        return self._guide.move(points)[0].numpy()
 
     def whole(self, cores: int) -> Floats:
         points = np.empty((len(self._linked_noise), self._guide.size))

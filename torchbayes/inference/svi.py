@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -127,7 +128,8 @@ def _correct(model: Model, particles: Particles, rates: Sequence[float]) -> None
         return noise.detach(), -slopes
 
     for rate in rates:
-        guide.corrections.step(map(noise_and_errors, particles.chunks(_FEWEST_PARTICLES)), rate)
+        with _overflow_allowed():
+            guide.corrections.step(map(noise_and_errors, particles.chunks(_FEWEST_PARTICLES)), rate)
 
 
 def fit_users_guide(
@@ -161,12 +163,18 @@ def _climb(problem: Problem, elbo: FixedElbo, ascent: Ascent, *, limit: float, t
         iterates = descend(whole, elbo.read())
     else:
         iterates = _descend_by_batches(whole, lambda: partial(elbo, draw_batch()), elbo.read())
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        # A trial step that overflows is expected; the line search backs off.
-        warnings.filterwarnings("ignore", "Encountered NaN")
+    with _overflow_allowed():
         point, is_at_top = ascent.follow(iterates, limit=limit, tolerance=tolerance)
     elbo.write(point)
     return is_at_top
+
+
+@contextmanager
+def _overflow_allowed() -> Iterator[None]:
+    """A line search backs off from a trial step that overflows, and the corrections ignore such a particle."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.filterwarnings("ignore", "Encountered NaN")
+        yield
 
 
 def _descend_by_batches(whole: Objective, draw_batch: Callable[[], Objective], point: Floats) -> Iterator[Iterate]:

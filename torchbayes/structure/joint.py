@@ -27,7 +27,9 @@ class JointMove:
         self.reach = max(own.stop for own, _ in self._blocks.values())  # Later coordinates are left alone.
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The moved points, and the log Jacobian."""
+        """The moved points, and the log Jacobian. Points that hold θ alone are left as they are."""
+        if points.shape[1] == self.coordinates.structure.num_globals:
+            return points, points.new_zeros(())
         values, _ = self.coordinates.globals.constrain(points[:, : self.coordinates.structure.num_globals])
         sweeps, log_jacobian = self.coordinates.sweeps(values), points.new_zeros(())
         for number, (own, block) in self._blocks.items():
