@@ -57,6 +57,7 @@ class Benchmark:
         """Times are to the summary, and then with every group effect drawn. Memory is with them."""
         rows = {}
         for name in ("insteval", "gaussian_100k", "gaussian_million", "bernoulli_100k", "bernoulli_million"):
+            self.ours(name.replace("million", "100k"), "warm")
             nuts, svi = self.ours(name, "nuts", cores=self.cores), self.ours(name, "svi")
             rows[name] = {"CPU ms per ESS": 1000 / nuts["ess_per_cpu_second"]}
             for label, run in {"NUTS": nuts, "SVI": svi}.items():

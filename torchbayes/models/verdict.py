@@ -20,10 +20,10 @@ from torchbayes.program.draws import DeferredEffects
 
 _CHAINS = 4
 _FIRST_DRAWS = (80, 1000)  # In each chain: for the dearest gradients, and for the cheapest.
-# Gradients, times the target's cost, that the next round must not pass; each doubles the chains' length. Short chains
-# can fail a good guide by chance, so an alarm is worth many more.
+# Gradients, times the target's cost, that the next round must not pass. Short chains can fail a good guide by
+# chance, so an alarm is worth many more.
 _BUDGET, _BUDGET_BEFORE_ALARM = 2e9, 6e10
-_ROUNDS = 4
+_ROUNDS, _GROWTH = 6, 1.5
 _EFFECTS_PER_TERM = 16
 # In Monte Carlo errors beyond a limit: surely outside, surely inside, and outside on the final evidence.
 _OUTSIDE, _INSIDE, _FINAL = 4.0, -2.5, 0.5
@@ -52,13 +52,13 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
         kept.append(watched(target.draws(run.points, seed=round_seed, cores=cores))[1])
         diverging.append(run.statistics["diverging"].ravel())
         probe = np.concatenate(kept, axis=1)
-        moving, length = varying(probe), probe.shape[1]
+        moving, length = varying(probe), round((_GROWTH - 1) * probe.shape[1])
         truth = marginals(probe[..., moving], is_markov=True)
         found = gaps(marginals(approximate[..., moving], is_markov=False), truth, limits)
         has_mixed = (truth.r_hat <= _MAX_R_HAT).all() and (truth.ess >= _MIN_ESS).all()
         is_clear = has_mixed and not _INSIDE < found.excess.max() < _OUTSIDE
         would_pass = has_mixed and found.excess.max() <= _FINAL
-        if is_clear or 2 * chains.num_gradients * target.cost > (_BUDGET if would_pass else _BUDGET_BEFORE_ALARM):
+        if is_clear or _GROWTH * chains.num_gradients * target.cost > (_BUDGET if would_pass else _BUDGET_BEFORE_ALARM):
             break
 
     if has_mixed and found.excess.max() > _FINAL:
