@@ -141,7 +141,7 @@ class CompiledDensity(NativeDensity):
         for stage in stages:
             size = stage.shape[0]
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
-            levels, tiles = table.workspace(keeps_tiles=not finds_effects and stage is not integrated)
+            levels, tiles = table.workspace()
             data = StageData(
                 parameters=parameters.address,
                 all_effects=effects,

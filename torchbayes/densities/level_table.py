@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -49,24 +49,16 @@ class LevelTable:
             by_column = own.reshape(len(own), self._size * own.shape[2])
             self._tile_fields.append((tile.start, precision, DenseColumns(dense.columns, by_column), repeats[tile]))
 
-    def workspace(self, *, keeps_tiles: bool) -> tuple[dict[str, Any], list[Packed]]:
-        """One thread's fields of `StageData` that concern the levels, and the tiles that they point to.
-
-        Tiles share their scratch memory, except that `keeps_tiles` gives each its own for what must last from
-        the way forward to the way back.
-        """
+    def workspace(self) -> tuple[dict[str, Any], list[Packed]]:
+        """One thread's fields of `StageData` that concern the levels, and the tiles that they point to."""
         size, score, tiles = self._size, zeros(len(self._shift)), []
         counts = [tile.stop - tile.start for tile in self._tiles]
-        # Weighted, factor, w, y and v; then the slopes of M, y and s.
-        lasting = [(size, size), (size, size), (size,), (size,), (size,)]
-        passing = [(size, size), (size,), (size,)]
-        own, common = (lasting, passing) if keeps_tiles else ([], lasting + passing)
-        kept = iter(_side_by_side([(*shape, count) for count in counts for shape in own]))
-        shared = {count: _side_by_side([(*shape, count) for shape in common]) for count in set(counts)}
+        # Weighted, factor, w, y and v; then the slopes of M, y and s. Tiles of one length share them.
+        shapes = [(size, size), (size, size), (size,), (size,), (size,), (size, size), (size,), (size,)]
+        scratch = {count: _side_by_side([(*shape, count) for shape in shapes]) for count in set(counts)}
         for tile, count, fields in zip(self._tiles, counts, self._tile_fields, strict=True):
             part = score[size * tile.start : size * tile.stop]
-            scratch = (part, part.reshape(size, count), *islice(kept, len(own)), *shared[count])
-            tiles.append(Packed(Tile(*fields, *scratch)))
+            tiles.append(Packed(Tile(*fields, part, part.reshape(size, count), *scratch[count])))
         return {"shift": self._shift, "coupling": self._sparse, "tiles": addresses(tiles), "score": score}, tiles
 
 

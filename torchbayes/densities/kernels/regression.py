@@ -59,7 +59,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
     for k in range(len(model.inputs)):
         stages = load(InputData, model.inputs[k]).stages
         for number in range(len(stages) - 1, -1, -1):
-            total += backward(stages[number], gradient)
+            total += backward(stages[number], point, gradient)
         _rotate_back(model.inputs[k], parameters.slopes)
     finish_gradient(model.parameters, gradient)
     return total

@@ -26,7 +26,7 @@ from torchbayes.densities.kernels.matrices import DenseColumns, SparseColumns
 from torchbayes.densities.kernels.parameters import Parameters
 from torchbayes.numerics import elementary
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, strides
-from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load
+from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load, matrix_at
 from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
 
 # A lane multiplies 16 reciprocal pivots before it takes a logarithm. They would have to be under 1e-19 to underflow.
@@ -84,7 +84,7 @@ def place(address: int, noise: Matrix, effects: Matrix) -> float:
 
 
 @compiled
-def backward(address: int, gradient: Vector) -> float:
+def backward(address: int, point: Vector, gradient: Vector) -> float:
     """Carry ū back to ε, θ, and the slopes of γ and the earlier stages.
 
     A stage that is integrated out has no ū to wait for, so each tile goes forward here too, and back while it
@@ -102,6 +102,10 @@ def backward(address: int, gradient: Vector) -> float:
             total += _condition(address, tile)
             total += _start_back_from_integral(tile)
         else:
+            if len(own.tiles) > 1:
+                # Tiles share their scratch memory: this is quicker than fetching a copy from outside the cache.
+                _factorise(address, tile)
+                _standardise(tile, matrix_at(point[own.coordinate :], len(own.sds), own.slopes.shape[1]))
             _start_back_from_effects(address, tile, gradient)
         log_kappa_slope += _finish_back(address, tile)
     matrices.subtract_transposed_sparse_product(own.all_slopes, own.coupling, own.score)
@@ -125,9 +129,16 @@ def _prepare(address: int) -> None:
 @compiled
 def _condition(stage_address: int, address: int) -> float:
     """Find b, L and w. Returns -log |L|."""
+    own = load(Tile, address)
+    matrices.subtract_dense_product(own.flat_score, own.coupling, load(StageData, stage_address).all_effects)
+    return _factorise(stage_address, address)
+
+
+@compiled
+def _factorise(stage_address: int, address: int) -> float:
+    """Given b, find L and w. Returns -log |L|."""
     stage, own = load(StageData, stage_address), load(Tile, address)
     size, kappa = len(own.w), _kappa(stage_address)
-    matrices.subtract_dense_product(own.flat_score, own.coupling, stage.all_effects)
     for i in range(size):
         _combine(own.w[i], kappa, stage.scale, i, own.score, 0)
         for b in range(size):
@@ -152,15 +163,22 @@ def _condition(stage_address: int, address: int) -> float:
 
 
 @compiled
-def _place(stage_address: int, address: int, noise: Matrix, effects: Matrix) -> float:
-    """Find y, v and u. Returns -|v|²/2."""
-    scale, own = load(StageData, stage_address).scale, load(Tile, address)
-    size, count = own.w.shape
-    for i in range(size):
+def _standardise(address: int, noise: Matrix) -> None:
+    """Find y and v."""
+    own = load(Tile, address)
+    for i in range(len(own.w)):
         assign(own.y[i], 1.0, own.w[i])
         add(own.y[i], 1.0, noise[i, own.start :])
         assign(own.v[i], 1.0, own.y[i])
     _solve_transposed(own.factor, own.v)
+
+
+@compiled
+def _place(stage_address: int, address: int, noise: Matrix, effects: Matrix) -> float:
+    """Find y, v and u. Returns -|v|²/2."""
+    scale, own = load(StageData, stage_address).scale, load(Tile, address)
+    size, count = own.w.shape
+    _standardise(address, noise)
     total = 0.0
     for i in range(size):
         _transform(effects[i, own.start : own.start + count], 1.0, scale[i, : i + 1], own.v)
