@@ -72,6 +72,10 @@ class Chains:
     def geometry(self) -> Geometry:
         return Geometry(self._centre, self._dense_scale.T, self._scale)
 
+    @property
+    def step_size(self) -> float:
+        return float(np.exp(np.median(self._states["log_step"])))
+
     def warm_up(self, num_iterations: int) -> None:
         lengths = adaptation.window_lengths(num_iterations)
         for number, length in enumerate(lengths, start=1):
@@ -109,10 +113,11 @@ class Chains:
         states["log_step"] = states["log_step_mean"]
         return statistics[..., STATISTICS.index("lp")]
 
-    def sample(self, num_draws: int) -> Run:
+    def sample(self, num_draws: int, max_depth: int | None = None) -> Run:
+        max_depth = min(self.options.max_depth, max_depth or self.options.max_depth)
         points = np.empty((self.num_chains, num_draws, self.density.size))
         statistics = np.empty((self.num_chains, num_draws, len(STATISTICS)))
-        self._run(self._pack(points, statistics, self.options.max_depth), statistics, is_adapting=False)
+        self._run(self._pack(points, statistics, max_depth), statistics, is_adapting=False)
         self._finished_iterations += num_draws * self.num_chains
         kinds = {"tree_depth": int, "n_steps": int, "diverging": bool}
         named: dict[str, np.ndarray] = {

@@ -5,6 +5,7 @@ weights collapse once there are many group effects. Short chains estimate the tr
 dimension (as in Wang, Kasprzak and Huggins 2023), and run only until the verdict is clear.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -45,10 +46,14 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     affordable = _BUDGET / 1000 / target.cost
     chains.warm_up(int(np.clip(affordable, target.shortest_warmup, target.default_warmup)))
     length = int(np.clip(affordable, *_FIRST_DRAWS))
+    # Short trees give about twice as much for each gradient. But they rely on the pilot's scales, so they are only
+    # for dear gradients, and are given up if two rounds of them do not mix.
+    is_short = isinstance(target, RegressionTarget) and affordable < _FIRST_DRAWS[0]
+    length, budget = (2 * length, _BUDGET / 2) if is_short else (length, _BUDGET)
 
     kept, diverging = [], []
-    for round_seed in for_effects.spawn(_ROUNDS):
-        run = chains.sample(length)
+    for number, round_seed in enumerate(for_effects.spawn(_ROUNDS)):
+        run = chains.sample(length, _quarter_turn_depth(chains.step_size) if is_short else None)
         kept.append(watched(target.draws(run.points, seed=round_seed, cores=cores))[1])
         diverging.append(run.statistics["diverging"].ravel())
         probe = np.concatenate(kept, axis=1)
@@ -58,8 +63,9 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
         has_mixed = (truth.r_hat <= _MAX_R_HAT).all() and (truth.ess >= _MIN_ESS).all()
         is_clear = has_mixed and not _INSIDE < found.excess.max() < _OUTSIDE
         would_pass = has_mixed and found.excess.max() <= _FINAL
-        if is_clear or _GROWTH * chains.num_gradients * target.cost > (_BUDGET if would_pass else _BUDGET_BEFORE_ALARM):
+        if is_clear or _GROWTH * chains.num_gradients * target.cost > (budget if would_pass else _BUDGET_BEFORE_ALARM):
             break
+        is_short = is_short and bool(has_mixed or number == 0)
 
     if has_mixed and found.excess.max() > _FINAL:
         return [_describe(np.array(names, dtype=object)[moving], found, limits)]
@@ -69,6 +75,15 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
             "posterior reliably. Run fit_nuts, and compare the two with compare_fits."
         ]
     return []
+
+
+def _quarter_turn_depth(step_size: float) -> int:
+    """The depth of tree at which a chain learns most, for each gradient, about the width of a standard normal.
+
+    NUTS goes on for half a turn, which takes x to near -x: good for a mean, but no news of |x|. A quarter turn gives an
+    independent draw. A tree of depth d moves 2^(d - 1) steps on average, and this makes that one to two radians.
+    """
+    return 1 + max(0, math.ceil(-math.log2(step_size)))
 
 
 def _watched(target: Target, draws: Draws, *, with_effects: bool) -> tuple[list[str], Floats]:
