@@ -1,5 +1,7 @@
 """SVI's options, and its verdict on itself."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -17,6 +19,7 @@ from torchbayes.inference.elbo import FixedElbo
 from torchbayes.models.forms import CompiledForm, PyroForm
 from torchbayes.models.guides import build_guide
 from torchbayes.models.targets import RegressionTarget
+from torchbayes.models.verdict import judge
 from torchbayes.program.pyro_state import isolated_pyro
 
 QUIET = {"seed": 1, "progress": False}
@@ -154,3 +157,40 @@ def test_a_guide_that_misses_a_site_is_an_error():
         tb.LinearRegression("y ~ 1", dataset()).fit_svi(
             guide=lambda model: AutoNormal(pyro.poutine.block(model, hide=["sigma"]))
         )
+
+
+def test_three_nested_factors_do_not_bias_their_sds():
+    """The joint mode of θ and the effects has the innermost sd many posterior sds too low."""
+    rng, rows, sizes = np.random.default_rng(1), np.arange(12_000), {"class": 5, "school": 20, "region": 200}
+    data = pd.DataFrame({name: rows // size for name, size in sizes.items()})
+    data["y"] = rng.normal(sum(rng.normal(0, 0.5, len(rows) // size)[rows // size] for size in sizes.values()))
+    model = tb.LinearRegression("y ~ (1 | class) + (1 | school) + (1 | region)", data)
+    quick = model.fit_svi(**QUIET)
+    assert quick.diagnostics.ok
+
+    # The design is balanced, so the ANOVA estimates are the REML ones, and the inner two are known to 4%.
+    means = [data.y, *(data.y.groupby(data[name]).transform("mean") for name in sizes)]
+    counts = [len(rows) // size for size in (1, *sizes.values())]
+    within, by_class, by_school = (
+        ((means[k] - means[k + 1]) ** 2).sum() / (counts[k] - counts[k + 1]) for k in range(3)
+    )
+    exact = {
+        "sigma": within,
+        "sd_class__Intercept": (by_class - within) / 5,
+        "sd_school__Intercept": (by_school - by_class) / 20,
+    }
+    for name, variance in exact.items():
+        draws = quick.draws()[name]
+        assert draws.mean() == pytest.approx(np.sqrt(variance), abs=0.15 * draws.std())
+
+
+@pytest.mark.parametrize(("shift", "stretch", "is_ok"), [(0, 1, True), (0.6, 1, False), (0, 0.6, False)])
+def test_the_short_trees_of_a_large_model_catch_a_wrong_mean_or_width(shift, stretch, is_ok):
+    model = tb.Regression("y ~ x + (1 | g)", dataset("bernoulli", rows=60_000), "bernoulli")
+    draws = model.fit_svi(draws=1000, **QUIET).posterior
+    values = draws.values.copy()
+    slope = values[..., draws.names.index("b_x")]
+    slope[:] = slope.mean() + shift * slope.std() + stretch * (slope - slope.mean())
+    target = RegressionTarget(model.program, "compiled", torch.device("cpu"))
+    problems = judge(target, replace(draws, values=values), seed=np.random.SeedSequence(1), cores=2)
+    assert ["does not match the posterior for b_x" in each for each in problems] == ([] if is_ok else [True])

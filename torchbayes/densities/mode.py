@@ -1,6 +1,6 @@
 """The mode of a density, and its curvature there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -24,10 +24,10 @@ def find_mode(density: Density, guess: Geometry, tilt: Floats) -> Geometry:
     Climbing and rescaling by the curvature alternate, so the guess's scales can be far out. `tilt` · x is added to
     the log density, which moves the mode and leaves the curvature alone.
     """
-    geometry, _ = rescale_by_curvature(density, guess)
+    geometry, _ = _rescale_by_curvature(density, guess)
     for _ in range(_ROUNDS):
         geometry, has_arrived = _climb(density, geometry, tilt)
-        geometry, was_well_scaled = rescale_by_curvature(density, geometry)
+        geometry, was_well_scaled = _rescale_by_curvature(density, geometry)
         if has_arrived and was_well_scaled:
             break
     return geometry
@@ -51,21 +51,34 @@ def _until_negligible(iterates: Iterator[Iterate]) -> Iterator[Floats]:
             return
 
 
-def rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometry, bool]:
-    """Whiten by the Hessian, from central differences of the gradient."""
+def _rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometry, bool]:
+    """Whiten by the Hessian."""
     size = len(geometry.dense_scale)
-    hessian = np.empty((size, size))
-    with np.errstate(all="ignore"):
-        for rows in np.array_split(np.arange(size), 1 + size * density.size // 1_000_000):
-            steps = np.zeros((len(rows), density.size))
-            steps[np.arange(len(rows)), rows] = _DIFFERENCE_STEP
-            gradients = geometry.whiten_gradient(density(geometry.unwhiten(np.vstack([-steps, steps])))[1])
-            hessian[rows] = (gradients[: len(rows), :size] - gradients[len(rows) :, :size]) / (2 * _DIFFERENCE_STEP)
+    batches = np.array_split(np.eye(size), 1 + size * density.size // 1_000_000)
+    hessian = np.vstack([times_hessian(density, geometry, rows)[:, :size] for rows in batches])
     if not np.isfinite(hessian).all():
         return replace(geometry, dense_scale=geometry.dense_scale / 10), False
-    curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
-    # Away from a mode a curvature can be negative or nearly zero; its size still gives a scale.
-    curvatures = np.clip(np.abs(curvatures), 1e-3, 1e12)
+    curvatures, directions = positive_spectrum(hessian)
     was_well_scaled = bool((np.abs(np.log(curvatures)) < np.log(_WELL_SCALED)).all())
     dense_scale = geometry.dense_scale @ (directions / np.sqrt(curvatures)) @ directions.T
     return replace(geometry, dense_scale=dense_scale), was_well_scaled
+
+
+def times_hessian(
+    density: Callable[[Floats], tuple[Floats, Floats]], geometry: Geometry, rows: Floats, start: int = 0
+) -> Floats:
+    """Rows times the Hessian of minus the log density at the centre, in whitened coordinates, by central differences.
+
+    The rows hold some coordinates, from `start` on, and are zero in the others.
+    """
+    steps = np.zeros((len(rows), len(geometry.centre)))
+    steps[:, start : start + rows.shape[1]] = _DIFFERENCE_STEP * rows
+    with np.errstate(all="ignore"):
+        gradients = geometry.whiten_gradient(density(geometry.unwhiten(np.vstack([-steps, steps])))[1])
+        return (gradients[: len(rows)] - gradients[len(rows) :]) / (2 * _DIFFERENCE_STEP)
+
+
+def positive_spectrum(hessian: Floats) -> tuple[Floats, Floats]:
+    """Away from a mode a curvature can be negative or nearly zero; its size still gives a scale."""
+    curvatures, directions = np.linalg.eigh((hessian + hessian.T) / 2)
+    return np.clip(np.abs(curvatures), 1e-3, 1e12), directions

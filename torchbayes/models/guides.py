@@ -8,16 +8,15 @@ import numpy as np
 import torch
 
 from torchbayes.densities import Geometry
-from torchbayes.densities.mode import rescale_by_curvature
 from torchbayes.errors import InputError
 from torchbayes.inference.corrections import Corrections
 from torchbayes.inference.flow import Flow
 from torchbayes.inference.guide import Guide, Move
+from torchbayes.inference.low_rank import LowRankMove
 from torchbayes.inference.svi import affordable_particles
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.numerics.roots import triangular_root
 from torchbayes.program import PyroProgram
-from torchbayes.structure.coordinates import StructuredCoordinates
 from torchbayes.structure.joint import JointMove
 from torchbayes.structure.model import Structure
 from torchbayes.structure.spread import SpreadMove
@@ -40,7 +39,7 @@ _FEWEST_FOR_INEXACT = 32
 _MOST_PARTICLES, _COST_OF_CHEAP = 4096, 8
 
 
-def build_guide(target: Target, kind: str) -> tuple[Guide, int]:
+def build_guide(target: Target, kind: str, cores: int = 1) -> tuple[Guide, int]:
     """The guide, and the number of particles to fit it with."""
     size = target.pyro.size
     if kind == "fullrank" and size > _MOST_FULL_RANK:
@@ -51,7 +50,7 @@ def build_guide(target: Target, kind: str) -> tuple[Guide, int]:
     if not isinstance(target, RegressionTarget):
         guide, count = _for_pyro_model(target.pyro, kind)
     else:
-        guide, count = _structured(target) if kind == "auto" else _plain(target, kind)
+        guide, count = _structured(target, cores) if kind == "auto" else _plain(target, kind)
     return guide.to(target.pyro.device), count
 
 
@@ -59,7 +58,7 @@ def _particles(program: PyroProgram, num_linked: int) -> int:
     return max(affordable_particles(program.cost), _PER_LINK * num_linked)
 
 
-def _structured(target: RegressionTarget) -> tuple[Guide, int]:
+def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     """The flow over θ, and q(u | θ) with what it misses put back into its noise.
 
     Levels of the smaller factors are independent in q(u | θ), but not in the posterior: their mean trades off
@@ -69,7 +68,7 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     structure, laplace, program = target.structure, target.pilot.geometry, target.pyro
     num_globals = structure.num_globals
     centre = laplace.centre[:num_globals]
-    coordinates = StructuredCoordinates(structure, target.device)
+    coordinates = target.coordinates.to(target.device)
 
     num_smaller = sum(each.stages[-1].start for each in structure.conditionals if each)
     is_joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
@@ -80,9 +79,11 @@ def _structured(target: RegressionTarget) -> tuple[Guide, int]:
     if is_joint and num_smaller:
         moves.append(joint := JointMove(coordinates))
         reach = joint.reach
-    elif num_smaller and num_globals + num_smaller <= _MOST_FULL_RANK:
-        reach = num_globals + num_smaller
-        dense_scale = rescale_by_curvature(target.pilot.density, laplace.with_dense(reach))[0].dense_scale
+    elif num_smaller:
+        largest = [each.stages[-1] for each in structure.conditionals if each]
+        reach = max(end for stage, end in zip(structure.stages, structure.ends, strict=True) if stage not in largest)
+        moves.append(low_rank := LowRankMove(target.pilot.density, laplace, reach, coordinates.globals.zero, cores))
+        dense_scale = low_rank.global_scale
 
     count, num_shaping, num_learnt = _flexibility(structure, program, is_joint=is_joint)
     size = max(reach, num_learnt)
@@ -130,7 +131,7 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
     else:
         geometry = Geometry(centre, np.zeros((0, 0)), points.std(axis=0))
     flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_shaping=None)
-    to_sites = StructuredCoordinates(structure, target.device).constrain_sites
+    to_sites = coordinates.to(target.device).constrain_sites
     return Guide(flow, to_sites, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
 
 

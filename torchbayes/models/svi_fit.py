@@ -87,7 +87,7 @@ def _fit(
         parameters = _users_parameters(users, target)
         fit_users_guide(_problem(form, request.batch_size, rng), form.particles, parameters, target.pyro.size, ascent)
         return users, form
-    guide, count = build_guide(target, request.guide)
+    guide, count = build_guide(target, request.guide, request.cores)
     form = CompiledForm(target, guide, request.cores) if _can_compile(target, request) else PyroForm(target, guide)
     starts_far = not isinstance(target, RegressionTarget)
     fit_own_guide(_problem(form, request.batch_size, rng), form.particles, count, ascent, starts_far=starts_far)

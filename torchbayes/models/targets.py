@@ -72,7 +72,7 @@ class RegressionTarget(Target):
         )
         self.density = self.pilot.density
         if engine == "torch":
-            coordinates = StructuredCoordinates(structure, device)
+            coordinates = self.coordinates.to(device)
             self.density = TorchDensity(self.pyro, coordinates.constrain_sampled, structure.num_sampled)
 
     @cached_property

@@ -97,6 +97,10 @@ class StructuredCoordinates:
             if conditional
         ]
 
+    def to(self, device: torch.device | str) -> "StructuredCoordinates":
+        is_there = torch.device(device) == self.globals.zero.device
+        return self if is_there else StructuredCoordinates(self.structure, device)
+
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """From (..., size) to every site's value, and the log Jacobian."""
         terms, position = self.structure.program.sites.terms, self.structure.num_globals

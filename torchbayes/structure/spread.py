@@ -36,7 +36,7 @@ class SpreadMove:
         root = triangular_root(scale)[self.own, self.own]
         points = np.tile(np.pad(centre, (0, coordinates.size - len(centre))), (len(root) + 1, 1))
         points[1:, self.own] += root.T
-        values, _ = StructuredCoordinates(coordinates.structure).constrain(torch.from_numpy(points))
+        values, _ = coordinates.to("cpu").constrain(torch.from_numpy(points))
 
         slopes = [values[term.standard_site][1:] - values[term.standard_site][0] for term in self.terms]
         products = [torch.einsum("kja,ljb->abkl", each, each) for each in slopes]

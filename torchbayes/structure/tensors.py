@@ -14,6 +14,8 @@ from torchbayes.structure.conditional import Stage
 # A small triangular matrix for each level, as rows of (..., level) tensors. LAPACK, called once for each
 # 2 x 2 matrix, is some hundred times slower.
 Triangles = list[list[Tensor]]
+# Entries up to which a matrix that is mostly zeros may be stored whole, for its quicker products.
+_SMALL_MATRIX = 4_000_000
 
 
 class StageTensors:
@@ -85,7 +87,8 @@ class _Operator:
 
     def __init__(self, matrix: sparse.csc_array, zero: Tensor) -> None:
         self.num_rows = matrix.shape[0]
-        self.dense = zero.new_tensor(matrix.T.toarray()) if matrix.nnz >= 0.01 * math.prod(matrix.shape) else None
+        is_dense = math.prod(matrix.shape) <= min(100 * matrix.nnz, max(_SMALL_MATRIX, 4 * matrix.nnz))
+        self.dense = zero.new_tensor(matrix.T.toarray()) if is_dense else None
         if self.dense is None:
             entries = matrix.tocoo()
             self.rows, self.columns = (
