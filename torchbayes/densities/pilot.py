@@ -29,7 +29,7 @@ from torchbayes.structure.model import Structure, exact_weights_and_target
 _ROUNDS = 8
 # The root mean square move of θ, in posterior sds, below which another round is not worth its time.
 _SETTLED = 0.5
-# With fewer sampled effects than this, the joint mode is near enough to the mass.
+# With fewer effects than this in the smaller stages, the joint mode is near enough to the mass.
 _WORTH_BLURRING = 100
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
@@ -56,14 +56,13 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
     """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
     structure = approximator.build(guess.centre, approximator.bare)
     needs_rounds = len(structure.stages) > structure.is_exact
-    is_large = structure.num_sampled - structure.num_globals >= _WORTH_BLURRING
     for number in range(_ROUNDS):
         density = CompiledDensity(structure)
         start = _with_effects(guess, density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
             start = _with_effects(replace(guess, centre=cautious_guess(structure, guess.centre)), density.size)
         mode = find_mode(
-            _Blurred(density, structure.num_globals) if is_large else density, start, sigma_tilt(structure)
+            _blurred_if_worthwhile(density, start.centre), start, sigma_tilt(structure)
         )
         guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
         moved = np.sqrt(np.mean(mode.whiten(start.centre)[: structure.num_globals] ** 2))
@@ -75,22 +74,29 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
 
 
 class _Blurred(Density):
-    """The mean of a log density at two points, which lie one sd either way in every effect.
+    """The mean of a log density at two points, which lie one sd either way in each of some effects.
 
-    Where q(u | θ) is inexact, the effects' spread changes with θ. The joint mode is blind to that, and with J levels
-    lies a multiple of √J posterior sds from the mass. The mean over ε ± r has the slope by θ of the mean over all of
-    q: exactly for each effect's own curvature, and with random signs in r the cross terms nearly cancel (as in
+    The spread of a smaller stage's ε changes with θ. The joint mode is blind to that, and with J levels lies a
+    multiple of √J posterior sds from the mass. The mean over ε ± r has the slope by θ of the mean over all of q:
+    exactly for each effect's own curvature, and with random signs in r the cross terms nearly cancel (as in
     Hutchinson's 1990 estimate of a trace).
     """
 
-    def __init__(self, density: Density, num_globals: int) -> None:
-        self.density, self.size = density, density.size
-        self.offset = np.random.default_rng(0).choice([-1.0, 1.0], self.size)
-        self.offset[:num_globals] = 0
+    def __init__(self, density: Density, effects: list[int]) -> None:
+        self.density, self.size, self.offset = density, density.size, np.zeros(density.size)
+        self.offset[effects] = np.random.default_rng(0).choice([-1.0, 1.0], len(effects))
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         above, below = self.density(points + self.offset), self.density(points - self.offset)
         return (above[0] + below[0]) / 2, (above[1] + below[1]) / 2
+
+
+def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
+    if len(effects := density.structure.smaller_effects) < _WORTH_BLURRING:
+        return density
+    blurred = _Blurred(density, effects)
+    # Under a link with a wall, such as the identity for a positive mean, one sd can be too far.
+    return blurred if np.isfinite(blurred(start[None])[0][0]) else density
 
 
 def _with_effects(geometry: Geometry, size: int) -> Geometry:

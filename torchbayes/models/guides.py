@@ -70,7 +70,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     centre = laplace.centre[:num_globals]
     coordinates = target.coordinates.to(target.device)
 
-    num_smaller = sum(each.stages[-1].start for each in structure.conditionals if each)
+    num_smaller = len(smaller := structure.smaller_effects)
     is_joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
     moves: list[Move] = []
     reach, dense_scale = num_globals, laplace.dense_scale
@@ -80,8 +80,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
         moves.append(joint := JointMove(coordinates))
         reach = joint.reach
     elif num_smaller:
-        largest = [each.stages[-1] for each in structure.conditionals if each]
-        reach = max(end for stage, end in zip(structure.stages, structure.ends, strict=True) if stage not in largest)
+        reach = smaller[-1] + 1
         moves.append(low_rank := LowRankMove(target.pilot.density, laplace, reach, coordinates.globals.zero, cores))
         dense_scale = low_rank.global_scale
 

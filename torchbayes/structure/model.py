@@ -69,6 +69,13 @@ class Structure:
         return list(accumulate((len(stage.shift) for stage in self.stages), initial=self.num_globals))[1:]
 
     @property
+    def smaller_effects(self) -> list[int]:
+        """The coordinates of every stage but the last of each input. Their q(u | θ) is right only at the pilot's θ."""
+        largest = [each.stages[-1] for each in self.conditionals if each]
+        smaller = [(stage, end) for stage, end in zip(self.stages, self.ends, strict=True) if stage not in largest]
+        return [at for stage, end in smaller for at in range(end - len(stage.shift), end)]
+
+    @property
     def num_sampled(self) -> int:
         """The number of coordinates that NUTS moves in."""
         return self.num_globals + sum(len(stage.shift) for stage in self.stages if stage is not self.integrated)
