@@ -109,14 +109,17 @@ CASES = {
         {"zAge": 23, "zBase": 39, "Trt": 2},
     ),
     "pupil": Case("pupil", "p_size ~ c_load", "gaussian", 41, {}, {"c_load": 6}),
-    "insteval": Case(
-        "insteval",
-        "y ~ service + (1 | s) + (1 | d) + (1 | dept)",
-        "gaussian",
-        73_421,
-        {"s": 2972, "d": 1128, "dept": 14},
-        {"service": 2},
-    ),
+    **{
+        name: Case(
+            "insteval",
+            "y ~ service + (1 | s) + (1 | d) + (1 | dept)",
+            family,
+            73_421,
+            {"s": 2972, "d": 1128, "dept": 14},
+            {"service": 2},
+        )
+        for name, family in {"insteval": "gaussian", "insteval_ordinal": "cumulative"}.items()
+    },
     **{
         f"{kind}_{size}": Case("", formula, family, rows, {"g": rows // 20}, {"x": 10**9, "z": 10**9})
         for kind, (family, formula) in LARGE.items()
@@ -124,6 +127,10 @@ CASES = {
     },
 }
 HEADLINE = ["judging4", "sleepstudy", "relative_clauses", "eeg", "recall_all", "verbagg", "stroop_all"]
+SCALE = [
+    *("insteval", "insteval_ordinal", "gaussian_100k", "gaussian_million"),
+    *("bernoulli_100k", "bernoulli_slopes_100k", "bernoulli_million"),
+]
 COUNTS = ["cbpp", "epilepsy_poisson"]
 
 
@@ -149,6 +156,7 @@ def _simulate(case):
     draw = {
         "gaussian": lambda: rng.normal(eta),
         "lognormal": lambda: rng.lognormal(6 + eta / 3, 0.3),
+        "cumulative": lambda: 1 + np.digitize(rng.logistic(eta), [-2, -0.7, 0.3, 1.3]),
         "poisson": lambda: rng.poisson(np.exp(1 + eta)),
     }.get(case.family, lambda: rng.binomial(data["size"], 1 / (1 + np.exp(-eta))))
     return data.assign(**{case.response: draw()})

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from cases import CASES, COUNTS, HEADLINE, LARGE
+from cases import CASES, COUNTS, HEADLINE, LARGE, SCALE
 from workers import Workers, set_up_peer
 
 OUTPUT = Path(__file__).parents[1] / "output"
@@ -54,16 +54,20 @@ class Benchmark:
         return pd.DataFrame(rows).T.loc[:, :"upper_quartile"]
 
     def scale(self):
-        """Times are to the summary, and then with every group effect drawn. Memory is with them."""
-        rows = {}
-        for name in ("insteval", "gaussian_100k", "gaussian_million", "bernoulli_100k", "bernoulli_million"):
+        """Medians over the seeds. Times are to the summary, and then with every group effect. Memory is with them."""
+        runs = []
+        for name in SCALE:
             self.ours(name.replace("million", "100k"), "warm")
-            nuts, svi = self.ours(name, "nuts", cores=self.cores), self.ours(name, "svi")
-            rows[name] = {"CPU ms per ESS": 1000 / nuts["ess_per_cpu_second"]}
-            for label, run in {"NUTS": nuts, "SVI": svi}.items():
-                rows[name] |= {f"{label} s": run["seconds_to_summary"], f"{label} with effects": run["seconds"]}
-                rows[name] |= {f"{label} GB": run["peak_gb"], f"{label} ok": run["ok"]}
-        return pd.DataFrame(rows).T.infer_objects()
+            for seed in self.seeds:
+                nuts, svi = self.ours(name, "nuts", seed=seed, cores=self.cores), self.ours(name, "svi", seed=seed)
+                row = {"case": name, "CPU ms per ESS": 1000 / nuts["ess_per_cpu_second"]}
+                for label, run in {"NUTS": nuts, "SVI": svi}.items():
+                    row |= {f"{label} s": run["seconds_to_summary"], f"{label} with effects": run["seconds"]}
+                    row |= {f"{label} GB": run["peak_gb"]}
+                runs.append(row | {"ok": nuts["ok"] and svi["ok"]})
+        by_case = pd.DataFrame(runs).groupby("case", sort=False)
+        table = by_case.median().assign(ok=by_case["ok"].all())
+        return table.assign(**{"NUTS / SVI": table["NUTS s"] / table["SVI s"]})
 
     def threads(self):
         """Beside it, the most that this machine can give: the gain from two separate processes on one core each."""
