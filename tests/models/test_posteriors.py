@@ -134,3 +134,14 @@ def test_a_run_that_diverges_is_made_again_unless_the_rate_was_given():
         chosen = model.fit_nuts(draws=10_000, **QUIET)
     assert given.settings["target_accept"] == 0.8 < chosen.settings["target_accept"]
     assert chosen.diagnostics.divergences < given.diagnostics.divergences
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+def test_a_shift_for_each_of_many_small_groups_starts_below_every_response():
+    """A parabola knows nothing of the wall at ndt = y, and puts some group's shift beyond it."""
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(120), 10)
+    y = 0.3 * np.exp(rng.normal(0, 0.15, 120))[groups] + rng.lognormal(-1, 0.4, len(groups))
+    model = tb.Regression(["y ~ 1", "ndt ~ (1 | g)"], pd.DataFrame({"g": groups, "y": y}), "shifted_lognormal")
+    draws = model.fit_nuts(**QUIET).draws()
+    for name, truth in {"b_ndt_Intercept": np.log(0.3), "sd_g__ndt_Intercept": 0.15, "sigma": 0.4}.items():
+        assert draws[name].mean() == pytest.approx(truth, abs=4 * draws[name].std())

@@ -56,21 +56,27 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
     """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
     structure = approximator.build(guess.centre, approximator.bare)
     needs_rounds = len(structure.stages) > structure.is_exact
+    pilot = None
     for number in range(_ROUNDS):
         density = CompiledDensity(structure)
         start = _with_effects(guess, density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
+            if pilot:
+                # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
+                break
             start = _with_effects(replace(guess, centre=cautious_guess(structure, guess.centre)), density.size)
         mode = find_mode(
             _blurred_if_worthwhile(density, start.centre), start, sigma_tilt(structure)
         )
+        pilot = Pilot(structure, density, mode)
         guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
         moved = np.sqrt(np.mean(mode.whiten(start.centre)[: structure.num_globals] ** 2))
         if not needs_rounds or moved < _SETTLED or number == _ROUNDS - 1:
             break
         effects = density.effects(mode.centre[None, None].copy(), seed=np.random.SeedSequence(0))
         structure = approximator.build(guess.centre, structure, [each[0, 0] for each in effects])
-    return Pilot(structure, density, mode)
+    assert pilot
+    return pilot
 
 
 class _Blurred(Density):
