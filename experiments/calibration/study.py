@@ -1,6 +1,6 @@
 """Simulation-based calibration of NUTS (Talts et al. 2018), and the coverage and verdicts of SVI.
 
-    python -m experiments.calibration.study [--count 500] [DESIGN ...]
+    python -m experiments.calibration.study [--count 500] [--first 0] [DESIGN ...]
 
 For each data set, the truth is ranked among 99 evenly spaced NUTS draws: the global parameters, the first and last
 group effect, and the log-likelihood (Modrák et al. 2023). A design fails if any chi-squared test of its ranks
@@ -110,14 +110,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("designs", nargs="*", default=list(DESIGNS))
     parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first data set, to get fresh ones")
     parser.add_argument("--processes", type=int)
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "output" / "calibration")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    tables = {}
+    tables, numbers = {}, range(options.first, options.first + options.count)
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         for name in options.designs:
-            tables[name] = pd.concat(pool.map(replicate, [name] * options.count, range(options.count), chunksize=5))
+            tables[name] = pd.concat(pool.map(replicate, [name] * options.count, numbers, chunksize=5))
             tables[name].to_csv(options.output / f"{name}.csv", index=False)
             print(name, summarise(tables[name]).to_dict(), flush=True)
     plot_ranks(pd.concat(tables.values(), ignore_index=True), options.output / "ranks.png")
