@@ -30,7 +30,7 @@ _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
 # The corrections' steps before each move of θ, and once it moves less than so many sds. The last ones shrink, to
 # average out the particles' noise.
 _EARLY_RATES, _SETTLED, _LAST_RATES = (0.6, 0.6, 0.6), 0.15, (0.5, 0.5, 0.4, 0.4, 0.3, 0.3, 0.2, 0.2)
-_MOST_ALTERNATIONS = 10
+_MOST_ALTERNATIONS, _PARTICLES_FOR_LOCATION = 10, 32
 
 
 class _ImpossibleStart(InputError):
@@ -91,7 +91,9 @@ def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: As
         _climb_flow(problem, FixedElbo(particles, [flow.location, flow.log_scale], count, noise), ascent, _ROUGH_GAIN)
     if guide.corrections:
         # The corrections hold at one θ, and move the best θ in turn.
-        location = FixedElbo(particles, [flow.location], count, noise)
+        few = min(count, max(_PARTICLES_FOR_LOCATION, 4 * num_whitened))
+        own_noise = balanced_noise(few, num_whitened, flow.num_learnt, guide.size) if few < count else noise
+        location = FixedElbo(particles, [flow.location], few, own_noise.to(particles.device))
         for _ in range(_MOST_ALTERNATIONS):
             _correct(problem.model, particles, _EARLY_RATES)
             if _climb_flow(problem, location, ascent, _ROUGH_GAIN) < _SETTLED or ascent.was_cut_short:
