@@ -59,8 +59,9 @@ def test_the_density_stays_on_its_device(family, formula):
 
 
 @pytest.mark.parametrize("kind", GUIDES)
-def test_the_guide_stays_on_its_device(kind):
-    target = RegressionTarget(tb.Regression("y ~ x + (x | g) + (1 | h)", dataset()).program, "torch", META)
+@pytest.mark.parametrize("groups", ["(x | g) + (1 | h)", "(x | g:h) + (1 | n:k)"], ids=["joint", "low rank"])
+def test_the_guide_stays_on_its_device(kind, groups):
+    target = RegressionTarget(tb.Regression(f"y ~ x + {groups}", dataset()).program, "torch", META)
     with isolated_pyro():
         guide, _ = build_guide(target, kind)
         with OnlyOn(META):

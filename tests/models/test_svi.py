@@ -78,6 +78,7 @@ def test_the_guide_is_a_pyro_guide_of_the_unmerged_model():
     [
         ("gaussian", "y ~ x + (x | g) + (1 | h)"),
         ("poisson", "y ~ x + (1 | g) + (1 | h)"),
+        ("poisson", "y ~ x + (1 | g:h) + (1 | n:k)"),
         ("student", ["y ~ x + (1 | g)", "sigma ~ (1 | g) + (1 | h)"]),
     ],
 )

@@ -16,6 +16,7 @@ _NEGLIGIBLE_GAIN = 1e-3
 # In whitened units. Wide enough to be clear of rounding error, even where the parameters lie far from 0.
 _DIFFERENCE_STEP = 0.05
 _WELL_SCALED = 10.0
+_NUMBERS_AT_ONCE = 1_000_000
 
 
 def find_mode(density: Density, guess: Geometry, tilt: Floats) -> Geometry:
@@ -54,8 +55,7 @@ def _until_negligible(iterates: Iterator[Iterate]) -> Iterator[Floats]:
 def _rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometry, bool]:
     """Whiten by the Hessian."""
     size = len(geometry.dense_scale)
-    batches = np.array_split(np.eye(size), 1 + size * density.size // 1_000_000)
-    hessian = np.vstack([times_hessian(density, geometry, rows)[:, :size] for rows in batches])
+    hessian = times_hessian(density, geometry, np.eye(size), slice(size), slice(size))
     if not np.isfinite(hessian).all():
         return replace(geometry, dense_scale=geometry.dense_scale / 10), False
     curvatures, directions = positive_spectrum(hessian)
@@ -65,17 +65,17 @@ def _rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometr
 
 
 def times_hessian(
-    density: Callable[[Floats], tuple[Floats, Floats]], geometry: Geometry, rows: Floats, start: int = 0
+    density: Callable[[Floats], tuple[Floats, Floats]], geometry: Geometry, vectors: Floats, rows: slice, columns: slice
 ) -> Floats:
-    """Rows times the Hessian of minus the log density at the centre, in whitened coordinates, by central differences.
-
-    The rows hold some coordinates, from `start` on, and are zero in the others.
-    """
-    steps = np.zeros((len(rows), len(geometry.centre)))
-    steps[:, start : start + rows.shape[1]] = _DIFFERENCE_STEP * rows
-    with np.errstate(all="ignore"):
-        gradients = geometry.whiten_gradient(density(geometry.unwhiten(np.vstack([-steps, steps])))[1])
-        return (gradients[: len(rows)] - gradients[len(rows) :]) / (2 * _DIFFERENCE_STEP)
+    """Vectors times a block of the Hessian of minus the log density, whitened, by central differences at the centre."""
+    size, products = len(geometry.centre), []
+    for some in np.array_split(vectors, min(len(vectors), 1 + len(vectors) * size // _NUMBERS_AT_ONCE)):
+        steps = np.zeros((len(some), size))
+        steps[:, rows] = _DIFFERENCE_STEP * some
+        with np.errstate(all="ignore"):
+            gradients = geometry.whiten_gradient(density(geometry.unwhiten(np.vstack([-steps, steps])))[1])[:, columns]
+            products.append((gradients[: len(some)] - gradients[len(some) :]) / (2 * _DIFFERENCE_STEP))
+    return np.vstack(products)
 
 
 def positive_spectrum(hessian: Floats) -> tuple[Floats, Floats]:

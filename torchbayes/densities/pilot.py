@@ -65,9 +65,7 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
                 # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
                 break
             start = _with_effects(replace(guess, centre=cautious_guess(structure, guess.centre)), density.size)
-        mode = find_mode(
-            _blurred_if_worthwhile(density, start.centre), start, sigma_tilt(structure)
-        )
+        mode = find_mode(_blurred_if_worthwhile(density, start.centre), start, sigma_tilt(structure))
         pilot = Pilot(structure, density, mode)
         guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
         moved = np.sqrt(np.mean(mode.whiten(start.centre)[: structure.num_globals] ** 2))

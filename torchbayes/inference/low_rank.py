@@ -28,17 +28,17 @@ class LowRankMove:
     def __init__(self, density: NativeDensity, laplace: Geometry, reach: int, zero: Tensor, cores: int) -> None:
         """`laplace` is dense over θ. The noise is that of the later coordinates, up to `reach`."""
         count = len(laplace.dense_scale)
-        self.own = slice(count, reach)
+        self.own = own = slice(count, reach)
 
-        def products(directions: Floats, start: int) -> Floats:
-            whole = times_hessian(lambda points: density(points, cores), laplace, directions, start)
-            return np.nan_to_num(whole, posinf=0, neginf=0)
+        def products(vectors: Floats, rows: slice, columns: slice) -> Floats:
+            found = times_hessian(lambda points: density(points, cores), laplace, vectors, rows, columns)
+            # A step across a wall of the likelihood says nothing of the curvature.
+            return np.nan_to_num(found, posinf=0, neginf=0)
 
-        curvatures, directions = far_from_identity(lambda rows: products(rows, count)[:, self.own], reach - count)
-        by_globals = products(np.eye(count), 0)
-        mixed = by_globals[:, self.own]
+        curvatures, directions = far_from_identity(lambda vectors: products(vectors, own, own), reach - count)
+        of_globals, mixed = np.hsplit(products(np.eye(count), slice(count), slice(reach)), [count])
         slopes = -mixed - (mixed @ directions * (1 / curvatures - 1)) @ directions.T
-        marginal, axes = positive_spectrum(by_globals[:, :count] + slopes @ mixed.T)
+        marginal, axes = positive_spectrum(of_globals + slopes @ mixed.T)
 
         self.global_scale = laplace.dense_scale @ axes / np.sqrt(marginal)  # A square root of cov θ.
         self.centre = zero.new_tensor(laplace.centre[:count])
