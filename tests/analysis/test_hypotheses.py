@@ -33,6 +33,11 @@ def test_any_name_bare_or_in_backticks(name):
         assert found.probability == (found.draws > 0).mean()
 
 
+@pytest.mark.parametrize(("text", "odds"), [("b > 1", 3), ("b < 1", 1 / 3), ("b > 9", 0), ("b < 9", np.inf)])
+def test_the_evidence_ratio_is_the_posterior_odds(text, odds):
+    assert tb.hypothesis({"b": np.tile([0.0, 2, 3, 4], 25)}, text).evidence_ratio == pytest.approx(odds)
+
+
 def test_functions_and_the_interval():
     found = tb.hypothesis(DRAWS, "exp(b_log(x)) <= b_km / 2", prob=0.9)
     expected = np.exp(DRAWS["b_log(x)"]) - DRAWS["b_km"] / 2
