@@ -4,7 +4,7 @@
 
 Without --data, data of the same shapes are simulated. The peer gets an environment of its own, which needs
 Python 3.12. Every measurement is a fresh process, and its clock starts once the imports are done and the DataFrame
-is in memory. Run nothing else meanwhile. The whole takes about 45 minutes on two cores; --parts runs less.
+is in memory. Run nothing else meanwhile. The whole takes about 30 minutes on two cores; --parts runs less.
 """
 
 import argparse
@@ -133,8 +133,8 @@ def speed_table(runs):
         runs["case"].unique(),
     )
     ratios = table["ESS ratio"][table.index.isin(HEADLINE)]
-    table.loc[f"geometric mean of {len(ratios)}", "ESS ratio"] = np.exp(np.log(ratios).mean())
-    return table
+    mean = pd.DataFrame({"ESS ratio": np.exp(np.log(ratios).mean())}, [f"geometric mean of {len(ratios)}"])
+    return pd.concat([table, mean])
 
 
 def plot_speed(runs, path):
