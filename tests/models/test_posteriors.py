@@ -145,3 +145,13 @@ def test_a_shift_for_each_of_many_small_groups_starts_below_every_response():
     draws = model.fit_nuts(**QUIET).draws()
     for name, truth in {"b_ndt_Intercept": np.log(0.3), "sd_g__ndt_Intercept": 0.15, "sigma": 0.4}.items():
         assert draws[name].mean() == pytest.approx(truth, abs=4 * draws[name].std())
+
+
+@pytest.mark.parametrize("seed", [8, 9, 10])
+def test_counts_whose_groups_differ_by_orders_of_magnitude(seed):
+    """In these data, one Newton step from a common mean takes the largest group's mean to just short of overflow."""
+    rng, groups = np.random.default_rng(seed), np.repeat(np.arange(200), 2)
+    x, effects = rng.normal(size=400), rng.normal(0, 3, 200)
+    data = pd.DataFrame({"g": groups, "x": x, "y": rng.poisson(np.exp(effects[groups] + 0.3 * x - 1))})
+    sd = tb.Regression("y ~ x + (1 | g)", data, "poisson").fit_nuts(**QUIET).draws()["sd_g__Intercept"]
+    assert sd.mean() == pytest.approx(3, abs=4 * sd.std())

@@ -31,6 +31,7 @@ _ROUNDS = 8
 _SETTLED = 0.5
 # With fewer effects than this in the smaller stages, the joint mode is near enough to the mass.
 _WORTH_BLURRING = 100
+_FAR_WORSE = 1000.0  # In nats.
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
 
@@ -60,11 +61,11 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
     for number in range(_ROUNDS):
         density = CompiledDensity(structure)
         start = _with_effects(guess, density.size)
-        if not np.isfinite(density(start.centre[None])[0][0]):
-            if pilot:
-                # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
-                break
-            start = _with_effects(replace(guess, centre=cautious_guess(structure, guess.centre)), density.size)
+        if pilot is None:
+            start = _safe_start(density, start)
+        elif not np.isfinite(density(start.centre[None])[0][0]):
+            # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
+            break
         mode = find_mode(_blurred_if_worthwhile(density, start.centre), start, sigma_tilt(structure))
         pilot = Pilot(structure, density, mode)
         guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
@@ -75,6 +76,14 @@ def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
         structure = approximator.build(guess.centre, structure, [each[0, 0] for each in effects])
     assert pilot
     return pilot
+
+
+def _safe_start(density: CompiledDensity, start: Geometry) -> Geometry:
+    """The first parabolas know nothing of the groups. Their top can lie beyond a wall, or far up an exponential."""
+    cautious = cautious_guess(density.structure, start.centre)
+    height, cautious_height = density(np.stack([start.centre, cautious]))[0]
+    is_bad = not np.isfinite(height) or height < cautious_height - _FAR_WORSE
+    return replace(start, centre=cautious) if is_bad else start
 
 
 class _Blurred(Density):
