@@ -109,6 +109,14 @@ def test_the_metric_is_exact_for_a_normal_from_draws_that_are_not_from_it():
     np.testing.assert_allclose(root @ root.T, covariance, rtol=0.01)
 
 
+@pytest.mark.parametrize("extreme", [1e200, np.inf, np.nan])
+def test_a_gradient_too_large_to_square_leaves_its_scale_as_it_was(extreme):
+    points = np.random.default_rng(0).normal(size=(200, 2))
+    gradients = -points / 9
+    gradients[0, 0] = extreme
+    np.testing.assert_allclose(dense_rescaling(points, gradients), np.diag([1, 3]))
+
+
 @pytest.mark.parametrize("warmup", [0, 1, 7, 50, 200, 1001])
 def test_the_windows_fill_the_warmup(warmup):
     assert sum(window_lengths(warmup)) == warmup

@@ -58,8 +58,10 @@ def dense_rescaling(positions: Floats, gradients: Floats) -> Floats:
     B = cov(y), S = A^(-1/2) (A^(1/2) B A^(1/2))^(1/4). It is diagonal while the draws are too few for more.
     """
     count, size = positions.shape
-    diagonal = diagonal_rescaling(positions.var(axis=0), gradients.var(axis=0))
-    if size < 2 or count < 2 * size + 10 or not np.isfinite(gradients).all():
+    with np.errstate(over="ignore", invalid="ignore"):  # A chain far out in a tail can have a huge gradient.
+        gradient_variance = gradients.var(axis=0)
+    diagonal = diagonal_rescaling(positions.var(axis=0), gradient_variance)
+    if size < 2 or count < 2 * size + 10 or not np.isfinite(gradient_variance).all():
         return np.diag(diagonal)
     # The ridge keeps the old metric in directions that the draws did not explore.
     ridge = np.eye(size) * 1e-3 * size / count
