@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pyro
 import pytest
+import torch
 from scipy import special, stats
 
 import torchbayes as tb
-from tests.simulate import assert_moments, assert_same_posterior, chains_of, dataset
+from tests.simulate import AUXILIARY, assert_moments, assert_same_posterior, chains_of, dataset
+from torchbayes.families import get_family
 from torchbayes.models.base import no_diagnostic_warnings
 from torchbayes.program.pyro_state import isolated_pyro
 
@@ -155,3 +157,20 @@ def test_counts_whose_groups_differ_by_orders_of_magnitude(seed):
     data = pd.DataFrame({"g": groups, "x": x, "y": rng.poisson(np.exp(effects[groups] + 0.3 * x - 1))})
     sd = tb.Regression("y ~ x + (1 | g)", data, "poisson").fit_nuts(**QUIET).draws()["sd_g__Intercept"]
     assert sd.mean() == pytest.approx(3, abs=4 * sd.std())
+
+
+@pytest.mark.parametrize(
+    ("family", "term", "rows_each"),
+    [("exgaussian", "(1 | g)", 4), ("gamma", "(x | g)", 2), ("beta", "(x | g)", 2)],
+)
+def test_a_dispersion_does_not_collapse_where_effects_could_fit_small_groups_exactly(family, term, rows_each):
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(300), rows_each)
+    x, chosen = rng.normal(size=len(groups)), get_family(family)
+    truths = {each.name: AUXILIARY[each.name] for each in chosen.auxiliary}
+    eta = torch.tensor(0.3 + 0.4 * x + rng.normal(0, 0.3, 300)[groups])
+    y = chosen.distribution(eta, list(torch.tensor(list(truths.values()), dtype=torch.float64)), known=None).draw(rng)
+    fit = tb.Regression(f"y ~ x + {term}", pd.DataFrame({"g": groups, "x": x, "y": y}), family).fit_nuts(**QUIET)
+    assert fit.diagnostics.ok
+    draws = fit.draws(groups=False)
+    for name, truth in truths.items():
+        assert draws[name].mean() == pytest.approx(truth, abs=4 * draws[name].std())

@@ -89,8 +89,8 @@ def _safe_start(density: CompiledDensity, start: Geometry) -> Geometry:
 class _Blurred(Density):
     """The mean of a log density at two points, which lie one sd either way in each of some effects.
 
-    The spread of a smaller stage's ε changes with θ. The joint mode is blind to that, and with J levels lies a
-    multiple of √J posterior sds from the mass. The mean over ε ± r has the slope by θ of the mean over all of q:
+    Where q(u | θ) is inexact, the spread of ε changes with θ. The joint mode is blind to that, and with J levels lies
+    a multiple of √J posterior sds from the mass. The mean over ε ± r has the slope by θ of the mean over all of q:
     exactly for each effect's own curvature, and with random signs in r the cross terms nearly cancel (as in
     Hutchinson's 1990 estimate of a trace).
     """
@@ -105,7 +105,11 @@ class _Blurred(Density):
 
 
 def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
-    if len(effects := density.structure.smaller_effects) < _WORTH_BLURRING:
+    structure = density.structure
+    if structure.stages and structure.program.family.auxiliary and not structure.is_exact:
+        # At the joint mode each effect overfits its rows, and a dispersion such as gamma's shape runs off to match.
+        effects = list(range(structure.num_globals, density.size))
+    elif len(effects := structure.smaller_effects) < _WORTH_BLURRING:
         return density
     blurred = _Blurred(density, effects)
     # Under a link with a wall, such as the identity for a positive mean, one sd can be too far.
