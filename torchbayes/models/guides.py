@@ -73,14 +73,12 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     num_smaller = len(smaller := structure.smaller_effects)
     is_joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
     moves: list[Move] = []
-    reach, dense_scale = num_globals, laplace.dense_scale
+    reach, dense_scale = smaller[-1] + 1 if smaller else num_globals, laplace.dense_scale
     if structure.stages and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
         moves.append(SpreadMove(coordinates, centre, dense_scale))
     if is_joint and num_smaller:
-        moves.append(joint := JointMove(coordinates))
-        reach = joint.reach
+        moves.append(JointMove(coordinates))
     elif num_smaller:
-        reach = smaller[-1] + 1
         moves.append(low_rank := LowRankMove(target.pilot.density, laplace, reach, coordinates.globals.zero, cores))
         dense_scale = low_rank.global_scale
 

@@ -18,13 +18,13 @@ class JointMove:
     """Takes independent noise for the stages before the last to the ε that gives their joint draw."""
 
     def __init__(self, coordinates: StructuredCoordinates) -> None:
-        self.coordinates, start = coordinates, coordinates.structure.num_globals
-        self._blocks: dict[int, tuple[slice, _Block]] = {}
-        for number, conditional in enumerate(filter(None, coordinates.structure.conditionals)):
-            if size := conditional.stages[-1].start:
-                self._blocks[number] = slice(start, start + size), _Block(conditional, coordinates.globals.zero)
-            start += len(conditional.projection)
-        self.reach = max(own.stop for own, _ in self._blocks.values())  # Later coordinates are left alone.
+        self.coordinates, structure = coordinates, coordinates.structure
+        pairs = zip(structure.smaller_spans, filter(None, structure.conditionals), strict=True)
+        self._blocks = {
+            number: (own, _Block(conditional, coordinates.globals.zero))
+            for number, (own, conditional) in enumerate(pairs)
+            if own.stop > own.start
+        }
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The moved points, and the log Jacobian. Points that hold θ alone are left as they are."""

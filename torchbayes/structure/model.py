@@ -69,11 +69,18 @@ class Structure:
         return list(accumulate((len(stage.shift) for stage in self.stages), initial=self.num_globals))[1:]
 
     @property
+    def smaller_spans(self) -> list[slice]:
+        """For each conditional, the coordinates of every stage but its last."""
+        spans, start = [], self.num_globals
+        for conditional in filter(None, self.conditionals):
+            spans.append(slice(start, start + conditional.stages[-1].start))
+            start += len(conditional.projection)
+        return spans
+
+    @property
     def smaller_effects(self) -> list[int]:
-        """The coordinates of every stage but the last of each input. Their q(u | θ) is right only at the pilot's θ."""
-        largest = [each.stages[-1] for each in self.conditionals if each]
-        smaller = [(stage, end) for stage, end in zip(self.stages, self.ends, strict=True) if stage not in largest]
-        return [at for stage, end in smaller for at in range(end - len(stage.shift), end)]
+        """The coordinates in those spans. Their q(u | θ) is right only at the pilot's θ."""
+        return [at for span in self.smaller_spans for at in range(span.start, span.stop)]
 
     @property
     def num_sampled(self) -> int:
