@@ -55,27 +55,29 @@ def run_pilot(program: Program) -> Pilot:
 
 def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
     """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
-    structure = approximator.build(guess.centre, approximator.bare)
-    needs_rounds = len(structure.stages) > structure.is_exact
-    pilot = None
-    for number in range(_ROUNDS):
-        density = CompiledDensity(structure)
+    density = CompiledDensity(approximator.build(guess.centre, approximator.bare))
+    start = _safe_start(density, _with_effects(guess, density.size))
+    pilot = _at_mode(density, start)
+    if len(pilot.structure.stages) <= pilot.structure.is_exact:
+        return pilot
+    for _ in range(_ROUNDS - 1):
+        mode, of_theta = pilot.geometry, slice(pilot.structure.num_globals)
+        if np.sqrt(np.mean(mode.whiten(start.centre)[of_theta] ** 2)) < _SETTLED:
+            break
+        guess = Geometry(mode.centre[of_theta], mode.dense_scale, np.zeros(0))
+        effects = pilot.density.effects(mode.centre[None, None].copy(), seed=np.random.SeedSequence(0))
+        density = CompiledDensity(approximator.build(guess.centre, pilot.structure, [each[0, 0] for each in effects]))
         start = _with_effects(guess, density.size)
-        if pilot is None:
-            start = _safe_start(density, start)
-        elif not np.isfinite(density(start.centre[None])[0][0]):
+        if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
             break
-        mode = find_mode(_blurred_if_worthwhile(density, start.centre), start, sigma_tilt(structure))
-        pilot = Pilot(structure, density, mode)
-        guess = Geometry(mode.centre[: structure.num_globals], mode.dense_scale, np.zeros(0))
-        moved = np.sqrt(np.mean(mode.whiten(start.centre)[: structure.num_globals] ** 2))
-        if not needs_rounds or moved < _SETTLED or number == _ROUNDS - 1:
-            break
-        effects = density.effects(mode.centre[None, None].copy(), seed=np.random.SeedSequence(0))
-        structure = approximator.build(guess.centre, structure, [each[0, 0] for each in effects])
-    assert pilot
+        pilot = _at_mode(density, start)
     return pilot
+
+
+def _at_mode(density: CompiledDensity, start: Geometry) -> Pilot:
+    mode = find_mode(_blurred_if_worthwhile(density, start.centre), start, sigma_tilt(density.structure))
+    return Pilot(density.structure, density, mode)
 
 
 def _safe_start(density: CompiledDensity, start: Geometry) -> Geometry:
