@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from torchbayes.densities.pilot_search import run_pilots
 from torchbayes.families import get_family
 from torchbayes.fit.convergence import ess_mean
 
@@ -43,6 +44,11 @@ def dataset(family="gaussian", rows=120, *, seed=0, group_sd=0.4):
 
 def left_side(family):
     return "y | trials(n)" if "trials" in get_family(family).required_additions else "y"
+
+
+def run_pilot(program):
+    """At the main mode, in stages."""
+    return run_pilots(program)[0]
 
 
 def chains_of(fit, name):

@@ -10,7 +10,7 @@ from cases import CASES, load
 from clock import Clock, serve
 
 import torchbayes as tb
-from torchbayes.densities.pilot import run_pilot
+from torchbayes.densities.pilot_search import run_pilots
 from torchbayes.fit.convergence import convergence
 
 # Rubin's (1981) eight schools: each one's estimated effect of coaching, and its standard error.
@@ -72,7 +72,7 @@ def measure(name, folder, method, seed=1, **options):
 
 def gradient_growth(small, large, rounds=101):
     """The two models take turns, so that a slow spell of the machine hits them alike."""
-    pilots = [run_pilot(model.program) for model in (small, large)]
+    pilots = [run_pilots(model.program)[0] for model in (small, large)]
     # Turns of about 50 ms.
     counts = [1 + int(0.05 / gradient_seconds(pilot, 10)) for pilot in pilots]
     times = np.array([list(map(gradient_seconds, pilots, counts)) for _ in range(rounds)])

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import torchbayes as tb
-from tests.simulate import dataset, left_side
+from tests.simulate import dataset, left_side, run_pilot
+from torchbayes.densities.joining import join
 from torchbayes.densities.level_table import TILE, merge_levels
-from torchbayes.densities.pilot import run_pilot
 from torchbayes.densities.row_kernel import BLOCK
 from torchbayes.densities.traced import TorchDensity
 from torchbayes.families import FAMILIES
@@ -47,7 +47,13 @@ def points_near_the_mode(pilot, count=3):
 
 
 def assert_matches_pyro(model):
-    pilot = run_pilot(model.program)
+    """In stages, and with joint blocks where it can have them."""
+    staged = run_pilot(model.program)
+    for pilot in filter(None, [staged, join(staged, budget=100_000)]):
+        assert_pilot_matches_pyro(pilot, model)
+
+
+def assert_pilot_matches_pyro(pilot, model):
     points = points_near_the_mode(pilot)
     reference = TorchDensity(
         PyroProgram(model.pyro_model),
@@ -101,6 +107,23 @@ def test_every_family(family, groups):
 )
 def test_additions_and_distributional_formulas(family, formula):
     assert_matches_pyro(tb.Regression(formula, dataset(family, 600), family))
+
+
+@pytest.mark.parametrize("mean", [2000, -40])
+@pytest.mark.parametrize(("family", "term"), [("gaussian", "year | g"), ("poisson", "z + year | g")])
+def test_a_slope_on_a_predictor_far_from_zero(family, term, mean):
+    data = dataset(family, 300).assign(year=lambda rows: mean + 3 * rows["x"])
+    model = tb.Regression(f"y ~ year + ({term}) + (1 | h)", data, family)
+    assert run_pilot(model.program).structure.triangles
+    assert_matches_pyro(model)
+
+
+def test_a_joint_block_before_two_large_factors():
+    data = dataset("bernoulli", 3000).assign(a=np.arange(3000) // 4, b=np.arange(3000) * 7 % 700)
+    model = tb.LogisticRegression("y ~ x + (1 | h / k) + (1 | a) + (1 | b)", data)
+    pilot = join(run_pilot(model.program), budget=100_000)
+    assert [len(term.rows) for term in pilot.structure.blocks[0].terms] == [5, 15]
+    assert_pilot_matches_pyro(pilot, model)
 
 
 def test_integrating_out_is_exact_at_any_effects():

@@ -3,8 +3,7 @@ import pytest
 import torch
 
 import torchbayes as tb
-from tests.simulate import dataset
-from torchbayes.densities.pilot import run_pilot
+from tests.simulate import dataset, run_pilot
 from torchbayes.structure.knees import Knees, KneeTransform
 
 

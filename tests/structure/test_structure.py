@@ -5,8 +5,7 @@ import torch
 from scipy.linalg import block_diag
 
 import torchbayes as tb
-from tests.simulate import dataset
-from torchbayes.densities.pilot import run_pilot
+from tests.simulate import dataset, run_pilot
 from torchbayes.program.equations import scale_factor
 from torchbayes.structure.conditional import build_conditional, effects_matrix
 from torchbayes.structure.coordinates import StructuredCoordinates

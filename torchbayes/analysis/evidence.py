@@ -8,17 +8,19 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 
-from torchbayes.analysis.bridge_sampling import Integral, integrate
 from torchbayes.analysis.checks import check_posterior
-from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
+from torchbayes.analysis.exact_draws import FEWEST_DRAWS, target_of, with_nuts_draws
 from torchbayes.analysis.result import Result
 from torchbayes.analysis.rows import Rows, check_same_rows
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
 from torchbayes.fit import Fit
 from torchbayes.fit.diagnostics import MIN_ESS
-from torchbayes.fit.summary import chunks
+from torchbayes.models.bridge_sampling import Integral, has_moved, integrate
+from torchbayes.models.nuts_runs import CHAINS
+from torchbayes.models.several_modes import can_mix, unvisited_modes, weigh
 from torchbayes.models.targets import Target
 from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.numerics.threads import serial_blas
 from torchbayes.priors.distribution import PriorDistribution
 from torchbayes.program import Program, PyroProgram
 from torchbayes.program.prior_draws import check_priors_are_proper
@@ -26,6 +28,7 @@ from torchbayes.program.pyro_state import isolated_pyro
 
 # Past this the proposal hardly overlaps the posterior, and the error is itself underestimated.
 _MAX_ERROR = 0.2
+_FAR_TOO_LITTLE = 5.0  # In nats below the main mode's Laplace approximation.
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +79,7 @@ def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFacto
     check_same_rows("A Bayes factor", {name: Rows.of(fit) for name, fit in fits.items()})
     integrals, problems = [], []
     for (name, fit), source, stream in zip(fits.items(), sources, streams, strict=True):
-        integral, found = _log_marginal(fit, target_of(source), stream)
+        integral, found = _log_marginal(fit, source, stream)
         integrals.append(integral)
         problems += [f"The marginal likelihood of {name} is not to be trusted. {each}" for each in found[:1]]
     if problems:
@@ -85,20 +88,33 @@ def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFacto
     return BayesFactor((first.log_value, second.log_value), (first.error, second.error), problems)
 
 
-def _log_marginal(fit: Fit, target: Target, seed: np.random.SeedSequence) -> tuple[Integral, list[str]]:
+@serial_blas()
+def _log_marginal(fit: Fit, source: Program | PyroProgram, seed: np.random.SeedSequence) -> tuple[Integral, list[str]]:
     for_chains, for_proposals = seed.spawn(2)
-    if fit.method != "nuts":
-        fit = with_nuts_draws(fit, target, for_chains)
-    draws, diagnostics = fit.posterior, fit.diagnostics
-    numbers_per_draw = sum(each[:, 0].size for each in (draws.values, *draws.effects))
-    pieces = [target.points(draws, some) for some in chunks(draws.values.shape[1], numbers_per_draw)]
-    points = np.concatenate(pieces, axis=1)
-    if not (points[:, : points.shape[1] // 2].std(axis=(0, 1)) > 0).all():
-        raise InputError(f"The chains did not move, so there is nothing to integrate. {diagnostics.problems[0]}")
-    integral, problems = integrate(target.density, points, np.random.default_rng(for_proposals)), []
+    targets, rng = (target := target_of(source)).at_modes(CHAINS), np.random.default_rng(for_proposals)
+    if len(targets) > 1 and can_mix(targets):
+        mixture = weigh(targets, max(FEWEST_DRAWS, fit.num_draws // CHAINS), seed=for_chains, cores=CHAINS)
+        integral, problems = mixture.integral, mixture.problems
+    else:
+        # A Pyro model is traced again, for the far larger batches of the bridge.
+        for_bridge = target if isinstance(source, Program) else target_of(source)
+        integral = _integral_of(fit, for_bridge, rng) if fit.method == "nuts" else None
+        # The draws of a saved fit, or of chains that `init` placed, can be those of a minor mode.
+        if integral is None or ((main := targets[0].mode) and integral.log_value < main.log_mass - _FAR_TOO_LITTLE):
+            fit = with_nuts_draws(fit, target, for_chains)
+            integral = _integral_of(fit, for_bridge, rng)
+        problems = unvisited_modes(targets, fit.posterior) if len(targets) > 1 else []
+        problems += fit.diagnostics.problems
     if not integral.error <= _MAX_ERROR:
         problems.append(f"Its Monte Carlo error is at least {integral.error:.2f}. Use fit_nuts with more draws.")
-    return integral, [*diagnostics.problems, *problems]
+    return integral, problems
+
+
+def _integral_of(fit: Fit, target: Target, rng: np.random.Generator) -> Integral:
+    points = target.points(fit.posterior)
+    if not has_moved(points):
+        raise InputError(f"The chains did not move, so there is nothing to integrate. {fit.diagnostics.problems[0]}")
+    return integrate(target.density, points, rng)
 
 
 def _checked_source(name: str, fit: Fit) -> Program | PyroProgram:

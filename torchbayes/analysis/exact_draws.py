@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from torchbayes.fit import Fit
-from torchbayes.models.nuts_fit import NutsRequest, run_nuts
+from torchbayes.models.nuts_fit import run_nuts
+from torchbayes.models.nuts_runs import CHAINS, NutsRequest
 from torchbayes.models.targets import PyroTarget, RegressionTarget, Target
 from torchbayes.numerics.threads import serial_blas
 from torchbayes.program import Program, PyroProgram
 
-_CHAINS, _FEWEST_DRAWS = 4, 1000
+FEWEST_DRAWS = 1000  # In each chain.
 
 
 def target_of(source: Program | PyroProgram) -> Target:
@@ -24,15 +25,6 @@ def target_of(source: Program | PyroProgram) -> Target:
 @serial_blas()
 def with_nuts_draws(fit: Fit, target: Target, seed: np.random.SeedSequence) -> Fit:
     """The fit with the draws and diagnostics of a default NUTS run, made at least as long as the fit."""
-    request = NutsRequest(
-        chains=_CHAINS,
-        draws=max(_FEWEST_DRAWS, math.ceil(fit.num_draws / _CHAINS)),
-        warmup=target.default_warmup,
-        target_accept=None,
-        max_treedepth=10,
-        init=None,
-        cores=_CHAINS,
-        progress=False,
-    )
-    draws, _, diagnostics, _ = run_nuts(target, request, seed)
-    return replace(fit, posterior=draws, method="nuts", diagnostics=diagnostics)
+    request = NutsRequest.default(target, max(FEWEST_DRAWS, math.ceil(fit.num_draws / CHAINS)), cores=CHAINS)
+    sample = run_nuts(target, request, seed)
+    return replace(fit, posterior=sample.draws, method="nuts", diagnostics=sample.diagnostics)

@@ -3,14 +3,15 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from scipy import sparse
 
 from torchbayes.densities.density import NativeDensity
+from torchbayes.densities.joint_table import joint_workspace
+from torchbayes.densities.kernels.joint import joint_density, joint_map
 from torchbayes.densities.kernels.likelihood import InputData, Quadratic
 from torchbayes.densities.kernels.matrices import split_matrix
 from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
@@ -18,10 +19,10 @@ from torchbayes.densities.kernels.stage import StageData
 from torchbayes.densities.level_table import LevelTable
 from torchbayes.densities.parameter_table import ParameterTable
 from torchbayes.densities.row_table import row_table
-from torchbayes.formula.design import Floats, GroupTerm
+from torchbayes.formula.design import Floats
 from torchbayes.numerics.native import Packed, addresses, zeros
-from torchbayes.structure.conditional import Conditional, Stage
-from torchbayes.structure.inputs import Input, positions
+from torchbayes.structure.conditional import Conditional
+from torchbayes.structure.inputs import Input
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure, exact_weights_and_target
 
@@ -33,23 +34,14 @@ class CompiledDensity(NativeDensity):
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
         self.size = structure.num_sampled
-        self.address = regression_density().address
-        program = structure.program
-        self._positions = positions(program)
-        self._sigma = next((int(at[0]) for site, at in self._positions.items() if site.name == "sigma"), -1)
-
+        self.address = (joint_density() if structure.blocks else regression_density()).address
         self._parameter_table = ParameterTable(structure)
         num_standardised = self.size - structure.num_globals
         self._constant = self._parameter_table.log_constant - 0.5 * num_standardised * math.log(2 * math.pi)
+        self._constant += sum(block.coefficients.log_volume for block in structure.blocks)
 
         self._starts = {
             stage: end - len(stage.shift) for stage, end in zip(structure.stages, structure.ends, strict=True)
-        }
-        self._stage_tables = {
-            stage: self._stage_table(linear, stage, term)
-            for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
-            if conditional
-            for stage, (_, term) in zip(conditional.stages, linear.terms, strict=True)
         }
         self._level_tables = {
             stage: LevelTable(stage, merges=stage is structure.integrated) for stage in structure.stages
@@ -59,17 +51,16 @@ class CompiledDensity(NativeDensity):
         self._workspaces = [self.workspace()]
 
     def __call__(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
-        points = np.ascontiguousarray(points)
-        gradients = np.empty_like(points)
-        if cores == 1:
-            return self._call(self._workspaces[0], points, gradients), gradients
-        self._workspaces += [self.workspace() for _ in range(cores - len(self._workspaces))]
-        with ThreadPoolExecutor(cores) as threads:
-            shares = (np.array_split(each, cores) for each in (points, gradients))
-            return np.concatenate(list(threads.map(self._call, self._workspaces, *shares))), gradients
+        return self._share_out(self.address, points, cores)
+
+    def unjoin(self, points: Floats, cores: int = 1) -> Floats:
+        """Points, of any leading shape, with each joint block's coefficients and v in place of its ε."""
+        if not self.structure.blocks:
+            return points
+        return self._share_out(joint_map().address, points.reshape(-1, self.size), cores)[1].reshape(points.shape)
 
     def effects(self, points: Floats, *, seed: np.random.SeedSequence, cores: int = 1) -> tuple[Floats, ...]:
-        """From (chain, draw, coordinate) to each term's effects, as (chain, draw, level, coefficient).
+        """From unjoined (chain, draw, coordinate) to each term's effects, as (chain, draw, level, coefficient).
 
         To spare memory the standardised effects in `points` are overwritten, and the results are views. The
         stage that was integrated out is drawn from its exact conditional.
@@ -86,9 +77,9 @@ class CompiledDensity(NativeDensity):
 
         def find(piece: tuple[int, slice], piece_seed: np.random.SeedSequence) -> None:
             if not hasattr(of_thread, "workspace"):
-                of_thread.workspace = self.workspace(finds_effects=True)
+                of_thread.workspace = self._pack_model(finds_effects=True)
             np.random.default_rng(piece_seed).random(out=noise[piece])
-            self._call(of_thread.workspace, points[piece], noise[piece])
+            _call(regression_density().address, of_thread.workspace, points[piece], noise[piece])
 
         if self.structure.stages:
             with ThreadPoolExecutor(cores) as threads:
@@ -99,7 +90,23 @@ class CompiledDensity(NativeDensity):
             effects[stage.term] = flat.reshape(*flat.shape[:2], *stage.shape).swapaxes(-1, -2)
         return tuple(effects[number] for number in sorted(effects))
 
-    def workspace(self, *, finds_effects: bool = False) -> Packed:
+    def workspace(self) -> Packed:
+        model = self._pack_model(finds_effects=False)
+        if not self.structure.blocks:
+            return model
+        return joint_workspace(self.structure, self._parameter_table, regression_density().address, model)
+
+    def _share_out(self, function: int, points: Floats, cores: int) -> tuple[Floats, Floats]:
+        points = np.ascontiguousarray(points)
+        results = np.empty_like(points)
+        if cores == 1:
+            return _call(function, self._workspaces[0], points, results), results
+        self._workspaces += [self.workspace() for _ in range(cores - len(self._workspaces))]
+        with ThreadPoolExecutor(cores) as threads:
+            shares = (np.array_split(each, cores) for each in (points, results))
+            return np.concatenate(list(threads.map(partial(_call, function), self._workspaces, *shares))), results
+
+    def _pack_model(self, *, finds_effects: bool) -> Packed:
         structure = self.structure
         parameters = self._parameter_table.workspace()
         pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
@@ -124,12 +131,6 @@ class CompiledDensity(NativeDensity):
         stage = self.structure.stages[-1]
         return LevelTable(stage) if self._level_tables[stage].is_merged else self._level_tables[stage]
 
-    def _call(self, workspace: Packed, points: Floats, gradients: Floats) -> Floats:
-        log_densities = np.empty(len(points))
-        batch = Packed(Batch(self.address, workspace.address, points, gradients, log_densities))
-        density_loop()(batch.address)
-        return log_densities
-
     def _pack_input(
         self, linear: Input, conditional: Conditional | None, parameters: Packed, finds_effects: bool
     ) -> Packed:
@@ -137,24 +138,27 @@ class CompiledDensity(NativeDensity):
         integrated = self.structure.integrated
         num_sampled = sum(len(stage.shift) for stage in stages if stage is not integrated)
         effects, slopes = (zeros(num_fixed + num_sampled) for _ in range(2))
+        is_scaled = self.structure.scales_by_sigma(linear)
         packed = []
         for stage in stages:
             size = stage.shape[0]
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
             levels, tiles = table.workspace()
+            scale = self._parameter_table.scale_workspace(stage.term, parameters)
             data = StageData(
                 parameters=parameters.address,
+                scale_factor=scale.address,
+                sigma=self._parameter_table.sigma if is_scaled else -1,
+                coordinate=-1 if stage is integrated else self._starts[stage],
                 all_effects=effects,
                 all_slopes=slopes,
                 effects=effects[num_fixed:][stage.effects].reshape(size, -1),
                 slopes=slopes[num_fixed:][stage.effects].reshape(size, -1),
-                scale=zeros(size, size),
-                scale_slope=zeros(size, size),
-                remainders=zeros(size, size),
-                **self._stage_tables[stage],
+                scale=scale.struct.scale,
+                scale_slope=scale.struct.slope,
                 **levels,
             )
-            packed.append(Packed(data, keep=tiles))
+            packed.append(Packed(data, keep=(tiles, scale)))
         whole = InputData(
             columns=linear.columns,
             origin=linear.origin,
@@ -164,20 +168,6 @@ class CompiledDensity(NativeDensity):
             slopes=slopes,
         )
         return Packed(whole, keep=packed)
-
-    def _stage_table(self, linear: Input, stage: Stage, term: GroupTerm) -> dict[str, Any]:
-        """The fields of `StageData` that all threads share."""
-        sites, size = self.structure.program.sites.terms[stage.term], stage.shape[0]
-        partials = np.full((size, size), -1)
-        for site, end, block in zip(sites.correlations, np.cumsum(term.blocks), term.blocks, strict=True):
-            if site:
-                partials[end - block : end, end - block : end][np.tril_indices(block, -1)] = self._positions[site]
-        return {
-            "sds": np.concatenate([self._positions[site] for site in sites.sds]),
-            "partials": partials.ravel(),
-            "sigma": self._sigma if linear.parameter == "mu" and self.structure.is_scaled_by_sigma else -1,
-            "coordinate": -1 if stage is self.structure.integrated else self._starts[stage],
-        }
 
     def _pack_quadratic(self) -> Packed:
         structure = self.structure
@@ -199,6 +189,12 @@ class CompiledDensity(NativeDensity):
         at_data = family.distribution(torch.tensor(target + linear.offset), [sigma], known=se)
         counts = row_weights(design.response)
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
-        return Packed(
-            Quadratic(*split_matrix(left, right), projection, float(weights @ target**2), counts.sum(), self._sigma)
-        )
+        totals = float(weights @ target**2), counts.sum()
+        return Packed(Quadratic(*split_matrix(left, right), projection, *totals, self._parameter_table.sigma))
+
+
+def _call(function: int, workspace: Packed, points: Floats, results: Floats) -> Floats:
+    values = np.empty(len(points))
+    batch = Packed(Batch(function, workspace.address, points, results, values))
+    density_loop()(batch.address)
+    return values

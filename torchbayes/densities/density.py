@@ -1,6 +1,7 @@
 """What a sampler or an optimiser sees of a posterior."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,20 +42,45 @@ class Geometry:
     dense_scale: Floats  # T's leading block.
     scale: Floats  # T's diagonal after that block.
 
+    @property
+    def log_volume(self) -> float:
+        """log |T|"""
+        return float(np.linalg.slogdet(self.dense_scale)[1] + np.log(self.scale).sum())
+
+    @property
+    def sds(self) -> Floats:
+        return np.concatenate([np.linalg.norm(self.dense_scale, axis=1), self.scale])
+
     def unwhiten(self, whitened: Floats) -> Floats:
-        head, tail = np.split(whitened, [len(self.dense_scale)], axis=-1)
+        head, tail = self._split(whitened)
         return self.centre + np.concatenate([head @ self.dense_scale.T, tail * self.scale], axis=-1)
 
     def whiten(self, points: Floats) -> Floats:
-        head, tail = np.split(points - self.centre, [len(self.dense_scale)], axis=-1)
+        head, tail = self._split(points - self.centre)
         # Rows are equilibrated first: the parameters' units can differ by many orders of magnitude.
         units = np.abs(self.dense_scale).max(axis=1, initial=0)
         head = np.linalg.solve(self.dense_scale / units[:, None], (head / units).T).T
         return np.concatenate([head, tail / self.scale], axis=-1)
 
     def whiten_gradient(self, gradients: Floats) -> Floats:
-        head, tail = np.split(gradients, [len(self.dense_scale)], axis=-1)
+        head, tail = self._split(gradients)
         return np.concatenate([head @ self.dense_scale, tail * self.scale], axis=-1)
+
+    def whitening(self) -> Floats:
+        """The inverse of T's leading block."""
+        size = len(self.dense_scale)
+        return Geometry(np.zeros(size), self.dense_scale, np.zeros(0)).whiten(np.eye(size)).T
+
+    def head(self) -> "Geometry":
+        """Of the dense block alone."""
+        return Geometry(self.centre[: len(self.dense_scale)], self.dense_scale, np.zeros(0))
+
+    def given(self, held: Sequence[int]) -> "Geometry":
+        """With these coordinates of the dense block fixed. T is then singular, and can only unwhiten."""
+        across = np.linalg.qr(self.dense_scale[held].T).Q
+        dense_scale = self.dense_scale - self.dense_scale @ across @ across.T
+        dense_scale[held] = 0
+        return Geometry(self.centre, dense_scale, self.scale)
 
     def with_dense(self, size: int) -> "Geometry":
         """The same, with room for correlations among the first `size` coordinates."""
@@ -62,3 +88,6 @@ class Geometry:
         dense_scale = np.diag(np.concatenate([np.zeros(known), self.scale[: size - known]]))
         dense_scale[:known, :known] = self.dense_scale
         return Geometry(self.centre, dense_scale, self.scale[size - known :])
+
+    def _split(self, vectors: Floats) -> tuple[Floats, Floats]:
+        return vectors[..., : len(self.dense_scale)], vectors[..., len(self.dense_scale) :]

@@ -1,14 +1,14 @@
 """The mode of a density, and its curvature there."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import islice
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from torchbayes.densities.density import Density, Geometry
 from torchbayes.formula.design import Floats
-from torchbayes.numerics.lbfgs import Iterate, descend
+from torchbayes.numerics.lbfgs import descend
 
 _ROUNDS = 20
 _STEPS_PER_ROUND = 60
@@ -19,37 +19,58 @@ _WELL_SCALED = 10.0
 _NUMBERS_AT_ONCE = 1_000_000
 
 
-def find_mode(density: Density, guess: Geometry, tilt: Floats) -> Geometry:
-    """The Laplace approximation, in the guess's dense block. The diagonal part keeps its scale.
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """A mode's Laplace approximation. The modes of one posterior share the coordinates of the dense block."""
+
+    geometry: Geometry
+    log_mass: float
+
+    @classmethod
+    def of(cls, density: Density, geometry: Geometry) -> "Mode":
+        """Z ≈ p(centre) (2π)^(size / 2) |T|"""
+        height = density(geometry.centre[None])[0][0]
+        log_mass = height + geometry.log_volume + density.size / 2 * math.log(2 * math.pi)
+        return cls(geometry, float(np.nan_to_num(log_mass, nan=-np.inf)))
+
+
+def find_mode(
+    density: Density, guess: Geometry, tilt: Floats | float = 0.0, *, rounds: int = _ROUNDS
+) -> tuple[Geometry, bool]:
+    """The Laplace approximation, in the guess's dense block, and whether it has settled. The diagonal keeps its scale.
 
     Climbing and rescaling by the curvature alternate, so the guess's scales can be far out. `tilt` · x is added to
     the log density, which moves the mode and leaves the curvature alone.
     """
     geometry, _ = _rescale_by_curvature(density, guess)
-    for _ in range(_ROUNDS):
-        geometry, has_arrived = _climb(density, geometry, tilt)
+    for _ in range(rounds):
+        geometry, has_arrived = climb(density, geometry, tilt)
         geometry, was_well_scaled = _rescale_by_curvature(density, geometry)
         if has_arrived and was_well_scaled:
-            break
-    return geometry
+            return geometry, True
+    return geometry, False
 
 
-def _climb(density: Density, geometry: Geometry, tilt: Floats) -> tuple[Geometry, bool]:
+def climb(
+    density: Density,
+    geometry: Geometry,
+    tilt: Floats | float = 0.0,
+    *,
+    steps: int = _STEPS_PER_ROUND,
+    tolerance: float = _NEGLIGIBLE_GAIN,
+) -> tuple[Geometry, bool]:
+    """The geometry with its centre moved uphill, and whether less than `tolerance` nats were left to gain."""
+
     def objective(whitened: Floats) -> tuple[float, Floats]:
         point = geometry.unwhiten(whitened)
         log_densities, gradients = density(point[None])
-        return -log_densities[0] - tilt @ point, -geometry.whiten_gradient(gradients[0] + tilt)
+        return -log_densities[0] - (tilt * point).sum(), -geometry.whiten_gradient(gradients[0] + tilt)
 
     with np.errstate(all="ignore"):
-        steps = list(islice(_until_negligible(descend(objective, np.zeros(density.size))), _STEPS_PER_ROUND))
-    return replace(geometry, centre=geometry.unwhiten(steps[-1])), len(steps) < _STEPS_PER_ROUND
-
-
-def _until_negligible(iterates: Iterator[Iterate]) -> Iterator[Floats]:
-    for iterate in iterates:
-        yield iterate.point
-        if not iterate.expected_gain > _NEGLIGIBLE_GAIN:
-            return
+        for number, iterate in enumerate(descend(objective, np.zeros(density.size)), start=1):
+            if number == steps or not iterate.expected_gain > tolerance:
+                break
+    return replace(geometry, centre=geometry.unwhiten(iterate.point)), number < steps
 
 
 def _rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometry, bool]:

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 
 from torchbayes.densities.kernels import parameters as kinds
+from torchbayes.densities.kernels.scale import ScaleFactor
 from torchbayes.numerics.native import Packed, zeros
 from torchbayes.program.sites import Site
 from torchbayes.structure.inputs import positions
@@ -16,12 +17,28 @@ class ParameterTable:
     def __init__(self, structure: Structure) -> None:
         rows = [row for site in structure.program.sites for row in _rows(site, structure)]
         kind, code, bounds, arguments, constants = map(np.array, zip(*rows, strict=True))
-        self._fields = (kind, code, bounds.astype(float), arguments.astype(float))
+        triangles = [(each.intercept, each.slope, each.correlation) for each in structure.triangles]
+        corners, means = np.array(triangles, np.int64).reshape(-1, 3), [each.mean for each in structure.triangles]
+        self._fields = (kind, code, bounds.astype(float), arguments.astype(float), corners, np.array(means, float))
+        self._terms, self._positions = structure.program.terms, positions(structure.program)
+        self.sigma = next((int(at[0]) for site, at in self._positions.items() if site.name == "sigma"), -1)
         self.log_constant = float(constants.sum())  # The priors' normalisers, which the kernel leaves out.
 
     def workspace(self) -> Packed:
         """One thread's `Parameters`."""
-        return Packed(kinds.Parameters(*self._fields, *(zeros(len(self._fields[0])) for _ in range(3))))
+        size, sides = len(self._fields[0]), zeros(*self._fields[4].shape)
+        return Packed(kinds.Parameters(*self._fields, sides, *(zeros(size) for _ in range(4))))
+
+    def scale_workspace(self, term_number: int, parameters: Packed) -> Packed:
+        """One thread's `ScaleFactor`."""
+        term, sites = self._terms[term_number]
+        size = len(sites.sds)
+        partials = np.full((size, size), -1)
+        for site, end, block in zip(sites.correlations, np.cumsum(term.blocks), term.blocks, strict=True):
+            if site:
+                partials[end - block : end, end - block : end][np.tril_indices(block, -1)] = self._positions[site]
+        sds = np.concatenate([self._positions[site] for site in sites.sds])
+        return Packed(ScaleFactor(parameters.address, sds, partials.ravel(), *(zeros(size, size) for _ in range(3))))
 
 
 def _rows(site: Site, structure: Structure) -> list[tuple]:

@@ -13,17 +13,15 @@ from torch import Tensor
 
 from torchbayes.densities.compiled import CompiledDensity
 from torchbayes.densities.density import Density, Geometry
-from torchbayes.densities.mode import find_mode
-from torchbayes.densities.start import cautious_guess, first_guesses, sigma_tilt
-from torchbayes.densities.straightening import straighten
+from torchbayes.densities.mode import Mode, find_mode
+from torchbayes.densities.start import cautious_guess, sigma_tilt
 from torchbayes.families.family import observed
 from torchbayes.formula.design import Floats
-from torchbayes.program import Program
-from torchbayes.program.equations import scale_factor
+from torchbayes.program.equations import Values, scale_factor
 from torchbayes.structure.conditional import Conditional, build_conditional, effects_matrix
 from torchbayes.structure.coordinates import GlobalCoordinates
-from torchbayes.structure.inputs import Input, build_inputs
-from torchbayes.structure.merging import merge_rows, row_weights
+from torchbayes.structure.inputs import Input
+from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure, exact_weights_and_target
 
 _ROUNDS = 8
@@ -39,45 +37,54 @@ _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 class Pilot:
     structure: Structure
     density: CompiledDensity
-    geometry: Geometry  # Dense over θ.
+    mode: Mode
+
+    @property
+    def geometry(self) -> Geometry:
+        """Dense over θ."""
+        return self.mode.geometry
+
+    def effects_at(self, point: Floats) -> list[Floats]:
+        """Each term's, as (level, coefficient)."""
+        unjoined = self.density.unjoin(point[None, None].copy())
+        return [each[0, 0] for each in self.density.effects(unjoined, seed=np.random.SeedSequence(0))]
 
 
-def run_pilot(program: Program) -> Pilot:
-    design = merge_rows(program.design, program.family)
-    inputs = build_inputs(program, design)
-    bare = Structure(program, design, inputs, (None,) * len(inputs))
-    approximator = Approximator(bare)
-    pilots = [_settle(approximator, guess) for guess in first_guesses(bare)]
-    best = pilots[0] if len(pilots) == 1 else max(pilots, key=_log_mass)
-    structure, geometry = straighten(best.structure, best.geometry)
-    return best if structure is best.structure else Pilot(structure, CompiledDensity(structure), geometry)
+def settle(
+    approximator: "Approximator", guess: Geometry, around: tuple[Structure, list[Floats]] | None = None
+) -> Pilot:
+    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates.
 
-
-def _settle(approximator: "Approximator", guess: Geometry) -> Pilot:
-    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
-    density = CompiledDensity(approximator.build(guess.centre, approximator.bare))
-    start = _safe_start(density, _with_effects(guess, density.size))
-    pilot = _at_mode(density, start)
+    `around` is an earlier q and the effects at the guess, if they are known.
+    """
+    density = CompiledDensity(approximator.build(guess.centre, *(around or (approximator.bare,))))
+    start = _with_effects(guess, density.size)
+    start = start if around and np.isfinite(density(start.centre[None])[0][0]) else _safe_start(density, start)
+    pilot = at_mode(density, start)
     if len(pilot.structure.stages) <= pilot.structure.is_exact:
         return pilot
     for _ in range(_ROUNDS - 1):
         mode, of_theta = pilot.geometry, slice(pilot.structure.num_globals)
         if np.sqrt(np.mean(mode.whiten(start.centre)[of_theta] ** 2)) < _SETTLED:
             break
-        guess = Geometry(mode.centre[of_theta], mode.dense_scale, np.zeros(0))
-        effects = pilot.density.effects(mode.centre[None, None].copy(), seed=np.random.SeedSequence(0))
-        density = CompiledDensity(approximator.build(guess.centre, pilot.structure, [each[0, 0] for each in effects]))
+        guess = mode.head()
+        density = CompiledDensity(approximator.build(guess.centre, pilot.structure, pilot.effects_at(mode.centre)))
         start = _with_effects(guess, density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
             break
-        pilot = _at_mode(density, start)
+        pilot = at_mode(density, start)
     return pilot
 
 
-def _at_mode(density: CompiledDensity, start: Geometry) -> Pilot:
-    mode = find_mode(_blurred_if_worthwhile(density, start.centre), start, sigma_tilt(density.structure))
-    return Pilot(density.structure, density, mode)
+def at_mode(density: CompiledDensity, start: Geometry) -> Pilot:
+    smoothed, tilt = objective(density, start.centre)
+    return Pilot(density.structure, density, Mode.of(smoothed, find_mode(smoothed, start, tilt)[0]))
+
+
+def objective(density: CompiledDensity, start: Floats) -> tuple[Density, Floats]:
+    """A density and a tilt whose mode lies near the posterior's mass."""
+    return _blurred_if_worthwhile(density, start), sigma_tilt(density.structure)
 
 
 def _safe_start(density: CompiledDensity, start: Geometry) -> Geometry:
@@ -94,7 +101,7 @@ class _Blurred(Density):
     Where q(u | θ) is inexact, the spread of ε changes with θ. The joint mode is blind to that, and with J levels lies
     a multiple of √J posterior sds from the mass. The mean over ε ± r has the slope by θ of the mean over all of q:
     exactly for each effect's own curvature, and with random signs in r the cross terms nearly cancel (as in
-    Hutchinson's 1990 estimate of a trace).
+    Hutchinson's 1990 estimate of a trace). The |r|² / 2 that a standard normal loses in height is given back.
     """
 
     def __init__(self, density: Density, effects: list[int]) -> None:
@@ -103,7 +110,7 @@ class _Blurred(Density):
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         above, below = self.density(points + self.offset), self.density(points - self.offset)
-        return (above[0] + below[0]) / 2, (above[1] + below[1]) / 2
+        return (above[0] + below[0] + self.offset @ self.offset) / 2, (above[1] + below[1]) / 2
 
 
 def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
@@ -123,9 +130,17 @@ def _with_effects(geometry: Geometry, size: int) -> Geometry:
     return Geometry(np.concatenate([geometry.centre, np.zeros(count)]), geometry.dense_scale, np.ones(count))
 
 
-def _log_mass(pilot: Pilot) -> float:
-    height = pilot.density(pilot.geometry.centre[None])[0][0]
-    return float(np.nan_to_num(height + np.linalg.slogdet(pilot.geometry.dense_scale)[1], nan=-np.inf))
+def term_scales(structure: Structure, values: Values) -> list[Floats]:
+    """Each term's √κ Λ."""
+    roots = {
+        number: _root_kappa(structure, linear, values) for linear in structure.inputs for number, _ in linear.terms
+    }
+    terms = structure.program.sites.terms
+    return [roots[number] * scale_factor(term, values).numpy() for number, term in enumerate(terms)]
+
+
+def _root_kappa(structure: Structure, linear: Input, values: Values) -> float:
+    return 1 / float(values["sigma"]) if structure.scales_by_sigma(linear) else 1.0
 
 
 class Approximator:
@@ -133,7 +148,7 @@ class Approximator:
 
     def __init__(self, structure: Structure) -> None:
         self.bare = replace(structure, conditionals=(None,) * len(structure.inputs))
-        self._coordinates = GlobalCoordinates(structure.program.sites)
+        self._coordinates = GlobalCoordinates(structure)
         self._matrices = {linear: effects_matrix(linear) for linear in structure.inputs if linear.terms}
         if self._matrices and not structure.is_exact:
             self._equations = structure.program.equations(structure.design)
@@ -148,11 +163,8 @@ class Approximator:
             return bare
         values, _ = self._coordinates.constrain(torch.tensor(point))
         parameters = self._coordinates.vector(values).numpy()
-        sigma = float(values["sigma"]) if bare.is_scaled_by_sigma else 1.0
-        root_kappas = {linear: 1 / sigma if linear.parameter == "mu" else 1.0 for linear in self._matrices}
-        by_term = {number: root for linear, root in root_kappas.items() for number, _ in linear.terms}
-        terms = bare.program.sites.terms
-        scales = [by_term[number] * scale_factor(term, values).numpy() for number, term in enumerate(terms)]
+        root_kappas = {linear: _root_kappa(bare, linear, values) for linear in self._matrices}
+        scales = term_scales(bare, values)
 
         if bare.is_exact:
             weights, target = exact_weights_and_target(bare.program.family, bare.design.response, bare.inputs[0])

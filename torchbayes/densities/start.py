@@ -8,33 +8,49 @@ from torchbayes.densities.density import Geometry
 from torchbayes.errors import DataError
 from torchbayes.formula.design import Floats
 from torchbayes.priors import Prior
+from torchbayes.program.program import _correlation_factor as correlation_factor
 from torchbayes.program.sites import Site
 from torchbayes.structure.coordinates import GlobalCoordinates
 from torchbayes.structure.inputs import positions
+from torchbayes.structure.joint import is_unbounded
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure
 
 # The spread assumed for a parameter on the log or logit scale, until the curvature says otherwise.
 _UNIT_FREE_SPREAD = 0.1
+_TAIL = 2.5  # In a prior's scales.
 
 
-def first_guesses(structure: Structure) -> list[Geometry]:
-    """One from the data and, where a prior is far from that, one from the prior: either may be the main mode."""
+def first_guess(structure: Structure) -> Geometry:
     _check_residuals_vary(structure)
-    where = positions(structure.program)
-    from_data = _from_data(structure)
-    from_priors = from_data.copy()
-    for site, at in where.items():
-        prior = site.prior
-        if site.role in ("correlation", "thresholds"):
+    return Geometry(unconstrain(structure, guess_from_data(structure)), _spread(structure), np.zeros(0))
+
+
+def prior_conflicts(structure: Structure, values: Floats) -> dict[int, float]:
+    """By position in θ, the middle of each prior in whose tail the value lies."""
+    conflicts = {}
+    for site, at in positions(structure.program).items():
+        prior, value = site.prior, values[at[0]]
+        if site.role in ("correlation", "thresholds") or not prior.proper:
             continue
-        if not prior.lower < from_data[at[0]] < prior.upper:
-            from_data[at] = from_priors[at] = prior.quantile(0.5) if prior.proper else prior.lower + 1
-        elif not site.is_default and prior.is_far_from(from_data[at[0]]):
-            from_priors[at] = prior.quantile(0.5)
-    guesses = [from_data] if np.array_equal(from_data, from_priors) else [from_data, from_priors]
-    scale = _spread(structure)
-    return [Geometry(_unconstrain(structure, guess), scale, np.zeros(0)) for guess in guesses]
+        if is_unbounded(prior):
+            # By distance, since a heavy tail is never improbable, and it is heavy tails that make second modes.
+            location, scale = prior.arguments[-2:]
+            if abs(value - location) > _TAIL * scale:
+                conflicts[int(at[0])] = location
+        elif not site.is_default and prior.is_far_from(value):
+            conflicts[int(at[0])] = prior.quantile(0.5)
+    return conflicts
+
+
+def within_bounds(structure: Structure, values: Floats) -> Floats:
+    """Values, with any leading shape, with the prior's median for each that it rules out."""
+    values = values.copy()
+    for site, at in positions(structure.program).items():
+        prior, own = site.prior, values[..., at]
+        if (is_outside := ~((prior.lower < own) & (own < prior.upper))).any():
+            values[..., at] = np.where(is_outside, prior.quantile(0.5) if prior.proper else prior.lower + 1, own)
+    return values
 
 
 def cautious_guess(structure: Structure, guess: Floats) -> Floats:
@@ -57,14 +73,15 @@ def sigma_tilt(structure: Structure) -> Floats:
     Integrating k coefficients out would multiply the density by about sigma^k, which this tilt does instead.
     """
     tilt, count = np.zeros(structure.num_sampled), row_weights(structure.design.response).sum()
-    num_coefficients = len(structure.inputs[0].basis)
+    num_coefficients = 0 if structure.blocks else len(structure.inputs[0].basis)
     for site, at in positions(structure.program).items():
         if site.name == "sigma" and site.prior.upper == np.inf and 2 * num_coefficients >= count:
             tilt[at] = min(num_coefficients, count)
     return tilt
 
 
-def _from_data(structure: Structure) -> Floats:
+def guess_from_data(structure: Structure) -> Floats:
+    """θ in its natural units, with a correlation matrix as its pairs."""
     program, response = structure.program, structure.design.response
     family, where = program.family, positions(program)
     guess = np.zeros(structure.num_globals)
@@ -85,17 +102,18 @@ def _from_data(structure: Structure) -> Floats:
         )
     if (intercept := program.sites.predictors[0].intercept) and intercept.role == "thresholds":
         guess[where[intercept]] = family.initial_thresholds(response)  # type: ignore[attr-defined]
-    return guess
+    return within_bounds(structure, guess)
 
 
-def _unconstrain(structure: Structure, guess: Floats) -> Floats:
+def unconstrain(structure: Structure, guess: Floats) -> Floats:
     values = {}
     for site, at in positions(structure.program).items():
+        own = torch.tensor(guess[..., at])
         if site.role == "correlation":
-            values[site.name] = torch.eye(site.dimension, dtype=torch.float64)
+            values[site.name] = correlation_factor(own, site.dimension)
         else:
-            values[site.name] = torch.tensor(guess[at] if site.role == "thresholds" else guess[at[0]])
-    return GlobalCoordinates(structure.program.sites).unconstrain(values).numpy()
+            values[site.name] = own if site.role == "thresholds" else own[..., 0]
+    return GlobalCoordinates(structure).unconstrain(values).numpy()
 
 
 def _spread(structure: Structure) -> Floats:
@@ -113,7 +131,7 @@ def _spread(structure: Structure) -> Floats:
 
 
 def _is_unbounded_coefficient(site: Site) -> bool:
-    return site.role in ("intercept", "coefficient") and site.prior.lower == -site.prior.upper == -np.inf
+    return site.role in ("intercept", "coefficient") and is_unbounded(site.prior)
 
 
 def _width(prior: Prior) -> float:

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from torchbayes.densities.compiled import CompiledDensity
 from torchbayes.densities.density import Geometry
+from torchbayes.densities.pilot import Pilot
 from torchbayes.families.family import observed
 from torchbayes.formula.design import OBSERVED
 from torchbayes.program.equations import Values
@@ -16,15 +18,20 @@ from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Shear, Structure
 
 
-def straighten(structure: Structure, geometry: Geometry) -> tuple[Structure, Geometry]:
-    """From the plain coordinates to those with knees and a shear. The geometry is carried over to first order."""
-    plain = GlobalCoordinates(structure.program.sites)
+def straighten(pilots: list[Pilot]) -> list[Pilot]:
+    """From the plain coordinates to those with the knees and the shear that suit the first pilot."""
+    structure, geometry = pilots[0].structure, pilots[0].geometry
+    values, _ = GlobalCoordinates(structure).constrain(torch.tensor(geometry.centre[: structure.num_globals]))
+    knees, shear = _find_knees(structure, values), _find_shear(structure, values)
+    return [_carry_over(pilot, knees, shear) for pilot in pilots] if knees or shear else pilots
+
+
+def _carry_over(pilot: Pilot, knees: dict[str, Knees], shear: Shear | None) -> Pilot:
+    """The geometry is carried over to first order."""
+    structure, geometry = pilot.structure, pilot.geometry
+    plain = GlobalCoordinates(structure)
     where = {site.name: int(at[0]) for site, at in positions(structure.program).items()}
     values, _ = plain.constrain(torch.tensor(geometry.centre[: structure.num_globals]))
-    knees, shear = _find_knees(structure, values), _find_shear(structure, values)
-    if not (knees or shear):
-        return structure, geometry
-
     centre, dense_scale = geometry.centre.copy(), geometry.dense_scale.copy()
     for name, own in knees.items():
         transform, sd = KneeTransform(own), values[name]
@@ -36,16 +43,20 @@ def straighten(structure: Structure, geometry: Geometry) -> tuple[Structure, Geo
         slope = to_shift.log_abs_det_jacobian(shift.new_tensor(centre[at]), shift).exp() / (shear.typical - shift)
         centre[where[shear.intercept]] -= float((shear.typical - shift).log())
         dense_scale[where[shear.intercept]] += float(slope) * dense_scale[at]
-    return replace(structure, knees=knees, shear=shear), Geometry(centre, dense_scale, geometry.scale)
+    structure = replace(structure, knees=knees, shear=shear)
+    mode = replace(pilot.mode, geometry=Geometry(centre, dense_scale, geometry.scale))
+    return Pilot(structure, CompiledDensity(structure), mode)
 
 
 def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
-    knees = {}
+    knees, where = {}, positions(structure.program)
+    sides = {at for triangle in structure.triangles for at in (triangle.intercept, triangle.slope)}
     for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True):
-        kappa = float(values["sigma"]) ** -2 if linear.parameter == "mu" and structure.is_scaled_by_sigma else 1.0
+        kappa = float(values["sigma"]) ** -2 if structure.scales_by_sigma(linear) else 1.0
         for stage in conditional.stages if conditional else ():
             for number, site in enumerate(structure.program.sites.terms[stage.term].sds):
-                if found := find_knees(kappa * stage.precision[number, number], site.prior, float(values[site.name])):
+                found = find_knees(kappa * stage.precision[number, number], site.prior, float(values[site.name]))
+                if found and where[site][0] not in sides:
                     knees[site.name] = found
     return knees
 

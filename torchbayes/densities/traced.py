@@ -36,7 +36,7 @@ class TorchDensity(Density):
             most = max(1, _LARGEST_TENSOR[self.program.device.type] // self.program.cost)
             self._batch_size = math.ceil(len(points) / math.ceil(len(points) / most))
             self._traced = self._trace(torch.tensor(points[: self._batch_size], device=self.program.device))
-        size = self._batch_size
+        size = self._batch_size if self.program.can_batch else 1
         padded = np.resize(points, (-(-len(points) // size), size, self.size))
         answers = np.concatenate([self._traced(torch.from_numpy(batch)).numpy() for batch in padded])
         return answers[: len(points), 0], answers[: len(points), 1:]

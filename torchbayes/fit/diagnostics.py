@@ -87,18 +87,24 @@ def varying(draws: Floats) -> np.ndarray:
     return moves if moves.any() else ~moves
 
 
-def _check_mixing(names: np.ndarray, draws: Floats) -> list[str]:
-    if draws.shape[1] < 4:
-        return ["The chains are too short to check. Raise draws."]
+def mixing(draws: Floats) -> tuple[np.ndarray, Floats, Floats]:
+    """The numbers of the parameters to check, their R-hat, and the smaller of their bulk and tail ESS."""
     checked = np.flatnonzero(varying(draws))
     pieces = (np.moveaxis(draws[..., checked[some]], -1, 0) for some in chunks(len(checked), draws[..., 0].size))
     r_hat, bulk, tail = np.hstack([convergence(np.ascontiguousarray(piece)) for piece in pieces])
-    ess, problems = np.minimum(bulk, tail), []
+    return checked, r_hat, np.minimum(bulk, tail)
+
+
+def _check_mixing(names: np.ndarray, draws: Floats) -> list[str]:
+    if draws.shape[1] < 4:
+        return ["The chains are too short to check. Raise draws."]
+    (checked, r_hat, ess), problems = mixing(draws), []
     # Written so that NaN, which a frozen chain gives, fails.
     if (is_bad := ~(r_hat <= MAX_R_HAT)).any():
         problems.append(
             f"R-hat is above {MAX_R_HAT} for {listing(names[checked[is_bad]])} (worst {r_hat.max():.3f}): the "
-            "chains disagree. Raise warmup and draws; if it stays high, set more informative priors."
+            "chains disagree. Raise draws; if it stays high, look for several modes in plots.trace, and do not "
+            "try seeds until one passes."
         )
     if (is_bad := ~(ess >= MIN_ESS)).any():
         problems.append(

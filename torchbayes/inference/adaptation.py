@@ -28,6 +28,12 @@ def stragglers(log_densities: Floats, size: int) -> NDArray[np.bool_]:
     return log_densities < log_densities.max() - 30 - 3 * size
 
 
+def rough_log_masses(log_densities: Floats, squared_gradients: Floats) -> Floats:
+    """Of each chain's basin, up to a constant, from sums over (chain, coordinate): a width is 1 / rms gradient."""
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(log_densities - np.log(squared_gradients).sum(axis=1) / 2, nan=-np.inf, posinf=-np.inf)
+
+
 def has_settled(log_densities: Floats, size: int, metric_change: float) -> bool:
     """From a window's (chain, iteration), and the largest factor by which it changed a scale."""
     return (

@@ -17,6 +17,7 @@ from torchbayes.numerics.native import Packed, addresses
 # Doubles between one chain's numbers and the next's, so that two threads never write to one cache line.
 _PADDING = 16
 _POLL_SECONDS = 0.1
+_OVER_TRANSITIONS: dict[str, Callable[..., np.ndarray]] = {"n_steps": np.sum, "tree_depth": np.max, "diverging": np.any}
 
 
 @dataclass(frozen=True)
@@ -76,28 +77,35 @@ class Chains:
     def step_size(self) -> float:
         return float(np.exp(np.median(self._states["log_step"])))
 
-    def warm_up(self, num_iterations: int) -> None:
-        lengths = adaptation.window_lengths(num_iterations)
+    def warm_up(self, num_iterations: int, max_depth: int | None = None) -> None:
+        lengths, max_depth = adaptation.window_lengths(num_iterations), self._depth(max_depth)
         for number, length in enumerate(lengths, start=1):
             if number == len(lengths):
-                self._adapt(length, self.options.max_depth, is_settling=number > 1)
+                self._adapt(length, max_depth, is_settling=number > 1)
             elif number == 1:
                 self._approach(length)
             else:
-                self._adapt(length, self.options.max_depth)
+                self._adapt(length, max_depth)
                 self._renew_metric(length)
             self._finished_iterations += length * self.num_chains
         self._states["log_step"] = np.median(self._states["log_step"])
 
+    def _depth(self, at_most: int | None) -> int:
+        return min(self.options.max_depth, at_most or self.options.max_depth)
+
     def _approach(self, length: int) -> None:
         """Repeat the first window until the chains have come down to the posterior's mass, however far off it is.
 
-        One metric serves them all, so a chain that is left far behind joins the best.
+        One metric serves them all, so a chain that is left far behind joins the best. It must be far behind in mass as
+        well as in height, since a low basin can be a wide one.
         """
         for _ in range(adaptation.MOST_APPROACHES):
-            log_densities = self._adapt(length, min(self.options.max_depth, adaptation.APPROACH_DEPTH))
-            change, last = self._renew_metric(length), log_densities[:, -1]
-            behind, best = adaptation.stragglers(last, self.density.size), last.argmax()
+            log_densities = self._adapt(length, self._depth(adaptation.APPROACH_DEPTH))
+            last, size = log_densities[:, -1], self.density.size
+            squares = np.hstack([np.einsum("cij,cij->cj", self._traces[1], self._traces[1]), self._moments[:, 3]])
+            masses, best = adaptation.rough_log_masses(last, squares), last.argmax()
+            behind = adaptation.stragglers(last, size) & adaptation.stragglers(masses, size)
+            change = self._renew_metric(length)
             self._positions[behind], self._states[behind] = self._positions[best], self._states[best]
             if adaptation.has_settled(log_densities, self.density.size, change):
                 return
@@ -114,16 +122,30 @@ class Chains:
         return statistics[..., STATISTICS.index("lp")]
 
     def sample(self, num_draws: int, max_depth: int | None = None) -> Run:
-        max_depth = min(self.options.max_depth, max_depth or self.options.max_depth)
         points = np.empty((self.num_chains, num_draws, self.density.size))
         statistics = np.empty((self.num_chains, num_draws, len(STATISTICS)))
-        self._run(self._pack(points, statistics, max_depth), statistics, is_adapting=False)
+        self._run(self._pack(points, statistics, self._depth(max_depth)), statistics, is_adapting=False)
         self._finished_iterations += num_draws * self.num_chains
         kinds = {"tree_depth": int, "n_steps": int, "diverging": bool}
         named: dict[str, np.ndarray] = {
             name: statistics[..., k].astype(kinds.get(name, float)) for k, name in enumerate(STATISTICS)
         }
         return Run(points, named)
+
+    def sample_thinned(self, num_draws: int, stride: int) -> Run:
+        """Every `stride`-th draw. Its steps, depth and divergence are those of all transitions since the last."""
+        if stride == 1:
+            return self.sample(num_draws)
+        points, pieces = np.empty((self.num_chains, num_draws, self.density.size)), []
+        for some in filter(len, np.array_split(np.arange(num_draws), stride)):
+            run = self.sample(stride * len(some))
+            points[:, some] = run.points[:, stride - 1 :: stride]
+            pieces.append(run.statistics)
+        statistics = {}
+        for name in STATISTICS:
+            whole = np.hstack([piece[name] for piece in pieces]).reshape(self.num_chains, num_draws, stride)
+            statistics[name] = _OVER_TRANSITIONS[name](whole, axis=-1) if name in _OVER_TRANSITIONS else whole[..., -1]
+        return Run(points, statistics)
 
     def _renew_metric(self, length: int) -> float:
         """Returns the largest factor by which a scale changed."""

@@ -19,7 +19,8 @@ from torchbayes.errors import (
 )
 from torchbayes.fit import Fit
 from torchbayes.models.guides import GUIDES
-from torchbayes.models.nuts_fit import Init, NutsRequest, run_nuts
+from torchbayes.models.nuts_fit import run_nuts
+from torchbayes.models.nuts_runs import Init, NutsRequest
 from torchbayes.models.svi_fit import GuideFactory, SviRequest, run_svi
 from torchbayes.models.targets import Target
 from torchbayes.numerics.native import Stopwatch
@@ -76,17 +77,19 @@ class Model(ABC):
         target = self._target(engine, device)
         warmup = target.default_warmup if warmup is None else warmup
         request = NutsRequest(chains, draws, warmup, target_accept, max_treedepth, init, cores, progress)
-        posterior, run, diagnostics, rate = run_nuts(target, request, sequence)
+        sample = run_nuts(target, request, sequence)
         settings: dict[str, str | int | float] = {
             "seed": cast(int, sequence.entropy),
             "warmup": int(warmup),
-            "target_accept": float(rate),
+            **sample.settings,
             "max_treedepth": int(max_treedepth),
             "engine": target.engine,
             "device": str(device),
         }
         seconds = stopwatch.read()
-        return warn_of_problems(Fit(target.source, posterior, "nuts", diagnostics, seconds, settings, run.statistics))
+        return warn_of_problems(
+            Fit(target.source, sample.draws, "nuts", sample.diagnostics, seconds, settings, sample.statistics)
+        )
 
     @serial_blas()
     def fit_svi(

@@ -15,7 +15,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from torchbayes.densities.pilot import run_pilot
+from torchbayes.densities.pilot_search import run_pilots
 from torchbayes.errors import InputError, check_choice, check_count, listing
 from torchbayes.fit import Diagnostics, Fit
 from torchbayes.fit.summary import chunks
@@ -123,8 +123,8 @@ class _Posterior:
     """
 
     def __init__(self, program: Program, names: list[str]) -> None:
-        self.names, self._coordinates = names, GlobalCoordinates(program.sites)
-        pilot = run_pilot(program)
+        pilot, *self.other_modes = run_pilots(program)
+        self.names, self._coordinates = names, GlobalCoordinates(pilot.structure)
         self._density, self._geometry = pilot.density, pilot.geometry
         self._cost = 1 if pilot.structure.is_exact else 1 + pilot.structure.design.num_rows // 100
         self._columns = {site: [names.index(name) for name in site.parameter_names] for site in program.sites}
@@ -205,7 +205,7 @@ def _default_counts(spans: Floats) -> Integers:
 
 def _problems(posterior: _Posterior, low: Floats, high: Floats, probability: Floats) -> list[str]:
     sample, weights, names = posterior.sample, posterior.weights, np.array(posterior.names)
-    if 1 / (weights @ weights) < _MIN_EFFECTIVE_SIZE:
+    if posterior.other_modes or 1 / (weights @ weights) < _MIN_EFFECTIVE_SIZE:
         return ["The posterior is too far from one smooth peak for the grid to be checked. Use fit_nuts."]
     problems, is_outside = [], (sample < low) | (sample > high)
     is_cut = (cut_off := weights @ is_outside) > _MOST_CUT_OFF

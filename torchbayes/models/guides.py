@@ -17,7 +17,6 @@ from torchbayes.inference.svi import affordable_particles
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.numerics.roots import triangular_root
 from torchbayes.program import PyroProgram
-from torchbayes.structure.joint import JointMove
 from torchbayes.structure.model import Structure
 from torchbayes.structure.spread import SpreadMove
 
@@ -25,8 +24,6 @@ GUIDES = ("auto", "meanfield", "fullrank")
 _MOST_FULL_RANK = 1500
 # Coefficients up to which a Cholesky factor for each particle is cheap.
 _MOST_SPREAD = 40
-# The smaller factors are drawn jointly up to this many effects, if that costs at most so many runs of the model.
-_MOST_JOINT, _JOINT_COST = 24, 12
 # Past this size, the automatic guide of a Pyro model correlates every coordinate with only the first few.
 _MOST_LINKED, _FEW = 128, 16
 # Particles for each column of the flow's links, and for each of its funnel and bend.
@@ -48,7 +45,7 @@ def build_guide(target: Target, kind: str, cores: int = 1) -> tuple[Guide, int]:
             "Use guide='auto'."
         )
     if not isinstance(target, RegressionTarget):
-        guide, count = _for_pyro_model(target.pyro, kind)
+        guide, count = _for_pyro_model(target, kind)
     else:
         guide, count = _structured(target, cores) if kind == "auto" else _plain(target, kind)
     return guide.to(target.pyro.device), count
@@ -61,28 +58,25 @@ def _particles(program: PyroProgram, num_linked: int) -> int:
 def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     """The flow over θ, and q(u | θ) with what it misses put back into its noise.
 
-    Levels of the smaller factors are independent in q(u | θ), but not in the posterior: their mean trades off
-    against the largest factor's. With few levels they are drawn jointly instead. With many, their sd is known well
-    enough for the Laplace approximation in these coordinates to supply that correlation.
+    Outside a joint block, levels of the smaller factors are independent in q(u | θ), but not in the posterior: their
+    mean trades off against the largest factor's. They are then many, and their sd is known well enough for the Laplace
+    approximation in these coordinates to supply that correlation.
     """
     structure, laplace, program = target.structure, target.pilot.geometry, target.pyro
     num_globals = structure.num_globals
     centre = laplace.centre[:num_globals]
     coordinates = target.coordinates.to(target.device)
 
-    num_smaller = len(smaller := structure.smaller_effects)
-    is_joint = num_smaller <= _MOST_JOINT and num_smaller * program.size <= program.cost * _JOINT_COST
+    smaller = structure.smaller_effects
     moves: list[Move] = []
     reach, dense_scale = smaller[-1] + 1 if smaller else num_globals, laplace.dense_scale
-    if structure.stages and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
+    if structure.stages and not structure.blocks and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
         moves.append(SpreadMove(coordinates, centre, dense_scale))
-    if is_joint and num_smaller:
-        moves.append(JointMove(coordinates))
-    elif num_smaller:
+    if smaller:
         moves.append(low_rank := LowRankMove(target.pilot.density, laplace, reach, coordinates.globals.zero, cores))
         dense_scale = low_rank.global_scale
 
-    count, num_shaping, num_learnt = _flexibility(structure, program, is_joint=is_joint)
+    count, num_shaping, num_learnt = _flexibility(structure, program)
     size = max(reach, num_learnt)
     geometry = Geometry(np.pad(centre, (0, size - num_globals)), dense_scale, np.ones(size - len(dense_scale)))
     flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
@@ -91,7 +85,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     return Guide(flow, coordinates.constrain, program.latents, moves, corrections), count
 
 
-def _flexibility(structure: Structure, program: PyroProgram, *, is_joint: bool) -> tuple[int, int, int]:
+def _flexibility(structure: Structure, program: PyroProgram) -> tuple[int, int, int]:
     """The number of particles, of coordinates that shape the later ones, and of coordinates that the flow learns.
 
     Beside θ it learns a correction for each effect whose conditional is inexact, in as many stages as it can afford.
@@ -105,7 +99,7 @@ def _flexibility(structure: Structure, program: PyroProgram, *, is_joint: bool) 
     num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
     most_particles = affordable_particles(program.cost, most=_MOST_PARTICLES)
     for end in structure.ends:
-        is_already_exact = structure.is_exact and (is_joint or end > structure.num_sampled)
+        is_already_exact = structure.is_exact and (not structure.smaller_effects or end > structure.num_sampled)
         corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
         needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
         if not is_already_exact and needed <= most_particles:
@@ -121,7 +115,7 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
     noise[:, sampled] = torch.from_numpy(target.pilot.geometry.unwhiten(noise[:, sampled].numpy()))
     values, _ = coordinates.constrain(noise)
     effects = (values[sites.standard_site].flatten(1) for sites in target.source.sites.terms)
-    points = torch.cat([noise[:, : structure.num_globals], *effects], dim=-1).numpy()
+    points = torch.cat([coordinates.globals.unconstrain(values), *effects], dim=-1).numpy()
     centre = points.mean(axis=0)
     if kind == "fullrank":
         geometry = Geometry(centre, triangular_root((points - centre).T) / np.sqrt(len(points)), np.zeros(0))
@@ -132,11 +126,13 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
     return Guide(flow, to_sites, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
 
 
-def _for_pyro_model(program: PyroProgram, kind: str) -> tuple[Guide, int]:
-    size = program.size
+def _for_pyro_model(target: Target, kind: str) -> tuple[Guide, int]:
+    program, size = target.pyro, target.pyro.size
     num_linked = {"meanfield": 0, "fullrank": size, "auto": size if size <= _MOST_LINKED else _FEW}[kind]
     count = _particles(program, num_linked)
     num_shaping = min(size, _FEW, count // _PER_SHAPE, _CORRECTIONS_PER_PARTICLE * count // (2 * size))
-    start = Geometry(np.zeros(size), np.zeros((0, 0)), np.full(size, 0.1)).with_dense(size * (num_linked == size))
+    # At a mode that the search has found, the guide starts narrow enough to stay there.
+    scale = np.minimum(0.1, target.geometry.sds) if target.mode else np.full(size, 0.1)
+    start = Geometry(target.geometry.centre, np.zeros((0, 0)), scale).with_dense(size * (num_linked == size))
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping if kind == "auto" else None)
     return Guide(flow, program.constrain_batch, program.latents), count

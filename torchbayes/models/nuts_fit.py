@@ -1,87 +1,39 @@
 """From a target to a NUTS fit."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from torchbayes.errors import InputError
-from torchbayes.fit.convergence import plain_r_hat
-from torchbayes.fit.diagnostics import Diagnostics, check_nuts
-from torchbayes.fit.summary import chunks
+from torchbayes.errors import InputError, listing
 from torchbayes.formula.design import Floats
-from torchbayes.inference.sampling import Chains, NutsOptions, Run, dispersed_starts
+from torchbayes.inference.sampling import dispersed_starts
+from torchbayes.models.nuts_runs import NutsRequest, Runner, Sample
 from torchbayes.models.progress import progress_bar
-from torchbayes.models.targets import RegressionTarget, Target
-from torchbayes.program import Draws
+from torchbayes.models.several_modes import can_mix, mix, sample_parts, unvisited_modes
+from torchbayes.models.targets import Target
 
-Init = Mapping[str, object] | Sequence[Mapping[str, object]] | None
-# With no target given, a run that diverges is thrown away and made again with smaller steps, as its user would.
-# The metric is known by then, so the warm-up is short.
-_REPEATED_WARMUP = 100
-# Where this many diverge even with small steps, the cause is a wall that smaller ones will not mend.
-_HOPELESS_SHARE = 0.005
-_EFFECTS_CHECKED = 2
+_REFERENCE_DRAWS = 100
 
 
-@dataclass(frozen=True)
-class NutsRequest:
-    chains: int
-    draws: int
-    warmup: int
-    target_accept: float | None
-    max_treedepth: int
-    init: Init
-    cores: int
-    progress: bool
-
-
-def run_nuts(
-    target: Target, request: NutsRequest, seed: np.random.SeedSequence
-) -> tuple[Draws, Run, Diagnostics, float]:
-    """The draws, the run that they came from, its diagnostics, and the target acceptance rate that was used."""
-    for_starts, for_chains, for_effects = seed.spawn(3)
-    starts = _starts(target, request, np.random.default_rng(for_starts))
-    rates = target.accept_rates if request.target_accept is None else (request.target_accept,)
-    rates = rates if request.warmup else rates[:1]
-    per_attempt = request.chains * (request.warmup + request.draws)
-    with progress_bar("NUTS", total=per_attempt, unit="iterations", show=request.progress) as bar:
-        options = NutsOptions(rates[0], request.max_treedepth, request.cores)
-        chains = Chains(
-            target.density,
-            target.geometry,
-            starts,
-            options,
-            seed=for_chains,
-            on_progress=lambda done: bar.update(done - bar.n),
-        )
-        run, warmup = None, request.warmup
-        for rate in rates:
-            if run is not None:
-                run, warmup = None, min(warmup, _REPEATED_WARMUP)
-                bar.total += request.chains * (warmup + request.draws)
-                bar.set_postfix_str(f"divergences: again with target_accept={rate}")
-            chains.options = replace(options, target_accept=rate)
-            chains.warm_up(warmup)
-            run = chains.sample(request.draws)
-            share = run.statistics["diverging"].mean()
-            if share == 0 or (rate >= 0.99 and share > _HOPELESS_SHARE):
-                break
-    assert run is not None
-    draws = target.draws(run.points, seed=for_effects, cores=request.cores)
-    names, values = _checked(target, draws)
-    return (
-        draws,
-        run,
-        check_nuts(names, values, run.statistics, max_depth=request.max_treedepth, target_accept=rate),
-        rate,
-    )
+def run_nuts(target: Target, request: NutsRequest, seed: np.random.SeedSequence) -> Sample:
+    for_starts, for_runs = seed.spawn(2)
+    with progress_bar("NUTS", total=None, unit="iterations", show=request.progress) as bar:
+        targets, runner = target.at_modes(request.chains), Runner(request, for_runs, bar)
+        starts = None if request.init is None else _starts(targets[0], request, np.random.default_rng(for_starts))
+        if len(targets) > 1 and can_mix(targets):
+            return mix(sample_parts(targets, runner), runner)
+        sample = runner.sample(targets[0], starts)
+        problems = []
+        if len(targets) > 1:
+            problems = unvisited_modes(targets, sample.draws)
+        elif starts is not None and sample.diagnostics.ok:
+            problems = _strayed(sample, targets[0], runner)
+    return replace(sample, diagnostics=replace(sample.diagnostics, problems=problems + sample.diagnostics.problems))
 
 
 def _starts(target: Target, request: NutsRequest, rng: np.random.Generator) -> Floats:
     starts = dispersed_starts(target.density, target.geometry, request.chains, rng)
-    if request.init is None:
-        return starts
     given = [request.init] * request.chains if isinstance(request.init, Mapping) else request.init
     if (
         not isinstance(given, Sequence)
@@ -97,19 +49,20 @@ def _starts(target: Target, request: NutsRequest, rng: np.random.Generator) -> F
     return starts
 
 
-def _checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
-    """Every global parameter and, of each term's sampled effects, those on which the chains agree least."""
-    names, blocks = list(draws.names), [draws.values]
-    if isinstance(target, RegressionTarget) and draws.values.shape[1] >= 4:
-        half = draws.values.shape[1] // 2
-        for stage in target.structure.stages:
-            if stage is not target.structure.integrated:
-                flat = draws.effects[stage.term].swapaxes(-1, -2).reshape(*draws.values.shape[:2], -1)
-                pieces = (flat[:, : 2 * half, some] for some in chunks(flat.shape[-1], flat[..., 0].size))
-                r_hat = np.concatenate(
-                    [plain_r_hat(np.moveaxis(each.reshape(-1, half, each.shape[-1]), -1, 0)) for each in pieces]
-                )
-                worst = np.argsort(r_hat)[-_EFFECTS_CHECKED:]
-                names += [target.source.effect_names(stage.term)[number] for number in worst]
-                blocks.append(flat[..., worst])
-    return names, np.concatenate(blocks, axis=-1)
+def _strayed(sample: Sample, target: Target, runner: Runner) -> list[str]:
+    """Chains that all start in a minor mode agree with each other. So they are compared with some at the main one."""
+    if target.mode is None:
+        return []
+    request = replace(runner.request, draws=_REFERENCE_DRAWS, warmup=target.default_warmup)
+    reference, _ = Runner(request, runner.seed, runner.bar).sample_part(target, target.density, persists=False)
+    (low, high), (start, end) = (
+        np.quantile(each.draws.values, [0.1, 0.9], axis=(0, 1)) for each in (sample, reference)
+    )
+    if names := [
+        name for name, is_apart in zip(sample.draws.names, (high < start) | (end < low), strict=True) if is_apart
+    ]:
+        return [
+            f"The chains stayed near init, in a minor mode: the posterior's mass is at other values of "
+            f"{listing(names)}. Leave out init."
+        ]
+    return []

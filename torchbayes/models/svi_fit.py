@@ -17,9 +17,10 @@ from torchbayes.inference.guide_draws import draw_log_ratios
 from torchbayes.inference.svi import Ascent, Problem, fit_own_guide, fit_users_guide
 from torchbayes.models.forms import CompiledForm, Form, PyroForm
 from torchbayes.models.guides import build_guide
+from torchbayes.models.nuts_runs import CHAINS
 from torchbayes.models.progress import progress_bar
 from torchbayes.models.targets import RegressionTarget, Target
-from torchbayes.models.verdict import judge
+from torchbayes.models.verdict import judge, other_modes
 from torchbayes.numerics.threads import serial_torch
 from torchbayes.program import Draws
 from torchbayes.program.pyro_state import default_device, isolated_pyro
@@ -45,7 +46,8 @@ def run_svi(
     for_torch, for_batches, for_verdict, for_draws = seed.spawn(4)
     if request.batch_size is not None and not isinstance(target, RegressionTarget):
         raise InputError("batch_size needs a regression, whose rows are known. Leave it out for a Pyro model.")
-    program = target.pyro
+    targets = target.at_modes(CHAINS)
+    target, program = targets[0], target.pyro
 
     with progress_bar("SVI", total=None, unit="steps", show=request.progress) as bar:
 
@@ -70,7 +72,9 @@ def run_svi(
         if ascent.was_cut_short:
             problems = [f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."]
         else:
-            problems = judge(target, judged, seed=for_verdict, cores=request.cores)
+            for_modes, for_chains = for_verdict.spawn(2)
+            problems = other_modes(targets, seed=for_modes, cores=request.cores)
+            problems = problems or judge(target, judged, seed=for_chains, cores=request.cores)
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
 
     fitted = guide if isinstance(guide, torch.nn.Module) else _WithParameters(guide, store)

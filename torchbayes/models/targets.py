@@ -1,7 +1,8 @@
 """A model made ready for inference: its density, where to start, and the way from points back to parameters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from functools import cached_property
 
@@ -10,9 +11,14 @@ import torch
 from torch import Tensor
 
 from torchbayes.densities import Density, Geometry
-from torchbayes.densities.pilot import run_pilot
+from torchbayes.densities.joining import join, needs_joining
+from torchbayes.densities.mode import Mode
+from torchbayes.densities.pilot import Pilot
+from torchbayes.densities.pilot_search import run_pilots
+from torchbayes.densities.search import search_anywhere
 from torchbayes.densities.traced import TorchDensity
 from torchbayes.errors import InputError, check_choice, warn
+from torchbayes.fit.summary import chunks
 from torchbayes.formula.design import Floats
 from torchbayes.program import Draws, Program, PyroProgram
 from torchbayes.program.draws import WORTH_DEFERRING, DeferredEffects
@@ -23,6 +29,8 @@ from torchbayes.structure.coordinates import StructuredCoordinates
 Values = dict[str, Tensor]
 # A dense metric costs the square of this in every step.
 _MOST_DENSE = 128
+# What a joint block may add to a gradient, beyond doubling it: from the start, and after a bad warm-up.
+_JOINT_BUDGET, _LARGEST_JOINT_BUDGET = 100_000, 3_000_000
 
 
 class Target(ABC):
@@ -35,6 +43,16 @@ class Target(ABC):
     shortest_warmup: int  # That will do for a short chain.
     accept_rates: tuple[float, ...]  # The default target acceptance rate, and those to try if it diverges.
     cost: int  # Roughly the numbers that one gradient works through.
+    mode: Mode | None  # The one that `geometry` describes, if any.
+    _scratch = 0  # Numbers in the tensors that the coordinates need for one point, beside the point's own.
+
+    @abstractmethod
+    def at_modes(self, batch_size: int) -> list["Target"]:
+        """One target for each mode that may matter, the main one first. Densities will be asked in such batches."""
+
+    def in_other_coordinates(self) -> "Target | None":
+        """The same posterior in coordinates that cost more and are harder to defeat, if there are any."""
+        return None
 
     @abstractmethod
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
@@ -44,9 +62,14 @@ class Target(ABC):
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
         """From `count` draws of the Pyro model's latent variables, as one chain."""
 
+    def points(self, draws: Draws) -> Floats:
+        """The inverse of `draws`."""
+        per_draw = sum(each[:, 0].size for each in (draws.values, *draws.effects)) + len(draws.values) * self._scratch
+        return np.concatenate([self._points(draws, some) for some in chunks(draws.values.shape[1], per_draw)], axis=1)
+
     @abstractmethod
-    def points(self, draws: Draws, chosen: slice) -> Floats:
-        """The inverse of `draws`, for some draws of each chain."""
+    def _points(self, draws: Draws, chosen: slice) -> Floats:
+        """For some draws of each chain."""
 
     @abstractmethod
     def with_values(self, point: Floats, given: Mapping[str, object]) -> Floats:
@@ -58,22 +81,36 @@ class RegressionTarget(Target):
     default_warmup, shortest_warmup = 200, 20
     accept_rates = (0.8, 0.95, 0.99, 0.999)
 
-    def __init__(self, program: Program, engine: str, device: torch.device) -> None:
+    def __init__(
+        self, program: Program, engine: str, device: torch.device, pilots: Sequence[Pilot] | None = None
+    ) -> None:
+        """It is at the first of the `pilots`, which by default are those of the modes that may matter."""
         self.source: Program = program
         self.engine, self.device = engine, device
-        self.pilot = run_pilot(program)
-        structure = self.structure = self.pilot.structure
+        pilot, *self._rivals = pilots or run_pilots(program)
+        self._staged = pilot
+        # A joint block takes over the coefficients' coordinates, which several modes must share.
+        if pilots is None and not self._rivals and needs_joining(pilot.structure):
+            pilot = join(pilot, _JOINT_BUDGET + pilot.structure.cost) or pilot
+        self.pilot, self.mode = pilot, pilot.mode
+        structure = self.structure = pilot.structure
         most_dense = min(_MOST_DENSE, structure.num_sampled)
         num_dense = max((end for end in structure.ends if end <= most_dense), default=structure.num_globals)
-        self.geometry = self.pilot.geometry.with_dense(num_dense)
-        stage_cost = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in structure.stages)
-        self.cost = (
-            100 + structure.num_globals**2 + stage_cost + (0 if structure.is_exact else 4 * structure.design.num_rows)
-        )
-        self.density = self.pilot.density
+        self.geometry = pilot.geometry.with_dense(num_dense)
+        self.cost, self.density = structure.cost, pilot.density
+        self._scratch = sum(block.gram.size for block in structure.blocks)
         if engine == "torch":
             coordinates = self.coordinates.to(device)
             self.density = TorchDensity(self.pyro, coordinates.constrain_sampled, structure.num_sampled)
+
+    def at_modes(self, batch_size: int) -> list[Target]:
+        return [self, *(RegressionTarget(self.source, self.engine, self.device, [each]) for each in self._rivals)]
+
+    def in_other_coordinates(self) -> "RegressionTarget | None":
+        joined = None if self._rivals else join(self._staged, _LARGEST_JOINT_BUDGET + self._staged.structure.cost)
+        if joined is None or joined.structure.cost == self.cost:
+            return None
+        return RegressionTarget(self.source, self.engine, self.device, [joined])
 
     @cached_property
     def pyro(self) -> PyroProgram:  # type: ignore[override]
@@ -91,12 +128,24 @@ class RegressionTarget(Target):
 
     def parameters(self, points: Floats) -> Floats:
         """`Draws.values`, for which θ is enough."""
-        values, _ = self.coordinates.globals.constrain(torch.from_numpy(points[..., : self.structure.num_globals]))
+        if self.structure.blocks:
+            head = points[..., : self.structure.num_globals]
+            pieces = (head[:, some] for some in chunks(head.shape[1], len(head) * self.density.size))
+            padding = ((0, 0), (0, 0), (0, self.density.size - head.shape[-1]))
+            unjoined = (self.pilot.density.unjoin(np.pad(each, padding)) for each in pieces)
+            points = np.concatenate([each[..., : head.shape[-1]].copy() for each in unjoined], axis=1)
+        return self._parameters(points)
+
+    def _parameters(self, unjoined: Floats) -> Floats:
+        values, _ = self.coordinates.globals.constrain(torch.from_numpy(unjoined[..., : self.structure.num_globals]))
         return self.source.parameters(values)
 
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
-        parameters = self.parameters(points)
         density, stages = self.pilot.density, self.structure.stages
+        if self.structure.blocks:
+            for chain in points:
+                chain[:] = density.unjoin(chain, cores)
+        parameters = self._parameters(points)
 
         def effects() -> tuple[Floats, ...]:
             return density.effects(points, seed=copy(seed), cores=cores)
@@ -116,7 +165,7 @@ class RegressionTarget(Target):
                 whole[0, some] = (values[sites.standard_site] @ scale_factor(sites, values).mT).numpy(force=True)
         return Draws(program.parameter_names, parameters, effects)
 
-    def points(self, draws: Draws, chosen: slice) -> Floats:
+    def _points(self, draws: Draws, chosen: slice) -> Floats:
         values = self.source.site_values(draws.values[:, chosen])
         for effects, sites in zip(draws.effects, self.source.sites.terms, strict=True):
             values[sites.standard_site] = torch.linalg.solve_triangular(
@@ -126,14 +175,16 @@ class RegressionTarget(Target):
 
     def with_values(self, point: Floats, given: Mapping[str, object]) -> Floats:
         coordinates, count = self.coordinates.globals, self.structure.num_globals
-        values = _override(coordinates.constrain(torch.tensor(point[:count]))[0], given)
-        return np.concatenate([coordinates.unconstrain(values).numpy(), point[count:]])
+        unjoined = torch.tensor(self.pilot.density.unjoin(point))
+        unjoined[:count] = coordinates.unconstrain(_override(coordinates.constrain(unjoined[:count])[0], given))
+        return self.coordinates.join(unjoined).numpy()
 
 
 class PyroTarget(Target):
     engine = "torch"
     default_warmup, shortest_warmup = 400, 80
     accept_rates = (0.9, 0.99)
+    mode = None
 
     def __init__(self, program: PyroProgram) -> None:
         program.check_observations()
@@ -152,6 +203,29 @@ class PyroTarget(Target):
                 "The usual causes are `if`, `.item()` or in-place writes on a latent variable: use `torch.where`."
             )
 
+    def at_modes(self, batch_size: int) -> list[Target]:
+        # The first call settles the size of batch that is traced.
+        self.density(np.zeros((batch_size, self.density.size)))
+        return [self._at(mode) for mode in search_anywhere(self.density, self._starts())] or [self]
+
+    def _at(self, mode: Mode) -> "PyroTarget":
+        target, laplace = copy(self), mode.geometry
+        target.mode, target.geometry = mode, laplace
+        if len(laplace.dense_scale) > _MOST_DENSE:
+            target.geometry = Geometry(laplace.centre, np.zeros((0, 0)), laplace.sds)
+        return target
+
+    def _starts(self) -> Iterator[Floats]:
+        """By turns, a point near the origin, as in Stan, and a draw from the prior."""
+        program, rng = self.pyro, np.random.default_rng(0)
+        while True:
+            yield rng.uniform(-2, 2, program.size)
+            # An improper prior has no draws, and an extreme draw can break the model's own arithmetic.
+            with suppress(NotImplementedError, RuntimeError, ValueError):
+                with isolated_pyro(seed=int(rng.integers(2**31)), device=program.device), torch.no_grad():
+                    point = program.unconstrain(_prior_draw(program))
+                yield point.numpy(force=True)
+
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
         flat = torch.from_numpy(points.reshape(-1, self.pyro.size)).to(self.pyro.device)
         with isolated_pyro(), torch.no_grad():
@@ -162,7 +236,7 @@ class PyroTarget(Target):
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
         return Draws(self.pyro.parameter_names, np.concatenate([self.pyro.parameters(each) for each in chunks])[None])
 
-    def points(self, draws: Draws, chosen: slice) -> Floats:
+    def _points(self, draws: Draws, chosen: slice) -> Floats:
         parameters = draws.values[:, chosen]
         values = self.pyro.site_values(parameters.reshape(-1, parameters.shape[-1]))
         return self.pyro.map(self.pyro.unconstrain, values).reshape(*parameters.shape[:2], -1)
@@ -171,6 +245,11 @@ class PyroTarget(Target):
         with isolated_pyro():
             values = _override(self.pyro.constrain(torch.tensor(point, device=self.pyro.device))[0], given)
             return self.pyro.unconstrain(values).numpy(force=True)
+
+
+def _prior_draw(program: PyroProgram) -> Values:
+    nodes = program._trace(lambda site: site["fn"].sample().to(program.dtype)).nodes
+    return {latent.name: nodes[latent.name]["value"] for latent in program.latents}
 
 
 def _override(values: Values, given: Mapping[str, object]) -> Values:

@@ -6,6 +6,7 @@ dimension (as in Wang, Kasprzak and Huggins 2023), and run only until the verdic
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -15,20 +16,39 @@ from torchbayes.fit.agreement import Gaps, Limits, gaps, limits_for, marginals
 from torchbayes.fit.diagnostics import varying
 from torchbayes.formula.design import Floats
 from torchbayes.inference.sampling import Chains, NutsOptions, dispersed_starts
+from torchbayes.models.nuts_runs import CHAINS
+from torchbayes.models.several_modes import LEAST_SHARE, can_mix, describe_roughly, laplace_shares, weigh
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.program import Draws
 from torchbayes.program.draws import DeferredEffects
 
-_CHAINS = 4
 _FIRST_DRAWS = (80, 1000)  # In each chain: for the dearest gradients, and for the cheapest.
 # Gradients, times the target's cost, that the next round must not pass. Short chains can fail a good guide by
 # chance, so an alarm is worth many more.
 _BUDGET, _BUDGET_BEFORE_ALARM = 2e9, 6e10
 _ROUNDS, _GROWTH = 6, 1.5
 _EFFECTS_PER_TERM = 16
+# Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
+_SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
 # In Monte Carlo errors beyond a limit: surely outside, surely inside, and outside on the final evidence.
 _OUTSIDE, _INSIDE, _FINAL = 4.0, -2.5, 0.5
 _MAX_R_HAT, _MIN_ESS, _MAX_DIVERGENT_SHARE = 1.05, 100, 0.02
+
+
+def other_modes(targets: Sequence[Target], *, seed: np.random.SeedSequence, cores: int) -> list[str]:
+    """A problem, if modes beside the main one have mass. A guide covers only one."""
+    if len(targets) == 1:
+        return []
+    if can_mix(targets) and laplace_shares(targets)[0] > _SURELY_SHARED:
+        mixture = weigh(targets, _DRAWS_TO_WEIGH, seed=seed, cores=cores)
+        if mixture.shares[0] > 1 - LEAST_SHARE:
+            return []
+        description = mixture.description
+    else:
+        description = describe_roughly(targets)
+    return [
+        f"The posterior has several modes, and a guide covers only one. They hold about {description}. Use fit_nuts."
+    ]
 
 
 def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: int) -> list[str]:
@@ -40,8 +60,12 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     if not np.isfinite(approximate).all():
         return ["Some of the guide's draws are not finite. Use fit_nuts."]
     limits = limits_for(target.source.family.name if isinstance(target, RegressionTarget) else None)
-    geometry = target.geometry if isinstance(target, RegressionTarget) else _geometry_of(target, draws)
-    starts = dispersed_starts(target.density, geometry, _CHAINS, np.random.default_rng(for_starts))
+    rng, geometry = np.random.default_rng(for_starts), target.geometry
+    starts = dispersed_starts(target.density, geometry, CHAINS, rng)
+    if not isinstance(target, RegressionTarget):
+        # Half of the chains start at the guide, which may be all that is known of the mass. The rest know nothing of it.
+        geometry = _geometry_of(target, draws)
+        starts[: CHAINS // 2] = dispersed_starts(target.density, geometry, CHAINS, rng)[: CHAINS // 2]
     chains = Chains(target.density, geometry, starts, NutsOptions(0.85, 9, cores), seed=for_chains)
     affordable = _BUDGET / 1000 / target.cost
     chains.warm_up(int(np.clip(affordable, target.shortest_warmup, target.default_warmup)))
@@ -100,7 +124,7 @@ def _watched(target: Target, draws: Draws, *, with_effects: bool) -> tuple[list[
 
 
 def _geometry_of(target: Target, draws: Draws) -> Geometry:
-    points = target.points(draws, slice(200))[0]
+    points = target.points(draws.first(200))[0]
     spread = np.where(points.std(axis=0) > 0, points.std(axis=0), 0.1)
     return Geometry(points.mean(axis=0), np.zeros((0, 0)), spread).with_dense(len(target.geometry.dense_scale))
 

@@ -60,6 +60,7 @@ class Conditional:
     gram: sparse.csr_array  # Z'WZ
     fixed_gram: Floats  # Z'WX
     projection: Floats  # Z'Wt
+    basis_products: Floats  # X'W (X, t)
 
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
         """E[u | θ], given γ and each term's √κ Λ."""
@@ -110,10 +111,30 @@ def build_conditional(
         precision = _diagonal_blocks(rows, start, size, num_levels)
         raw.append(Stage(number, start, precision, projection[own], fixed_gram[own], rows[:, :start].tocsc()))
         start = own.stop
-    conditional = Conditional(tuple(raw), gram, fixed_gram, projection)
+    basis_products = np.column_stack([(linear.basis * weights) @ linear.basis.T, linear.basis @ weighted_target])
+    conditional = Conditional(tuple(raw), gram, fixed_gram, projection, basis_products)
     if len(raw) < 2:
         return conditional
     return replace(conditional, stages=_match_means(_eliminate(raw, scales), conditional, scales))
+
+
+def integrate_out(conditional: Conditional, num_kept: int, scales: Sequence[Floats]) -> Floats:
+    """(Z, X)' W (Z, X, t) for the first stages' Z, with the later stages integrated out."""
+    later = conditional.stages[num_kept:]
+    count = later[0].start if later else len(conditional.projection)
+    fixed = np.column_stack([conditional.fixed_gram, conditional.projection])
+    top = np.hstack([conditional.gram[:count, :count].toarray(), fixed[:count]])
+    products = np.vstack([top, np.hstack([fixed[:count, :-1].T, conditional.basis_products])])
+    if later:
+        links = sparse.hstack([conditional.gram[count:, :count], fixed[count:]], format="csr")
+        if len(later) == 1:
+            solved = _block_diagonal(later[0].covariances(scales[later[0].term])) @ links
+            products -= (links.T @ solved).toarray()[:-1]
+        else:
+            whole = products[:, :-1, None].copy()
+            products -= (links.T @ _solve(later, conditional.gram[count:, count:], scales, links.toarray()))[:-1]
+            products[:, :-1] = _positive_part(products[:, :-1, None], whole)[..., 0]
+    return products
 
 
 def _diagonal_blocks(rows: sparse.csr_array, start: int, size: int, num_levels: int) -> Floats:
@@ -166,7 +187,7 @@ def _positive_part(blocks: Floats, original: Floats) -> Floats:
 def _match_means(stages: list[Stage], exact: Conditional, scales: Sequence[Floats]) -> tuple[Stage, ...]:
     """Give the stages the exact conditional mean, u = U₀ - U₁ γ, where (Z'WZ + Σ⁻¹/κ) U = Z'W (t, X)."""
     right_side = np.column_stack([exact.projection, exact.fixed_gram])
-    solution = _solve(exact, scales, right_side)
+    solution = _solve(exact.stages, exact.gram, scales, right_side)
     prior_part = right_side - exact.gram @ solution  # Σ⁻¹ U / κ, with no inverse of a Σ that may be singular.
     matched = []
     for stage in stages[:-1]:
@@ -177,20 +198,20 @@ def _match_means(stages: list[Stage], exact: Conditional, scales: Sequence[Float
     return (*matched, stages[-1])
 
 
-def _solve(exact: Conditional, scales: Sequence[Floats], right_side: Floats) -> Floats:
+def _solve(stages: Sequence[Stage], gram: sparse.csr_array, scales: Sequence[Floats], right_side: Floats) -> Floats:
     """Conjugate gradients, in coordinates u = R x that make each level's own block the identity.
 
     Crossed designs then need few iterations, however large (Pandolfi, Papaspiliopoulos and Zanella 2024).
     """
     roots, priors = [], []
-    for stage in exact.stages:
+    for stage in stages:
         scale = scales[stage.term]
         inner = np.eye(len(scale)) + scale.T @ stage.precision.transpose(2, 0, 1) @ scale
         inverse = np.linalg.inv(np.linalg.cholesky(inner))
         roots.append(_block_diagonal(scale @ inverse.swapaxes(1, 2)))
         priors.append(_block_diagonal(inverse @ inverse.swapaxes(1, 2)))
     root = sparse.block_diag(roots, format="csr")
-    system = sparse.csr_array(root.T @ exact.gram @ root + sparse.block_diag(priors, format="csr"))
+    system = sparse.csr_array(root.T @ gram @ root + sparse.block_diag(priors, format="csr"))
     target = root.T @ right_side
     lengths = np.linalg.norm(target, axis=0) + 1e-300
     stacked = LinearOperator((target.size,) * 2, lambda x: (system @ x.reshape(target.shape)).ravel(), dtype=float)

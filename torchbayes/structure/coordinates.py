@@ -8,7 +8,6 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,34 +15,32 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from torchbayes.program.equations import Values, prior_distribution, scale_factor
-from torchbayes.program.sites import Site, Sites
+from torchbayes.program.sites import Site
 from torchbayes.program.transforms import transform_to
-from torchbayes.structure.knees import Knees, KneeTransform
-from torchbayes.structure.model import Shear, Structure
+from torchbayes.structure.joint_tensors import JointTensors
+from torchbayes.structure.knees import KneeTransform
+from torchbayes.structure.model import Structure
 from torchbayes.structure.tensors import StageTensors, Sweep
 
 
 class GlobalCoordinates:
     """θ, unconstrained."""
 
-    def __init__(
-        self,
-        sites: Sites,
-        device: torch.device | str = "cpu",
-        *,
-        knees: Mapping[str, Knees] | None = None,
-        shear: Shear | None = None,
-    ) -> None:
-        self.sites, self.shear = tuple(sites), shear
+    def __init__(self, structure: Structure, device: torch.device | str = "cpu") -> None:
+        self.sites, self.shear, self.triangles = tuple(structure.program.sites), structure.shear, structure.triangles
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
+        knees = structure.knees
         self.transforms = [
-            KneeTransform(knees[site.name]) if knees and site.name in knees else transform_to(self._support(site))
+            KneeTransform(knees[site.name]) if site.name in knees else transform_to(self._support(site))
             for site in self.sites
         ]
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Each site's value, and the log Jacobian."""
         values, log_jacobian = {}, self.zero
+        for triangle in self.triangles:
+            points, log_stretch = triangle.to_plain(points)
+            log_jacobian = log_jacobian + log_stretch
         pieces = points.split([site.size for site in self.sites], dim=-1)
         for site, transform, piece in zip(self.sites, self.transforms, pieces, strict=True):
             piece = piece if transform.domain.event_dim else piece.squeeze(-1)
@@ -61,7 +58,10 @@ class GlobalCoordinates:
         for site, transform in zip(self.sites, self.transforms, strict=True):
             piece = transform.inv(values[site.name])
             pieces.append(piece if transform.domain.event_dim else piece[..., None])
-        return torch.cat(pieces, dim=-1)
+        points = torch.cat(pieces, dim=-1)
+        for triangle in self.triangles:
+            points = triangle.from_plain(points)
+        return points
 
     def vector(self, values: Values) -> Tensor:
         """The constrained θ that linear predictors read. They never read a correlation, so those are zero."""
@@ -82,7 +82,8 @@ class StructuredCoordinates:
 
     def __init__(self, structure: Structure, device: torch.device | str = "cpu") -> None:
         self.structure = structure
-        self.globals = GlobalCoordinates(structure.program.sites, device, knees=structure.knees, shear=structure.shear)
+        self.globals = GlobalCoordinates(structure, device)
+        self._blocks = [JointTensors(block, structure.program.sites, self.globals.zero) for block in structure.blocks]
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
         tensor = self.globals.zero.new_tensor
         self._predictors = [
@@ -90,7 +91,7 @@ class StructuredCoordinates:
                 torch.tensor(linear.columns, device=device),
                 tensor(linear.origin),
                 tensor(linear.rotation.T),
-                linear.parameter == "mu" and structure.is_scaled_by_sigma,
+                structure.scales_by_sigma(linear),
                 [StageTensors(stage, self.globals.zero) for stage in conditional.stages],
             )
             for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
@@ -104,12 +105,31 @@ class StructuredCoordinates:
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """From (..., size) to every site's value, and the log Jacobian."""
         terms, position = self.structure.program.sites.terms, self.structure.num_globals
+        points, of_blocks = self.unjoin(points)
         values, log_jacobian = self.globals.constrain(points[..., :position])
+        log_jacobian = log_jacobian + of_blocks
         for sweep in self.sweeps(values):
             for stage in sweep.stages:
                 log_jacobian = log_jacobian + sweep.place(points[..., position : (position := position + stage.size)])
                 values[terms[stage.term].standard_site] = sweep.standards[-1].mT
         return values, log_jacobian
+
+    def unjoin(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Points with each joint block's coefficients and v in place of its ε, and the log Jacobian."""
+        log_jacobian = self.globals.zero
+        if self._blocks:
+            values, _ = self.globals.constrain(points[..., : self.structure.num_globals])
+            for block in self._blocks:
+                points, log_stretch = block.place(points, values, self.globals.vector(values))
+                log_jacobian = log_jacobian + log_stretch
+        return points, log_jacobian
+
+    def join(self, points: Tensor) -> Tensor:
+        """The inverse of `unjoin`."""
+        values, _ = self.globals.constrain(points[..., : self.structure.num_globals])
+        for block in self._blocks:
+            points = block.whiten(points, values, self.globals.vector(values))
+        return points
 
     def constrain_sampled(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The same for NUTS's coordinates, with the stage that is integrated out at its mean.
@@ -135,7 +155,7 @@ class StructuredCoordinates:
         terms, pieces = self.structure.program.sites.terms, [self.globals.unconstrain(values)]
         for sweep in self.sweeps(values):
             pieces += [sweep.whiten(values[terms[stage.term].standard_site].mT)[0] for stage in sweep.stages]
-        return torch.cat(pieces, dim=-1)
+        return self.join(torch.cat(pieces, dim=-1))
 
     def sweeps(self, values: Values) -> list[Sweep]:
         """For each linear predictor that has group terms, at these values of θ."""

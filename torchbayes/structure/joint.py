@@ -1,80 +1,217 @@
-"""Lets a guide draw the smaller grouping factors together, from their exact conditional at each θ.
+"""One normal conditional for a predictor's coefficients and its smaller grouping factors together.
 
-That costs the cube of their size. A guide gains accuracy by it; NUTS, which is exact anyway, would only lose time.
+The stages of q(u | θ) take the levels of a factor as independent, and freeze the links between factors at the
+pilot's θ. That fails where a factor is nested in another, or has so few levels that its sd ranges widely: the data
+then fix only a sum, and how the sum is shared out changes with the sds. So those effects u and the coefficients δ are
+standardised as one vector g, by a Cholesky factor that is found anew at each θ, as in lme4 (Bates et al. 2015):
+
+    L L' = κ S + Q,    g = L⁻ᵀ (L⁻¹ (κ b + q) + ε),    log |dg/dε| = -log |L|
+
+S and b are the cross-products of the quadratic log-likelihood. Q is the prior precision: Σ⁻¹ for each level, and
+that of a normal stand-in for each coefficient's prior, whose slope is q.
+
+The other factors are integrated out of S and b, and stay stages. That is done once, at the pilot's θ, since a factor
+with many levels has a well known sd. A largest factor with few levels is eliminated at each θ instead: it gets the
+first rows of L, and no ε.
+
+The rows are in the postorder of the elimination tree (Liu 1990). Row i of L and of L⁻¹ is then zero before the first
+of i's descendants, so that nested factors cost little more than their number of effects.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-import torch
-from torch import Tensor
+import numpy as np
+from scipy import sparse
+from scipy.linalg import solve_triangular
 
-from torchbayes.structure.conditional import Conditional
-from torchbayes.structure.coordinates import StructuredCoordinates
-from torchbayes.structure.tensors import Sweep, solve
-
-
-class JointMove:
-    """Takes independent noise for the stages before the last to the ε that gives their joint draw."""
-
-    def __init__(self, coordinates: StructuredCoordinates) -> None:
-        self.coordinates, structure = coordinates, coordinates.structure
-        pairs = zip(structure.smaller_spans, filter(None, structure.conditionals), strict=True)
-        self._blocks = {
-            number: (own, _Block(conditional, coordinates.globals.zero))
-            for number, (own, conditional) in enumerate(pairs)
-            if own.stop > own.start
-        }
-
-    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The moved points, and the log Jacobian. Points that hold θ alone are left as they are."""
-        if points.shape[1] == self.coordinates.structure.num_globals:
-            return points, points.new_zeros(())
-        values, _ = self.coordinates.globals.constrain(points[:, : self.coordinates.structure.num_globals])
-        sweeps, log_jacobian = self.coordinates.sweeps(values), points.new_zeros(())
-        for number, (own, block) in self._blocks.items():
-            standards, log_scale = block.draw(points[:, own], sweeps[number])
-            noises, log_scales = zip(*map(sweeps[number].whiten, standards), strict=True)
-            points = torch.cat([points[:, : own.start], *noises, points[:, own.stop :]], dim=1)
-            log_jacobian = log_jacobian + log_scale - sum(log_scales)
-        return points, log_jacobian
+from torchbayes.formula.design import Floats, Integers
+from torchbayes.priors import Prior
+from torchbayes.program.sites import Site
+from torchbayes.structure.conditional import Conditional, Stage, integrate_out
+from torchbayes.structure.inputs import Input
 
 
-class _Block:
-    """All stages but the last as a single level, whose A and b are the Schur complements at this very θ."""
+@dataclass(frozen=True, eq=False)
+class JointTerm:
+    term: int  # Its number in `Program.terms`.
+    rows: Integers  # (level,): the row of its first coefficient. The others follow it.
+    size: int  # The number of those.
+    coordinate: int  # Where its effects start in a point, or -1 if it is only eliminated.
 
-    def __init__(self, conditional: Conditional, zero: Tensor) -> None:
-        last = conditional.stages[-1]
-        self.size, self.shapes = last.start, [stage.shape for stage in conditional.stages[:-1]]
-        self.gram = zero.new_tensor(conditional.gram[: self.size, : self.size].toarray())
-        self.fixed_gram = zero.new_tensor(conditional.fixed_gram[: self.size].T)
-        self.projection = zero.new_tensor(conditional.projection[: self.size])
-        self.coupling = zero.new_tensor(last.coupling.T.toarray()).unflatten(-1, last.shape)
 
-    def draw(self, noise: Tensor, sweep: Sweep) -> tuple[list[Tensor], Tensor]:
-        """Each earlier stage's v, and the log Jacobian."""
-        last, coefficients, kappa, scales = sweep.stages[-1], sweep.coefficients, sweep.kappa, sweep.scales
-        factor, weighted_scale = last.factor(kappa, scales[-1]), kappa * scales[-1].mT
-        own_mean = solve(factor, weighted_scale @ last.score(coefficients, [])).flatten(-2)
-        for_each_effect = [[entry[..., None, :] for entry in row] for row in factor]
-        explained = solve(for_each_effect, torch.einsum("...ab,ebl->...eal", weighted_scale, self.coupling)).flatten(-2)
-        precision = kappa * self.gram - explained @ explained.mT
-        score = kappa * (self.projection - coefficients @ self.fixed_gram)[..., None] - explained @ own_mean[..., None]
+@dataclass(frozen=True, eq=False)
+class Coefficients:
+    """The coordinates of θ that can move freely, as centre + basis δ. The first threshold moves them all."""
 
-        inner = self._scale_rows(scales, self._scale_rows(scales, precision).mT)
-        lower = torch.linalg.cholesky_ex(inner + torch.eye(self.size, dtype=inner.dtype, device=inner.device)).L
-        mean = torch.linalg.solve_triangular(lower, self._scale_rows(scales, score), upper=False)
-        standard = torch.linalg.solve_triangular(lower.mT, mean + noise[..., None], upper=True)
-        pieces = [piece.reshape(*piece.shape[:-2], *shape) for piece, shape in self._by_stage(standard)]
-        return pieces, -lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    positions: Integers
+    centre: Floats
+    basis: Floats
+    precision: Floats  # Q's diagonal,
+    slope: Floats  # and q.
+    # The change in γ for each δ, and for each of the `given` values of θ, such as a bounded coefficient.
+    directions: Floats
+    given: Integers
+    given_centre: Floats
+    given_directions: Floats
 
-    def _scale_rows(self, scales: Sequence[Tensor], matrix: Tensor) -> Tensor:
-        """Λ' times a matrix whose rows are effects."""
-        scaled = [
-            (scale.mT @ piece.reshape(*piece.shape[:-2], shape[0], -1)).reshape(piece.shape)
-            for scale, (piece, shape) in zip(scales, self._by_stage(matrix), strict=False)
-        ]
-        return torch.cat(scaled, dim=-2)
+    @property
+    def log_volume(self) -> float:
+        return float(np.linalg.slogdet(self.basis)[1])
 
-    def _by_stage(self, matrix: Tensor) -> Iterator[tuple[Tensor, tuple[int, int]]]:
-        return zip(matrix.split([math.prod(shape) for shape in self.shapes], dim=-2), self.shapes, strict=True)
+
+@dataclass(frozen=True, eq=False)
+class JointBlock:
+    """The rows of δ come last, so that the coefficients do not depend on the effects' ε."""
+
+    terms: tuple[JointTerm, ...]
+    coefficients: Coefficients
+    is_scaled_by_sigma: bool
+    firsts: Integers  # The column at which each row of L starts.
+    gram: Floats  # S
+    shift: Floats  # b = shift - coupling (θ[given] - given_centre)
+    coupling: Floats
+
+    @cached_property
+    def cost(self) -> int:
+        """In the units of `Structure.cost`. Each entry of L takes a loop as long as the row of its column."""
+        lengths = np.arange(len(self.firsts)) - self.firsts
+        earlier = np.concatenate([[0], np.cumsum(lengths)])
+        return int(40 * len(lengths) + 10 * lengths.sum() + (earlier[:-1] - earlier[self.firsts]).sum() // 3)
+
+
+def free_coefficients(linear: Input, sites: Mapping[int, Site], point: Floats, values: Floats) -> Coefficients:
+    """`sites` are by position in θ. `point` is the pilot's θ unconstrained, and `values` the same constrained."""
+    own = [sites[at] for at in linear.columns]
+    free = [site for site in dict.fromkeys(own) if is_unbounded(site.prior)]
+    moves = np.array([[site is each for each in free] for site in own], float).reshape(len(own), len(free))
+    firsts = np.array([own.index(site) for site in free], np.intp)
+    stand_ins = [_normal_stand_in(site.prior, values[at]) for site, at in zip(own, linear.columns, strict=True)]
+    precision, slope = np.reshape(stand_ins, (len(own), 2)).T @ moves
+
+    # δ is whitened, so that collinear predictors cost no digits, and then turned to make Q diagonal.
+    prior_root = np.diag(np.sqrt(precision))
+    root = np.linalg.qr(np.vstack([linear.rotation @ moves / linear.unit, prior_root]), mode="r")
+    whitening = solve_triangular(root, np.eye(len(free)))
+    _, singular_values, turn = np.linalg.svd(prior_root @ whitening)
+    basis = whitening @ turn.T
+
+    rest = np.eye(len(own)) - moves @ np.eye(len(own))[firsts]
+    is_given = rest.any(axis=0)
+    positions, given = linear.columns[firsts], linear.columns[is_given]
+    return Coefficients(
+        positions,
+        point[positions],
+        basis,
+        singular_values**2,
+        slope @ basis,
+        linear.rotation @ moves @ basis,
+        given,
+        values[given],
+        linear.rotation @ rest[:, is_given],
+    )
+
+
+def is_unbounded(prior: Prior) -> bool:
+    return prior.lower == -prior.upper == -np.inf
+
+
+def _normal_stand_in(prior: Prior, x: float) -> tuple[float, float]:
+    """The precision and the slope at x. Far out in a heavy tail, the precision is that of a normal with this slope."""
+    if not (prior.proper and is_unbounded(prior)):
+        return 0.0, 0.0
+    location, scale = prior.arguments[-2:]
+    below, above = prior.log_density([x - 1e-3 * scale, x + 1e-3 * scale])
+    slope = (above - below) / (2e-3 * scale)
+    return min(scale**-2, slope / (location - x)) if abs(x - location) > scale else scale**-2, slope
+
+
+def build_block(
+    conditional: Conditional,
+    coefficients: Coefficients,
+    at_pilot: Floats,
+    scales: Sequence[Floats],
+    *,
+    num_members: int,
+    eliminates_last: bool,
+    start: int,
+    is_scaled_by_sigma: bool,
+) -> JointBlock:
+    """Join the first `num_members` stages, whose coordinates begin at `start`.
+
+    `at_pilot` is γ there, and `scales` are each term's √κ Λ.
+    """
+    stages = conditional.stages[: num_members + eliminates_last]
+    products = integrate_out(conditional, len(stages), scales)
+    num_effects, num_free = sum(len(stage.shift) for stage in stages), len(coefficients.positions)
+    fixed = slice(num_effects, len(products))
+    rows = np.vstack([products[:num_effects], coefficients.directions.T @ products[fixed]])
+    gram = np.hstack([rows[:, :num_effects], rows[:, fixed] @ coefficients.directions])
+
+    places, firsts = _postorder(gram[:num_effects, :num_effects] != 0, stages)
+    order = np.argsort(np.concatenate([places, num_effects + np.arange(num_free)]))
+    terms = tuple(
+        JointTerm(
+            stage.term,
+            places[stage.effects][: stage.shape[1]],
+            stage.shape[0],
+            start + stage.start if number < num_members else -1,
+        )
+        for number, stage in enumerate(stages)
+    )
+    return JointBlock(
+        terms,
+        coefficients,
+        is_scaled_by_sigma,
+        np.concatenate([firsts, np.zeros(num_free, np.intp)]),
+        gram[np.ix_(order, order)],
+        (rows[:, -1] - rows[:, fixed] @ at_pilot)[order],
+        (rows[:, fixed] @ coefficients.given_directions)[order],
+    )
+
+
+def _postorder(is_linked: np.ndarray, stages: Sequence[Stage]) -> tuple[Integers, Integers]:
+    """Each effect's row, and each row's first column. A node of the tree is a level, and larger factors go first."""
+    nodes = [
+        stage.start + level + stage.shape[1] * np.arange(stage.shape[0])
+        for stage in reversed(stages)
+        for level in range(stage.shape[1])
+    ]
+    places, firsts = np.zeros((2, len(is_linked)), np.intp)
+    if not nodes:
+        return places, firsts
+    sizes = np.array([len(node) for node in nodes])
+    order, starts = np.concatenate(nodes), np.cumsum(sizes) - sizes
+    links = np.logical_or.reduceat(np.logical_or.reduceat(is_linked[np.ix_(order, order)], starts), starts, axis=1)
+
+    # Eliminating a node links its neighbours, the earliest of which is its parent. The roots share one past the end.
+    links = np.pad(links, (0, 1), constant_values=True)
+    parents, spans = np.zeros(len(nodes), np.intp), np.append(sizes, 0)
+    for node in range(len(nodes)):
+        parent = parents[node] = node + 1 + links[node, node + 1 :].argmax()
+        links[parent] |= links[node]
+        spans[parent] += spans[node]
+
+    next_free = np.zeros(len(nodes) + 1, np.intp)
+    for node in reversed(range(len(nodes))):
+        first = next_free[node] = next_free[parents[node]]
+        next_free[parents[node]] += spans[node]
+        places[nodes[node]] = own = first + spans[node] - sizes[node] + np.arange(sizes[node])
+        firsts[own] = first
+    return places, firsts
+
+
+def without_conditioning(conditional: Conditional, num_members: int) -> Conditional:
+    """The first stages as a joint block needs them: it hands them v, which they take as it is."""
+    members = [
+        replace(
+            stage,
+            precision=np.zeros_like(stage.precision),
+            shift=np.zeros_like(stage.shift),
+            fixed_coupling=np.zeros_like(stage.fixed_coupling),
+            coupling=sparse.csc_array(stage.coupling.shape),
+        )
+        for stage in conditional.stages[:num_members]
+    ]
+    return replace(conditional, stages=(*members, *conditional.stages[num_members:]))

@@ -9,8 +9,10 @@ from torchbayes.formula.design import Design, Floats, Integers, Response
 from torchbayes.program import Program
 from torchbayes.structure.conditional import Conditional, Stage
 from torchbayes.structure.inputs import Input
+from torchbayes.structure.joint import JointBlock
 from torchbayes.structure.knees import Knees
 from torchbayes.structure.merging import row_weights
+from torchbayes.structure.triangles import Triangle
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Structure:
     conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group terms.
     knees: Mapping[str, Knees] = field(default_factory=dict)  # By site. An sd without them is on the log scale.
     shear: Shear | None = None
+    triangles: tuple[Triangle, ...] = ()
+    blocks: tuple[JointBlock, ...] = ()  # Their ε takes the place of their coefficients and of their members' v.
 
     @property
     def is_exact(self) -> bool:
@@ -49,6 +53,9 @@ class Structure:
         """Whether κ is 1/σ² in mu's conditional. Elsewhere it is 1."""
         has_sigma = any(site.name == "sigma" for site in self.program.sites.auxiliary)
         return has_sigma and self.program.family.scaled_by_sigma and self.design.response.se is None
+
+    def scales_by_sigma(self, linear: Input) -> bool:
+        return linear.parameter == "mu" and self.is_scaled_by_sigma
 
     @property
     def stages(self) -> list[Stage]:
@@ -69,23 +76,24 @@ class Structure:
         return list(accumulate((len(stage.shift) for stage in self.stages), initial=self.num_globals))[1:]
 
     @property
-    def smaller_spans(self) -> list[slice]:
-        """For each conditional, the coordinates of every stage but its last."""
-        spans, start = [], self.num_globals
-        for conditional in filter(None, self.conditionals):
-            spans.append(slice(start, start + conditional.stages[-1].start))
-            start += len(conditional.projection)
-        return spans
-
-    @property
     def smaller_effects(self) -> list[int]:
-        """The coordinates in those spans. Their q(u | θ) is right only at the pilot's θ."""
-        return [at for span in self.smaller_spans for at in range(span.start, span.stop)]
+        """The coordinates of the stages that are neither last nor joined. Their q(u | θ) holds at the pilot's θ only."""
+        others = {term.term for block in self.blocks for term in block.terms}
+        others |= {conditional.stages[-1].term for conditional in self.conditionals if conditional}
+        stages = zip(self.stages, self.ends, strict=True)
+        return [at for stage, end in stages if stage.term not in others for at in range(end - len(stage.shift), end)]
 
     @property
     def num_sampled(self) -> int:
         """The number of coordinates that NUTS moves in."""
         return self.num_globals + sum(len(stage.shift) for stage in self.stages if stage is not self.integrated)
+
+    @property
+    def cost(self) -> int:
+        """Roughly the numbers that one gradient works through."""
+        of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
+        of_rows = 0 if self.is_exact else 4 * self.design.num_rows
+        return 100 + self.num_globals**2 + of_stages + of_rows + sum(block.cost for block in self.blocks)
 
     def subsample(self, rows: Integers) -> "Structure":
         """The same coordinates, with a likelihood of these rows alone, weighted to stand for them all."""

@@ -6,7 +6,8 @@ The maps are those of `structure.coordinates.GlobalCoordinates`, so that both en
 import math
 from typing import NamedTuple
 
-from torchbayes.numerics.native import Matrix, Vector, Words, compiled, load
+from torchbayes.numerics.native import Matrix, Vector, WordMatrix, Words, compiled, load
+from torchbayes.numerics.vectors import assign
 from torchbayes.priors import log_kernel_and_slope
 
 UNBOUNDED, ABOVE, BELOW, BETWEEN, ORDERED, PARTIAL_CORRELATION, KNEES, SHEARED = range(8)
@@ -18,7 +19,11 @@ class Parameters(NamedTuple):
     # (parameter, 2): lower and upper; or the low and high knees; or the position of the shift, and its typical y.
     bounds: Matrix
     arguments: Matrix  # (parameter, 3). For a partial correlation z, the first is b in its prior (1 - z²)^(b - 1).
+    triangles: WordMatrix  # (triangle, 3): the positions of a `structure.triangles.Triangle`,
+    triangle_means: Vector  # and its mean.
     # Workspace.
+    sides: Matrix  # (triangle, 3): x, y and z.
+    plain: Vector  # The point, with each triangle as its log sds and atanh cor.
     values: Vector
     slopes: Vector  # Of the log density, by θ.
     derivatives: Vector  # dθ/dx
@@ -28,9 +33,10 @@ class Parameters(NamedTuple):
 def constrain(address: int, point: Vector, gradient: Vector) -> float:
     """Set θ. Returns the log prior and Jacobian, and starts `gradient` and `slopes` with their parts."""
     own = load(Parameters, address)
-    total = 0.0
+    assign(own.plain, 1.0, point)
+    total = _open_triangles(address)
     for i in range(len(own.kinds)):
-        kind, x, lower, upper = own.kinds[i], point[i], own.bounds[i, 0], own.bounds[i, 1]
+        kind, x, lower, upper = own.kinds[i], own.plain[i], own.bounds[i, 0], own.bounds[i, 1]
         value, derivative, gradient[i] = x, 1.0, 0.0
         if kind == PARTIAL_CORRELATION:
             # Under LKJ, the canonical partial correlations are independent and beta (Lewandowski et al. 2009).
@@ -65,8 +71,34 @@ def constrain(address: int, point: Vector, gradient: Vector) -> float:
 
 
 @compiled
+def _open_triangles(address: int) -> float:
+    """Returns the log Jacobian."""
+    own, total = load(Parameters, address), 0.0
+    for number in range(len(own.triangles)):
+        first, second, third = own.triangles[number, 0], own.triangles[number, 1], own.triangles[number, 2]
+        a, x, odds = math.exp(own.plain[first]), math.exp(own.plain[second]), math.exp(2 * own.plain[third])
+        y, z, mean = a / (1 + odds), a / (1 + 1 / odds), own.triangle_means[number]
+        own.sides[number, 0], own.sides[number, 1], own.sides[number, 2] = x, y, z
+        own.plain[first], own.plain[second] = math.log(x + z), math.log((x + y) / abs(mean))
+        own.plain[third] = math.copysign(0.5, mean) * math.log(y * z / (x * (x + a)))
+        total += -math.log1p(x / a)
+    return total
+
+
+@compiled
 def finish_gradient(address: int, gradient: Vector) -> None:
-    """Carry the slopes by θ back to x."""
+    """Pull the slopes back, and add the part of the Jacobian's that `constrain` could not."""
+    own = load(Parameters, address)
+    pull_back(address, gradient)
+    for number in range(len(own.triangles)):
+        share = own.sides[number, 0] / (own.sides[number, 0] + own.sides[number, 1] + own.sides[number, 2])
+        gradient[own.triangles[number, 0]] += share
+        gradient[own.triangles[number, 1]] -= share
+
+
+@compiled
+def pull_back(address: int, gradient: Vector) -> None:
+    """Carry the slopes by θ, and what `gradient` holds of those by the plain point, back to x."""
     own = load(Parameters, address)
     for i in range(len(own.kinds) - 1, -1, -1):
         gradient[i] += own.slopes[i] * own.derivatives[i]
@@ -75,3 +107,12 @@ def finish_gradient(address: int, gradient: Vector) -> None:
         elif own.kinds[i] == SHEARED:
             shift = int(own.bounds[i, 0])
             own.slopes[shift] -= own.slopes[i] / (own.bounds[i, 1] - own.values[shift])
+    for number in range(len(own.triangles)):
+        first, second, third = own.triangles[number, 0], own.triangles[number, 1], own.triangles[number, 2]
+        x, y, z = own.sides[number, 0], own.sides[number, 1], own.sides[number, 2]
+        by_b, by_c, a = gradient[first] / (x + z), gradient[second] / (x + y), y + z
+        by_angle = math.copysign(0.5, own.triangle_means[number]) * gradient[third]
+        by_log_y, by_log_z = y * by_c + by_angle, z * by_b + by_angle
+        gradient[first] = by_log_y + by_log_z - by_angle * a / (x + a)
+        gradient[second] = x * (by_b + by_c) - by_angle * (1 + x / (x + a))
+        gradient[third] = 2 * (y * by_log_z - z * by_log_y) / a

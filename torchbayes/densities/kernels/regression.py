@@ -11,7 +11,7 @@ from torchbayes.densities.kernels.stage import StageData, backward, place
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, matrix_at, vector_at
 from torchbayes.numerics.vectors import assign, fill, uniform_to_normal
 
-_POINTER = types.CPointer(types.float64)
+DENSITY_SIGNATURE = types.float64(types.int64, types.CPointer(types.float64), types.CPointer(types.float64))
 
 
 class Model(NamedTuple):
@@ -37,7 +37,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
         for number in range(len(linear.stages)):
             at = linear.stages[number]
             stage = load(StageData, at)
-            size, num_levels = len(stage.sds), len(stage.shift) // len(stage.sds)
+            size, num_levels = len(stage.scale), len(stage.shift) // len(stage.scale)
             if stage.coordinate >= 0:
                 noise = matrix_at(point[stage.coordinate :], size, num_levels)
                 total += place(at, noise, stage.effects)
@@ -99,15 +99,15 @@ def _density_loop(address: int) -> None:
         batch.log_densities[i] = call(batch.function, (batch.model, batch.points[i], batch.gradients[i]))
 
 
-_SOURCES = ("densities/kernels/*.py", "densities/row_kernel.py", "priors/kernel.py", "priors/kinds.py")
+SOURCES = ("densities/kernels/*.py", "densities/row_kernel.py", "priors/kernel.py", "priors/kinds.py")
 
 
 @cache
 def regression_density() -> Any:
-    return c_function(_regression_density, types.float64(types.int64, _POINTER, _POINTER), sources=_SOURCES)
+    return c_function(_regression_density, DENSITY_SIGNATURE, sources=SOURCES)
 
 
 @cache
 def density_loop() -> Any:
     """The C function that takes the address of a `Batch`."""
-    return c_function(_density_loop, types.void(types.int64), sources=_SOURCES).ctypes
+    return c_function(_density_loop, types.void(types.int64), sources=SOURCES).ctypes

@@ -23,7 +23,7 @@ from numba.core import cgutils
 
 from torchbayes.densities.kernels import matrices
 from torchbayes.densities.kernels.matrices import DenseColumns, SparseColumns
-from torchbayes.densities.kernels.parameters import Parameters
+from torchbayes.densities.kernels.scale import build_scale, find_kappa, kappa_backward, scale_backward
 from torchbayes.numerics import elementary
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, strides
 from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load, matrix_at
@@ -35,8 +35,7 @@ _PIVOTS_PER_LOG = 16 * WIDTH
 
 class StageData(NamedTuple):
     parameters: int  # The address of the `Parameters`.
-    sds: Words  # Positions in θ.
-    partials: Words  # (coefficient × coefficient): the position of each partial correlation, or -1.
+    scale_factor: int  # And of the `ScaleFactor`.
     sigma: int  # Its position if κ = 1/σ², or -1 if κ = 1.
     coordinate: int  # Where ε starts in the point, or -1 if the stage is integrated out.
     shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
@@ -49,9 +48,8 @@ class StageData(NamedTuple):
     effects: Matrix
     slopes: Matrix
     score: Vector  # b, and later b̄.
-    scale: Matrix  # Λ
+    scale: Matrix  # The `ScaleFactor`'s Λ and its slope.
     scale_slope: Matrix
-    remainders: Matrix  # What is left of each row of the correlations' factor, at each column.
 
 
 class Tile(NamedTuple):
@@ -94,7 +92,7 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
     is_integrated, total, log_kappa_slope = own.coordinate < 0, 0.0, 0.0
     if is_integrated:
         _prepare(address)
-    for i in range(len(own.sds)):
+    for i in range(len(own.scale)):
         fill(own.scale_slope[i], 0.0)
     for number in range(len(own.tiles)):
         tile = own.tiles[number]
@@ -105,15 +103,12 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
             if len(own.tiles) > 1:
                 # Tiles share their scratch memory: this is quicker than fetching a copy from outside the cache.
                 _factorise(address, tile)
-                _standardise(tile, matrix_at(point[own.coordinate :], len(own.sds), own.slopes.shape[1]))
+                _standardise(tile, matrix_at(point[own.coordinate :], len(own.scale), own.slopes.shape[1]))
             _start_back_from_effects(address, tile, gradient)
         log_kappa_slope += _finish_back(address, tile)
     matrices.subtract_transposed_sparse_product(own.all_slopes, own.coupling, own.score)
-
-    parameters = load(Parameters, own.parameters)
-    if own.sigma >= 0:
-        parameters.slopes[own.sigma] -= 2 * log_kappa_slope / parameters.values[own.sigma]
-    _scale_backward(address, gradient)
+    kappa_backward(own.parameters, own.sigma, log_kappa_slope)
+    scale_backward(own.scale_factor, gradient)
     return total
 
 
@@ -121,7 +116,7 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
 def _prepare(address: int) -> None:
     """Find Λ, and the part of b that is not found by tile."""
     own = load(StageData, address)
-    _build_scale(address)
+    build_scale(own.scale_factor)
     assign(own.score, 1.0, own.shift)
     matrices.subtract_sparse_product(own.score, own.coupling, own.all_effects)
 
@@ -138,7 +133,7 @@ def _condition(stage_address: int, address: int) -> float:
 def _factorise(stage_address: int, address: int) -> float:
     """Given b, find L and w. Returns -log |L|."""
     stage, own = load(StageData, stage_address), load(Tile, address)
-    size, kappa = len(own.w), _kappa(stage_address)
+    size, kappa = len(own.w), find_kappa(stage.parameters, stage.sigma)
     for i in range(size):
         _combine(own.w[i], kappa, stage.scale, i, own.score, 0)
         for b in range(size):
@@ -219,7 +214,7 @@ def _start_back_from_effects(stage_address: int, address: int, gradient: Vector)
 def _finish_back(stage_address: int, address: int) -> float:
     """Find s̄ and b̄, and add to Λ̄ and the slopes of what b is coupled to. Returns the slope by log κ."""
     stage, own = load(StageData, stage_address), load(Tile, address)
-    size, kappa, log_kappa_slope = len(own.w), _kappa(stage_address), 0.0
+    size, kappa, log_kappa_slope = len(own.w), find_kappa(stage.parameters, stage.sigma), 0.0
     _solve_transposed(own.factor, own.s_slope)
     for i in range(size):
         for j in range(i + 1):
@@ -256,46 +251,6 @@ def _find_inner_slope(address: int, y: Matrix) -> None:
                 below[level], above[level] = above[level], below[level]
     for i in range(size):
         _solve_transposed(own.factor, slope[i])
-
-
-@compiled
-def _kappa(address: int) -> float:
-    own = load(StageData, address)
-    if own.sigma < 0:
-        return 1.0
-    sigma = load(Parameters, own.parameters).values[own.sigma]
-    return 1 / (sigma * sigma)
-
-
-@compiled
-def _build_scale(address: int) -> None:
-    """Λ[i, j] = sd[i] z[i, j] ∏ √(1 - z[i, k]²) over k < j, from the partial correlations z, with z[i, i] = 1."""
-    own = load(StageData, address)
-    parameters, size = load(Parameters, own.parameters), len(own.sds)
-    for i in range(size):
-        remainder = parameters.values[own.sds[i]]
-        for j in range(i):
-            at = own.partials[i * size + j]
-            own.remainders[i, j], own.scale[i, j] = remainder, 0.0
-            if at >= 0:
-                own.scale[i, j] = parameters.values[at] * remainder
-                remainder *= math.sqrt(parameters.derivatives[at])
-        own.scale[i, i] = remainder
-
-
-@compiled
-def _scale_backward(address: int, gradient: Vector) -> None:
-    own = load(StageData, address)
-    parameters, size = load(Parameters, own.parameters), len(own.sds)
-    for i in range(size):
-        later = own.scale_slope[i, i] * own.scale[i, i]
-        for j in range(i - 1, -1, -1):
-            at = own.partials[i * size + j]
-            if at >= 0:
-                parameters.slopes[at] += own.scale_slope[i, j] * own.remainders[i, j]
-                gradient[at] -= parameters.values[at] * later
-                later += own.scale_slope[i, j] * own.scale[i, j]
-        parameters.slopes[own.sds[i]] += later / parameters.values[own.sds[i]]
 
 
 @compiled

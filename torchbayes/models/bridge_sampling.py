@@ -29,6 +29,11 @@ class Integral(NamedTuple):
     error: float  # The Monte Carlo standard error of `log_value`.
 
 
+def has_moved(points: Floats) -> bool:
+    """Whether these chains can be integrated."""
+    return bool((points[:, : points.shape[1] // 2].std(axis=(0, 1)) > 0).all())
+
+
 def integrate(density: Density, points: Floats, rng: np.random.Generator) -> Integral:
     """`points` are Markov chains on the density, (chain, draw, coordinate)."""
     num_chains, length, size = points.shape
@@ -63,8 +68,7 @@ def _log_ratios(density: Density, proposal: Geometry, whitened: Floats) -> Float
     """log l"""
     sides = [density(proposal.unwhiten(sign * whitened))[0] for sign in (1, -1)]
     log_p = np.logaddexp.reduce(np.where(np.isnan(sides), -np.inf, sides)) - math.log(2)
-    log_volume = np.log(proposal.dense_scale.diagonal()).sum() + np.log(proposal.scale).sum()
-    log_g = -0.5 * (whitened**2 + math.log(2 * math.pi)).sum(axis=1) - log_volume
+    log_g = -0.5 * (whitened**2 + math.log(2 * math.pi)).sum(axis=1) - proposal.log_volume
     return log_p - log_g
 
 

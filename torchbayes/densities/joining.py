@@ -1,0 +1,100 @@
+"""Decides which effects get a joint conditional, and moves a pilot into those coordinates."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.sparse.csgraph import connected_components
+
+from torchbayes.densities.compiled import CompiledDensity
+from torchbayes.densities.density import Geometry
+from torchbayes.densities.pilot import Pilot, at_mode, term_scales
+from torchbayes.numerics.roots import triangular_root
+from torchbayes.structure.conditional import Conditional
+from torchbayes.structure.coordinates import GlobalCoordinates
+from torchbayes.structure.inputs import positions
+from torchbayes.structure.joint import JointBlock, build_block, free_coefficients, without_conditioning
+from torchbayes.structure.model import Structure
+
+# Up to this many levels an sd is so uncertain that the coefficients follow it down a funnel.
+_FEW_LEVELS = 10
+# Up to this many, the largest factor's sd is too uncertain to be frozen.
+_LEVELS_WORTH_ELIMINATING = 30
+# Rows of a block. Its tensor form is dense, whatever the nesting.
+_MOST_ROWS = 600
+# Effects of the stages after a block, times its rows, up to which several of them can be integrated out.
+_MOST_SOLVED = 2_000_000
+
+
+def needs_joining(structure: Structure) -> bool:
+    """Whether some factor has few levels, or overlaps another."""
+    conditionals = [each for each in structure.conditionals if each]
+    return any(stage.shape[1] <= _FEW_LEVELS for stage in structure.stages) or any(map(_overlaps, conditionals))
+
+
+def _overlaps(conditional: Conditional) -> bool:
+    """Two factors overlap if the rows fall into sets that share no level of either, as under nesting."""
+    levels = [stage.start + np.arange(stage.shape[1]) for stage in conditional.stages]
+    pairs = (np.concatenate([own, other]) for number, own in enumerate(levels) for other in levels[:number])
+    return any(connected_components(conditional.gram[both][:, both], directed=False)[0] > 1 for both in pairs)
+
+
+def join(pilot: Pilot, budget: float) -> Pilot | None:
+    """The pilot with the largest joint blocks that each cost at most `budget`. None if there are none."""
+    structure, point = pilot.structure, pilot.geometry.centre[: pilot.structure.num_globals]
+    coordinates = GlobalCoordinates(structure)
+    values, _ = coordinates.constrain(torch.tensor(point))
+    parameters, scales = coordinates.vector(values).numpy(), term_scales(structure, values)
+    sites = {int(each): site for site, at in positions(structure.program).items() for each in at}
+
+    blocks, conditionals, start = [], list(structure.conditionals), structure.num_globals
+    for number, (linear, conditional) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
+        if not conditional:
+            continue
+        coefficients = free_coefficients(linear, sites, point, parameters)
+        for num_members, eliminates_last in _plans(conditional, len(coefficients.positions)):
+            block = build_block(
+                conditional,
+                coefficients,
+                linear.coefficients(parameters),
+                scales,
+                num_members=num_members,
+                eliminates_last=eliminates_last,
+                start=start,
+                is_scaled_by_sigma=structure.scales_by_sigma(linear),
+            )
+            if block.cost <= budget:
+                blocks.append(block)
+                conditionals[number] = without_conditioning(conditional, num_members)
+                break
+        start += len(conditional.projection)
+    if not blocks:
+        return None
+    density = CompiledDensity(replace(structure, conditionals=tuple(conditionals), blocks=tuple(blocks)))
+    guess = _carried_over(pilot.geometry, blocks)
+    return at_mode(density, guess) if np.isfinite(density(guess.centre[None])[0][0]) else None
+
+
+def _plans(conditional: Conditional, num_coefficients: int) -> list[tuple[int, bool]]:
+    """The number of member stages and whether the last is eliminated, from the best to the cheapest."""
+    *smaller, last = conditional.stages
+    total, plans = len(conditional.projection), []
+    if last.shape[1] <= _LEVELS_WORTH_ELIMINATING and total + num_coefficients <= _MOST_ROWS:
+        plans += [(len(smaller), True)] if smaller or num_coefficients else []
+    for count in range(len(smaller), 0, -1):
+        rows = smaller[count - 1].effects.stop + num_coefficients
+        if rows <= _MOST_ROWS and (count == len(smaller) or rows * total <= _MOST_SOLVED):
+            plans.append((count, False))
+    return plans
+
+
+def _carried_over(geometry: Geometry, blocks: list[JointBlock]) -> Geometry:
+    """The blocks' ε are standard normal, and the rest of θ keeps its marginal."""
+    centre, size = geometry.centre.copy(), len(geometry.dense_scale)
+    own = np.concatenate([block.coefficients.positions for block in blocks])
+    centre[own] = 0
+    for term in (term for block in blocks for term in block.terms if term.coordinate >= 0):
+        centre[term.coordinate :][: term.size * len(term.rows)] = 0
+    rest, dense_scale = np.setdiff1d(np.arange(size), own), np.eye(size)
+    dense_scale[np.ix_(rest, rest)] = triangular_root(geometry.dense_scale[rest])
+    return Geometry(centre, dense_scale, geometry.scale)

@@ -1,0 +1,297 @@
+"""The joint blocks of `structure.joint`, as a C function around the regression's own. With K = L⁻¹ and Ω = Λ⁻¹:
+
+    w = K (κ b + q),   y = w + ε,   g = K' y,   v = Ω u,   log density += log |K| + Σ over levels of log |Ω|
+
+K is built row by row, by bordering, and L is never kept. Rounding in K therefore cannot part the map from its
+Jacobian. The way back is that of a stage, with x̄ for the derivative of the log density by x:
+
+    ε̄ = ȳ = K ḡ,   P[i, k] = P[k, i] = -(y[i] ȳ[k] + ȳ[i] w[k] + δ[i, k]) / 2 for i ≥ k,   Q̄ = K' P K
+
+Q lies in a narrow band, and running sums down K give that band of Q̄ in one pass. The slope by κ needs no more of it,
+since tr(Q̄ κ S) = tr P - tr(Q̄ Q).
+"""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+from torchbayes.densities.kernels.parameters import Parameters, constrain, pull_back
+from torchbayes.densities.kernels.regression import DENSITY_SIGNATURE, SOURCES
+from torchbayes.densities.kernels.scale import ScaleFactor, build_scale, find_kappa, kappa_backward, scale_backward
+from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, vector_at
+from torchbayes.numerics.vectors import add, assign, dot, fill
+
+
+class Joint(NamedTuple):
+    density: int  # The regression's C function,
+    model: int  # and the address of its `Model`.
+    parameters: int  # A `Parameters` of this struct's own.
+    blocks: Words
+    # Workspace.
+    inner_point: Vector
+    parameter_gradient: Vector
+
+
+class Block(NamedTuple):
+    parameters: int
+    sigma: int  # Its position if κ = 1/σ², or -1 if κ = 1.
+    terms: Words
+    # Row i of a triangle holds the columns from firsts[i] to i, and lies between starts[i] and starts[i + 1].
+    firsts: Words
+    starts: Words
+    gram: Vector
+    shift: Vector
+    coordinates: Words  # Of each row's ε, or -1 if it has none.
+    given: Words
+    given_centre: Vector
+    coupling: Matrix  # (given, row)
+    centre: Vector  # Of the coefficients, which are the last rows.
+    basis: Matrix
+    prior_slope: Vector  # q, for every row.
+    # Workspace. A band's [d, i] is the entry [i + d, i]. That of Q starts with the coefficients' part in place.
+    band: Matrix
+    band_slope: Matrix
+    inverse: Vector  # K
+    score: Vector  # κ b
+    w: Vector
+    y: Vector
+    g: Vector  # And later ḡ.
+    y_slope: Vector
+    scratch: Matrix  # (3, row)
+
+
+class Term(NamedTuple):
+    scale: int  # The address of its `ScaleFactor`.
+    rows: Words
+    coordinate: int
+    # Workspace.
+    inverse: Matrix  # Ω
+    inverse_slope: Matrix
+
+
+def _joint_density(address: int, point_pointer: Any, gradient_pointer: Any) -> float:
+    own = load(Joint, address)
+    point, gradient = vector_at(point_pointer, len(own.inner_point)), vector_at(gradient_pointer, len(own.inner_point))
+    total = _place_blocks(address, point, own.inner_point) + call(own.density, (own.model, own.inner_point, gradient))
+    # The priors are the regression's to add. Here θ only shapes the map.
+    fill(load(Parameters, own.parameters).slopes, 0.0)
+    fill(own.parameter_gradient, 0.0)
+    for number in range(len(own.blocks)):
+        _backward(own.blocks[number], gradient, own.parameter_gradient)
+    pull_back(own.parameters, own.parameter_gradient)
+    add(gradient[: len(own.parameter_gradient)], 1.0, own.parameter_gradient)
+    return total
+
+
+def _joint_map(address: int, point_pointer: Any, inner_pointer: Any) -> float:
+    size = len(load(Joint, address).inner_point)
+    return _place_blocks(address, vector_at(point_pointer, size), vector_at(inner_pointer, size))
+
+
+@compiled
+def _place_blocks(address: int, point: Vector, inner_point: Vector) -> float:
+    """Returns the log Jacobian, but for the constant of the coefficients' basis."""
+    own, total = load(Joint, address), 0.0
+    constrain(own.parameters, point, own.parameter_gradient)
+    assign(inner_point, 1.0, point)
+    for number in range(len(own.blocks)):
+        terms = load(Block, own.blocks[number]).terms
+        for term in range(len(terms)):
+            _set_precision(own.blocks[number], terms[term])
+        _factorise(own.blocks[number])
+        total += _place(own.blocks[number], inner_point)
+        for term in range(len(terms)):
+            total += _standardise(own.blocks[number], terms[term], inner_point)
+    return total
+
+
+@compiled
+def _set_precision(block_address: int, address: int) -> None:
+    """Find Ω, and put Ω' Ω into Q for each level."""
+    own, band = load(Term, address), load(Block, block_address).band
+    build_scale(own.scale)
+    scale, inverse, size = load(ScaleFactor, own.scale).scale, own.inverse, len(own.inverse)
+    for i in range(size):
+        fill(inverse[i], 0.0)
+        inverse[i, i] = 1 / scale[i, i]
+        for k in range(i):
+            add(inverse[i], -scale[i, k] / scale[i, i], inverse[k])
+    for i in range(size):
+        for j in range(i + 1):
+            entry = 0.0
+            for k in range(i, size):
+                entry += inverse[k, i] * inverse[k, j]
+            for level in range(len(own.rows)):
+                band[i - j, own.rows[level] + j] = entry
+
+
+@compiled
+def _factorise(address: int) -> None:
+    """With h the next row of κ S + Q, that of L is l = K h, and that of K is (-l' K, 1) / √(h[i] - l' l)."""
+    own = load(Block, address)
+    kappa, entries, lower = find_kappa(own.parameters, own.sigma), own.scratch[0], own.scratch[1]
+    for i in range(len(own.firsts)):
+        first, row = own.firsts[i], own.inverse[own.starts[i] : own.starts[i + 1]]
+        assign(entries[first : i + 1], kappa, own.gram[own.starts[i] :])
+        for distance in range(min(len(own.band), len(row))):
+            entries[i - distance] += own.band[distance, i - distance]
+        pivot = entries[i]
+        for j in range(first, i):
+            lower[j] = dot(own.inverse[own.starts[j] : own.starts[j + 1]], entries[own.firsts[j] :])
+            pivot -= lower[j] * lower[j]
+        fill(row, 0.0)
+        row[i - first] = reciprocal = 1 / math.sqrt(pivot)
+        for j in range(first, i):
+            add(
+                row[own.firsts[j] - first : j + 1 - first],
+                -reciprocal * lower[j],
+                own.inverse[own.starts[j] : own.starts[j + 1]],
+            )
+
+
+@compiled
+def _multiply(address: int, vector: Vector, product: Vector) -> None:
+    """product = K vector"""
+    own = load(Block, address)
+    for i in range(len(own.firsts)):
+        product[i] = dot(own.inverse[own.starts[i] : own.starts[i + 1]], vector[own.firsts[i] :])
+
+
+@compiled
+def _place(address: int, point: Vector) -> float:
+    """Find g from the point's ε, and put the coefficients there. Returns log |K| of the rows that have an ε."""
+    own, total = load(Block, address), 0.0
+    values, kappa = load(Parameters, own.parameters).values, find_kappa(own.parameters, own.sigma)
+    assign(own.score, kappa, own.shift)
+    for k in range(len(own.given)):
+        add(own.score, -kappa * (values[own.given[k]] - own.given_centre[k]), own.coupling[k])
+    assign(own.y, 1.0, own.score)
+    add(own.y, 1.0, own.prior_slope)
+    _multiply(address, own.y, own.w)
+    fill(own.g, 0.0)
+    for i in range(len(own.firsts)):
+        own.y[i] = own.w[i]
+        if own.coordinates[i] >= 0:
+            own.y[i] += point[own.coordinates[i]]
+            total += math.log(own.inverse[own.starts[i + 1] - 1])
+        add(own.g[own.firsts[i] : i + 1], own.y[i], own.inverse[own.starts[i] : own.starts[i + 1]])
+    first = len(own.g) - len(own.centre)
+    for k in range(len(own.centre)):
+        point[own.coordinates[first + k]] = own.centre[k] + dot(own.basis[k], own.g[first:])
+    return total
+
+
+@compiled
+def _standardise(block_address: int, address: int, point: Vector) -> float:
+    """Put a term's v into the point. Returns its log |dv/du|."""
+    own, g, total = load(Term, address), load(Block, block_address).g, 0.0
+    count = len(own.rows)
+    for i in range(len(own.inverse) if own.coordinate >= 0 else 0):
+        total += count * math.log(own.inverse[i, i])
+        for level in range(count):
+            point[own.coordinate + i * count + level] = dot(own.inverse[i, : i + 1], g[own.rows[level] :])
+    return total
+
+
+@compiled
+def _backward(address: int, gradient: Vector, parameter_gradient: Vector) -> None:
+    """Turn the gradient by the coefficients and by v into ε̄, and add to the slopes of θ."""
+    own = load(Block, address)
+    for term in range(len(own.terms)):
+        _back_to_effects(address, own.terms[term], gradient)
+    first = len(own.g) - len(own.centre)
+    fill(own.g[first:], 0.0)
+    for k in range(len(own.centre)):
+        add(own.g[first:], gradient[own.coordinates[first + k]], own.basis[k])
+    _multiply(address, own.g, own.y_slope)
+    for i in range(len(own.firsts)):
+        if own.coordinates[i] >= 0:
+            gradient[own.coordinates[i]] = own.y_slope[i]
+
+    log_kappa_slope = _find_band_slope(address)
+    score_slope, kappa = own.scratch[0], find_kappa(own.parameters, own.sigma)
+    for k in range(len(own.given)):
+        load(Parameters, own.parameters).slopes[own.given[k]] -= kappa * dot(own.coupling[k], score_slope)
+    for distance in range(len(own.band)):
+        log_kappa_slope -= (2 if distance else 1) * dot(own.band[distance], own.band_slope[distance])
+    kappa_backward(own.parameters, own.sigma, log_kappa_slope + dot(own.score, score_slope))
+    for term in range(len(own.terms)):
+        _back_to_scale(address, own.terms[term], parameter_gradient)
+
+
+@compiled
+def _back_to_effects(block_address: int, address: int, gradient: Vector) -> None:
+    """Start Ω̄ with v̄ u' and the slope of log |Ω|, and replace u by ū = Ω' v̄."""
+    own, g = load(Term, address), load(Block, block_address).g
+    size, count, is_member = len(own.inverse), len(own.rows), own.coordinate >= 0
+    for i in range(size):
+        fill(own.inverse_slope[i], 0.0)
+        own.inverse_slope[i, i] = is_member * count / own.inverse[i, i]
+    for level in range(count):
+        for j in range(size):
+            at, slope = own.rows[level] + j, 0.0
+            for i in range(j, size if is_member else 0):
+                standard_slope = gradient[own.coordinate + i * count + level]
+                own.inverse_slope[i, j] += standard_slope * g[at]
+                slope += standard_slope * own.inverse[i, j]
+            g[at] = slope
+
+
+@compiled
+def _find_band_slope(address: int) -> float:
+    """Q̄'s band. Returns tr P, and leaves K' ȳ in the first row of the scratch.
+
+    Q̄ = -Σ (k t' + t k') / 2 over the rows k of K, where t = y[i] Σ ȳ k + ȳ[i] Σ w k + δ k / 2, and those sums run
+    over the earlier rows and half of this one.
+    """
+    own, trace = load(Block, address), 0.0
+    fill(own.scratch[0], 0.0)
+    fill(own.scratch[1], 0.0)
+    for distance in range(len(own.band)):
+        fill(own.band_slope[distance], 0.0)
+    for i in range(len(own.firsts)):
+        first, row = own.firsts[i], own.inverse[own.starts[i] : own.starts[i + 1]]
+        y, y_slope, w = own.y[i], own.y_slope[i], own.w[i]
+        diagonal = (y * y_slope + y_slope * w + (own.coordinates[i] >= 0)) / 2
+        trace -= diagonal
+        by_slope, by_mean, partner = own.scratch[0, first:], own.scratch[1, first:], own.scratch[2]
+        for j in range(len(row)):
+            partner[j] = y * by_slope[j] + y_slope * by_mean[j] + diagonal * row[j]
+            by_slope[j] += y_slope * row[j]
+            by_mean[j] += w * row[j]
+        for distance in range(len(own.band)):
+            slope, later_row, later_partner = own.band_slope[distance, first:], row[distance:], partner[distance:]
+            for j in range(len(later_row)):
+                slope[j] -= (row[j] * later_partner[j] + partner[j] * later_row[j]) / 2
+    return trace
+
+
+@compiled
+def _back_to_scale(block_address: int, address: int, parameter_gradient: Vector) -> None:
+    """Ω̄ += 2 Ω Q̄ over the levels, and Λ̄ = -Ω' Ω̄ Ω'."""
+    own, band_slope = load(Term, address), load(Block, block_address).band_slope
+    size, slope = len(own.inverse), load(ScaleFactor, own.scale).slope
+    for k in range(size):
+        for j in range(size):
+            entry = 0.0
+            for level in range(len(own.rows)):
+                entry += band_slope[abs(k - j), own.rows[level] + min(k, j)]
+            for i in range(max(k, j), size):
+                own.inverse_slope[i, j] += 2 * own.inverse[i, k] * entry
+    for i in range(size):
+        for j in range(i + 1):
+            slope[i, j] = 0.0
+            for k in range(i, size):
+                slope[i, j] -= own.inverse[k, i] * dot(own.inverse[j, : j + 1], own.inverse_slope[k])
+    scale_backward(own.scale, parameter_gradient)
+
+
+@cache
+def joint_density() -> Any:
+    return c_function(_joint_density, DENSITY_SIGNATURE, sources=SOURCES)
+
+
+@cache
+def joint_map() -> Any:
+    """The same signature, with the regression's own point written in place of the gradient."""
+    return c_function(_joint_map, DENSITY_SIGNATURE, sources=SOURCES)

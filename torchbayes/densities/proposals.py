@@ -1,0 +1,158 @@
+"""Starts for the search of a regression's modes. Each kind answers one way in which a second mode comes about."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+
+from torchbayes.densities.density import Density
+from torchbayes.densities.search import Start
+from torchbayes.densities.start import guess_from_data, prior_conflicts, unconstrain, within_bounds
+from torchbayes.formula.design import Floats, Integers
+from torchbayes.structure.inputs import positions
+from torchbayes.structure.merging import row_weights
+from torchbayes.structure.model import Structure
+from torchbayes.structure.triangles import distances_from_zero
+
+# Group sds as multiples of the typical residual: effects that are all but fixed, and all but absent.
+_LARGE, _SMALL = 10.0, 0.01
+_MOST_CONFLICTS = 6
+_SUBSETS, _ROWS_FOR_SCALE = 128, 500
+# The share of the rows that a subset's fit is taken to explain, and the size of a normal error at its quantile.
+_CLUSTER, _CLUSTER_QUANTILE = 0.25, 0.6
+
+
+class Proposals:
+    """Values of θ are as `guess_from_data` gives them. Every start has its effects at their conditional means."""
+
+    def __init__(self, structure: Structure, density: Density) -> None:
+        self.structure, self.density, self.where = structure, density, positions(structure.program)
+        self.guess, self.rng = guess_from_data(structure), np.random.default_rng(0)
+        self.sds = [int(at[0]) for site, at in self.where.items() if site.role == "sd"]
+
+    def first(self, at_mode: Floats) -> Iterator[Start]:
+        """`at_mode` are the values at the first mode. There are none where the posterior is known to have one mode."""
+        return chain(self._of_groups(), self._of_priors(at_mode), self._of_subsets(5))
+
+    def more(self) -> Iterator[Start]:
+        """For a posterior that has shown a second mode, and so may have a third."""
+        return chain(self._of_subsets(12), self._of_single_sds())
+
+    def _of_groups(self) -> Iterator[Start]:
+        """A predictor can act in one way within groups and in another between them (Welham and Thompson 2009)."""
+        if self.sds:
+            yield from (self._start(self._with_sds(self.guess, factor), self.sds) for factor in (_LARGE, _SMALL))
+        yield from self._of_distant_predictors()
+
+    def _of_single_sds(self) -> Iterator[Start]:
+        for at in self.sds if len(self.sds) > 1 else ():
+            for own, others in ((_LARGE, _SMALL), (_SMALL, _LARGE)):
+                values = self._with_sds(self.guess, others)
+                values[at] = own * self.guess[at]
+                yield self._start(values, self.sds)
+
+    def _of_distant_predictors(self) -> Iterator[Start]:
+        """Slopes on a predictor far from zero can vary only if the intercepts at zero vary vastly more, to match."""
+        values, held = self.guess.copy(), []
+        for term, sites in self.structure.program.terms:
+            is_distant = distances_from_zero(term) > 0
+            for end, size, site in zip(np.cumsum(term.blocks), term.blocks, sites.correlations, strict=True):
+                own = slice(end - size, end)
+                if site and is_distant[own].any():
+                    # Effects that are independent for orthogonal columns of the design.
+                    root = np.linalg.inv(np.linalg.qr(term.matrix[:, own], mode="r")) * np.sqrt(len(term.matrix))
+                    at = [int(self.where[sd][0]) for sd in sites.sds[own]]
+                    unit = self.guess[at[0]] * np.sqrt(np.mean(term.matrix[:, own.start] ** 2))
+                    lengths = np.linalg.norm(root, axis=1)
+                    values[at] = unit * lengths
+                    values[self.where[site]] = (root @ root.T / np.outer(lengths, lengths))[np.tril_indices(size, -1)]
+                    held += [*at, *self.where[site]]
+        if held:
+            yield self._start(values, held)
+
+    def _of_priors(self, at_mode: Floats) -> Iterator[Start]:
+        """Where a prior and the data disagree either can win, while a dispersion or the groups take up the slack."""
+        conflicts = prior_conflicts(self.structure, self.guess) | prior_conflicts(self.structure, at_mode)
+        places = list(conflicts)
+        if not places:
+            return
+        from_priors = self.guess.copy()
+        from_priors[places] = list(conflicts.values())
+        for values, other in ((self.guess, from_priors), (from_priors, self.guess)):
+            yield self._start(values, places)
+            for factor in (_LARGE, _SMALL) if self.sds else ():
+                yield self._start(self._with_sds(values, factor), [*places, *self.sds])
+            for at in self.rng.permutation(places)[:_MOST_CONFLICTS] if len(places) > 1 else ():
+                mixed = values.copy()
+                mixed[at] = other[at]
+                yield self._start(mixed, places)
+
+    def _of_subsets(self, count: int) -> Iterator[Start]:
+        """Unless the log-likelihood is concave, a fit can follow some rows and give up on the rest.
+
+        Fits to a few random rows find such modes (Rousseeuw and Van Driessen 2006). `count` of them are the highest of
+        many, and as many again are taken as they come.
+        """
+        structure, linear = self.structure, self.structure.inputs[0]
+        family, response = structure.program.family, structure.design.response
+        if not len(linear.basis) or (is_log_concave(family) and len(structure.design.predictors) == 1):
+            return
+        residuals, weights = family.working_response(response) - linear.offset, row_weights(response)
+        coefficients = np.vstack(
+            [
+                _least_squares(linear.basis, residuals, self._rows(weights, (_SUBSETS // 2, size)))
+                for size in (len(linear.basis), 2 * len(linear.basis) + 4)
+            ]
+        )[self.rng.permutation(_SUBSETS)]
+        values = np.tile(self.guess, (_SUBSETS, 1))
+        values[:, linear.columns] += coefficients @ np.linalg.pinv(linear.rotation, rcond=1e-14).T
+        if structure.is_scaled_by_sigma:
+            rows = self._rows(weights, _ROWS_FOR_SCALE)
+            errors = np.abs(residuals[rows] - coefficients @ linear.basis[:, rows])
+            scales = np.quantile(errors, _CLUSTER, axis=1) / _CLUSTER_QUANTILE
+            for site, at in self.where.items():
+                if site.name == "sigma":
+                    values[:, at[0]] = np.maximum(scales, 1e-6 * linear.unit)
+                elif site.name == "nu":
+                    values[:, at[0]] = 1.5
+        points = self._points(values)
+        heights = np.concatenate([self.density(some)[0] for some in np.array_split(points, 8)])
+        for number in dict.fromkeys([*np.argsort(-np.nan_to_num(heights, nan=-np.inf))[:count], *range(count)]):
+            yield Start(points[number], linear.columns.tolist())
+
+    def _rows(self, weights: Floats, shape: int | tuple[int, int]) -> Integers:
+        return self.rng.choice(len(weights), shape, p=weights / weights.sum())
+
+    def _with_sds(self, values: Floats, factor: float) -> Floats:
+        values = values.copy()
+        values[self.sds] = factor * self.guess[self.sds]
+        return values
+
+    def _start(self, values: Floats, held: list[int]) -> Start:
+        return Start(self._points(values[None])[0], sorted(set(held)))
+
+    def _points(self, values: Floats) -> Floats:
+        points = unconstrain(self.structure, within_bounds(self.structure, values))
+        return np.pad(points, ((0, 0), (0, self.density.size - points.shape[1])))
+
+
+def _least_squares(basis: Floats, target: Floats, subsets: Integers) -> Floats:
+    """γ for each subset of the rows. Where those do not fix it, the nearest to the fit of all rows."""
+    return (np.linalg.pinv(basis.T[subsets], rcond=1e-10) @ target[subsets][..., None])[..., 0]
+
+
+def is_log_concave(family) -> bool:
+    probability = ("logit", "probit", "cloglog")
+    links = {
+        "gaussian": ("identity",),
+        "lognormal": ("identity",),
+        "shifted_lognormal": ("identity",),
+        "exgaussian": ("identity",),
+        "bernoulli": probability,
+        "binomial": probability,
+        "cumulative": probability,
+        "poisson": ("log",),
+        "negbinomial": ("log",),
+        "gamma": ("log",),
+    }
+    return family.link.name in links.get(family.name, ())
