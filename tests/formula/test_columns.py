@@ -27,7 +27,7 @@ def test_one_mask_by_position_covers_the_used_columns(encoder):
     assert fitted.design.row_labels.tolist() == fitted.data.index.tolist() == [0, 1, 0]
     assert fitted.data.columns.tolist() == ["y", "x", "g"]
     assert fitted.design.response.values.tolist() == [2, 3, 6]
-    assert predictor.matrix[:, 0] == pytest.approx(np.array([2, 3, 9]) - 14 / 3)
+    assert predictor.matrix[:, 0] == pytest.approx(np.array([2, 3, 9]) - 20 / 5)
     assert predictor.groups[0].levels == ("2", "10")
 
 

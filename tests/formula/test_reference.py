@@ -22,6 +22,8 @@ def test_reference_models_have_the_rows_and_names_of_brms(shared):
     assert paths
     for path in paths:
         case = json.loads(path.read_text())
+        if case["set"] not in ("core", "wider"):
+            continue
         kind = {"bernoulli": "binary", "cumulative": "ordinal"}.get(case["family"], "numeric")
         data = pd.read_csv(shared / "data" / f"{case['data']}.csv")
         with warnings.catch_warnings(action="ignore", category=DataWarning):

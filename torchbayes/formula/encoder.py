@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import DataError, DataWarning, check_choice, listing, suggestion, warn
+from torchbayes.formula.contrasts import usable_contrasts
 from torchbayes.formula.design import Design, Predictor
 from torchbayes.formula.functions import FUNCTIONS
 from torchbayes.formula.groups import encode_group
@@ -21,11 +22,20 @@ from torchbayes.formula.terms import INTERCEPT
 class Encoder:
     """A formula, fitted to its training data: their levels, means and categories.
 
+    As in brms, summaries in the terms, such as `scale(x)`, count the rows that are dropped for missing values.
+    Those in the response, its additions and the offsets count only the kept rows.
+
+    Args:
+        keep_listed: Whether an ordinal response keeps categories that the formula lists and no row has.
+        dropped_values: To rebuild an encoder from its `data`, its attribute of this name.
+
     Attributes:
         design: The kept rows as arrays.
-        data: A copy of the used columns and the kept rows, with their index labels.
+        data: A copy of the used columns and the kept rows, with their index labels. Its `attrs` hold the
+            stored contrasts that apply.
         dropped_rows: How many rows were left out for missing values.
         dropped_columns: The columns that those values were in.
+        dropped_values: The dropped rows of the columns that summaries read; None if they read none.
         predictor_columns: What terms, group slopes, offsets, `trials()` and `se()` read.
         group_columns: What the grouping factors read.
         response_columns: What the response, `weights()` and `cens()` read.
@@ -37,11 +47,20 @@ class Encoder:
     array([[2.]])
     """
 
-    def __init__(self, formula: Formula, data: pd.DataFrame, *, response_kind: ResponseKind) -> None:
+    def __init__(
+        self,
+        formula: Formula,
+        data: pd.DataFrame,
+        *,
+        response_kind: ResponseKind,
+        keep_listed: bool = True,
+        dropped_values: pd.DataFrame | None = None,
+    ) -> None:
         check_choice("response_kind", response_kind, get_args(ResponseKind))
         _check_table(data, "data")
         self.formula = formula
         self.response_kind = response_kind
+        self.keep_listed = keep_listed
 
         def columns(*parts: Iterable[str]) -> tuple[str, ...]:
             names = (name for part in parts for name in part)
@@ -64,11 +83,18 @@ class Encoder:
                 f"No rows are left: each has a missing value in {listing(self.dropped_columns)}. "
                 "Fill them in, or leave the emptiest column out of the formula."
             )
-        self.data = _own_copy(used[~missing] if self.dropped_rows else used)
+        kept, dropped = (used[~missing], used[missing]) if self.dropped_rows else (used, dropped_values)
+        self.data = _own_copy(kept)
+        if contrasts := usable_contrasts(kept, self.predictor_columns):
+            self.data.attrs["contrasts"] = contrasts
 
         scope = Interpreter(self.data, FUNCTIONS)
-        self.design = self._design(scope, response=True, groups=True, allow_new=False)
-        self._state = scope.state
+        terms = Interpreter(self.data, FUNCTIONS, dropped=dropped, contrasts=contrasts)
+        self.design = self._design(scope, terms, response=True, groups=True, allow_new=False)
+        self._states = scope.state, terms.state
+        self.dropped_values = None
+        if dropped is not None and terms.summarised:
+            self.dropped_values = _own_copy(dropped[list(terms.summarised)].dropna(how="all"))
         if self.dropped_rows:
             warn(
                 f"Dropped {self.dropped_rows:,} of {len(data):,} rows for missing values in "
@@ -95,31 +121,46 @@ class Encoder:
         _check_table(newdata, "newdata")
         needed = self.predictor_columns + self.group_columns if groups else self._population_columns
         used = _select(newdata, needed + self.response_columns if response else needed)
-        scope = Interpreter(used, FUNCTIONS, self._state)
+        scope, terms = (Interpreter(used, FUNCTIONS, state) for state in self._states)
         missing, columns = _missing(used, needed + self._observed_columns if response else needed)
         if columns:
             raise DataError(
                 f"The new data have missing values in {listing(columns)} ({scope.rows(missing)}). "
                 "Fill them in, or drop those rows."
             )
-        return self._design(scope, response=response, groups=groups, allow_new=new_levels == "sample")
+        return self._design(scope, terms, response=response, groups=groups, allow_new=new_levels == "sample")
+
+    def data_with_dropped(self) -> pd.DataFrame:
+        """`data` and then `dropped_values`, so that another model of this table gets the same summaries."""
+        if self.dropped_values is None:
+            return self.data
+        # Gaps would turn whole numbers into floats, which merges long identifiers.
+        nullable = {name: column.convert_dtypes() for name, column in self.data.items() if column.dtype.kind in "biu"}
+        table = pd.concat([self.data.assign(**nullable), self.dropped_values])
+        table.attrs = self.data.attrs
+        return table
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.formula, self.data, self.response_kind, self.dropped_rows, self.dropped_columns
+        options = {name: getattr(self, name) for name in ("response_kind", "keep_listed", "dropped_values")}
+        return self.formula, self.data, options, self.dropped_rows, self.dropped_columns
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        formula, data, kind, *dropped = state
-        vars(self).update(vars(Encoder(formula, data, response_kind=kind)))
+        formula, data, options, *dropped = state
+        vars(self).update(vars(Encoder(formula, data, **options)))
         self.dropped_rows, self.dropped_columns = dropped
 
-    def _design(self, scope: Interpreter, *, response: bool, groups: bool, allow_new: bool) -> Design:
-        left = encode_response(self.formula.response, self.response_kind, scope, response)
-        builder = MatrixBuilder(scope)
+    def _design(
+        self, scope: Interpreter, term_scope: Interpreter, *, response: bool, groups: bool, allow_new: bool
+    ) -> Design:
+        left = encode_response(
+            self.formula.response, self.response_kind, scope, observed=response, keep_listed=self.keep_listed
+        )
+        builder = MatrixBuilder(term_scope)
         predictors = []
         for right in self.formula.predictors:
             names, matrix = builder.build(right.population)
             offset = sum(map(scope.numbers, right.offsets), np.zeros(scope.num_rows))
-            terms = tuple(encode_group(group, scope, builder, allow_new) for group in right.groups if groups)
+            terms = tuple(encode_group(group, term_scope, builder, allow_new) for group in right.groups if groups)
             predictors.append(Predictor(right.parameter, right.population.has_intercept, names, matrix, offset, terms))
         return Design(left, tuple(predictors), scope.data.index)
 

@@ -13,11 +13,19 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import DataError, listing
-from torchbayes.formula.design import Integers
+from torchbayes.formula.design import Floats, Integers
 
 _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?\s*")
 _TRUTH = {"true": Decimal(1), "false": Decimal(0)}
 _MISSING_MARKS = {"", ".", "..", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "missing"}
+
+NAMED_CONTRASTS = ("treatment", "sum", "helmert", "poly")
+
+
+@dataclass(frozen=True, eq=False)
+class ContrastMatrix:
+    names: tuple[str, ...]  # What each column adds to the factor's name.
+    values: Floats  # (level, column)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +34,11 @@ class Factor:
 
     codes: Integers
     levels: tuple[str, ...]
-    contrasts: str = "treatment"
+    contrasts: str | ContrastMatrix = "treatment"
     ordered: bool = False
     is_text: bool = False  # The levels were text in the data, and not numbers or booleans.
     declared: bool = True  # False for plain text, which nobody has said to be categorical.
+    listed: tuple[str, ...] = ()  # What the formula gave as `levels =`, whether they occur or not.
 
     def with_levels(self, order: Sequence[int] | Integers) -> Self:
         """Keep the levels at these positions, in this order. Rows of other levels get the code -1."""
@@ -39,6 +48,13 @@ class Factor:
 
     def without_unused(self) -> Self:
         return self.with_levels(np.flatnonzero(np.bincount(self.codes)))
+
+    def with_listed(self) -> Self:
+        """With every level that the formula lists, also those that no row has."""
+        if not self.listed:
+            return self
+        positions = np.array([self.listed.index(level) for level in self.levels], dtype=np.intp)
+        return replace(self, codes=positions[self.codes], levels=self.listed)
 
 
 def _is_number(value: object) -> bool:

@@ -11,7 +11,7 @@ from scipy import special
 
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
 from torchbayes.formula.design import Floats
-from torchbayes.formula.factors import Factor, factorize, match_levels
+from torchbayes.formula.factors import NAMED_CONTRASTS, Factor, factorize, match_levels
 from torchbayes.formula.interpreter import OPERATORS, Functions, Interpreter, Value, bind, constants, members
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node
 
@@ -19,7 +19,6 @@ MAX_DEGREE = 25
 TRUE, FALSE = Literal("TRUE", True), Literal("FALSE", False)
 
 _FLAGS = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
-_CONTRASTS = ("treatment", "sum", "helmert", "poly")
 
 # What brms and other packages have and this one has not, with the way out.
 _UNSUPPORTED = {
@@ -75,10 +74,14 @@ def _ifelse(scope: Interpreter, test: Node, yes: Node, no: Node) -> Value:
     return numbers.astype(np.result_type(first, second))
 
 
+def _to_summarise(scope: Interpreter, x: Node) -> Floats:
+    return scope.numbers_to_summarise(x, columns_in(x))
+
+
 def _statistic(function: Callable[[Floats], Any]) -> Callable[..., Value]:
     def of_training_data(scope: Interpreter, x: Node, *, na_rm: Node = TRUE) -> Value:
-        flag(na_rm)  # Either way there is nothing to remove: rows with missing values have gone.
-        return np.asarray(scope.learn((function, x), lambda: function(scope.numbers(x))))
+        flag(na_rm)  # Missing values are left out either way, where R would make every row missing.
+        return np.asarray(scope.learn((function, x), lambda: function(_to_summarise(scope, x))))
 
     return of_training_data
 
@@ -87,13 +90,12 @@ def _root_mean_square(x: Floats) -> float:
     return np.sqrt(np.square(x).sum() / max(len(x) - 1, 1))
 
 
-def _scale(scope: Interpreter, x: Node, center: Node = TRUE, scale: Node = TRUE) -> Value:
-    values = scope.numbers(x)
-
+def _standardiser(scope: Interpreter, x: Node, center: Node, scale: Node) -> Callable[[Floats], Floats]:
     def setting(option: Node, default: float, neutral: float) -> float:
         return (default if flag(option) else neutral) if option.text in _FLAGS else scope.constant(option)
 
     def measure() -> tuple[float, float]:
+        values = _to_summarise(scope, x)
         # The mean of equal numbers can round away from them, which would hide that there is no spread.
         shift = setting(center, np.clip(values.mean(), values.min(), values.max()), 0)
         spread = setting(scale, _root_mean_square(values - shift), 1)
@@ -102,7 +104,11 @@ def _scale(scope: Interpreter, x: Node, center: Node = TRUE, scale: Node = TRUE)
         return shift, spread
 
     shift, spread = scope.learn(("scale", x, center, scale), measure)
-    return (values - shift) / spread
+    return lambda values: (values - shift) / spread
+
+
+def _scale(scope: Interpreter, x: Node, center: Node = TRUE, scale: Node = TRUE) -> Value:
+    return _standardiser(scope, x, center, scale)(scope.numbers(x))
 
 
 def _center(scope: Interpreter, x: Node) -> Value:
@@ -116,15 +122,23 @@ def _poly(scope: Interpreter, x: Node, degree: Node | None = None, *, raw: Node 
     if flag(raw):
         return orthogonal_polynomials(scope.numbers(x), int(order), raw=True)
     # The basis is the same in any units, and in standard ones its recurrence neither cancels nor overflows.
-    values = np.asarray(_scale(scope, x))
+    standardise = _standardiser(scope, x, TRUE, TRUE)
+    values = standardise(scope.numbers(x))
     if scope.training and len(np.unique(values)) <= order:
         raise DataError(f"poly() of degree {order:g} needs more distinct values of {x.text!r}. Lower the degree.")
-    recurrence: dict[str, Any] = scope.learn(("poly", x, order), dict)
-    return np.asarray(orthogonal_polynomials(values, int(order), _state=recurrence))
+
+    def recurrence() -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        orthogonal_polynomials(standardise(_to_summarise(scope, x)), int(order), _state=state)
+        return state
+
+    return np.asarray(orthogonal_polynomials(values, int(order), _state=scope.learn(("poly", x, order), recurrence)))
 
 
 def _factor(scope: Interpreter, x: Node, levels: Node | None = None, *, ordered: Node | None = None) -> Factor:
     factor = replace(scope.factor(x), declared=True)
+    if not isinstance(factor.contrasts, str):  # As in R, a new factor starts without the old one's matrix.
+        factor = replace(factor, contrasts="poly" if factor.ordered else "treatment")
     if ordered is not None:
         factor = replace(factor, ordered=flag(ordered), contrasts="poly" if flag(ordered) else "treatment")
     if levels is None:
@@ -134,7 +148,14 @@ def _factor(scope: Interpreter, x: Node, levels: Node | None = None, *, ordered:
         raise FormulaError(f"{levels.text!r} repeats a level. List each once.")
     codes = match_levels(factor, listed, x.text)[factor.codes]
     scope.require(codes >= 0, x.text, factor, f"one of {levels.text}", "List every level.")
-    return replace(factor, codes=codes, levels=listed.levels).without_unused()
+    # Only a dropped row gets past that with no level, and any level will do for it.
+    return replace(factor, codes=np.maximum(codes, 0), levels=listed.levels, listed=listed.levels).without_unused()
+
+
+def _as_factor(scope: Interpreter, x: Node, levels: Node | None = None, *, ordered: Node | None = None) -> Factor:
+    """As in R, this leaves a factor as it is, contrasts included."""
+    factor = _factor(scope, x, levels, ordered=ordered)
+    return factor if levels or ordered else scope.with_own_contrasts(x, factor)
 
 
 def _ordered(scope: Interpreter, x: Node, levels: Node | None = None) -> Factor:
@@ -143,7 +164,7 @@ def _ordered(scope: Interpreter, x: Node, levels: Node | None = None) -> Factor:
 
 def _relevel(scope: Interpreter, x: Node, ref: Node) -> Factor:
     """As in R, a number is the position of a level, and text is its name."""
-    factor = _factor(scope, x, ordered=FALSE)
+    factor = replace(_factor(scope, x, ordered=FALSE), listed=())
     if not scope.training:  # New data need not hold the reference level: they are matched by name.
         return factor
     wanted = members(ref)[0].value if len(members(ref)) == 1 else None
@@ -178,10 +199,10 @@ def _with_contrasts(
 
 def _contrast_named(node: Node) -> str:
     kind = node.text.strip("\"'").lower().removeprefix("contr.")
-    if kind not in _CONTRASTS:
+    if kind not in NAMED_CONTRASTS:
         raise FormulaError(
-            f"Unknown contrasts {node.text!r}.{suggestion(kind, _CONTRASTS)} Choose from "
-            f"{listing(_CONTRASTS)}, and set a reference level with C(f, ref = 'a')."
+            f"Unknown contrasts {node.text!r}.{suggestion(kind, NAMED_CONTRASTS)} Choose from "
+            f"{listing(NAMED_CONTRASTS)}, and set a reference level with C(f, ref = 'a')."
         )
     return kind
 
@@ -234,7 +255,7 @@ FUNCTIONS: Functions = {
     "center": _center,
     "poly": _poly,
     "factor": _factor,
-    "as.factor": _factor,
+    "as.factor": _as_factor,
     "ordered": _ordered,
     "as.ordered": _ordered,
     "relevel": _relevel,

@@ -1,6 +1,6 @@
 """Evaluates an expression on the columns of a table, with no functions but those that it is handed."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import cache
@@ -12,6 +12,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
+from torchbayes.formula.contrasts import StoredContrasts, with_stored_contrasts
 from torchbayes.formula.design import Floats
 from torchbayes.formula.factors import Factor, factorize, label_of, match_levels, stray_cells
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node, Unary
@@ -23,6 +24,7 @@ Functions = Mapping[str, Callable[..., Value]]
 T = TypeVar("T")
 
 CONSTANTS = {"pi": np.pi}  # A column of the same name comes first.
+MAX_RANGE = 1_000
 
 # NumPy's kinds, and pandas's words for what an object column holds.
 _NOT_PLAIN_NUMBERS = ("m", "M", "c", "date", "datetime", "timedelta", "time", "complex")
@@ -69,9 +71,19 @@ def bind(call: Call, function: Callable[..., object]) -> dict[str, Node]:
 
 
 def members(node: Node) -> tuple[Literal, ...]:
-    """The constants in `c(...)`, or a constant on its own."""
+    """The constants in `c(...)` or in a range such as `1:5`, or a constant on its own."""
     is_list = isinstance(node, Call) and node.function == "c" and node.arguments and not node.keywords
-    return tuple(map(_literal, node.children if is_list else (node,)))
+    return tuple(member for part in (node.children if is_list else (node,)) for member in _expanded(part))
+
+
+def _expanded(node: Node) -> list[Literal]:
+    if not (isinstance(node, Chain) and node.operators == (":",)):
+        return [_literal(node)]
+    first, last = (_literal(end).value for end in node.operands)
+    if not (isinstance(first, float) and isinstance(last, float) and abs(last - first) < MAX_RANGE):
+        raise FormulaError(f"{node.text!r} must be a range of at most {MAX_RANGE:,} numbers, such as 1:5.")
+    values = (first + (step if last > first else -step) for step in range(int(abs(last - first)) + 1))
+    return [Literal(label_of(value), value) for value in values]
 
 
 def _literal(node: Node) -> Literal:
@@ -94,14 +106,26 @@ class Interpreter:
 
     What is learnt from the training data (a mean, the levels of a factor) is kept in `state`. Hand that
     to the interpreter of new data, which then reads it and learns nothing.
+
+    Training can also draw on the rows that were `dropped` for missing values, which summaries count, and on
+    the `contrasts` that are stored for columns.
     """
 
-    def __init__(self, data: pd.DataFrame, functions: Functions, state: dict[Hashable, Any] | None = None) -> None:
+    def __init__(
+        self,
+        data: pd.DataFrame,
+        functions: Functions,
+        state: dict[Hashable, Any] | None = None,
+        *,
+        dropped: pd.DataFrame | None = None,
+        contrasts: StoredContrasts | None = None,
+    ) -> None:
         self.data = data
         self.num_rows = len(data)
         self.training = state is None
         self.state = {} if state is None else state
-        self._functions = functions
+        self.summarised: dict[str, None] = {}  # The columns whose dropped rows have been counted.
+        self._functions, self._dropped, self._contrasts = functions, dropped, contrasts or {}
 
     def on_rows(self, mask: np.ndarray) -> "Interpreter":
         """The same interpreter, on part of the table."""
@@ -161,6 +185,22 @@ class Interpreter:
         self.require_finite(node.text, numbers)
         return numbers
 
+    def numbers_to_summarise(self, node: Node, columns: Iterable[str]) -> Floats:
+        """`numbers`, and then those of the dropped rows in which the node, a function of `columns`, is finite."""
+        kept = self.numbers(node)
+        if self._dropped is None:
+            return kept
+        rows = self._dropped[[name for name in dict.fromkeys(columns) if name in self._dropped]]
+        for name in rows.columns[rows.dtypes == np.dtype(object)]:
+            if not factorize(self.data[name]).is_text:  # A stray word among numbers counts as missing.
+                rows = rows.assign(**{name: pd.to_numeric(rows[name], errors="coerce")})
+        rows = rows.dropna()
+        if rows.empty:
+            return kept
+        self.summarised.update(dict.fromkeys(rows.columns))
+        more = _Lenient(rows, self._functions, self.state).numbers(node)
+        return np.concatenate([kept, more[np.isfinite(more)]])
+
     def constant(self, node: Node) -> float:
         number = self.floats(node)
         if number.ndim or not np.isfinite(number):
@@ -180,6 +220,10 @@ class Interpreter:
         if isinstance(value, Factor):
             return value
         return factorize(pd.Series(self.numbers(node, value).astype(value.dtype)))
+
+    def with_own_contrasts(self, node: Node, factor: Factor) -> Factor:
+        """With the contrasts that are stored for it, if the node is a column."""
+        return with_stored_contrasts(factor, node.name, self._contrasts) if isinstance(node, Name) else factor
 
     def aligned(self, node: Node, factor: Factor) -> Factor:
         """The factor with the levels and contrasts that it had in training, and no others."""
@@ -283,3 +327,10 @@ class Interpreter:
                 f"Its levels are {listing(factor.levels)}."
             )
         return found[factor.codes] >= 0
+
+
+class _Lenient(Interpreter):
+    """For rows that are not in the model, whose values cannot be in error."""
+
+    def require(self, holds: np.ndarray, name: str, values: Floats | Factor, rule: str, advice: str = "") -> None:
+        pass

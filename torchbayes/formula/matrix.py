@@ -10,7 +10,7 @@ from formulaic.transforms.contrasts import HelmertContrasts, PolyContrasts, SumC
 
 from torchbayes.errors import DataError, listing
 from torchbayes.formula.design import Floats
-from torchbayes.formula.factors import Factor
+from torchbayes.formula.factors import ContrastMatrix, Factor
 from torchbayes.formula.functions import MAX_DEGREE
 from torchbayes.formula.interpreter import Interpreter, Value
 from torchbayes.formula.syntax import Node
@@ -28,10 +28,12 @@ class _Block:
 
     name: str
     value: Value
-    contrasts: str | None = None  # None for numbers, and for a factor that gets a column for each level.
+    contrasts: str | ContrastMatrix | None = None  # None for numbers, and where each level gets a column.
 
     @property
     def width(self) -> int:
+        if isinstance(self.contrasts, ContrastMatrix):
+            return len(self.contrasts.names)
         if isinstance(self.value, Factor):
             return len(self.value.levels) - bool(self.contrasts)
         return prod(self.value.shape[1:])
@@ -40,7 +42,9 @@ class _Block:
         suffixes = [str(i + 1) for i in range(self.width)]
         if not isinstance(self.value, Factor):
             return [self.name] if self.width == 1 else [self.name + suffix for suffix in suffixes]
-        if self.contrasts == "poly":
+        if isinstance(self.contrasts, ContrastMatrix):
+            suffixes = list(self.contrasts.names)
+        elif self.contrasts == "poly":
             suffixes = [".L", ".Q", ".C", *(f"^{suffix}" for suffix in suffixes[3:])][: self.width]
         elif self.contrasts in (None, "treatment"):
             suffixes = list(self.value.levels[-self.width :])
@@ -49,6 +53,8 @@ class _Block:
     def columns(self) -> np.ndarray:
         if not isinstance(self.value, Factor):
             return self.value.reshape(len(self.value), -1)
+        if isinstance(self.contrasts, ContrastMatrix):
+            return self.contrasts.values[self.value.codes]
         levels = np.arange(len(self.value.levels))
         if self.contrasts in _CONTRASTS:
             return _CONTRASTS[self.contrasts].get_coding_matrix(levels.tolist()).to_numpy()[self.value.codes]
@@ -135,7 +141,7 @@ class MatrixBuilder:
         if isinstance(value, np.ndarray) and value.dtype == bool:
             factor = Factor(scope.numbers(node, value).astype(np.intp), ("FALSE", "TRUE"))
         else:
-            factor = scope.factor(node, value)
+            factor = scope.with_own_contrasts(node, scope.factor(node, value))
         if scope.training:
             self._check_levels(node, factor)
         return scope.aligned(node, factor)

@@ -98,14 +98,18 @@ def read_response(node: Node) -> ResponseFormula:
     return response
 
 
-def encode_response(formula: ResponseFormula, kind: ResponseKind, scope: Interpreter, observed: bool) -> Response:
-    """Without `observed`, only what a prediction needs."""
+def encode_response(
+    formula: ResponseFormula, kind: ResponseKind, scope: Interpreter, *, observed: bool, keep_listed: bool
+) -> Response:
+    """Without `observed`, only what a prediction needs. `keep_listed` is the encoder's."""
     values, levels = None, scope.state.get("categories", ())
     if observed:
         if kind == "numeric":
             values = scope.numbers(formula.value)
+        elif kind == "binary":
+            values, levels = _binary(formula.value, scope)
         else:
-            values, levels = (_binary if kind == "binary" else _ordinal)(formula.value, scope)
+            values, levels = _ordinal(formula.value, scope, keep_listed)
     response = Response(
         formula.value.text,
         values,
@@ -162,8 +166,10 @@ def _binary(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
 def _two_levels(node: Node, factor: Factor, scope: Interpreter) -> Factor:
     scope.refuse_spoilt_numbers(node, factor)
     column = scope.data.get(node.name) if isinstance(node, Name) else None
-    if column is not None and is_categorical(column) and len(column.cat.categories) == 2:
-        # The categories say which is the event, even where only one of them occurs.
+    # Two declared categories say which is the event, even where only one of them occurs.
+    if len(factor.listed) == 2:
+        factor = factor.with_listed()
+    elif column is not None and is_categorical(column) and len(column.cat.categories) == 2:
         codes = column.cat.codes.to_numpy(dtype=np.intp)
         factor = replace(factor, codes=codes, levels=tuple(map(str, column.cat.categories)))
     if len(factor.levels) != 2 or len({level.strip().casefold() for level in factor.levels}) != 2:
@@ -174,19 +180,19 @@ def _two_levels(node: Node, factor: Factor, scope: Interpreter) -> Factor:
     return factor
 
 
-def _ordinal(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
+def _ordinal(node: Node, scope: Interpreter, keep_listed: bool) -> tuple[Floats, tuple[str, ...]]:
     value = scope.value(node)
     if not scope.training:
         factor = scope.factor(node, value)
     elif isinstance(value, Factor):
-        if not value.ordered:
+        if not (value.ordered or value.listed):
             scope.refuse_spoilt_numbers(node, value)
             rows = scope.rows(np.ones(scope.num_rows, dtype=bool))
             raise DataError(
                 f"The ordinal response {node.text!r} has levels in no order: {listing(value.levels)} "
                 f"({rows}). Use pandas.Categorical(..., ordered=True), or whole numbers from 1."
             )
-        factor = value
+        factor = value.with_listed() if keep_listed else value
     else:
         numbers = scope.numbers(node, value)
         holds = _is_count(numbers - 1) & (numbers <= MAX_CATEGORIES)

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -87,18 +88,26 @@ class _RDataFrame:
     def to_pandas(self) -> pd.DataFrame:
         if repeated := [name for name, count in Counter(self.names).items() if count > 1]:
             raise DataError(f"Several columns are called {listing(repeated)}. Give each its own name.")
-        table = {}
+        table, contrasts = {}, {}
         for name in self.names:
-            if (column := _r_column(self.columns[name])) is None:
+            values = self.columns[name]
+            if isinstance(values, _RFactor):
+                table[str(name)] = pd.Series(values.categorical)
+                if (coding := _coding(values, str(name))) is not None:
+                    contrasts[str(name)] = {"levels": values.categorical.categories.tolist(), "coding": coding}
+            elif (column := _r_column(values)) is None:
                 warn(f"Left out column {str(name)!r}, which holds several values in each row.", DataWarning)
             else:
                 table[str(name)] = column
-        return pd.DataFrame(table)
+        data = pd.DataFrame(table)
+        if contrasts:
+            data.attrs["contrasts"] = contrasts
+        return data
 
 
 def _r_column(values: Any) -> pd.Series | None:
-    """A vector, factor or one-column matrix as a Series; None for a list or a wider matrix."""
-    if isinstance(values, pd.Series | pd.Categorical):
+    """A vector or one-column matrix as a Series; None for a list or a wider matrix."""
+    if isinstance(values, pd.Series):
         return pd.Series(values).reset_index(drop=True)
     if not hasattr(values, "shape") or values.shape[1:] not in [(), (1,)]:
         return None
@@ -108,12 +117,41 @@ def _r_column(values: Any) -> pd.Series | None:
     return pd.Series([np.nan if item is None else item for item in items], dtype=dtype)
 
 
-def _factor(codes: Any, attributes: Mapping[str, Any]) -> pd.Categorical:
+@dataclass(frozen=True, eq=False)
+class _RFactor:
+    categorical: pd.Categorical
+    contrasts: Any  # None, the name of a function, or a matrix with a row for each level.
+
+
+def _factor(codes: Any, attributes: Mapping[str, Any]) -> _RFactor:
     """Codes count from 1. rdata writes NA as 0, which its own constructor takes for the last level."""
     levels = attributes["levels"].tolist()
     values = [levels[code - 1] if code else None for code in codes.tolist()]
     named = [level for level in levels if level is not None]
-    return pd.Categorical(values, named, ordered="ordered" in attributes["class"])
+    categorical = pd.Categorical(values, named, ordered="ordered" in attributes["class"])
+    return _RFactor(categorical, attributes.get("contrasts"))
+
+
+def _coding(factor: _RFactor, name: str) -> str | dict[str, list[float]] | None:
+    """A factor's contrasts: the name of their kind, or their columns by the names that R gives them."""
+    if factor.contrasts is None:
+        return None
+    levels, stored = factor.categorical.categories, np.asarray(factor.contrasts)
+    if stored.shape == (1,) and isinstance(function := stored.item(), str):
+        if function != "contr.SAS":
+            return function.removeprefix("contr.")
+        return dict(zip(levels[:-1], np.eye(len(levels)).tolist(), strict=False))
+    if stored.ndim != 2 or len(stored) != len(levels):
+        warn(
+            f"Left out the contrasts of {name!r}, which are not a plain matrix with a row for each level.", DataWarning
+        )
+        return None
+    # rdata gives a matrix that has names as an xarray, which counts along an axis that has none.
+    labels = factor.contrasts[factor.contrasts.dims[1]].to_numpy() if hasattr(factor.contrasts, "dims") else ()
+    names = [label for label in labels if isinstance(label, str)]
+    if len(set(names)) < stored.shape[1]:
+        names = [str(number + 1) for number in range(stored.shape[1])]
+    return dict(zip(map(str, names), stored.T.astype(float).tolist(), strict=True))
 
 
 def _haven_labelled(values: Any, attributes: Mapping[str, Any]) -> Any:
