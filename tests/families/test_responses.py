@@ -144,3 +144,16 @@ def test_no_row_is_separable_at_an_end_that_the_link_cannot_reach():
 )
 def test_default_rope(name, link, expected):
     assert_allclose(get_family(name, link).rope_scale(response([1, 10, 100])), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "lognormal", "student", "gamma", "negbinomial"])
+def test_weights_count_as_repeats_in_the_rope_and_the_starting_values(name):
+    family, values, weights = get_family(name, "identity"), [1, 2, 10, 100, 7], [5, 1, 4, 2, 0]
+    table, rows = response(values, weights=weights), response(np.repeat(values, weights))
+    assert_allclose(family.rope_scale(table), family.rope_scale(rows))
+    assert_allclose(*([each.initial(family, data) for each in family.auxiliary] for data in (table, rows)))
+
+
+def test_weights_that_sum_to_one_leave_a_rope():
+    shares = response([1, 10, 100], weights=[1 / 3] * 3)
+    assert_allclose(get_family("gaussian").rope_scale(shares), 0.1 * np.std([1, 10, 100], ddof=1))

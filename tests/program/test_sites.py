@@ -19,8 +19,8 @@ REACHED = {
     "sd_h": "sd_h__Intercept sd_h__x",
     "sd_g": "sd_g__Intercept sd_g__x",
     "sd_g__x": "sd_g__x",
-    "cor": "cor_g__Intercept__x cor_h__Intercept__x",
-    "cor_g": "cor_g__Intercept__x",
+    "cor": "cor_g__Intercept__x cor_h__Intercept__x cor_g__sigma_Intercept__sigma_x",
+    "cor_g": "cor_g__Intercept__x cor_g__sigma_Intercept__sigma_x",
     "Intercept_sigma": "Intercept_sigma",
     "b_sigma": "b_sigma_x b_sigma_z",
     "b_sigma_x": "b_sigma_x",
@@ -78,6 +78,14 @@ def test_a_formula_for_ndt_has_a_proper_default_prior():
     assert table.loc["Intercept_ndt", "prior"] == f"normal({math.log(data['y'].min()):.1f}, 2.5)"
 
 
+@pytest.mark.parametrize(("family", "parameter"), [("gaussian", "sigma"), ("student", "nu"), ("exgaussian", "beta")])
+def test_group_sds_have_one_default_in_every_formula(family, parameter):
+    data = dataset(family).eval("y = 100 * y")
+    priors = tb.Regression(["y ~ (1 | g)", f"{parameter} ~ (x | h)"], data, family).prior_summary()["prior"]
+    scale = round(1.4826 * (data["y"] - data["y"].median()).abs().median(), 1)
+    assert list(map(parse_prior, priors.filter(regex="^sd_"))) == [parse_prior(f"student_t(3, 0, {scale})")] * 3
+
+
 def prior_in_brms(site, listed):
     """brms lists priors by class, then by coefficient or parameter: "b", "b c_load", "Intercept sigma"."""
     kind, _, rest = site.name.partition("_")
@@ -86,7 +94,7 @@ def prior_in_brms(site, listed):
 
 def test_reference_models_have_the_names_and_priors_of_brms(shared, shared_data):
     cases = [json.loads(path.read_text()) for path in sorted((shared / "reference").glob("*.json"))]
-    cases = [case for case in cases if "brms_priors" in case]
+    cases = [case for case in cases if "brms_priors" in case and case["set"] in ("core", "wider")]
     assert cases
     for case in cases:
         with warnings.catch_warnings(action="ignore", category=tb.DataWarning):

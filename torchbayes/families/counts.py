@@ -171,3 +171,6 @@ class NegativeBinomial(Poisson):
     def variance(self, row: Row) -> Value:
         mu = self.mean(row)
         return mu + mu * mu / row.auxiliary[0]
+
+    def variance_function(self, mu: Floats) -> Floats:
+        return mu + mu * mu

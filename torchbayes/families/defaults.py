@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from torchbayes.families.links import LINKS
+from torchbayes.families.moments import median_absolute_deviation
 from torchbayes.formula.design import Floats
 from torchbayes.priors import Prior
 
@@ -24,11 +25,6 @@ def scaled_student_t(values: Floats, link: str, *, centred: bool, offset: float 
         if not centred:
             location = (_round_as_r(median) if math.isfinite(median) else 0.0) - offset
     return Prior("student_t", (3, location, scale))
-
-
-def median_absolute_deviation(values: Floats) -> float:
-    """Scaled to estimate a normal sd, with R's constant."""
-    return 1.4826 * float(np.median(np.abs(values - np.median(values))))
 
 
 def _round_as_r(x: float) -> float:

@@ -15,6 +15,7 @@ from torchbayes.errors import DataError, listing
 from torchbayes.families.defaults import scaled_student_t
 from torchbayes.families.distribution import FamilyDistribution, Row
 from torchbayes.families.links import Link
+from torchbayes.families.moments import Estimate, Residuals, sample_sd
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Floats, Response
 from torchbayes.numerics.ops import Value
 from torchbayes.numerics.tails import Tails
@@ -40,6 +41,9 @@ class Auxiliary:
     lower: float = 0.0
     upper: Callable[[Response], float] = lambda response: math.inf
     is_shift: bool = False  # Whether mu is the mean of log(y - this).
+    # What the data say of it, so that a default prior can be widened where it would fight them.
+    estimate: Callable[[Residuals], Estimate] | None = None
+    is_precision: bool = False  # Whether its default fights small residuals, and not large ones.
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Family(ABC):
     mu_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     on_log_scale: ClassVar[bool] = False  # Whether mu and sigma describe log(y).
     scaled_by_sigma: ClassVar[bool] = False  # Whether the information about eta is proportional to 1 / sigma².
+    has_heavy_tails: ClassVar[bool] = False  # Whether far rows have little say about mu and sigma.
 
     @abstractmethod
     def log_density(self, y: Value, row: Row) -> Value:
@@ -77,6 +82,10 @@ class Family(ABC):
 
     def variance(self, row: Row) -> Tensor:
         raise NotImplementedError(f"A {self.name} response has no variance.")
+
+    def variance_function(self, mu: Floats) -> Floats:
+        """Roughly how the variance changes with mu, up to a factor. It weights the rows of a rough fit."""
+        return np.ones_like(mu)
 
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         """For each rule of the support: the rows that break it, and what the values must be, with advice."""
@@ -169,6 +178,10 @@ class Family(ABC):
         valid = np.isfinite(eta) & (mu > low) & (mu < high)
         return np.where(valid, eta, np.median(eta[valid]) if valid.any() else 1.0)
 
+    def rough_eta(self, response: Response) -> Floats:
+        """A value for each row that shows how far eta varies."""
+        return self.working_response(response)
+
     def separable_ends(self, response: Response) -> NDArray[np.int64]:
         """+1 for a row whose likelihood rises for ever with eta, -1 for one where it rises as eta falls."""
         lowest, highest = self.extremes(response)
@@ -181,7 +194,7 @@ class Family(ABC):
         """Half the width of the default region of practical equivalence (Kruschke 2018; bayestestR)."""
         if self.link.name == "identity":
             values = observed(response) if response.trials is None else self.rough_mu(response)
-            return 0.1 * float(np.std(np.log(values) if self.on_log_scale else values, ddof=1))
+            return 0.1 * sample_sd(np.log(values) if self.on_log_scale else values, response.weights)
         if self.link.name == "log" and self.mu_range[0] < 0:
             return 0.01
         return 0.1 * math.pi / math.sqrt(3) if self.link.name == "logit" else 0.1

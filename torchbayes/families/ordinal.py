@@ -57,6 +57,12 @@ class Cumulative(Family):
     def working_response(self, response: Response) -> Floats:
         return np.zeros_like(observed(response))
 
+    def rough_eta(self, response: Response) -> Floats:
+        """The latent value at the middle of each category's share."""
+        categories = observed(response).astype(int) - 1
+        counts = np.bincount(categories, response.weights)
+        return self.link.forward(((np.cumsum(counts) - counts / 2) / counts.sum())[categories])
+
     def initial_thresholds(self, response: Response) -> Floats:
         """The thresholds that fit the categories' shares at eta = 0; distinct even if a category is empty."""
         counts = np.bincount(observed(response).astype(int) - 1, response.weights, len(response.levels)) + 0.5

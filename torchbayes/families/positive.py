@@ -109,6 +109,9 @@ class Gamma(_Positive):
     def variance(self, row: Row) -> Value:
         return self.mean(row) ** 2 / row.auxiliary[0]
 
+    def variance_function(self, mu: Floats) -> Floats:
+        return mu * mu
+
 
 class Beta(Family):
     name = "beta"
@@ -139,6 +142,9 @@ class Beta(Family):
         mu = self.mean(row)
         return mu * (1 - mu) / (1 + row.auxiliary[0])
 
+    def variance_function(self, mu: Floats) -> Floats:
+        return mu * (1 - mu)
+
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         yield (
             (y <= 0) | (y >= 1),
@@ -147,4 +153,4 @@ class Beta(Family):
 
     def rough_mu(self, response: Response) -> Floats:
         y = observed(response)
-        return 0.9 * y + 0.1 * y.mean()
+        return 0.9 * y + 0.1 * np.average(y, weights=response.weights)

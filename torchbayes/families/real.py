@@ -60,6 +60,7 @@ class Student(Family):
     links = Gaussian.links
     auxiliary = (STUDENT_SIGMA, NU)
     additions = Gaussian.additions
+    has_heavy_tails = True
     scaled_by_sigma = True
 
     def log_density(self, y: Value, row: Row) -> Value:

@@ -113,6 +113,12 @@ class Prior:
         with np.errstate(all="ignore"):
             return self.kind != "flat" and bool(min(self._log_tails(np.float64(x))) < math.log(1e-5))
 
+    def shares_beside(self, x: float) -> tuple[float, float]:
+        """The shares of the prior that lie below and above x, which is within its bounds."""
+        (start, end), here = self._cuts, self._log_tails(np.float64(x))
+        below, above = (np.exp(log_between(*pair, True) - self._log_mass) for pair in ((start, here), (here, end)))
+        return float(below), float(above)
+
     def quantile(self, p: ArrayLike) -> Any:
         """The value below which a share `p` of the prior lies: a float for a float, else an array."""
         shares = np.asarray(p, dtype=float)

@@ -11,12 +11,9 @@ from torchbayes.program.sites import PredictorSites, Site
 
 
 def prior_table(program: Program) -> pd.DataFrame:
-    """Each sampled parameter's prior, and whether that is a `default` or the `user`'s."""
+    """Each sampled parameter's prior, and its source: the `user`, the `default` or a `widened default`."""
     sites = _sites_by_parameter(program)
-    rows = [
-        (_prior_text(site.prior, implied=site.bounds), "default" if site.is_default else "user")
-        for site in sites.values()
-    ]
+    rows = [(_prior_text(site.prior, implied=site.bounds), site.source) for site in sites.values()]
     return pd.DataFrame(rows, index=pd.Index(sites, name="parameter"), columns=["prior", "source"])
 
 
@@ -72,7 +69,7 @@ def model_text(program: Program) -> str:
     texts = {name: _prior_text(site.prior) for name, site in sites.items()}
     name_width, text_width = max(map(len, texts)), max(map(len, texts.values()))
     priors = [
-        f"{name:<{name_width}} ~ {text:<{text_width}}  {'(default)' * sites[name].is_default}".rstrip()
+        f"{name:<{name_width}} ~ {text:<{text_width}}  {f'({sites[name].source})' * sites[name].is_default}".rstrip()
         for name, text in texts.items()
     ]
     top = [f"{label + ':':<9}{text}" for label, text in heading(program).items()]

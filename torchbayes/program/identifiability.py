@@ -6,7 +6,7 @@ from scipy.optimize import linprog
 from torchbayes.errors import PriorError, listing
 from torchbayes.families import Family
 from torchbayes.families.family import observed
-from torchbayes.formula.design import Design, Floats
+from torchbayes.formula.design import Design, Floats, Integers
 from torchbayes.program.sites import Site, Sites
 
 _ROWS_PER_ROUND = 200
@@ -57,7 +57,17 @@ def _check_separation(
     """Look for a direction in which no row's likelihood ever falls (Albert and Anderson 1984)."""
     ends: np.ndarray
     if intercept and intercept.role == "thresholds":
-        columns, ends = _binary_splits(columns, observed(design.response)[rows], intercept.size)
+        # Thresholds around an empty category are held in order, and so split the rows as one would.
+        categories, ranks = np.unique(observed(design.response)[rows], return_inverse=True)
+        if not intercept.prior.proper and (categories[0] > 1 or categories[-1] <= intercept.size):
+            raise PriorError(
+                f"No row of {design.response.name!r} is in its first or its last category, so under a flat prior "
+                "nothing bounds that threshold. Set a proper prior, such as priors={'Intercept': 'normal(0, 5)'}."
+            )
+        if len(categories) == 1:
+            # Coefficients can only make the one category likelier by bringing the rows' predictors together.
+            return
+        columns, ends = _binary_splits(columns, ranks, len(categories) - 1)
     else:
         ends = family.separable_ends(design.response)[rows]
         if not ends.any():
@@ -83,10 +93,9 @@ def _refuse(names: list[str], response: str) -> None:
     )
 
 
-def _binary_splits(columns: Floats, categories: Floats, num_thresholds: int) -> tuple[Floats, Floats]:
-    """An ordinal row lies above the threshold below its category, and below the one above it."""
+def _binary_splits(columns: Floats, number: Integers, num_thresholds: int) -> tuple[Floats, Floats]:
+    """An ordinal row lies above the threshold below its category, and below the one above it. `number` is from 0."""
     thresholds = np.eye(num_thresholds)
-    number = categories.astype(int) - 1
     has_lower, has_upper = number > 0, number < num_thresholds
     above = np.hstack([columns[has_lower], -thresholds[number[has_lower] - 1]])
     below = np.hstack([columns[has_upper], -thresholds[number[has_upper]]])

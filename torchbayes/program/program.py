@@ -16,7 +16,7 @@ from torchbayes.formula.design import Design, Floats, GroupTerm, Integers
 from torchbayes.priors import Prior, parse_prior
 from torchbayes.program.equations import Equations
 from torchbayes.program.identifiability import check_flat_priors_are_safe
-from torchbayes.program.sites import Sites, TermSites, build_sites, check_keys
+from torchbayes.program.sites import Sites, Source, TermSites, build_sites, check_keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,13 +104,14 @@ def build_program(
     link: str | None,
     priors: Mapping[str, object] | None,
     defaults: Mapping[str, str] | None = None,
+    sources: Mapping[str, Source] | None = None,
     inherited: bool = False,
 ) -> Program:
     """Check and join the parts of a model.
 
     `data` may be an encoder of this formula. `defaults` maps site names to the default priors that a saved
-    fit was made with. `inherited` priors come from another model, so those of parameters that have gone are
-    dropped, and are no error.
+    fit was made with, and `sources` to where its priors came from. `inherited` priors come from another model,
+    so those of parameters that have gone are dropped, and are no error.
     """
     chosen = get_family(family, link)
     parsed = parse_formula(formula)
@@ -120,7 +121,7 @@ def build_program(
     design = encoder.design
     chosen.check_response(design.response, design.row_labels)
     _check_design_suits_family(design, chosen)
-    sites = build_sites(design, chosen, user_priors, _parse_priors(defaults))
+    sites = build_sites(design, chosen, user_priors, _parse_priors(defaults), sources or {})
     if inherited:
         user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys}
     check_keys(user_priors, sites)

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -12,8 +13,12 @@ from torchbayes.errors import FormulaError, PriorError, listing, suggestion
 from torchbayes.families import Auxiliary, Family
 from torchbayes.formula.design import Design, Floats, GroupTerm, Predictor
 from torchbayes.priors import Prior, flat, parse_prior
+from torchbayes.program.rough_fit import RoughFit
+from torchbayes.program.widening import widened_location, widened_scale
 
 Role = Literal["intercept", "thresholds", "coefficient", "sd", "correlation", "auxiliary"]
+Source = Literal["user", "default", "widened default"]
+Widen = Callable[[Prior], Prior | None]  # From a default prior to a wider one, where the data need that.
 RESPONSE_SITE = "y"
 
 
@@ -25,8 +30,12 @@ class Site:
     role: Role
     parameter_names: tuple[str, ...]  # One for each unconstrained coordinate.
     prior: Prior
-    is_default: bool
+    source: Source
     bounds: tuple[float, float]  # The parameter's own. Its prior's may be narrower.
+
+    @property
+    def is_default(self) -> bool:
+        return self.source != "user"
 
     @property
     def size(self) -> int:
@@ -81,9 +90,18 @@ class Sites:
             yield from filter(None, (predictor.intercept, *predictor.coefficients))
 
 
-def build_sites(design: Design, family: Family, priors: Mapping[str, Prior], defaults: Mapping[str, Prior]) -> Sites:
-    """`priors` are the user's, by key. `defaults`, by site name, stand in for the family's."""
-    builder = _Builder(design, family, priors, defaults)
+def build_sites(
+    design: Design,
+    family: Family,
+    priors: Mapping[str, Prior],
+    defaults: Mapping[str, Prior],
+    sources: Mapping[str, Source],
+) -> Sites:
+    """`priors` are the user's, by key. `defaults`, by site name, stand in for the family's.
+
+    `sources`, by site name, say where a saved fit's priors came from. No key reaches a site that had a default.
+    """
+    builder = _Builder(design, family, priors, defaults, sources)
     modelled = {predictor.parameter for predictor in design.predictors}
     if design.response.se is not None and not design.response.se_with_sigma:
         modelled.add("sigma")
@@ -100,11 +118,21 @@ class _Builder:
     """Makes sites, and notes every key that could have set a prior."""
 
     def __init__(
-        self, design: Design, family: Family, priors: Mapping[str, Prior], defaults: Mapping[str, Prior]
+        self,
+        design: Design,
+        family: Family,
+        priors: Mapping[str, Prior],
+        defaults: Mapping[str, Prior],
+        sources: Mapping[str, Source],
     ) -> None:
-        self.response, self.family, self.priors, self.defaults = design.response, family, priors, defaults
+        self.response, self.family, self.rough = design.response, family, RoughFit(design, family)
+        self.priors, self.defaults, self.sources = priors, defaults, sources
         self.keys: dict[str, None] = {}
         self.class_keys: set[str] = set()
+
+    @cached_property
+    def default_sd(self) -> Prior:
+        return self.family.default_scale_prior(self.response)
 
     def site(
         self,
@@ -112,6 +140,7 @@ class _Builder:
         role: Role,
         default: Prior,
         *,
+        widen: Widen | None = None,
         classes: tuple[str, ...] = (),
         parameter_names: tuple[str, ...] | None = None,
         bounds: tuple[float, float] = (-math.inf, math.inf),
@@ -121,7 +150,7 @@ class _Builder:
         self.keys.update(dict.fromkeys(reversed(keys)))
         self.class_keys.update(classes)
         key = next((key for key in keys if key in self.priors), None)
-        prior = self.defaults.get(name, default) if key is None else self.priors[key]
+        prior, source = self.prior(name, key, default, widen)
         if role == "correlation" and prior.kind != "lkj":
             raise PriorError(f"The prior for {key!r} must be an LKJ prior, such as 'lkj(2)', not {prior}.")
         if role != "correlation" and prior.kind == "lkj":
@@ -133,12 +162,22 @@ class _Builder:
                 prior = prior.truncated(*bounds)
             except PriorError as error:
                 raise PriorError(f"The prior for {key!r} does not suit {name}. {error}") from None
-        return Site(name, role, names, prior, key is None, bounds)
+        return Site(name, role, names, prior, source, bounds)
+
+    def prior(self, name: str, key: str | None, default: Prior, widen: Widen | None) -> tuple[Prior, Source]:
+        if key is not None and self.sources.get(name, "user") == "user":
+            return self.priors[key], "user"
+        if name in self.defaults:
+            return self.defaults[name], self.sources.get(name, "default")
+        if widen and (wider := widen(default)):
+            return wider, "widened default"
+        return default, "default"
 
     def auxiliary(self, parameter: Auxiliary) -> Site:
         default = parameter.default_prior(self.family, self.response)
         bounds = (parameter.lower, parameter.upper(self.response))
-        return self.site(parameter.name, "auxiliary", default, bounds=bounds)
+        widen = partial(widened_scale, estimates=self.rough.auxiliary(parameter))
+        return self.site(parameter.name, "auxiliary", default, widen=widen, bounds=bounds)
 
     def predictor(self, predictor: Predictor) -> PredictorSites:
         suffix = "" if predictor.parameter == "mu" else f"_{predictor.parameter}"
@@ -151,32 +190,42 @@ class _Builder:
                 self.site(f"b{suffix}_{name}", "coefficient", flat(), classes=(f"b{suffix}",))
                 for name in predictor.coefficients
             ),
-            tuple(self.term(term, predictor.parameter) for term in predictor.groups),
+            tuple(self.term(term, number, predictor.parameter) for number, term in enumerate(predictor.groups)),
         )
 
     def intercept(self, predictor: Predictor) -> Site:
         if predictor.parameter != "mu":
             parameter = next(each for each in self.family.auxiliary if each.name == predictor.parameter)
             default = parameter.default_intercept_prior(self.family, self.response)
-            return self.site(f"Intercept_{parameter.name}", "intercept", default)
+            estimates = self.rough.auxiliary_intercept(parameter, predictor.groups)
+            # On a logarithm, the tails of a t are weak in any unit, so no rough fit is needed.
+            widen = None if default.kind == "student_t" else partial(widened_location, estimates=estimates)
+            return self.site(f"Intercept_{parameter.name}", "intercept", default, widen=widen)
         default = self.family.default_intercept_prior(self.response, offset=float(predictor.offset.mean()))
         if self.family.response_kind != "ordinal":
-            return self.site("Intercept", "intercept", default)
+            widen = partial(widened_location, estimates=self.rough.intercept(), spread=lambda: self.rough.eta_spread)
+            return self.site("Intercept", "intercept", default, widen=widen)
         names = tuple(f"Intercept[{k}]" for k in range(1, len(self.response.levels)))
         return self.site("Intercept", "thresholds", default, classes=("Intercept",), parameter_names=names)
 
-    def term(self, term: GroupTerm, parameter: str) -> TermSites:
+    def term(self, term: GroupTerm, number: int, parameter: str) -> TermSites:
         is_mean = parameter == "mu"
         label = term.group if is_mean else f"{term.group}__{parameter}"
         coefficients = [name if is_mean else f"{parameter}_{name}" for name in term.coefficients]
 
-        def classes(kind: str) -> tuple[str, ...]:
-            return (f"{kind}_{label}", kind) if is_mean else (f"{kind}_{label}",)
-
-        default = self.family.default_scale_prior(self.response) if is_mean else _DEFAULT_SCALE
+        # As in brms, `sd` stops at the mean's formula and `cor` does not, and every sd has the same default.
+        sd_classes = (f"sd_{label}", "sd") if is_mean else (f"sd_{label}",)
+        cor_classes = (f"cor_{label}", f"cor_{term.group}", "cor")
         sds = tuple(
-            self.site(f"sd_{term.group}__{name}", "sd", default, classes=classes("sd"), bounds=(0, math.inf))
-            for name in coefficients
+            self.site(
+                f"sd_{term.group}__{name}",
+                "sd",
+                self.default_sd,
+                widen=partial(widened_scale, estimates=self.rough.group_sd(number, column)) if is_mean else None,
+                classes=sd_classes,
+                bounds=(0, math.inf),
+            )
+            for column, name in enumerate(coefficients)
         )
         correlations: list[Site | None] = []
         for end, size in zip(np.cumsum(term.blocks), term.blocks, strict=True):
@@ -184,14 +233,13 @@ class _Builder:
             pairs = tuple(f"cor_{term.group}__{block[j]}__{block[i]}" for i in range(size) for j in range(i))
             name = f"L_{label}" if len(term.blocks) == 1 else f"L_{term.group}__{block[0]}"
             correlations.append(
-                self.site(name, "correlation", _DEFAULT_LKJ, classes=classes("cor"), parameter_names=pairs)
+                self.site(name, "correlation", _DEFAULT_LKJ, classes=cor_classes, parameter_names=pairs)
                 if pairs
                 else None
             )
         return TermSites(label, sds, tuple(correlations))
 
 
-_DEFAULT_SCALE = parse_prior("student_t(3, 0, 2.5)")
 _DEFAULT_LKJ = parse_prior("lkj(1)")
 
 
