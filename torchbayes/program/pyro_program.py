@@ -20,10 +20,12 @@ from torchbayes.program.pyro_state import default_device, isolated_pyro
 from torchbayes.program.trace_sites import (
     adds_to_density,
     by_observation,
+    check_broadcasting,
     declared_support,
     describe,
     has_moving_support,
     is_data,
+    is_derived,
     is_pointwise,
     row_shape,
     sample_sites,
@@ -56,9 +58,8 @@ class PyroProgram:
         # Scales and then the small sites come first: a guide lets later coordinates depend on the first few.
         self.latents = tuple(sorted(latents, key=lambda latent: (not latent.is_scale, latent.size)))
         self.size = sum(latent.size for latent in latents)
-        derived = [site for site in sample_sites(first) if site["infer"].get("_deterministic")]
         self._reported = {latent.name: latent.shape for latent in latents}
-        self._reported |= {site["name"]: site["value"].shape for site in derived}
+        self._reported |= {site["name"]: site["value"].shape for site in filter(is_derived, sample_sites(first))}
         self._data = [site for site in sample_sites(first) if is_data(site)]
         self._observed = list(filter(is_pointwise, self._data))
         self.plate_depth = max(len(site["fn"].batch_shape) for site in sample_sites(first))
@@ -141,7 +142,7 @@ class PyroProgram:
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
-        """`site` or `site[i,j]`, for the latent variables and then the `pyro.deterministic` sites."""
+        """`site` or `site[i,j]`, for the latent variables and then the deterministic and reparameterised sites."""
         return tuple(
             f"{name}[{','.join(map(str, index))}]" if index else name
             for name, shape in self._reported.items()
@@ -224,6 +225,8 @@ class PyroProgram:
                     "Make it a `pyro.sample`, or a constant."
                 )
         for site in filter(adds_to_density, sample_sites(trace)):
+            if is_data(site):
+                check_broadcasting(site)
             site_log_prob(site)
             if is_pointwise(site) and site["value"].dtype == torch.float32:
                 with suppress(NotImplementedError):

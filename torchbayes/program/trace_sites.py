@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbayes.errors import InputError
+from torchbayes.errors import DataError, InputError
 from torchbayes.program.transforms import transform_to
+
+_WRAPPERS = (MaskedDistribution, ExpandedDistribution, torch.distributions.Independent)
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,20 @@ def adds_to_density(site: Any) -> bool:
     return not site["infer"].get("_deterministic")
 
 
+def is_derived(site: Any) -> bool:
+    """Whether its value is a function of other sites.
+
+    `pyro.deterministic` makes such a site, and a reparameteriser leaves one in the place of a latent variable.
+    Both are marked as observed, with a point mass as their distribution.
+    """
+    distribution = site["fn"]
+    while isinstance(distribution, _WRAPPERS):
+        distribution = distribution.base_dist
+    return site["is_observed"] and isinstance(distribution, dist.Delta)
+
+
 def is_data(site: Any) -> bool:
-    return site["is_observed"] and adds_to_density(site) and not isinstance(site["fn"], dist.Unit)
+    return site["is_observed"] and not is_derived(site) and not isinstance(site["fn"], dist.Unit)
 
 
 def is_pointwise(site: Any) -> bool:
@@ -95,6 +111,42 @@ def site_log_prob(site: Any) -> Tensor:
         # Torch's formulas go on giving finite numbers outside the support.
         log_prob = torch.where(site["fn"].support.check(value), log_prob, -math.inf)
     return dist.util.scale_and_mask(log_prob, site["scale"], mask)
+
+
+def check_broadcasting(site: Any) -> None:
+    """Refuse observations that would each be counted several times, as a column is against a row of means.
+
+    They may repeat along their plates where those are all the dimensions that the site has. Outside any plate, a
+    single number may stand for a whole batch.
+    """
+    value, distribution = site["value"], site["fn"]
+    event_dims = distribution.event_dim
+    # A mask or a scale can be made of a column just as the observations can.
+    others = {name: tuple(site[name].shape) for name in ("mask", "scale") if torch.is_tensor(site[name])}
+    own = (*distribution.batch_shape, *distribution.event_shape)
+    shapes = [value.shape, own, *((*each, *[1] * event_dims) for each in others.values())]
+    try:
+        whole = np.broadcast_shapes(*shapes)
+    except ValueError:
+        return  # The distribution's own `log_prob` is the judge of such shapes.
+    given = (1,) * (len(whole) - value.dim()) + tuple(value.shape)
+    plates = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
+    undeclared = {dim for dim in range(-len(whole), -event_dims) if whole[dim] > 1}
+    undeclared -= {frame.dim - event_dims for frame in plates}
+    if value.numel() == 1:
+        is_wrong = bool(plates and undeclared)
+    else:
+        repeated = [dim for dim in range(-len(whole), 0) if given[dim] < whole[dim]]
+        is_wrong = any(undeclared or dim >= -event_dims for dim in repeated)
+    if is_wrong:
+        place = "".join(f" in the plate {frame.name!r}" for frame in plates[:1])
+        beside = "".join(f" and its {name} {shape}" for name, shape in others.items() if shape)
+        raise DataError(
+            f"The observations of {site['name']!r}{place} have the shape {tuple(value.shape)}, but its distribution "
+            f"has {own}{beside}. These broadcast to {whole}, which counts each observation "
+            f"{math.prod(whole) // value.numel():,} times. Give them the same shape, as `.squeeze(-1)` does for a "
+            "column, or declare each dimension with a `pyro.plate`."
+        )
 
 
 def row_shape(site: Any) -> torch.Size:
