@@ -10,6 +10,8 @@ from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
 
+import numpy as np
+
 # contextlib is in the stack where a context manager decorates a method.
 _INTERNAL = (str(Path(__file__).parent) + os.sep, contextlib.__file__)
 
@@ -77,6 +79,12 @@ def check_choice(option: str, value: object, valid: Collection[str]) -> None:
         raise InputError(
             f"Unknown {option} {value!r}.{suggestion(value, valid)} Choose from {listing(valid, limit=20)}."
         )
+
+
+def check_flag(option: str, value: object) -> None:
+    """Refuse anything but True or False. Python would read a list, or the text "no", as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{option} must be True or False, not {value!r}.")
 
 
 def check_count(option: str, value: object, minimum: int = 1) -> None:

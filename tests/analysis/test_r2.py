@@ -32,3 +32,8 @@ def test_what_has_no_r2(pyro_fit):
     for fit, cause in [(ordinal, "no variance"), (pyro_fit, "observed=y"), (np.ones((3, 2)), "observed=")]:
         with pytest.raises(tb.InputError, match=cause):
             tb.bayes_r2(fit)
+
+
+def test_a_series_of_responses_is_matched_to_labelled_columns():
+    expected, y = pd.DataFrame([[0.0, 1, 2]], columns=list("abc")), pd.Series([4.0, 0, 2], list("cab"))
+    assert tb.bayes_r2(expected, observed=y, summary=False) == pytest.approx(0.5)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import torchbayes as tb
-from tests.simulate import dataset
+from tests.simulate import dataset, left_side
 from torchbayes.fit import Diagnostics, summary
 from torchbayes.program import Draws
 
@@ -154,6 +154,8 @@ def test_a_fit_prints_with_the_digits_that_each_row_needs():
         ("group_effects", {"group": "G"}, "Did you mean 'g'"),
         ("draws", {"groups": "g"}, "True or False"),
         ("fitted", {"groups": None}, "True or False"),
+        ("fitted", {"groups": ["G"]}, "Did you mean 'g'"),
+        ("draws", {"groups": [True]}, "Unknown grouping factor"),
         ("fitted", {"summary": "no"}, "True or False"),
         ("fitted", {"prob": None}, "between 0 and 1"),
         ("fitted", {"parameter": "nu"}, "'mu', 'sigma'"),
@@ -165,3 +167,64 @@ def test_a_fit_prints_with_the_digits_that_each_row_needs():
 def test_a_bad_option_is_an_error(fit, method, options, message):
     with pytest.raises(tb.InputError, match=message):
         getattr(fit, method)(**options)
+
+
+@pytest.mark.parametrize("kept", [["g"], ("h",), ["h", "g"], []])
+def test_a_list_keeps_the_effects_of_those_grouping_factors(fit, kept):
+    mu, sigma = by_hand(fit, "g" in kept)[0], by_hand(fit, "h" in kept)[1]
+    for new in (None, DATA[["y", "x", "z", *kept]], DATA.assign(**dict.fromkeys({"g", "h"} - set(kept), "new"))):
+        assert_allclose(fit.fitted(new, groups=kept, summary=False), mu)
+        assert_allclose(fit.fitted(new, groups=kept, summary=False, parameter="sigma"), sigma)
+        assert_allclose(fit.log_lik(new, groups=kept), stats.norm.logpdf(DATA["y"], mu, sigma))
+    drawn = fit.predict(groups=kept, summary=False, seed=1)
+    assert stats.kstest(((drawn - mu) / sigma).ravel(), "norm").pvalue > 1e-4
+    assert {name[2] for name in fit.draws(groups=kept) if name.startswith("r_")} == set(kept)
+    assert_allclose(tb.bayes_r2(fit, groups=kept), tb.bayes_r2(mu, observed=DATA["y"]))
+
+
+def test_new_levels_of_a_kept_factor_are_refused_or_drawn_as_ever(fit):
+    new, options = DATA.assign(h="new"), {"parameter": "sigma", "new_levels": "sample", "seed": 1}
+    assert_allclose(fit.fitted(new, groups=["h"], **options), fit.fitted(new, **options))
+    with pytest.raises(tb.DataError, match=r"'h' has levels.*new_levels"):
+        fit.fitted(new, groups=["h"])
+
+
+@pytest.mark.parametrize(
+    ("family", "inverse_link"),
+    [
+        ("lognormal", np.array),
+        ("shifted_lognormal", np.array),
+        ("binomial", special.expit),
+        ("cumulative", special.expit),
+    ],
+)
+def test_the_parameter_scale_is_the_inverse_link_as_in_brms(family, inverse_link):
+    model = tb.Regression(f"{left_side(family)} ~ x", dataset(family, 20), family, priors={"b": "normal(0, 1)"})
+    prior = model.sample_prior(draws=10, seed=1)
+    draws = prior.draws()
+    eta = np.outer(model.data["x"], draws["b_x"]) + np.asarray(draws.get("b_Intercept", 0))
+    assert_allclose(prior.fitted(scale="parameter", summary=False), inverse_link(eta.T), atol=1e-12)
+
+
+def ordinal_prior(categories):
+    data = dataset("cumulative", 60)
+    data["y"] = data["y"].astype("category").cat.rename_categories(categories).cat.as_ordered()
+    return tb.Regression("y ~ x", data, "cumulative", priors={"b": "normal(0, 1)"}).sample_prior(draws=50, seed=1)
+
+
+@pytest.mark.parametrize("categories", [[-3, 0, 0.5, 10], [4, 3, 2, 1], ["0", "1", "2", "10"]])
+def test_ordinal_predictions_are_in_the_responses_own_numbers(categories, tmp_path):
+    coded, own, numbers = ordinal_prior([1, 2, 3, 4]), ordinal_prior(categories), np.array(categories, float)
+    expected = numbers[coded.predict(summary=False, seed=1).astype(int) - 1]
+    own.save(tmp_path / "fit.nc")
+    for each in (own, tb.load(tmp_path / "fit.nc")):
+        assert_allclose(each.predict(summary=False, seed=1), expected)
+        assert_allclose(each.predict(seed=1)["mean"], expected.mean(axis=0))
+        assert_allclose(each.observed, numbers[coded.observed.astype(int) - 1])
+        assert_allclose(each.log_lik(), coded.log_lik())
+
+
+def test_named_categories_are_predicted_by_their_probabilities():
+    fit = ordinal_prior(["no", "1", "2", "3+"])
+    assert list(fit.predict()["mean"]) == ["no", "1", "2", "3+"]
+    assert_allclose(fit.predict(prob=0.5), ordinal_prior([1, 2, 3, 4]).fitted(prob=0.5))

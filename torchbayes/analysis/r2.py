@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from torchbayes.errors import DiagnosticWarning, InputError, check_probability, warn
+from torchbayes.analysis.by_row import values_by_row
+from torchbayes.errors import DiagnosticWarning, InputError, check_flag, check_probability, warn
 from torchbayes.fit import Fit
+from torchbayes.fit.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
 from torchbayes.fit.prediction import pieces
 from torchbayes.fit.summary import ESTIMATES, estimates
 from torchbayes.formula.design import Floats
@@ -18,7 +20,7 @@ from torchbayes.structure.merging import row_weights
 def bayes_r2(
     fit: Any,
     *,
-    groups: bool = True,
+    groups: Groups = True,
     observed: ArrayLike | None = None,
     prob: float = 0.95,
     summary: bool = True,
@@ -29,7 +31,7 @@ def bayes_r2(
 
     Args:
         fit: A regression's fit; or expected responses as (draw, row), with `observed`.
-        groups: If false, leave the group effects out of ŷ.
+        groups: False leaves the group effects out of ŷ. A list of grouping factors keeps only theirs.
 
     Returns:
         One row, "R2", of `mean`, `sd`, `lower` and `upper` or, with `summary=False`, an array (draw,).
@@ -38,11 +40,12 @@ def bayes_r2(
     array([0.5])
     """
     check_probability("prob", prob)
+    check_flag("summary", summary)
     draws = _of_fit(fit, groups, observed) if isinstance(fit, Fit) else _of_arrays(fit, groups, observed)
     return pd.DataFrame([estimates(draws, prob)], ["R2"], ESTIMATES) if summary else draws
 
 
-def _of_fit(fit: Fit, groups: bool, observed: ArrayLike | None) -> Floats:
+def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
     if observed is not None:
         raise InputError("A fit has its own response. Leave `observed` out, or pass expected responses with it.")
     if not fit.is_regression:
@@ -55,13 +58,17 @@ def _of_fit(fit: Fit, groups: bool, observed: ArrayLike | None) -> Floats:
         raise InputError("Ordered categories have no variance, and so no R². Compare models with loo_compare.")
     if response.censoring is not None and response.censoring.any():
         warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
-    design = program.design if groups else program.design.without_groups()
+    design = with_factors(program.design, chosen_factors(groups, grouping_factors(program.design)))
     parts = pieces(program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=np.random.SeedSequence(0))
     return _r2((piece.response.mean.numpy() for piece in parts), np.asarray(response.values), row_weights(response))
 
 
-def _of_arrays(expected: Any, groups: bool, observed: Any) -> Floats:
+def _of_arrays(expected: Any, groups: Groups, observed: Any) -> Floats:
     form = "Pass a fit, or finite expected responses as (draw, row) with observed= as (row,)."
+    if isinstance(expected, pd.DataFrame) and isinstance(observed, pd.Series):
+        # The columns may name the rows, or only the parameters that they were taken from.
+        has_labels = bool(expected.columns.isin(observed.index).all())
+        observed = values_by_row("observed", observed, expected.columns, has_labels=has_labels)
     try:
         expected, observed = np.asarray(expected, dtype=float), np.asarray(observed, dtype=float)
     except (TypeError, ValueError):
@@ -69,7 +76,7 @@ def _of_arrays(expected: Any, groups: bool, observed: Any) -> Floats:
     is_finite = np.isfinite(expected).all() and np.isfinite(observed).all()
     if expected.ndim != 2 or expected.shape[1:] != observed.shape or not is_finite or not expected.size:
         raise InputError(form)
-    if not groups:
+    if not keeps_all(groups):
         raise InputError("groups applies only to a fit. Leave it out.")
     return _r2(iter([expected]), observed, np.ones(len(observed)))
 

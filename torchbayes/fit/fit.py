@@ -8,16 +8,26 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from torchbayes.errors import InputError, check_choice, check_count, check_probability
+from torchbayes.errors import InputError, check_choice, check_count, check_flag, check_probability
+from torchbayes.families.family import observed
+from torchbayes.fit.categories import has_named_categories, in_own_values
 from torchbayes.fit.diagnostics import Diagnostics
-from torchbayes.fit.prediction import Piece, join, pieces
+from torchbayes.fit.group_choice import (
+    Groups,
+    NewLevels,
+    chosen_factors,
+    encode_with_factors,
+    grouping_factors,
+    keeps_all,
+    with_factors,
+)
+from torchbayes.fit.prediction import Piece, join, pieces, simulate
 from torchbayes.fit.summary import ESTIMATES, estimates, summarise
 from torchbayes.formula.design import Design, Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Draws, Program, PyroProgram
 
 Method = Literal["nuts", "svi", "grid", "prior"]
-NewLevels = Literal["error", "sample"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,16 +86,18 @@ class Fit:
     @property
     def observed(self) -> Floats | None:
         """The response that was fitted, as `predict` codes it."""
-        return self.source.design.response.values if isinstance(self.source, Program) else self.source.observed
+        if isinstance(self.source, Program):
+            return in_own_values(self.source, observed(self.source.design.response))
+        return self.source.observed
 
-    def draws(self, *, groups: bool = True) -> pd.DataFrame:
-        """A row for each (chain, draw); a column for each parameter and, with `groups`, group effect."""
-        _check_flag("groups", groups)
-        posterior = self.posterior
+    def draws(self, *, groups: Groups = True) -> pd.DataFrame:
+        """A row for each (chain, draw); a column for each parameter, and for each effect of the chosen `groups`."""
+        posterior, kept = self.posterior, self._factors(groups)
         names, blocks = list(posterior.names), [posterior.values]
-        for number, effects in enumerate(posterior.effects if groups else ()):
-            names += self.program.effect_names(number)
-            blocks += list(np.moveaxis(effects, -1, 0))
+        for number, (term, _) in enumerate(self.program.terms if kept else ()):
+            if term.group in kept:
+                names += self.program.effect_names(number)
+                blocks += list(np.moveaxis(posterior.effects[number], -1, 0))
         index = pd.MultiIndex.from_product(map(range, posterior.values.shape[:2]), names=["chain", "draw"])
         return pd.DataFrame(np.concatenate(blocks, axis=-1).reshape(len(index), -1), index, names, copy=False)
 
@@ -111,8 +123,8 @@ class Fit:
         newdata: pd.DataFrame | None = None,
         *,
         summary: bool = True,
-        groups: bool = True,
-        scale: Literal["response", "linear"] = "response",
+        groups: Groups = True,
+        scale: Literal["response", "parameter", "linear"] = "response",
         parameter: str = "mu",
         new_levels: NewLevels = "error",
         prob: float = 0.95,
@@ -126,24 +138,23 @@ class Fit:
 
         Args:
             newdata: Other rows than the fitted ones. The response is not needed.
-            groups: If false, leave the group effects out.
-            scale: "linear" gives the linear predictor.
+            groups: False leaves the group effects out. A list of grouping factors keeps only theirs.
+            scale: "linear" gives the linear predictor, and "parameter" its inverse link, as brms's `dpar` does:
+                the mean of log(y) under lognormal, or the probability of a success under binomial.
             parameter: Another parameter that has a formula, such as "sigma".
             new_levels: "sample" draws effects for unseen groups from the fitted normal distribution.
             draws: Use only this many, evenly spaced.
         """
-        check_choice("scale", scale, ("response", "linear"))
+        check_choice("scale", scale, ("response", "parameter", "linear"))
         check_choice("parameter", parameter, [each.parameter for each in self.program.design.predictors])
-        floors = {each.name: each.lower for each in self.program.family.auxiliary}
 
         def expected(piece: Piece) -> Floats:
             if scale == "linear":
                 return piece.linear(parameter).numpy()
-            return (
-                piece.response.mean if parameter == "mu" else floors[parameter] + piece.linear(parameter).exp()
-            ).numpy()
+            is_mean = scale == "response" and parameter == "mu"
+            return (piece.response.mean if is_mean else piece.parameter(parameter)).numpy()
 
-        design = self._design(newdata, groups=groups, new_levels=new_levels)
+        design = self._design(newdata, groups, new_levels)
         parts = map(expected, self._pieces(design, draws, seed_sequence(seed)))
         return _collect(parts, design.row_labels, design.response.levels, summary, prob)
 
@@ -152,34 +163,46 @@ class Fit:
         newdata: pd.DataFrame | None = None,
         *,
         summary: bool = True,
-        groups: bool = True,
+        groups: Groups = True,
         scale: Literal["response"] = "response",
         new_levels: NewLevels = "error",
         prob: float = 0.95,
         draws: int | None = None,
         seed: int | None = None,
     ) -> Any:
-        """Draws of the response, with the options of `fitted`. Categories are 0/1, or from 1 if ordinal."""
+        """Draws of the response, with the options of `fitted`. A binary response is 0 or 1.
+
+        An ordinal response is in its own values where those are numbers. Other categories have no mean, so the
+        summary is each one's probability, as from `fitted`, and a draw is a category's place in the order, from 1.
+        """
         check_choice("scale for predictive draws", scale, ("response",))
-        for_levels, for_response = seed_sequence(seed).spawn(2)
-        if isinstance(self.source, PyroProgram) and newdata is None and groups:
+        check_flag("summary", summary)
+        if isinstance(self.source, PyroProgram) and newdata is None:
+            if not keeps_all(groups):
+                raise InputError("A Pyro model has no grouping factors to choose from. Leave groups out.")
+            _, for_response = seed_sequence(seed).spawn(2)
             parameters = self._parameters()[self._chosen(draws)]
             predictions = self.source.predictions(parameters, seed=int(for_response.generate_state(1)[0]))
             return _collect(iter([predictions]), pd.RangeIndex(predictions.shape[1]), (), summary, prob)
-        design, rng = (
-            self._design(newdata, groups=groups, new_levels=new_levels),
-            np.random.default_rng(for_response),
-        )
-        parts = (piece.response.draw(rng) for piece in self._pieces(design, draws, for_levels))
-        return _collect(parts, design.row_labels, (), summary, prob)
+        program = self.program
+        if summary and has_named_categories(program):
+            return self.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
+        design = self._design(newdata, groups, new_levels)
+        parts = simulate(program, self.posterior, design, chosen=self._chosen(draws), seed=seed_sequence(seed))
+        return _collect((in_own_values(program, part) for part in parts), design.row_labels, (), summary, prob)
 
     def log_lik(
-        self, newdata: pd.DataFrame | None = None, *, new_levels: NewLevels = "error", seed: int | None = None
+        self,
+        newdata: pd.DataFrame | None = None,
+        *,
+        groups: Groups = True,
+        new_levels: NewLevels = "error",
+        seed: int | None = None,
     ) -> Floats:
-        """The log-likelihood as an array (draw, row), times each row's weight."""
-        if newdata is None:
+        """The log-likelihood as an array (draw, row), times each row's weight. The options are those of `fitted`."""
+        if newdata is None and keeps_all(groups):
             return join(self.log_lik_chunks(), 0 if self.observed is None else len(self.observed))
-        design = self._design(newdata, response=True, new_levels=new_levels)
+        design = self._design(newdata, groups, new_levels, response=True)
         self.program.family.check_response(design.response, design.row_labels)
         return join(self.log_lik_chunks(design, seed=seed), design.num_rows)
 
@@ -198,6 +221,7 @@ class Fit:
         """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since."""
         from torchbayes.fit.arviz_bridge import to_arviz
 
+        check_flag("log_likelihood", log_likelihood)
         return to_arviz(self, log_likelihood=log_likelihood)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -219,12 +243,17 @@ class Fit:
     def _parameters(self) -> Floats:
         return self.posterior.values.reshape(self.num_draws, -1)
 
-    def _design(self, newdata: pd.DataFrame | None, **options: Any) -> Design:
-        check_choice("new_levels", options["new_levels"], ("error", "sample"))
-        _check_flag("groups", options.get("groups", True))
-        if newdata is not None:
-            return self.program.encoder.encode(newdata, **options)
-        return self.program.design if options["groups"] else self.program.design.without_groups()
+    def _factors(self, groups: Groups) -> list[str]:
+        return chosen_factors(groups, grouping_factors(self.program.design) if self.is_regression else [])
+
+    def _design(
+        self, newdata: pd.DataFrame | None, groups: Groups, new_levels: NewLevels, *, response: bool = False
+    ) -> Design:
+        check_choice("new_levels", new_levels, ("error", "sample"))
+        program, kept = self.program, self._factors(groups)
+        if newdata is None:
+            return with_factors(program.design, kept)
+        return encode_with_factors(program.encoder, newdata, kept, response=response, new_levels=new_levels)
 
     def _chosen(self, draws: int | None) -> Integers:
         if draws is None:
@@ -238,14 +267,9 @@ class Fit:
         return pieces(self.program, self.posterior, design, chosen=self._chosen(draws), seed=seed)
 
 
-def _check_flag(option: str, value: object) -> None:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{option} must be True or False, not {value!r}.")
-
-
 def _collect(parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], summary: bool, prob: float) -> Any:
     """The (draw, row, ...) pieces as one array, or summarised as they come."""
-    _check_flag("summary", summary)
+    check_flag("summary", summary)
     check_probability("prob", prob)
     if not summary:
         return join(parts, len(rows))

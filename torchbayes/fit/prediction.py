@@ -37,6 +37,13 @@ class Piece(NamedTuple):
             )
         return eta.expand(self.num_draws, -1)
 
+    def parameter(self, name: str) -> Tensor:
+        """The inverse link of a parameter's linear predictor."""
+        family, eta = self.equations.family, self.linear(name)
+        if name == "mu":
+            return family.link.mean(eta)
+        return next(each.lower for each in family.auxiliary if each.name == name) + eta.exp()
+
     def log_likelihood(self) -> Tensor:
         """Times each row's weight, as in brms."""
         y, weights = cast(Tensor, self.equations.y), self.equations.weights
@@ -47,7 +54,11 @@ class Piece(NamedTuple):
 def pieces(
     program: Program, posterior: Draws, design: Design, *, chosen: Integers, seed: np.random.SeedSequence
 ) -> Iterator[Piece]:
-    """`chosen` numbers the draws, with the chains end to end. `seed` is for the effects of new levels."""
+    """`chosen` numbers the draws, with the chains end to end. `seed` is for the effects of new levels.
+
+    The design may lack some of the program's group terms.
+    """
+    terms_fitted = [(each.parameter, term.group) for each in program.design.predictors for term in each.groups]
     chains, draws = np.divmod(chosen, posterior.values.shape[1])
     values = {name: value[:, None] for name, value in program.site_values(posterior.values[chains, draws]).items()}
 
@@ -69,11 +80,20 @@ def pieces(
             terms = []
             for term in predictor.groups:
                 levels, index = np.unique(term.index, return_inverse=True)
-                effects.append(effects_of(len(effects), term, levels))
+                effects.append(effects_of(terms_fitted.index((predictor.parameter, term.group)), term, levels))
                 terms.append(replace(term, index=index))
             predictors.append(replace(predictor, groups=tuple(terms)))
         equations = program.equations(replace(part, predictors=tuple(predictors)))
         yield Piece(equations, values, equations.linear_predictors(values, effects), len(chosen))
+
+
+def simulate(
+    program: Program, posterior: Draws, design: Design, *, chosen: Integers, seed: np.random.SeedSequence
+) -> Iterator[Floats]:
+    """Responses as (draw, some rows), coded as the design's response is."""
+    for_levels, for_response = seed.spawn(2)
+    rng = np.random.default_rng(for_response)
+    return (piece.response.draw(rng) for piece in pieces(program, posterior, design, chosen=chosen, seed=for_levels))
 
 
 def join(parts: Iterator[Floats], num_rows: int) -> Floats:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchbayes.analysis.checks import check_fit
-from torchbayes.errors import InputError, check_choice, listing
+from torchbayes.errors import InputError, check_choice, check_flag, listing
 from torchbayes.fit import Fit
 from torchbayes.fit.summary import chunks, interval_bounds
 from torchbayes.formula.design import Floats
@@ -36,6 +36,7 @@ def group_effects(
         transform: Applied to each draw after that, such as `np.exp`.
     """
     check_fit("fit", fit)
+    check_flag("add_population", add_population)
     number, group = _find_term(fit, group)
     term = fit.program.terms[number][0]
     chosen = pick({name: column for column, name in enumerate(term.coefficients)}, coefficients)

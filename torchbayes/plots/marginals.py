@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from torchbayes.analysis.description import Rope, equivalence_test
-from torchbayes.errors import InputError, check_probability
+from torchbayes.errors import InputError, check_flag, check_probability
 from torchbayes.fit.summary import interval_bounds
 from torchbayes.formula.design import Floats
 from torchbayes.plots.canvas import (
@@ -187,6 +187,7 @@ def _rows(
     whole = Window.around(chosen.values(), include=include)
     if same_axis is None:
         same_axis = count > _MAX_OWN_AXES or not any(_is_dot(whole, draws) for draws in chosen.values())
+    check_flag("same_axis", same_axis)
     blocks = [names] if same_axis else [[name] for name in names]
     height = min(1.4 + count * row_height, 11) if same_axis else 0.9 + count * (0.3 + 0.8 * row_height)
     with canvas(WIDTH * 0.85, max(height, 2.4 if headroom else 0)) as figure:

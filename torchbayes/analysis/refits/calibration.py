@@ -12,8 +12,10 @@ from torchbayes.analysis.refits.results import Calibration
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
 from torchbayes.errors import DataError, InputError, check_count, check_probability
 from torchbayes.fit import Fit
+from torchbayes.fit.prediction import simulate
 from torchbayes.formula.design import Floats, Integers
 from torchbayes.models import Regression
+from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Draws, Program
 from torchbayes.program.prior_draws import check_priors_are_proper
 
@@ -69,7 +71,8 @@ def _rank_truth(program: Program, max_rank: int, fitter: Fitter) -> tuple[Intege
     rng = np.random.default_rng(fitter.seed)
     for_truth, for_response, for_fit = rng.integers(2**62, size=3).tolist()
     truth = Regression.from_program(program).sample_prior(draws=1, seed=for_truth)
-    simulated = _with_simulated(program, truth.predict(summary=False, seed=for_response)[0])
+    parts = simulate(program, truth.posterior, program.design, chosen=np.arange(1), seed=seed_sequence(for_response))
+    simulated = _with_simulated(program, np.hstack(list(parts))[0])
     fit = replace(fitter, seed=for_fit)(simulated)
     drawn, true = _quantities(_thinned(fit, max_rank)), _quantities(replace(truth, source=simulated))
     # Ties are broken at random, which keeps the ranks uniform.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from torchbayes.analysis.refits.results import Refits
-from torchbayes.errors import DiagnosticWarning, InputError, check_choice, warn
+from torchbayes.errors import DiagnosticWarning, InputError, check_choice, check_flag, warn
 from torchbayes.fit import Fit
 from torchbayes.models import PyroModel, Regression
 from torchbayes.models.base import no_diagnostic_warnings
@@ -68,6 +68,7 @@ def run_refits(
 ) -> tuple[dict[str, Any], Refits]:
     """The results of the tasks that gave one, in the tasks' order, and how the refits went."""
     check_choice("method", method, ("nuts", "svi"))
+    check_flag("progress", progress)
     valid = list(inspect.signature(getattr(Regression, f"fit_{method}")).parameters)[1:]
     for name in options:
         check_choice(f"option of fit_{method}", name, valid)
