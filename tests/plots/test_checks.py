@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 import torchbayes as tb
 from torchbayes import plots
 from torchbayes.plots import replicates
+from torchbayes.plots.statistics import STATISTICS
 
 
 def observed_lines(figure):
@@ -133,3 +134,81 @@ def test_a_pyro_model_is_checked_on_its_observations():
 def test_bad_input_is_named(fit, options, message):
     with pytest.raises(tb.InputError, match=message):
         plots.pp_check(fit, **options)
+
+
+def geometry(figure):
+    """The numbers of all that is drawn."""
+    shapes = [each.get_verts() for axes in figure.axes for each in axes.patches]
+    shapes += [line.get_xydata() for axes in figure.axes for line in axes.lines]
+    shapes += [path.vertices for axes in figure.axes for each in axes.collections for path in each.get_paths()]
+    return np.concatenate(shapes)
+
+
+@pytest.mark.parametrize("options", [{}, {"group": "x"}, {"stat": "sd"}, {"stat": lambda y: (y == 1).mean()}])
+@pytest.mark.parametrize(("family", "additions"), [("poisson", []), ("lognormal", []), ("lognormal", ["cens(c)"])])
+def test_a_table_of_counts_gets_the_check_of_its_rows(prior_of, family, additions, options):
+    table = pd.DataFrame({"y": [1, 2, 5, 3, 90], "x": [0, 0, 1, 1, 2], "n": [80, 3, 40, 9, 0], "c": [0, 1, 0, 0, 0]})
+    rows = table.loc[table.index.repeat(table["n"])]
+    priors = {"Intercept": "normal(1, 0.1)", "b": "normal(0, 1e-12)"} | (
+        {} if family == "poisson" else {"sigma": "gamma(9, 9)"}
+    )
+    counted = prior_of(f"y | {' + '.join([*additions, 'weights(n)'])} ~ x", family, table, **priors)
+    repeated = prior_of(f"{' | '.join(['y', *additions])} ~ x", family, rows, **priors)
+    expected = geometry(plots.pp_check(repeated, seed=1, **options))
+    for newdata in (None, table):
+        assert_allclose(geometry(plots.pp_check(counted, newdata=newdata, seed=1, **options)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1, 1e6])
+def test_a_wrong_model_of_a_table_fails_its_check(scale, monkeypatch, drawn_text):
+    monkeypatch.setattr(replicates, "MAX_REPEATS", 5000)
+    table = pd.DataFrame({"y": range(5), "n": scale * np.array([500, 100, 150, 150, 100])})
+    model = tb.Regression("y | weights(n) ~ 1", table, "poisson", priors={"Intercept": "normal(0.223, 0.001)"})
+    figure = plots.pp_check(model.sample_prior(draws=100, seed=1), seed=1)
+    lower, upper = figure.axes[0].collections[0].get_segments()[0][:, 1]
+    assert lower < np.exp(-1.25) < upper < 0.35 < figure.axes[0].patches[0].get_height()
+    assert any("vary" in text for text in drawn_text(figure)) == (scale > 1)
+
+
+@pytest.mark.parametrize("stat", ["mean", "median", "sd", "var", "min", "max"])
+def test_statistics_count_weights_as_repeats(stat):
+    values, weights = np.array([3.0, 1, 8, 2]), np.array([2, 1, 3, 2])
+    expected = pd.Series(values.repeat(weights)).agg(stat.replace("sd", "std"))
+    assert STATISTICS[stat](values, weights.astype(float)) == pytest.approx(expected)
+
+
+def test_fractional_weights_enter_a_named_statistic_and_refuse_a_function(prior_of):
+    prior = prior_of("y | weights(w) ~ x", "gaussian", pd.DataFrame({"y": [0.0, 4], "x": [0, 1], "w": [1.5, 0.5]}))
+    assert observed_lines(plots.pp_check(prior, stat="mean")) == [[1]]
+    with pytest.raises(tb.InputError, match="whole numbers"):
+        plots.pp_check(prior, stat=np.ptp)
+
+
+@pytest.mark.parametrize("mean", [20, 60, 1000])
+@pytest.mark.parametrize("zeros", [1, 600])
+def test_zero_has_a_bar_of_its_own(prior_of, mean, zeros):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"y": np.r_[[0] * zeros, rng.poisson(mean, 2000 - zeros)], "x": rng.normal(size=2000)})
+    prior = prior_of("y ~ x", "poisson", rows, Intercept=f"normal({np.log(mean)}, 0.1)", b="normal(0, 0.1)")
+    (axes,) = plots.pp_check(prior, seed=1).axes
+    heights = [bar.get_height() for bar in axes.patches]
+    assert (axes.get_xticklabels()[0].get_text(), heights[0]) == ("0", zeros / 2000)
+    assert len(heights) <= 30
+
+
+def test_a_series_of_groups_is_matched_by_index(prior_of, data):
+    with pytest.warns(tb.DataWarning):
+        prior = prior_of("y ~ x", "gaussian", data.assign(x=data["x"].mask(data.index < 9)))
+    for newdata, rows in [(None, data[9:]), (data[:99], data[:99])]:
+        figure = plots.pp_check(prior, stat="mean", group=data.sort_values("y")["period"], newdata=newdata, draws=20)
+        assert_allclose(np.ravel(observed_lines(figure)), rows.groupby("period")["y"].mean())
+
+
+def test_an_ordinal_statistic_is_in_the_responses_own_values(prior_of, data):
+    rows, seen = data.assign(y=10 * data["period"] - 20), []
+    prior = prior_of("ordered(y) ~ x", "cumulative", rows)
+    plots.pp_check(prior, stat=lambda y: seen.append(y) or y.mean(), draws=20, seed=1)
+    assert set(np.ravel(seen)) == {-10, 0, 10}
+    assert_allclose(seen[-1], rows["y"])
+    (axes,) = plots.pp_check(prior).axes
+    assert_allclose([bar.get_height() for bar in axes.patches], rows["y"].value_counts(normalize=True).sort_index())

@@ -125,3 +125,15 @@ def test_a_fit_shows_each_posterior_with_its_prior(fit):
 def test_bad_input_is_named(fit, call, message):
     with pytest.raises(tb.InputError, match=message):
         call(fit)
+
+
+def test_typical_values_count_weights_as_repeats(prior_of, drawn_text):
+    table = pd.DataFrame({"y": [1.0, 2, 4, 3], "x": [0, 1, 2, 99], "z": [1.0, 2, 11, 99], "n": [6, 3, 1, 0]})
+    prior = prior_of("y | weights(n) ~ x * z", "gaussian", table)
+    figure = plots.effects(prior, "x", points=True)
+    assert any("z = 2.3." in text for text in drawn_text(figure))
+    assert figure.axes[0].lines[0].get_xdata().max() == 2
+    assert_allclose(figure.axes[0].collections[-1].get_sizes(), 7 * table["n"][:3])
+    sd = table["z"].repeat(table["n"]).std()
+    legend = plots.effects(prior, "x:z").axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["1", "2.3", f"{2.3 + sd:.2f}"]

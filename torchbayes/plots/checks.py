@@ -1,7 +1,6 @@
 """Prior and posterior predictive checks."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,24 +11,18 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from torchbayes.analysis.checks import check_fit
-from torchbayes.errors import InputError, check_choice
+from torchbayes.errors import InputError, check_choice, listing
 from torchbayes.fit import Fit
-from torchbayes.fit.fit import NewLevels
+from torchbayes.fit.categories import has_named_categories, in_own_values
+from torchbayes.fit.group_choice import NewLevels
 from torchbayes.formula.design import Floats, Response
 from torchbayes.plots.canvas import INK, PALE_BLUE, caption, hide_height, legend, literal, panels
 from torchbayes.plots.overlays import draw_bars, draw_densities, draw_survival, note_on_hidden
-from torchbayes.plots.replicates import Panel, replicates, split_rows
+from torchbayes.plots.replicates import MAX_REPEATS, Check, Panel, prepare_check
+from torchbayes.plots.statistics import STATISTICS
 from torchbayes.plots.window import Window
 
 Statistic = Callable[[Floats], Any]
-_STATISTICS: dict[str, Statistic] = {
-    "mean": np.mean,
-    "median": np.median,
-    "sd": partial(np.std, ddof=1),
-    "var": partial(np.var, ddof=1),
-    "min": np.min,
-    "max": np.max,
-}
 
 
 def pp_check(
@@ -45,12 +38,14 @@ def pp_check(
 ) -> Figure:
     """Compare the response with data sets drawn from a fit, or from the prior of `model.sample_prior()`.
 
+    A row of weight w counts as w rows, each with a prediction of its own.
+
     Args:
         kind: "density" overlays whole distributions: bars for a discrete response, and survival curves for
             a censored one. "stat", the default where `stat` is given, shows one statistic's distribution.
         stat: "mean" (the default), "median", "sd", "var", "min", "max", or a function from one data set's
             response, an array in the order of the rows, to a number.
-        group: A column's name, or a value for each row, for a panel each.
+        group: A column's name, or a value for each row, for a panel each. A Series is matched by its index.
         newdata: Check on these rows, against their own response. A group without one shows only predictions.
         draws: How many data sets: by default 100 for "density" and 1,000 for "stat"; fewer for large data.
     """
@@ -60,24 +55,35 @@ def pp_check(
     if kind == "density" and stat is not None:
         raise InputError("stat is for kind='stat'. Use that kind, or leave stat out.")
     if stat is not None and not callable(stat):
-        check_choice("stat", stat, _STATISTICS)
-    parts = split_rows(fit, newdata, group, new_levels)
-    num_rows = len(newdata) if newdata is not None else sum(len(part.rows) for part in parts)
+        check_choice("stat", stat, STATISTICS)
+    check_choice("new_levels", new_levels, ("error", "sample"))
+    check = prepare_check(fit, newdata, group, new_levels)
+    parts = check.panels
     if draws is None:
         usual = 100 if kind == "density" else 1000
-        draws = min(fit.num_draws, usual, max(usual // 10, usual * 100_000 // num_rows))
-    batches = replicates(fit, newdata, num_rows, draws, new_levels, seed)
+        draws = min(fit.num_draws, usual, max(usual // 10, usual * 100_000 // check.num_rows))
+    batches = check.replicates(draws, seed)
     with panels(len(parts), height=1.9) as (figure, all_axes):
         if kind == "stat":
-            key, notes = _check_statistic(all_axes, parts, batches, stat or "mean")
+            key, notes = _check_statistic(all_axes, parts, batches, stat or "mean", fit)
         else:
             key, notes = _check_distribution(all_axes, parts, np.concatenate(list(batches)), fit)
         for axes, part in zip(all_axes, parts, strict=True):
             axes.set_title(literal(part.title, 32), fontsize=9)
         source = "prior" if fit.method == "prior" else "posterior"
         legend(figure, {label.replace("predicted", f"{source} predictive"): key[label] for label in key})
-        caption(figure, f"{draws:,} predicted data sets.", *notes)
+        caption(figure, f"{draws:,} predicted data sets.", _note_on_weights(check), *notes)
         return figure
+
+
+def _note_on_weights(check: Check) -> str:
+    if check.num_counted > max(MAX_REPEATS, check.num_rows):
+        return (
+            f"Each has {check.num_rows:,} rows for the {check.num_counted:,.0f} that the weights count, so they vary "
+            "more than data sets of the full size would."
+        )
+    is_weighted = check.design is not None and check.fit.program.design.response.weights is not None
+    return "Weights count as repeated rows." * is_weighted
 
 
 def _is_censored(response: Response) -> bool:
@@ -99,16 +105,20 @@ def _check_distribution(
 
 
 def _check_statistic(
-    all_axes: list[Axes], parts: list[Panel], batches: Iterator[Floats], stat: str | Statistic
+    all_axes: list[Axes], parts: list[Panel], batches: Iterator[Floats], stat: str | Statistic, fit: Fit
 ) -> tuple[dict[str, Any], list[str]]:
-    function = _STATISTICS[stat] if isinstance(stat, str) else stat
+    def statistic(values: Floats, response: Response) -> float:
+        return _apply(stat, in_own_values(fit.program, values) if fit.is_regression else values, response.weights)
+
     name = stat if isinstance(stat, str) else getattr(stat, "__name__", "")
     label = literal(f"{name if name.isidentifier() else 'statistic'} of {parts[0].response.name}", 40)
-    predicted = np.array([[_apply(function, y[part.rows]) for part in parts] for batch in batches for y in batch])
+    predicted = np.array(
+        [[statistic(y[part.rows], part.response) for part in parts] for batch in batches for y in batch]
+    )
     if np.isnan(predicted).all():
         raise InputError("The statistic is undefined (NaN) for every predicted data set. Choose another.")
     observed = [
-        np.nan if each.values is None or _is_censored(each) else _apply(function, each.values.copy())
+        np.nan if each.values is None or _is_censored(each) else statistic(each.values.copy(), each)
         for each in (part.response for part in parts)
     ]
     defined = [values for values in predicted.T if not np.isnan(values).all()]
@@ -126,14 +136,19 @@ def _check_statistic(
     notes = [note_on_hidden(window, predicted)]
     if any(_is_censored(part.response) for part in parts):
         notes.append("Where rows are censored, the observed statistic is unknown and is not drawn.")
-    if any(part.response.weights is not None for part in parts):
-        notes.append("The statistic is of the unweighted rows.")
+    if fit.is_regression and has_named_categories(fit.program):
+        notes.append("The statistic is of the categories' places in their order, from 1.")
     return key, notes
 
 
-def _apply(function: Statistic, response: Floats) -> float:
+def _apply(stat: str | Statistic, response: Floats, weights: Floats | None) -> float:
+    if weights is not None and not isinstance(stat, str):
+        raise InputError(
+            f"A function as stat gets each row as often as its weight says, so the weights must be whole numbers "
+            f"that sum to at most {MAX_REPEATS:,}. Name a statistic instead: {listing(STATISTICS, 10)}."
+        )
     with np.errstate(all="ignore"):
-        value = np.asarray(function(response))
+        value = np.asarray(STATISTICS[stat](response, weights) if isinstance(stat, str) else stat(response))
     if value.size != 1 or value.dtype.kind not in "biuf":
         raise InputError(f"stat must give one number for a data set, but it gave {value.dtype} of shape {value.shape}.")
     return float(value.item())

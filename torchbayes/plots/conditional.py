@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from torchbayes.analysis.checks import check_fit
-from torchbayes.errors import DataError, InputError, check_choice
+from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
+from torchbayes.errors import DataError, InputError, check_choice, check_flag
 from torchbayes.fit import Fit
 from torchbayes.fit.summary import interval_bounds
 from torchbayes.formula import Encoder, Floats
@@ -28,7 +29,9 @@ from torchbayes.plots.canvas import (
     panels,
     percent,
 )
+from torchbayes.plots.statistics import STATISTICS
 from torchbayes.plots.window import LARGEST
+from torchbayes.structure.merging import row_weights
 
 _MARKERS = "osD^v"
 _MAX_LINES, _MAX_POINTS, _MAX_DRAWS = 12, 3000, 4000
@@ -65,9 +68,10 @@ def effects(
             default every predictor.
         at: Other values to hold predictors at or, as a list, to draw a plotted predictor at.
         parameter: Another parameter that has a formula, such as "sigma".
-        points: Also draw the data.
+        points: Also draw the data, with areas that show the rows' weights.
     """
     check_fit("fit", fit)
+    check_flag("points", points)
     encoder, at = fit.program.encoder, dict(at or {})
     columns = plottable_predictors(fit)
     if not columns:
@@ -99,7 +103,8 @@ def effects(
             axes.set(xlabel=literal(x.column), ylabel=literal(_response_label(fit, parameter), 36))
         fixed = [f"{x} = {_short(held[x])}" for x in columns if not all(x in term for term in terms)]
         conditions = f"Where not shown, {', '.join(fixed)}." * bool(fixed)
-        caption(figure, f"Medians and {percent(prob)} intervals.", conditions)
+        areas = "A point's area shows its weight." * (points and fit.program.design.response.weights is not None)
+        caption(figure, f"Medians and {percent(prob)} intervals.", conditions, areas)
         return figure
 
 
@@ -120,33 +125,22 @@ def _split(term: str, columns: list[str]) -> list[str]:
     return parts
 
 
-def _is_continuous(encoder: Encoder, column: str) -> bool:
-    values = encoder.data[column]
-    if values.dtype.kind not in "iuf" or values.nunique() <= 2:
-        return False
-    # Numbers that the formula makes categorical, as in `factor(period)`, have nothing between them.
-    between = encoder.data.iloc[:1].assign(**{column: np.unique(values)[:2].mean()})
-    try:
-        encoder.encode(between, groups=False)
-    except DataError:
-        return False
-    return True
-
-
 def _levels(values: pd.Series) -> list[Any]:
     return values.iloc[np.unique(factorize(values).codes, return_index=True)[1]].tolist()
 
 
 def _typical(encoder: Encoder, column: str) -> Any:
-    values = encoder.data[column]
+    data, weights = counted_rows(encoder)
+    values = data[column]
     if column in encoder.formula.response.predictor_columns:
         return values.max()  # A number of trials must be whole, and above 0.
     if values.dtype.kind in "iuf":
+        mean = np.average(values.to_numpy(float), weights=weights)
         try:
-            encoder.encode(encoder.data.iloc[:1].assign(**{column: values.mean()}), groups=False)
+            encoder.encode(data.iloc[:1].assign(**{column: mean}), groups=False)
         except DataError:
             return values.min()
-        return values.mean()
+        return mean
     return _levels(values)[0]
 
 
@@ -169,16 +163,18 @@ def _views(
 
 
 def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) -> _Values:
-    values, is_continuous = encoder.data[column], _is_continuous(encoder, column)
+    data, weights = counted_rows(encoder)
+    values, is_line = data[column], is_continuous(encoder, column)
     if column in at:
         given = list(at[column]) if pd.api.types.is_list_like(at[column]) else [at[column]]
-        return _Values(column, given, is_continuous and len(given) > 1)
-    if not is_continuous:
+        return _Values(column, given, is_line and len(given) > 1)
+    if not is_line or values.nunique() == 1:
         return _Values(column, _levels(values))
     if is_x:
         return _Values(column, list(np.linspace(values.min(), values.max(), 60)), True)
-    digits = 2 - int(np.floor(np.log10(values.std())))
-    spread = np.clip(values.mean() + values.std() * np.array([-1, 0, 1]), values.min(), values.max())
+    mean, sd = (STATISTICS[name](values.to_numpy(float), weights) for name in ("mean", "sd"))
+    digits = 2 - int(np.floor(np.log10(sd)))
+    spread = np.clip(mean + sd * np.array([-1, 0, 1]), values.min(), values.max())
     return _Values(column, list(np.unique(spread.round(digits))))
 
 
@@ -227,8 +223,12 @@ def _draw_data(axes: Axes, fit: Fit, x: _Values) -> None:
         places = pd.Index(x.values).get_indexer(column).astype(float)
         places[places < 0] = np.nan
         places += np.random.default_rng(0).uniform(-0.2, 0.2, len(y))
-    some = slice(None, None, -(-len(y) // _MAX_POINTS))
-    sns.scatterplot(x=places[some], y=y[some], ax=axes, color=GREY, s=7, alpha=0.4, linewidth=0, zorder=0)
+    weights = row_weights(response)
+    counted = np.flatnonzero(weights)
+    some = counted[:: -(-len(counted) // _MAX_POINTS)]
+    # A point's area is in proportion to the rows that it stands for, as far as it stays visible.
+    areas = np.maximum(weights[some] * min(7 / weights[some].min(), 150 / weights[some].max()), 1.5)
+    axes.scatter(places[some], y[some], areas, color=GREY, alpha=0.4, linewidth=0, zorder=0)
 
 
 def _response_label(fit: Fit, parameter: str) -> str:

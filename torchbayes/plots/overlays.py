@@ -53,8 +53,9 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
     """`first` is the code of the lowest category."""
     levels = parts[0].response.levels
     starts = np.arange(len(levels)) + first if levels else _count_bins(parts, predicted)
-    ranges = [f"{a:.0f}" + f"–{b - 1:.0f}" * bool(b > a + 1) for a, b in pairwise(starts)]
-    labels = list(levels) or [*ranges, f"{starts[-1]:.0f}" + "+" * bool(predicted.max() > starts[-1])]
+    ranges = [f"{a:.0f}" + f"–{b - 1:.0f}" * bool(0 < a < b - 1) for a, b in pairwise(starts)]
+    highest = max(np.nanmax(each) for each in _samples(parts, predicted))
+    labels = list(levels) or [*ranges, f"{starts[-1]:.0f}" + "+" * bool(highest > starts[-1])]
     places = np.arange(len(starts))
     key: dict[str, Any] = {}
 
@@ -75,7 +76,12 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
         axes.set(xlabel=literal(response.name), ylabel="share of rows", xlim=(-0.6, len(places) - 0.4))
         axes.set_ylim(bottom=0)
         name_columns(axes, labels)
-    return key, ["Bars further right span more counts." * (len(set(np.diff(starts))) > 1)]
+    spans = np.diff(starts[starts > 0])
+    if len(set(spans)) > 1:
+        return key, ["Bars further right span more counts."]
+    return key, [
+        f"Each bar{' but that of 0' * bool(starts[0] == 0)} spans {span:,.0f} counts." for span in set(spans) - {1}
+    ]
 
 
 def draw_survival(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
@@ -103,8 +109,13 @@ def draw_survival(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -
     return drawn, []
 
 
+def _samples(parts: list[Panel], predicted: Floats) -> list[Floats]:
+    """The predictions, and then each panel's observations."""
+    return [predicted, *(part.response.values for part in parts if part.response.values is not None)]
+
+
 def _window(parts: list[Panel], predicted: Floats, tail: float = 0.005) -> Window:
-    observed = [part.response.values for part in parts if part.response.values is not None]
+    observed = _samples(parts, predicted)[1:]
     ends = np.quantile(np.concatenate(observed), [0.001, 0.999], method="nearest") if observed else ()
     return Window.around([predicted.ravel()], tail=tail, include=ends)
 
@@ -116,18 +127,27 @@ def _draw_lines(axes: Axes, curves: list[tuple[Floats, Floats]]) -> None:
 
 
 def _count_bins(parts: list[Panel], predicted: Floats) -> Floats:
-    """The lowest count of each bar. The last bar takes all that is higher."""
+    """The lowest count of each bar. The last bar takes all that is higher.
+
+    Zero shares its bar with no other count, since too many zeros or too few is the commonest fault of a count model.
+    """
+    samples = _samples(parts, predicted)
+    zero = [0.0] * any((each == 0).any() for each in samples)
+    low = min(each[each > 0].min(initial=np.inf) for each in samples)
+    if low == np.inf:
+        return np.array([0.0, 1])
     window = _window(parts, predicted, tail=0.02)
-    low, high = (
-        np.floor(max(min(window.low, predicted.min()), 0)),
-        np.ceil(min(window.high, 1e6 + window.low)),
-    )
-    high = max(1, min(high, max(predicted.max(), np.floor(window.high))))
-    if high - low < _MAX_BARS:
-        return np.arange(min(low, high - 1), high + 1)
-    if high - low > 10 * (np.median(predicted) - low + 1):
-        return low + np.array([0, *2.0 ** np.arange(np.log2(high - low))])
-    return np.arange(low, high + 1, np.ceil((high - low + 1) / _MAX_BARS))
+    high = max(low, np.ceil(min(window.high, 1e6 + low, max(map(np.nanmax, samples)))))
+    room = _MAX_BARS - len(zero)
+    if zero and high <= room:
+        low = 1
+    if high - low < room:
+        starts = np.arange(low, high + 1)
+    elif high - low > 10 * (np.nanmedian(predicted) - low + 1):
+        starts = low - 1 + 2.0 ** np.arange(np.log2(high - low + 1))
+    else:
+        starts = np.arange(low, high + 1, np.ceil((high - low + 1) / room))
+    return np.array([*zero, *starts])
 
 
 def _share_above(values: Floats, weights: Floats | None, x: Floats) -> Floats:

@@ -7,96 +7,148 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchbayes.analysis.by_row import values_by_row
+from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.errors import InputError, check_count, listing, suggestion
 from torchbayes.fit import Fit
-from torchbayes.fit.fit import NewLevels
-from torchbayes.formula.design import Floats, Integers, Response
+from torchbayes.fit.group_choice import NewLevels
+from torchbayes.fit.prediction import join, simulate
+from torchbayes.formula.design import Design, Floats, Integers, Response
 from torchbayes.formula.factors import factorize
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Draws
 
 _BATCH_SIZE = 10_000_000
 MAX_GROUPS = 48
+# A table that counts more rows than this is simulated with this many.
+MAX_REPEATS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
 class Panel:
-    """Some of the rows. `response.values` is None where none of them was observed."""
+    """Some of the rows. `response.values` is None where none of them was observed.
+
+    `response.weights` is None unless some rows stand for more or less than one observation.
+    """
 
     title: str
     rows: Integers
     response: Response
 
 
-def split_rows(fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: NewLevels) -> list[Panel]:
+@dataclass(frozen=True, eq=False)
+class Check:
+    """The rows of a check, with a row of weight w repeated w times, so that each repeat gets a draw of its own."""
+
+    fit: Fit
+    design: Design | None  # None for a Pyro model.
+    panels: list[Panel]
+    num_rows: int
+    num_counted: float  # The sum of the weights.
+
+    def replicates(self, draws: int, seed: int | None) -> Iterator[Floats]:
+        """Predictive draws as (draw, row), a few draws at a time, since a statistic needs all rows at once.
+
+        They are coded as the panels' responses are.
+        """
+        fit, posterior = self.fit, self.fit.posterior
+        check_count("draws", draws)
+        if draws > fit.num_draws:
+            raise InputError(f"draws={draws} is more than the {fit.num_draws:,} that the fit has. Ask for fewer.")
+        count = min(draws, 1 + draws * self.num_rows // _BATCH_SIZE)
+        batches = np.array_split(np.arange(draws) * fit.num_draws // draws, count)
+        for batch, own_seed in zip(batches, seed_sequence(seed).generate_state(count).tolist(), strict=True):
+            places = np.divmod(batch, posterior.values.shape[1])
+            values, *effects = (each[places][None] for each in (posterior.values, *posterior.effects))
+            thinned = Draws(posterior.names, values, tuple(effects))
+            if self.design is None:
+                yield replace(fit, posterior=thinned).predict(summary=False, seed=own_seed)
+            else:
+                chosen = np.arange(len(batch))
+                parts = simulate(fit.program, thinned, self.design, chosen=chosen, seed=seed_sequence(own_seed))
+                yield join(parts, self.num_rows)
+
+
+def prepare_check(fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: NewLevels) -> Check:
     """One panel for each group. Where a group has a response at all, only the rows that have one are kept."""
-    known, response = _response(fit, newdata, new_levels)
-    codes, titles = _groups(fit, newdata, group, len(known))
-    place, found = np.cumsum(known) - 1, []
+    design, known, response = _rows(fit, newdata, new_levels)
+    place, weights = np.cumsum(known) - 1, np.ones(len(known))
+    weights[known] = 1 if response.weights is None else response.weights
+    if not weights.any():
+        raise InputError("Every row has a weight of 0, so there is nothing to check. Pass rows that were observed.")
+    source, shares = _repeats(weights)
+    codes, titles = _groups(fit, newdata, group, design, weights > 0)
+    codes, known, found = codes[source], known[source], []
     for code, title in enumerate(titles):
         if len(rows := np.flatnonzero((codes == code) & known)):
-            found.append(Panel(title, rows, response.take(place[rows])))
+            own = replace(response.take(place[source[rows]]), weights=None if shares is None else shares[rows])
+            found.append(Panel(title, rows, own))
         else:
             found.append(Panel(title, np.flatnonzero(codes == code), Response(response.name, None, response.levels)))
-    return found
+    return Check(fit, design and design.take(source), found, len(source), weights.sum())
 
 
-def replicates(
-    fit: Fit, newdata: pd.DataFrame | None, num_rows: int, draws: int, new_levels: NewLevels, seed: int | None
-) -> Iterator[Floats]:
-    """Predictive draws as (draw, row), a few draws at a time, since a statistic needs all rows at once."""
-    check_count("draws", draws)
-    if draws > fit.num_draws:
-        raise InputError(f"draws={draws} is more than the {fit.num_draws:,} that the fit has. Ask for fewer.")
-    posterior = fit.posterior
-    batches = np.array_split(np.arange(draws) * fit.num_draws // draws, min(draws, 1 + draws * num_rows // _BATCH_SIZE))
-    for batch, own_seed in zip(batches, seed_sequence(seed).generate_state(len(batches)), strict=True):
-        places = np.divmod(batch, posterior.values.shape[1])
-        values, *effects = (each[places][None] for each in (posterior.values, *posterior.effects))
-        part = replace(fit, posterior=Draws(posterior.names, values, tuple(effects)))
-        yield part.predict(newdata, summary=False, new_levels=new_levels, seed=int(own_seed))
+def _repeats(weights: Floats) -> tuple[Integers, Floats | None]:
+    """The row that each repeat is of, and the weight that it carries; None where each carries 1.
+
+    >>> _repeats(np.array([2.0, 0, 1])), _repeats(np.array([1.5, 1]))
+    ((array([0, 0, 2]), None), (array([0, 0, 1]), array([0.75, 0.75, 1.  ])))
+    """
+    if (whole := whole_weights(weights)) is not None:
+        weights = whole.astype(float)
+    counts = np.ceil(weights * min(1, MAX_REPEATS / weights.sum())).astype(np.intp)
+    source = np.repeat(np.arange(len(weights)), counts)
+    return source, None if (counts == weights).all() else weights[source] / counts[source]
 
 
-def _response(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> tuple[np.ndarray, Response]:
-    """Which rows have a response, and the response of those."""
+def _rows(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> tuple[Design | None, np.ndarray, Response]:
+    """The design to predict for, which of its rows have a response, and the response of those."""
+    if newdata is None and fit.is_regression:
+        design = fit.program.design
+        return design, np.ones(design.num_rows, bool), design.response
     if newdata is None:
         if fit.observed is None:
             raise InputError("The Pyro model has no observations in a `pyro.plate`. Add one, and fit again.")
-        response = fit.program.design.response if fit.is_regression else Response("observations", fit.observed)
-        return np.ones(len(fit.observed), bool), response
+        return None, np.ones(len(fit.observed), bool), Response("observations", fit.observed)
     encoder = fit.program.encoder
-    unobserved = encoder.encode(newdata, new_levels=new_levels).response
+    design = encoder.encode(newdata, new_levels=new_levels)
     columns = [name for name in encoder.formula.response.observed_columns if name in encoder.data]
     # Any other missing column, such as the weights of a response that is there, is for the encoder to name.
     known = newdata[columns[0]].notna().to_numpy() if columns[0] in newdata else np.zeros(len(newdata), bool)
     if not known.any():
-        return known, unobserved
-    design = encoder.encode(newdata[known], response=True, new_levels=new_levels)
-    fit.program.family.check_response(design.response, design.row_labels)
-    return known, design.response
+        return design, known, design.response
+    observed = encoder.encode(newdata[known], response=True, new_levels=new_levels)
+    fit.program.family.check_response(observed.response, observed.row_labels)
+    return design, known, observed.response
 
 
-def _groups(fit: Fit, newdata: pd.DataFrame | None, group: Any, num_rows: int) -> tuple[Integers, list[str]]:
+def _groups(
+    fit: Fit, newdata: pd.DataFrame | None, group: Any, design: Design | None, is_counted: np.ndarray
+) -> tuple[Integers, list[str]]:
+    """The panel of each row that counts, and the panels' titles."""
+    codes = np.zeros(len(is_counted), np.intp)
     if group is None:
-        return np.zeros(num_rows, np.intp), [""]
+        return codes, [""]
     if isinstance(group, str):
         data = fit.program.encoder.data if newdata is None else newdata
         if group not in data:
             names = list(map(str, data.columns))
-            advice = " A fit keeps only the columns of its formula: pass newdata=data." * (newdata is None)
+            advice = f" A fit keeps only the columns of its formula: pass newdata=data, or group=data[{group!r}]."
             raise InputError(
                 f"There is no column {group!r} to group by.{suggestion(group, names)} "
-                f"The columns are {listing(names, 12)}.{advice}"
+                f"The columns are {listing(names, 12)}.{advice * (newdata is None)}"
             )
         group = data[group]
-    values = pd.Series(group)
-    if len(values) != num_rows or values.isna().any():
-        raise InputError(f"group must be a column's name, or a value for each of the {num_rows:,} rows, none missing.")
-    factor = factorize(values)
+    if design is None:
+        values = values_by_row("group", group, pd.RangeIndex(len(codes)), has_labels=False)
+    else:
+        values = values_by_row("group", group, design.row_labels)
+    factor = factorize(values[is_counted])
     if len(factor.levels) > MAX_GROUPS:
         raise InputError(
             f"group has {len(factor.levels):,} values, and at most {MAX_GROUPS} panels fit a figure. "
             "Bin it with pandas.qcut, or pass some of the rows as newdata."
         )
+    codes[is_counted] = factor.codes
     prefix = "" if values.name is None else f"{values.name} = "
-    return factor.codes, [prefix + level for level in factor.levels]
+    return codes, [prefix + level for level in factor.levels]
