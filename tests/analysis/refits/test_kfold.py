@@ -86,7 +86,7 @@ def test_a_failed_fold_keeps_the_others_and_names_its_cause(data):
         ({"k": 1}, "at least 2"),
         ({"k": 25}, "the model has 24"),
         ({"group": "subject"}, "Unknown group 'subject'.*folds="),
-        ({"folds": [0, 1]}, "each of the model's 24 rows"),
+        ({"folds": [0, 1]}, "each of the 24 rows"),
         ({"folds": [0] * 24}, "two different labels"),
         ({"folds": [0, 1, None] * 8}, "no missing"),
         ({"folds": [0, 1] * 12, "k": 2}, "Leave out k"),
@@ -99,3 +99,52 @@ def test_a_failed_fold_keeps_the_others_and_names_its_cause(data):
 def test_bad_options(conjugate, options, message):
     with pytest.raises(tb.InputError, match=message):
         tb.kfold(conjugate, **options, **QUIET)
+
+
+@pytest.fixture
+def quick():
+    """kfold with few draws, for what does not depend on them."""
+
+    def run(model, **options):
+        with pytest.warns(tb.DiagnosticWarning, match="not ok"):
+            return tb.kfold(model, draws=5, chains=1, warmup=10, **options, **QUIET)
+
+    return run
+
+
+def test_a_series_is_matched_by_index_after_rows_were_dropped(data, quick):
+    table = data.set_axis(range(100, 124)).assign(x=lambda table: table["x"].mask(table.index % 7 == 0))
+    with pytest.warns(tb.DataWarning):
+        model = tb.Regression("y ~ x", table)
+    shuffled, kept = table.sort_values("y"), table.dropna()
+    assert_array_equal(quick(model, folds=shuffled["g"] % 3).folds, kept["g"] % 3)
+    by_series, by_name = quick(model, k=2, group=shuffled["g"]), quick(model, k=2, group="g")
+    assert_array_equal(by_series.folds, by_name.folds)
+    assert (pd.Series(by_series.folds, kept.index).groupby(kept["g"]).nunique() == 1).all()
+    assert by_series.held_out_groups == by_name.held_out_groups == "g"
+
+
+def test_the_result_says_which_groups_were_held_out_whole(data, quick):
+    model = tb.Regression("y | se(s) ~ (1 | g) + (1 | row)", data.assign(row=range(24)))
+    schemes = [{"folds": data["g"] % 2}, {"folds": np.arange(24) % 2}, {"k": 2}, {"k": 2, "group": "row"}]
+    assert [quick(model, **each).held_out_groups for each in schemes] == ["g", None, None, None]
+
+
+@pytest.mark.parametrize("options", [{"k": 3}, {"group": "x"}])
+def test_a_table_of_counts_is_validated_as_its_rows_are(options):
+    table = pd.DataFrame({"y": [0, 1, 0, 1, 0, 1, 1], "x": [0, 0, 1, 1, 2, 2, 2], "n": [60, 20, 30, 50, 10, 70, 0]})
+    rows = table.loc[table.index.repeat(table["n"])]
+    counted, repeated = (
+        tb.kfold(tb.LogisticRegression(formula, each), **options, **QUIET)
+        for formula, each in [("y | weights(n) ~ x", table), ("y ~ x", rows)]
+    )
+    # Both have the same posteriors, so they differ only by the Monte Carlo error of each mean density: under 1%.
+    expected = np.bincount(rows.index, repeated.pointwise, len(table))
+    assert (np.abs(counted.pointwise - expected) <= 0.04 * table["n"]).all()
+    assert counted.se == pytest.approx(repeated.se, rel=0.04)
+
+
+def test_a_census_is_shared_out_without_being_expanded(quick):
+    table = pd.DataFrame({"y": [0, 1], "n": [3e9, 1e9]})
+    result = quick(tb.LogisticRegression("y | weights(n) ~ 1", table), k=2)
+    assert result.elpd == pytest.approx(3e9 * np.log(0.75) + 1e9 * np.log(0.25), rel=1e-6)

@@ -46,17 +46,20 @@ class Refits:
 class KFold(Refits):
     """
     Attributes:
-        pointwise: Each row's log predictive density, from the fit that left it out. NaN if that fit failed.
+        pointwise: Each row's log predictive density, from the fit that left it out, times its weight. NaN if that
+            fit failed.
         observed: The response, by row.
-        folds: The fold of each row, from 0.
-        group: The grouping whose levels were held out whole, if any.
+        folds: The fold of each row, from 0; -1 for a row whose repeats fell in several, or that has none.
+        held_out_groups: The grouping whose levels were held out whole; None for folds of rows.
+        repeats: How many observations each row stands for, where the model's weights are whole numbers.
     """
 
     pointwise: Floats
     observed: Floats
     row_labels: pd.Index
     folds: Integers
-    group: str | None
+    held_out_groups: str | None
+    repeats: Integers | None = None
 
     @property
     def elpd(self) -> float:
@@ -65,10 +68,12 @@ class KFold(Refits):
 
     @property
     def se(self) -> float:
-        return float(np.sqrt(len(self.pointwise) * self.pointwise.var(ddof=1)))
+        repeats = np.ones(len(self.pointwise), int) if self.repeats is None else self.repeats
+        each = self.pointwise / np.maximum(repeats, 1)
+        return float(np.sqrt(repeats.sum() * np.cov(each, fweights=repeats)))
 
     def __repr__(self) -> str:
-        unit = "row" if self.group is None else self.group
+        unit = self.held_out_groups or "row"
         title = f"{self.num_refits}-fold cross-validation by {unit}, {len(self.pointwise):,} rows"
         return "\n".join([title, f"elpd {self.elpd:.1f} (se {self.se:.1f})", *self.notes])
 
