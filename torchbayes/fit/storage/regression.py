@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from torchbayes.errors import FitFileError, InputError
+from torchbayes.families import get_family
 from torchbayes.families.family import observed
 from torchbayes.fit.storage.arrays import ArrayStore
 from torchbayes.fit.storage.tables import Description, TableWriter, read_table
+from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.design import Floats
 from torchbayes.priors import Prior
 from torchbayes.program import Program, build_program
@@ -25,15 +27,21 @@ def write_regression(arrays: ArrayStore, program: Program) -> Description:
             "This fit is of other rows or responses than its model's data, so a file could not rebuild it. "
             "Make a model of the data that were fitted, and save a fit of that."
         )
+    dropped = encoder.dropped_values
     return {
         "formula": encoder.formula.texts,
         "family": program.family.name,
         "link": program.family.link.name,
         "priors": {key: _describe_prior(prior) for key, prior in program.user_priors.items()},
-        "default_priors": {site.name: _describe_prior(site.prior) for site in program.sites if site.is_default},
+        # For every site, so that a version in which a key reaches fewer sites still gets each one's prior.
+        "default_priors": {site.name: _describe_prior(site.prior) for site in program.sites},
+        "prior_sources": {site.name: site.source for site in program.sites},
         "data": TableWriter(arrays, "data").table(encoder.data),
         "dropped_rows": encoder.dropped_rows,
         "dropped_columns": encoder.dropped_columns,
+        "dropped_values": None if dropped is None else TableWriter(arrays, "dropped").table(dropped),
+        "contrasts": encoder.data.attrs.get("contrasts"),
+        "keeps_listed_categories": encoder.keep_listed,
         "names": _names(program),
         "coding": arrays.put("checks/coding", _coding(program)),
     }
@@ -46,14 +54,13 @@ def read_regression(arrays: ArrayStore, description: Description) -> Program:
     }
     program = build_program(
         description["formula"],
-        read_table(arrays, description["data"]),
+        _read_encoder(arrays, description),
         family=description["family"],
         link=description["link"],
         priors=priors["priors"],
         defaults=priors["default_priors"],
+        sources=description.get("prior_sources") or dict.fromkeys(description["default_priors"], "default"),
     )
-    program.encoder.dropped_rows = description["dropped_rows"]
-    program.encoder.dropped_columns = tuple(description["dropped_columns"])
     for kind, names in _names(program).items():
         if names != description["names"][kind]:
             raise FitFileError(f"Its formula and data do not give the {kind} that it was saved with.")
@@ -62,6 +69,21 @@ def read_regression(arrays: ArrayStore, description: Description) -> Program:
     if saved.shape != rebuilt.shape or not (abs(saved - rebuilt) <= 1e-7 * abs(saved).max(axis=0)).all():
         raise FitFileError("Its formula and data do not give the design matrix that it was saved with.")
     return program
+
+
+def _read_encoder(arrays: ArrayStore, description: Description) -> Encoder:
+    """A file that lacks one of the optional keys was coded without what that key holds."""
+    data, dropped = read_table(arrays, description["data"]), description.get("dropped_values")
+    data.attrs["contrasts"] = description.get("contrasts")
+    encoder = Encoder(
+        parse_formula(description["formula"]),
+        data,
+        response_kind=get_family(description["family"]).response_kind,
+        keep_listed=description.get("keeps_listed_categories", False),
+        dropped_values=None if dropped is None else read_table(arrays, dropped),
+    )
+    encoder.dropped_rows, encoder.dropped_columns = description["dropped_rows"], tuple(description["dropped_columns"])
+    return encoder
 
 
 def _names(program: Program) -> dict[str, list[Any]]:
