@@ -34,6 +34,7 @@ class Encoder:
         data: A copy of the used columns and the kept rows, with their index labels. Its `attrs` hold the
             stored contrasts that apply.
         dropped_rows: How many rows were left out for missing values.
+        dropped_positions: Where those rows were in the table; empty if a saved file does not say.
         dropped_columns: The columns that those values were in.
         dropped_values: The dropped rows of the columns that summaries read; None if they read none.
         predictor_columns: What terms, group slopes, offsets, `trials()` and `se()` read.
@@ -77,7 +78,7 @@ class Encoder:
         _check_reserved_name(formula, data)
         complete = columns(self._observed_columns, self.predictor_columns, self.group_columns)
         missing, self.dropped_columns = _missing(used, complete)
-        self.dropped_rows = int(missing.sum())
+        self.dropped_rows, self.dropped_positions = int(missing.sum()), np.flatnonzero(missing)
         if missing.all():
             raise DataError(
                 f"No rows are left: each has a missing value in {listing(self.dropped_columns)}. "
@@ -142,12 +143,12 @@ class Encoder:
 
     def __getstate__(self) -> tuple[Any, ...]:
         options = {name: getattr(self, name) for name in ("response_kind", "keep_listed", "dropped_values")}
-        return self.formula, self.data, options, self.dropped_rows, self.dropped_columns
+        return self.formula, self.data, options, self.dropped_rows, self.dropped_positions, self.dropped_columns
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         formula, data, options, *dropped = state
         vars(self).update(vars(Encoder(formula, data, **options)))
-        self.dropped_rows, self.dropped_columns = dropped
+        self.dropped_rows, self.dropped_positions, self.dropped_columns = dropped
 
     def _design(
         self, scope: Interpreter, term_scope: Interpreter, *, response: bool, groups: bool, allow_new: bool

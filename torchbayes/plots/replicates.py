@@ -142,7 +142,8 @@ def _groups(
     if design is None:
         values = values_by_row("group", group, pd.RangeIndex(len(codes)), has_labels=False)
     else:
-        values = values_by_row("group", group, design.row_labels)
+        dropped = fit.program.encoder.dropped_positions if newdata is None else ()
+        values = values_by_row("group", group, design.row_labels, dropped=dropped)
     factor = factorize(values[is_counted])
     if len(factor.levels) > MAX_GROUPS:
         raise InputError(

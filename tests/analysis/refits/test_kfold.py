@@ -148,3 +148,16 @@ def test_a_census_is_shared_out_without_being_expanded(quick):
     table = pd.DataFrame({"y": [0, 1], "n": [3e9, 1e9]})
     result = quick(tb.LogisticRegression("y | weights(n) ~ 1", table), k=2)
     assert result.elpd == pytest.approx(3e9 * np.log(0.75) + 1e9 * np.log(0.25), rel=1e-6)
+
+
+def test_values_for_the_whole_table_lose_the_dropped_rows_where_labels_repeat(data, quick, tmp_path):
+    table = data.assign(x=data["x"].mask(np.arange(24) % 7 == 0))
+    with pytest.warns(tb.DataWarning):
+        model = tb.Regression("y ~ x", table, priors={"b": "normal(0, 1)"})
+    model.sample_prior(draws=20, seed=1).save(tmp_path / "fit.nc")
+    fit, kept = tb.load(tmp_path / "fit.nc"), table.dropna()
+    for folds in (table["g"], table["g"].to_numpy(), kept["g"].tolist()):
+        for source in (model, fit):
+            assert_array_equal(quick(source, folds=folds).folds, kept["g"])
+        figure = tb.plots.pp_check(fit, stat="max", group=folds)
+        assert [axes.lines[0].get_xdata()[0] for axes in figure.axes] == kept.groupby("g")["y"].max().tolist()

@@ -90,7 +90,7 @@ def given_folds(program: Program, folds: Any) -> Folds:
 
 
 def _by_row(program: Program, option: str, given: Any) -> pd.Series:
-    return values_by_row(option, given, program.design.row_labels)
+    return values_by_row(option, given, program.design.row_labels, dropped=program.encoder.dropped_positions)
 
 
 def _whole_rows(program: Program, numbers: Integers, held_out_groups: str | None) -> Folds:

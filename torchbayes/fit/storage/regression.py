@@ -38,6 +38,7 @@ def write_regression(arrays: ArrayStore, program: Program) -> Description:
         "prior_sources": {site.name: site.source for site in program.sites},
         "data": TableWriter(arrays, "data").table(encoder.data),
         "dropped_rows": encoder.dropped_rows,
+        "dropped_positions": encoder.dropped_positions.tolist(),
         "dropped_columns": encoder.dropped_columns,
         "dropped_values": None if dropped is None else TableWriter(arrays, "dropped").table(dropped),
         "contrasts": encoder.data.attrs.get("contrasts"),
@@ -83,6 +84,7 @@ def _read_encoder(arrays: ArrayStore, description: Description) -> Encoder:
         dropped_values=None if dropped is None else read_table(arrays, dropped),
     )
     encoder.dropped_rows, encoder.dropped_columns = description["dropped_rows"], tuple(description["dropped_columns"])
+    encoder.dropped_positions = np.array(description.get("dropped_positions", []), np.intp)
     return encoder
 
 
