@@ -119,7 +119,7 @@ def test_a_slope_on_a_predictor_far_from_zero(family, term, mean):
 
 
 def test_a_joint_block_before_two_large_factors():
-    data = dataset("bernoulli", 3000).assign(a=np.arange(3000) // 4, b=np.arange(3000) * 7 % 700)
+    data = dataset("bernoulli", 3000).assign(a=np.arange(3000) // 4, b=np.arange(3000) * 7 % 701)
     model = tb.LogisticRegression("y ~ x + (1 | h / k) + (1 | a) + (1 | b)", data)
     pilot = join(run_pilot(model.program), budget=100_000)
     assert [len(term.rows) for term in pilot.structure.blocks[0].terms] == [5, 15]
