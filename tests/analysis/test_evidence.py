@@ -7,10 +7,10 @@ import pyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
-from torchbayes.models.bridge_sampling import integrate
 
 import torchbayes as tb
 from torchbayes.fit.fit import SavedModel
+from torchbayes.models.bridge_sampling import integrate
 from torchbayes.program import PyroProgram
 
 

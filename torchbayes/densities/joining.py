@@ -51,7 +51,7 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
     for number, (linear, conditional) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
         if not conditional:
             continue
-        coefficients = free_coefficients(linear, sites, point, parameters)
+        coefficients = free_coefficients(linear, sites, point, parameters, structure.anchor)
         for num_members, eliminates_last in _plans(conditional, len(coefficients.positions)):
             block = build_block(
                 conditional,

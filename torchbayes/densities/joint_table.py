@@ -4,6 +4,7 @@ import numpy as np
 
 from torchbayes.densities.kernels.joint import Block, Joint, Term
 from torchbayes.densities.parameter_table import ParameterTable
+from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Packed, addresses, zeros
 from torchbayes.structure.joint import JointBlock
 from torchbayes.structure.model import Structure
@@ -30,29 +31,32 @@ def _pack_block(block: JointBlock, table: ParameterTable, parameters: Packed) ->
         scratch = zeros(each.size, each.size), zeros(each.size, each.size)
         terms.append(Packed(Term(scale.address, each.rows, each.coordinate, *scratch), keep=scale))
 
-    columns = np.arange(size)
-    gram = block.gram[(columns >= block.firsts[:, None]) & (columns <= columns[:, None])]
-    band = zeros(max((each.size for each in block.terms), default=1), size)
-    band[0, num_effects:] = own.precision
+    lefts, rights = block.firsts & -WIDTH, (np.arange(size) | (WIDTH - 1)) + 1
+    columns, padding = np.arange(rights[-1]), (0, rights[-1] - size)
+    is_stored = (columns >= lefts[:, None]) & (columns < rights[:, None])
+    gram = np.pad(np.tril(block.gram), ((0, 0), padding))[is_stored]
+    band = zeros(max((each.size for each in block.terms), default=1), len(columns))
+    band[0, num_effects:size] = own.precision
     packed = Block(
         parameters.address,
         table.sigma if block.is_scaled_by_sigma else -1,
         addresses(terms),
         block.firsts,
-        np.concatenate([[0], np.cumsum(columns + 1 - block.firsts)]),
+        lefts,
+        np.concatenate([[0], np.cumsum(rights - lefts)]),
         gram,
-        block.shift,
+        np.pad(block.shift, padding),
         coordinates,
         own.given,
         own.given_centre,
-        np.ascontiguousarray(block.coupling.T),
+        np.ascontiguousarray(np.pad(block.coupling.T, ((0, 0), padding))),
         own.centre,
         np.ascontiguousarray(own.basis),
-        np.pad(own.slope, (num_effects, 0)),
+        np.pad(own.slope, (num_effects, padding[1])),
         band,
         zeros(*band.shape),
         zeros(len(gram)),
-        *(zeros(size) for _ in range(5)),
-        zeros(3, size),
+        *(zeros(len(columns)) for _ in range(5)),
+        zeros(3, len(columns)),
     )
     return Packed(packed, keep=terms)

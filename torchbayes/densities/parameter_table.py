@@ -64,6 +64,8 @@ def _rows(site: Site, structure: Structure) -> list[tuple]:
     elif (shear := structure.shear) and site.name == shear.intercept:
         shift = next(at[0] for other, at in positions(structure.program).items() if other.name == shear.shift)
         kind, bounds = kinds.SHEARED, (shift, shear.typical)
+    elif site.role == "thresholds":
+        kind, bounds = kinds.ANCHORED, (structure.anchor, 0)
     shared = (prior.code, bounds, (*prior.arguments, 0, 0, 0)[:3])
     # Sorted draws are size! times as dense as unsorted ones.
     return [

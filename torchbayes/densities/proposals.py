@@ -55,18 +55,21 @@ class Proposals:
         """Slopes on a predictor far from zero can vary only if the intercepts at zero vary vastly more, to match."""
         values, held = self.guess.copy(), []
         for term, sites in self.structure.program.terms:
-            is_distant = distances_from_zero(term) > 0
+            if not distances_from_zero(term).any():
+                continue
+            # Effects that are independent for orthogonal columns of the design, each as large as the first guess's.
+            sds, lengths = [int(self.where[sd][0]) for sd in sites.sds], np.linalg.norm(term.matrix, axis=0)
+            # The ridge is for columns that are zero or collinear.
+            columns = np.vstack([term.matrix / np.where(lengths > 0, lengths, 1), 1e-6 * np.eye(len(sds))])
+            root = np.linalg.inv(np.linalg.qr(columns, mode="r"))
+            lengths = np.linalg.norm(root, axis=1)
+            values[sds], correlations = self.guess[sds] * lengths, root @ root.T / np.outer(lengths, lengths)
+            held += sds
             for end, size, site in zip(np.cumsum(term.blocks), term.blocks, sites.correlations, strict=True):
-                own = slice(end - size, end)
-                if site and is_distant[own].any():
-                    # Effects that are independent for orthogonal columns of the design.
-                    root = np.linalg.inv(np.linalg.qr(term.matrix[:, own], mode="r")) * np.sqrt(len(term.matrix))
-                    at = [int(self.where[sd][0]) for sd in sites.sds[own]]
-                    unit = self.guess[at[0]] * np.sqrt(np.mean(term.matrix[:, own.start] ** 2))
-                    lengths = np.linalg.norm(root, axis=1)
-                    values[at] = unit * lengths
-                    values[self.where[site]] = (root @ root.T / np.outer(lengths, lengths))[np.tril_indices(size, -1)]
-                    held += [*at, *self.where[site]]
+                if site:
+                    own = correlations[end - size : end, end - size : end]
+                    values[self.where[site]] = own[np.tril_indices(size, -1)]
+                    held += self.where[site].tolist()
         if held:
             yield self._start(values, held)
 
@@ -95,7 +98,7 @@ class Proposals:
         """
         structure, linear = self.structure, self.structure.inputs[0]
         family, response = structure.program.family, structure.design.response
-        if not len(linear.basis) or (is_log_concave(family) and len(structure.design.predictors) == 1):
+        if not len(linear.basis) or (family.is_log_concave and len(structure.design.predictors) == 1):
             return
         residuals, weights = family.working_response(response) - linear.offset, row_weights(response)
         coefficients = np.vstack(
@@ -139,20 +142,3 @@ class Proposals:
 def _least_squares(basis: Floats, target: Floats, subsets: Integers) -> Floats:
     """γ for each subset of the rows. Where those do not fix it, the nearest to the fit of all rows."""
     return (np.linalg.pinv(basis.T[subsets], rcond=1e-10) @ target[subsets][..., None])[..., 0]
-
-
-def is_log_concave(family) -> bool:
-    probability = ("logit", "probit", "cloglog")
-    links = {
-        "gaussian": ("identity",),
-        "lognormal": ("identity",),
-        "shifted_lognormal": ("identity",),
-        "exgaussian": ("identity",),
-        "bernoulli": probability,
-        "binomial": probability,
-        "cumulative": probability,
-        "poisson": ("log",),
-        "negbinomial": ("log",),
-        "gamma": ("log",),
-    }
-    return family.link.name in links.get(family.name, ())

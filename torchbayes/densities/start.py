@@ -7,18 +7,16 @@ from scipy.linalg import solve_triangular
 from torchbayes.densities.density import Geometry
 from torchbayes.errors import DataError
 from torchbayes.formula.design import Floats
-from torchbayes.priors import Prior
-from torchbayes.program.program import _correlation_factor as correlation_factor
+from torchbayes.program.program import correlation_factor
 from torchbayes.program.sites import Site
 from torchbayes.structure.coordinates import GlobalCoordinates
 from torchbayes.structure.inputs import positions
-from torchbayes.structure.joint import is_unbounded
 from torchbayes.structure.merging import row_weights
 from torchbayes.structure.model import Structure
 
 # The spread assumed for a parameter on the log or logit scale, until the curvature says otherwise.
 _UNIT_FREE_SPREAD = 0.1
-_TAIL = 2.5  # In a prior's scales.
+_TAIL, _TAIL_SHARE = 2.5, 1e-3  # In a prior's scales, and as a share of one that has bounds.
 
 
 def first_guess(structure: Structure) -> Geometry:
@@ -33,12 +31,12 @@ def prior_conflicts(structure: Structure, values: Floats) -> dict[int, float]:
         prior, value = site.prior, values[at[0]]
         if site.role in ("correlation", "thresholds") or not prior.proper:
             continue
-        if is_unbounded(prior):
+        if prior.is_unbounded:
             # By distance, since a heavy tail is never improbable, and it is heavy tails that make second modes.
-            location, scale = prior.arguments[-2:]
+            location, scale = prior.location_and_scale
             if abs(value - location) > _TAIL * scale:
                 conflicts[int(at[0])] = location
-        elif not site.is_default and prior.is_far_from(value):
+        elif not site.is_default and min(prior.shares_beside(value)) < _TAIL_SHARE:
             conflicts[int(at[0])] = prior.quantile(0.5)
     return conflicts
 
@@ -124,19 +122,14 @@ def _spread(structure: Structure) -> Floats:
         own = [k for k, at in enumerate(linear.columns) if _is_unbounded_coefficient(sites[at])]
         if own and linear.parameter:
             at = linear.columns[own]
-            prior_part = np.diag([1 / _width(sites[each].prior) for each in at])
+            prior_part = np.diag([1 / sites[each].prior.location_and_scale[1] for each in at])
             root = np.linalg.qr(np.vstack([linear.rotation[:, own] / linear.unit, prior_part]), mode="r")
             scale[np.ix_(at, at)] = solve_triangular(root, np.eye(len(own)))
     return scale
 
 
 def _is_unbounded_coefficient(site: Site) -> bool:
-    return site.role in ("intercept", "coefficient") and is_unbounded(site.prior)
-
-
-def _width(prior: Prior) -> float:
-    """Every unbounded kind of prior has its scale as its last argument."""
-    return prior.arguments[-1] if prior.proper else np.inf
+    return site.role in ("intercept", "coefficient") and site.prior.is_unbounded
 
 
 def _check_residuals_vary(structure: Structure) -> None:

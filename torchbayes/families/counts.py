@@ -8,7 +8,7 @@ import numpy as np
 from torchbayes.families.auxiliary import COUNT_SHAPE
 from torchbayes.families.distribution import Row
 from torchbayes.families.family import Family, Mask, observed
-from torchbayes.families.links import PROBABILITY_LINKS
+from torchbayes.families.links import CONCAVE_PROBABILITY_LINKS, PROBABILITY_LINKS
 from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, RIGHT_CENSORED, Floats, Response
 from torchbayes.numerics.ops import Value, log, log_factorial, log_sigmoid, maximum, where
 from torchbayes.numerics.special import log_gamma_ratio
@@ -27,6 +27,7 @@ class Bernoulli(Family):
     name = "bernoulli"
     equation = "Bernoulli(mu)"
     links = (*PROBABILITY_LINKS, "identity", "log")
+    concave_links = CONCAVE_PROBABILITY_LINKS
     response_kind = "binary"
     discrete = True
     additions = frozenset({"weights"})
@@ -74,6 +75,7 @@ class Binomial(_Count):
     name = "binomial"
     equation = "Binomial(trials, mu)"
     links = Bernoulli.links
+    concave_links = Bernoulli.concave_links
     additions = Family.additions | {"trials"}
     required_additions = frozenset({"trials"})
     mu_range = (0, 1)
@@ -125,6 +127,7 @@ class Poisson(_Count):
     name = "poisson"
     equation = "Poisson(mu)"
     links = ("log", "identity", "sqrt", "softplus", "squareplus")
+    concave_links = ("log",)
     mu_range = (0, math.inf)
 
     def log_density(self, y: Value, row: Row) -> Value:

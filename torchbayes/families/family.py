@@ -55,6 +55,8 @@ class Family(ABC):
     name: ClassVar[str]
     equation: ClassVar[str]
     links: ClassVar[tuple[str, ...]]  # The default first.
+    # The links under which the log density is concave in eta. Under any other, more starts are tried for the modes.
+    concave_links: ClassVar[tuple[str, ...]] = ()
     auxiliary: ClassVar[tuple[Auxiliary, ...]] = ()  # At most two.
     response_kind: ClassVar[Literal["numeric", "binary", "ordinal"]] = "numeric"
     discrete: ClassVar[bool] = False
@@ -107,6 +109,10 @@ class Family(ABC):
         """
         given = response.se if response.trials is None else response.trials
         return np.zeros(1 if response.values is None else len(response.values)) if given is None else given
+
+    @property
+    def is_log_concave(self) -> bool:
+        return self.link.name in self.concave_links
 
     @property
     def num_inputs(self) -> int:

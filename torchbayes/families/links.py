@@ -116,3 +116,4 @@ LINKS: dict[str, Link] = {
 }
 
 PROBABILITY_LINKS = ("logit", "probit", "probit_approx", "cloglog", "cauchit", "softit")
+CONCAVE_PROBABILITY_LINKS = ("logit", "probit", "cloglog")  # Their distributions are log-concave.

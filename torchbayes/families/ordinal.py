@@ -9,7 +9,7 @@ from torch import Tensor
 from torchbayes.errors import DataError, InputError
 from torchbayes.families.distribution import FamilyDistribution, Row
 from torchbayes.families.family import Family, Mask, observed
-from torchbayes.families.links import PROBABILITY_LINKS
+from torchbayes.families.links import CONCAVE_PROBABILITY_LINKS, PROBABILITY_LINKS
 from torchbayes.formula.design import Floats, Response
 from torchbayes.numerics.ops import Value, where
 from torchbayes.numerics.tails import log_between
@@ -21,6 +21,7 @@ class Cumulative(Family):
     name = "cumulative"
     equation = "Cumulative(mu, thresholds)"
     links = PROBABILITY_LINKS
+    concave_links = CONCAVE_PROBABILITY_LINKS
     response_kind = "ordinal"
     discrete = True
     additions = frozenset({"weights"})

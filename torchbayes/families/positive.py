@@ -27,6 +27,7 @@ class Lognormal(_Positive):
     name = "lognormal"
     equation = "LogNormal(mu, sigma)"
     links = ("identity", "inverse")
+    concave_links = ("identity",)
     auxiliary: ClassVar[tuple[Auxiliary, ...]] = (SIGMA,)
     on_log_scale = True
     scaled_by_sigma = True
@@ -90,6 +91,7 @@ class Gamma(_Positive):
     name = "gamma"
     equation = "Gamma(shape, shape / mu)"
     links = ("log", "identity", "inverse", "softplus", "squareplus")
+    concave_links = ("log", "inverse")
     auxiliary = (GAMMA_SHAPE,)
     mu_range = (0, math.inf)
 

@@ -28,6 +28,7 @@ class Gaussian(Family):
     name = "gaussian"
     equation = "Normal(mu, sigma)"
     links = (*_LINKS, *PROBABILITY_LINKS)
+    concave_links = ("identity",)
     auxiliary = (SIGMA,)
     additions = Family.additions | {"se"}
     scaled_by_sigma = True
@@ -86,6 +87,7 @@ class ExGaussian(Family):
     name = "exgaussian"
     equation = "ExGaussian(mu, sigma, beta)"
     links = _LINKS
+    concave_links = ("identity",)
     auxiliary = (SIGMA, BETA)
 
     def _standardised(self, y: Value, row: Row) -> tuple[Value, Value]:

@@ -29,12 +29,15 @@ def fit_heading(fit: "Fit") -> dict[str, str]:
     if fit.method == "nuts":
         method = f"NUTS, {chains} chain{'s' * (chains > 1)} of {draws:,} draws"
         method += f" after {settings['warmup']:,} of warm-up"
+        if settings.get("thin", 1) != 1:
+            method += f", keeping 1 in {settings['thin']}"
     elif fit.method == "svi":
         method = f"SVI, {settings['guide']} guide, {settings['steps']:,} steps, {draws:,} draws"
     else:
         method = f"{draws:,} draws from {'the prior' if fit.method == 'prior' else 'a grid'}"
     model = heading(fit.program) if fit.is_regression else {"Model": "a Pyro model"}
-    return model | {"Method": f"{method} ({fit.seconds:.2f} s)"}
+    modes = {"Modes": str(settings["modes"])} if "modes" in settings else {}
+    return model | {"Method": f"{method} ({fit.seconds:.2f} s)"} | modes
 
 
 def sections(fit: "Fit") -> dict[str, pd.DataFrame]:

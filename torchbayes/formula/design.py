@@ -81,6 +81,3 @@ class Design:
         """The same design on these rows, by position."""
         predictors = tuple(predictor.take(rows) for predictor in self.predictors)
         return Design(self.response.take(rows), predictors, self.row_labels[rows])
-
-    def without_groups(self) -> "Design":
-        return replace(self, predictors=tuple(replace(predictor, groups=()) for predictor in self.predictors))

@@ -223,7 +223,7 @@ class PyroTarget(Target):
             # An improper prior has no draws, and an extreme draw can break the model's own arithmetic.
             with suppress(NotImplementedError, RuntimeError, ValueError):
                 with isolated_pyro(seed=int(rng.integers(2**31)), device=program.device), torch.no_grad():
-                    point = program.unconstrain(_prior_draw(program))
+                    point = program.unconstrain(program.draw_from_prior())
                 yield point.numpy(force=True)
 
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
@@ -245,11 +245,6 @@ class PyroTarget(Target):
         with isolated_pyro():
             values = _override(self.pyro.constrain(torch.tensor(point, device=self.pyro.device))[0], given)
             return self.pyro.unconstrain(values).numpy(force=True)
-
-
-def _prior_draw(program: PyroProgram) -> Values:
-    nodes = program._trace(lambda site: site["fn"].sample().to(program.dtype)).nodes
-    return {latent.name: nodes[latent.name]["value"] for latent in program.latents}
 
 
 def _override(values: Values, given: Mapping[str, object]) -> Values:

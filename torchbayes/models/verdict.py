@@ -63,7 +63,7 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     rng, geometry = np.random.default_rng(for_starts), target.geometry
     starts = dispersed_starts(target.density, geometry, CHAINS, rng)
     if not isinstance(target, RegressionTarget):
-        # Half of the chains start at the guide, which may be all that is known of the mass. The rest know nothing of it.
+        # Half of the chains start at the guide, which may be all that is known of the mass. The rest do not.
         geometry = _geometry_of(target, draws)
         starts[: CHAINS // 2] = dispersed_starts(target.density, geometry, CHAINS, rng)[: CHAINS // 2]
     chains = Chains(target.density, geometry, starts, NutsOptions(0.85, 9, cores), seed=for_chains)

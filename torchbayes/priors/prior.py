@@ -84,6 +84,15 @@ class Prior:
         """A flat prior is proper only between two finite bounds."""
         return self.kind != "flat" or math.isfinite(self.upper - self.lower)
 
+    @property
+    def is_unbounded(self) -> bool:
+        return self.lower == -self.upper == -math.inf
+
+    @property
+    def location_and_scale(self) -> tuple[float, float]:
+        """Of an unbounded prior. Every proper kind ends with these two, and a flat one is infinitely wide."""
+        return (self.arguments[-2], self.arguments[-1]) if self.proper else (0.0, math.inf)
+
     def truncated(self, lower: float, upper: float) -> "Prior":
         """This prior on the part of its support that lies between the bounds."""
         self._check_overlap((self.lower, self.upper), lower, upper)
@@ -107,11 +116,6 @@ class Prior:
         with np.errstate(all="ignore"):
             inside = self.log_kernel(self._interior(values)) + self.log_constant
         return np.where((values < self.lower) | (values > self.upper), -np.inf, inside)
-
-    def is_far_from(self, x: float) -> bool:
-        """Whether x lies in the outermost 1 in 100,000 of the distribution, before any truncation."""
-        with np.errstate(all="ignore"):
-            return self.kind != "flat" and bool(min(self._log_tails(np.float64(x))) < math.log(1e-5))
 
     def shares_beside(self, x: float) -> tuple[float, float]:
         """The shares of the prior that lie below and above x, which is within its bounds."""

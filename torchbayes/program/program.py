@@ -73,7 +73,7 @@ class Program:
         for site in self.sites:
             value = torch.stack([columns[name] for name in site.parameter_names], dim=-1)
             if site.role == "correlation":
-                values[site.name] = _correlation_factor(value, site.dimension)
+                values[site.name] = correlation_factor(value, site.dimension)
             else:
                 values[site.name] = value if site.role == "thresholds" else value[..., 0]
         return values
@@ -88,7 +88,8 @@ class Program:
         return replace(self, design=replace(self.design, response=response))
 
 
-def _correlation_factor(pairs: Tensor, dimension: int) -> Tensor:
+def correlation_factor(pairs: Tensor, dimension: int) -> Tensor:
+    """The Cholesky factor of a correlation matrix, from its entries below the diagonal."""
     rows, columns = torch.tril_indices(dimension, dimension, offset=-1)
     matrix = torch.eye(dimension, dtype=pairs.dtype).repeat(*pairs.shape[:-1], 1, 1)
     matrix[..., rows, columns] = matrix[..., columns, rows] = pairs

@@ -83,6 +83,10 @@ class PyroProgram:
         """The model's trace at one value of each latent variable."""
         return self._trace(lambda site: values[site["name"]].to(self.dtype))
 
+    def draw_from_prior(self) -> dict[str, Tensor]:
+        nodes = self._trace(lambda site: site["fn"].sample().to(self.dtype)).nodes
+        return {latent.name: nodes[latent.name]["value"] for latent in self.latents}
+
     def log_joint(self, values: Values) -> Tensor:
         terms = (site_log_prob(site) for site in sample_sites(self.run(values)) if adds_to_density(site))
         return sum(term.sum(dtype=torch.float64) for term in terms)  # type: ignore[return-value]

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from pyro.distributions.transforms import OrderedTransform
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 from torch.distributions.transforms import CorrCholeskyTransform
@@ -11,6 +12,20 @@ from torch.nn.functional import pad, softplus
 
 def transform_to(support: constraints.Constraint) -> Transform:
     return _CorrelationFactor() if support is constraints.corr_cholesky else biject_to(support)
+
+
+class OrderedAround(OrderedTransform):
+    """To an increasing vector, from its entry at `anchor` and then the logarithms of its gaps."""
+
+    def __init__(self, anchor: int) -> None:
+        super().__init__()
+        self.anchor = anchor
+
+    def _call(self, x: Tensor) -> Tensor:
+        return super()._call(x) - x[..., 1 : self.anchor + 1].exp().sum(-1, keepdim=True)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return torch.cat([y[..., self.anchor : self.anchor + 1], y.diff().log()], dim=-1)
 
 
 class _CorrelationFactor(CorrCholeskyTransform):

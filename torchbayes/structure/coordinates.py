@@ -8,15 +8,14 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Transform, constraints
 
 from torchbayes.program.equations import Values, prior_distribution, scale_factor
 from torchbayes.program.sites import Site
-from torchbayes.program.transforms import transform_to
+from torchbayes.program.transforms import OrderedAround, transform_to
 from torchbayes.structure.joint_tensors import JointTensors
 from torchbayes.structure.knees import KneeTransform
 from torchbayes.structure.model import Structure
@@ -29,11 +28,7 @@ class GlobalCoordinates:
     def __init__(self, structure: Structure, device: torch.device | str = "cpu") -> None:
         self.sites, self.shear, self.triangles = tuple(structure.program.sites), structure.shear, structure.triangles
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
-        knees = structure.knees
-        self.transforms = [
-            KneeTransform(knees[site.name]) if site.name in knees else transform_to(self._support(site))
-            for site in self.sites
-        ]
+        self.transforms = [self._transform(site, structure) for site in self.sites]
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Each site's value, and the log Jacobian."""
@@ -73,8 +68,13 @@ class GlobalCoordinates:
             pieces.append(value if site.role in ("correlation", "thresholds") else value[..., None])
         return torch.cat(pieces, dim=-1)
 
-    def _support(self, site: Site) -> Any:
-        return constraints.corr_cholesky if site.role == "correlation" else prior_distribution(site, self.zero).support
+    def _transform(self, site: Site, structure: Structure) -> Transform:
+        if site.name in structure.knees:
+            return KneeTransform(structure.knees[site.name])
+        if site.role == "thresholds":
+            return OrderedAround(structure.anchor)
+        is_matrix = site.role == "correlation"
+        return transform_to(constraints.corr_cholesky if is_matrix else prior_distribution(site, self.zero).support)
 
 
 class StructuredCoordinates:

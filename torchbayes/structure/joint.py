@@ -43,7 +43,7 @@ class JointTerm:
 
 @dataclass(frozen=True, eq=False)
 class Coefficients:
-    """The coordinates of θ that can move freely, as centre + basis δ. The first threshold moves them all."""
+    """The coordinates of θ that can move freely, as centre + basis δ. The thresholds move as one."""
 
     positions: Integers
     centre: Floats
@@ -81,12 +81,15 @@ class JointBlock:
         return int(40 * len(lengths) + 10 * lengths.sum() + (earlier[:-1] - earlier[self.firsts]).sum() // 3)
 
 
-def free_coefficients(linear: Input, sites: Mapping[int, Site], point: Floats, values: Floats) -> Coefficients:
+def free_coefficients(
+    linear: Input, sites: Mapping[int, Site], point: Floats, values: Floats, anchor: int
+) -> Coefficients:
     """`sites` are by position in θ. `point` is the pilot's θ unconstrained, and `values` the same constrained."""
     own = [sites[at] for at in linear.columns]
-    free = [site for site in dict.fromkeys(own) if is_unbounded(site.prior)]
+    free = [site for site in dict.fromkeys(own) if site.prior.is_unbounded]
     moves = np.array([[site is each for each in free] for site in own], float).reshape(len(own), len(free))
     firsts = np.array([own.index(site) for site in free], np.intp)
+    anchors = np.array([anchor if site.role == "thresholds" else 0 for site in free], np.intp)
     stand_ins = [_normal_stand_in(site.prior, values[at]) for site, at in zip(own, linear.columns, strict=True)]
     precision, slope = np.reshape(stand_ins, (len(own), 2)).T @ moves
 
@@ -97,7 +100,7 @@ def free_coefficients(linear: Input, sites: Mapping[int, Site], point: Floats, v
     _, singular_values, turn = np.linalg.svd(prior_root @ whitening)
     basis = whitening @ turn.T
 
-    rest = np.eye(len(own)) - moves @ np.eye(len(own))[firsts]
+    rest = np.eye(len(own)) - moves @ np.eye(len(own))[firsts + anchors]
     is_given = rest.any(axis=0)
     positions, given = linear.columns[firsts], linear.columns[is_given]
     return Coefficients(
@@ -113,15 +116,11 @@ def free_coefficients(linear: Input, sites: Mapping[int, Site], point: Floats, v
     )
 
 
-def is_unbounded(prior: Prior) -> bool:
-    return prior.lower == -prior.upper == -np.inf
-
-
 def _normal_stand_in(prior: Prior, x: float) -> tuple[float, float]:
     """The precision and the slope at x. Far out in a heavy tail, the precision is that of a normal with this slope."""
-    if not (prior.proper and is_unbounded(prior)):
+    if not (prior.proper and prior.is_unbounded):
         return 0.0, 0.0
-    location, scale = prior.arguments[-2:]
+    location, scale = prior.location_and_scale
     below, above = prior.log_density([x - 1e-3 * scale, x + 1e-3 * scale])
     slope = (above - below) / (2e-3 * scale)
     return min(scale**-2, slope / (location - x)) if abs(x - location) > scale else scale**-2, slope

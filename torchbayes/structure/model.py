@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 
+import numpy as np
+
 from torchbayes.families import Family
+from torchbayes.families.family import observed
 from torchbayes.formula.design import Design, Floats, Integers, Response
 from torchbayes.program import Program
 from torchbayes.structure.conditional import Conditional, Stage
@@ -57,6 +61,18 @@ class Structure:
     def scales_by_sigma(self, linear: Input) -> bool:
         return linear.parameter == "mu" and self.is_scaled_by_sigma
 
+    @cached_property
+    def anchor(self) -> int:
+        """The threshold that is a coordinate of its own, from which the others lie at log distances.
+
+        It is the middle one by rows. An outer one can be barely known, and the rest would have to bend around it.
+        """
+        response = self.program.design.response
+        if self.program.family.response_kind != "ordinal":
+            return 0
+        counts = np.bincount(observed(response).astype(np.intp) - 1, row_weights(response), len(response.levels))
+        return int(np.abs(np.cumsum(counts[:-1]) - counts.sum() / 2).argmin())
+
     @property
     def stages(self) -> list[Stage]:
         return [stage for conditional in self.conditionals if conditional for stage in conditional.stages]
@@ -77,7 +93,7 @@ class Structure:
 
     @property
     def smaller_effects(self) -> list[int]:
-        """The coordinates of the stages that are neither last nor joined. Their q(u | θ) holds at the pilot's θ only."""
+        """The coordinates of the stages that are neither last nor joined, whose q(u | θ) is frozen at the pilot's."""
         others = {term.term for block in self.blocks for term in block.terms}
         others |= {conditional.stages[-1].term for conditional in self.conditionals if conditional}
         stages = zip(self.stages, self.ends, strict=True)

@@ -1,8 +1,8 @@
 """Coordinates for the covariance of a group's intercept and its slope on a predictor far from zero.
 
 With a predictor whose mean is m, such as a calendar year, the data fix the sd of the effects at m, and the priors are
-on those at zero. Neither set of parameters suits a sampler: the first has a funnel where the sd at zero vanishes, and in
-the second the posterior is a thin, curved sheet. But the three sds are the sides of a triangle,
+on those at zero. Neither set of parameters suits a sampler: the first has a funnel where the sd at zero vanishes, and
+in the second the posterior is a thin, curved sheet. But the three sds are the sides of a triangle,
 
     a = sd(intercept + m slope),    b = sd(intercept),    c = |m| sd(slope),    a² = b² + c² + 2 b c cor sign(m)
 

@@ -15,10 +15,13 @@ import math
 from functools import cache
 from typing import Any, NamedTuple
 
+from numba.core import cgutils
+
 from torchbayes.densities.kernels.parameters import Parameters, constrain, pull_back
 from torchbayes.densities.kernels.regression import DENSITY_SIGNATURE, SOURCES
 from torchbayes.densities.kernels.scale import ScaleFactor, build_scale, find_kappa, kappa_backward, scale_backward
-from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, vector_at
+from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total
+from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, emitted, load, vector_at
 from torchbayes.numerics.vectors import add, assign, dot, fill
 
 
@@ -36,8 +39,10 @@ class Block(NamedTuple):
     parameters: int
     sigma: int  # Its position if κ = 1/σ², or -1 if κ = 1.
     terms: Words
-    # Row i of a triangle holds the columns from firsts[i] to i, and lies between starts[i] and starts[i + 1].
+    # Row i of a triangle has entries in the columns from firsts[i] to i. Zeros pad it to whole vectors, from the column
+    # lefts[i] on, and it lies between starts[i] and starts[i + 1]. Vectors over the rows are padded likewise.
     firsts: Words
+    lefts: Words
     starts: Words
     gram: Vector
     shift: Vector
@@ -129,24 +134,35 @@ def _set_precision(block_address: int, address: int) -> None:
 def _factorise(address: int) -> None:
     """With h the next row of κ S + Q, that of L is l = K h, and that of K is (-l' K, 1) / √(h[i] - l' l)."""
     own = load(Block, address)
-    kappa, entries, lower = find_kappa(own.parameters, own.sigma), own.scratch[0], own.scratch[1]
+    kappa, entries, sums = find_kappa(own.parameters, own.sigma), own.scratch[0], own.scratch[1]
     for i in range(len(own.firsts)):
-        first, row = own.firsts[i], own.inverse[own.starts[i] : own.starts[i + 1]]
-        assign(entries[first : i + 1], kappa, own.gram[own.starts[i] :])
-        for distance in range(min(len(own.band), len(row))):
+        row, left = own.inverse[own.starts[i] : own.starts[i + 1]], own.lefts[i]
+        assign(entries[left : left + len(row)], kappa, own.gram[own.starts[i] :])
+        for distance in range(min(len(own.band), i + 1 - own.firsts[i])):
             entries[i - distance] += own.band[distance, i - distance]
-        pivot = entries[i]
-        for j in range(first, i):
-            lower[j] = dot(own.inverse[own.starts[j] : own.starts[j + 1]], entries[own.firsts[j] :])
-            pivot -= lower[j] * lower[j]
-        fill(row, 0.0)
-        row[i - first] = reciprocal = 1 / math.sqrt(pivot)
-        for j in range(first, i):
-            add(
-                row[own.firsts[j] - first : j + 1 - first],
-                -reciprocal * lower[j],
-                own.inverse[own.starts[j] : own.starts[j + 1]],
-            )
+        fill(sums[left : left + len(row)], 0.0)
+        squares = _border(own.firsts[i], i, own.starts, own.lefts, own.inverse, entries, sums)
+        sums[i] = -1.0
+        assign(row, -1 / math.sqrt(entries[i] - squares), sums[left:])
+
+
+@emitted
+def _border(builder: Any, first: Any, end: Any, starts: Any, lefts: Any, inverse: Any, entries: Any, sums: Any) -> Any:
+    """Over these rows of K: l = K entries, and sums += l' K. Returns l' l. Nearly all the block's time goes here."""
+    zero = Lanes.repeat(builder, DOUBLE(0), WIDTH)
+    squares = Total(zero)
+    with cgutils.for_range_slice(builder, first, end, WORD(1)) as (row, _):
+        start, left = (builder.load(builder.gep(each, [row])) for each in (starts, lefts))
+        length = builder.sub(builder.load(builder.gep(starts, [builder.add(row, WORD(1))])), start)
+        own, entry, total = builder.gep(inverse, [start]), builder.gep(entries, [left]), builder.gep(sums, [left])
+        product = Total(zero)
+        with cgutils.for_range_slice(builder, WORD(0), length, WORD(WIDTH)) as (at, _):
+            product.add(Lanes.at(builder, own, at) * Lanes.at(builder, entry, at))
+        lower = Lanes.repeat(builder, product.read().sum(), WIDTH)
+        squares.add(lower * lower)
+        with cgutils.for_range_slice(builder, WORD(0), length, WORD(WIDTH)) as (at, _):
+            (Lanes.at(builder, total, at) + lower * Lanes.at(builder, own, at)).write(total, at)
+    return squares.read().lane(0)
 
 
 @compiled
@@ -154,7 +170,7 @@ def _multiply(address: int, vector: Vector, product: Vector) -> None:
     """product = K vector"""
     own = load(Block, address)
     for i in range(len(own.firsts)):
-        product[i] = dot(own.inverse[own.starts[i] : own.starts[i + 1]], vector[own.firsts[i] :])
+        product[i] = dot(own.inverse[own.starts[i] : own.starts[i + 1]], vector[own.lefts[i] :])
 
 
 @compiled
@@ -170,12 +186,13 @@ def _place(address: int, point: Vector) -> float:
     _multiply(address, own.y, own.w)
     fill(own.g, 0.0)
     for i in range(len(own.firsts)):
+        row, left = own.inverse[own.starts[i] : own.starts[i + 1]], own.lefts[i]
         own.y[i] = own.w[i]
         if own.coordinates[i] >= 0:
             own.y[i] += point[own.coordinates[i]]
-            total += math.log(own.inverse[own.starts[i + 1] - 1])
-        add(own.g[own.firsts[i] : i + 1], own.y[i], own.inverse[own.starts[i] : own.starts[i + 1]])
-    first = len(own.g) - len(own.centre)
+            total += math.log(row[i - left])
+        add(own.g[left : left + len(row)], own.y[i], row)
+    first = len(own.firsts) - len(own.centre)
     for k in range(len(own.centre)):
         point[own.coordinates[first + k]] = own.centre[k] + dot(own.basis[k], own.g[first:])
     return total
@@ -199,10 +216,10 @@ def _backward(address: int, gradient: Vector, parameter_gradient: Vector) -> Non
     own = load(Block, address)
     for term in range(len(own.terms)):
         _back_to_effects(address, own.terms[term], gradient)
-    first = len(own.g) - len(own.centre)
+    first = len(own.firsts) - len(own.centre)
     fill(own.g[first:], 0.0)
     for k in range(len(own.centre)):
-        add(own.g[first:], gradient[own.coordinates[first + k]], own.basis[k])
+        add(own.g[first : len(own.firsts)], gradient[own.coordinates[first + k]], own.basis[k])
     _multiply(address, own.g, own.y_slope)
     for i in range(len(own.firsts)):
         if own.coordinates[i] >= 0:
@@ -250,17 +267,17 @@ def _find_band_slope(address: int) -> float:
     for distance in range(len(own.band)):
         fill(own.band_slope[distance], 0.0)
     for i in range(len(own.firsts)):
-        first, row = own.firsts[i], own.inverse[own.starts[i] : own.starts[i + 1]]
+        row, left = own.inverse[own.starts[i] : own.starts[i + 1]], own.lefts[i]
         y, y_slope, w = own.y[i], own.y_slope[i], own.w[i]
         diagonal = (y * y_slope + y_slope * w + (own.coordinates[i] >= 0)) / 2
         trace -= diagonal
-        by_slope, by_mean, partner = own.scratch[0, first:], own.scratch[1, first:], own.scratch[2]
+        by_slope, by_mean, partner = own.scratch[0, left:], own.scratch[1, left:], own.scratch[2]
         for j in range(len(row)):
             partner[j] = y * by_slope[j] + y_slope * by_mean[j] + diagonal * row[j]
             by_slope[j] += y_slope * row[j]
             by_mean[j] += w * row[j]
         for distance in range(len(own.band)):
-            slope, later_row, later_partner = own.band_slope[distance, first:], row[distance:], partner[distance:]
+            slope, later_row, later_partner = own.band_slope[distance, left:], row[distance:], partner[distance:]
             for j in range(len(later_row)):
                 slope[j] -= (row[j] * later_partner[j] + partner[j] * later_row[j]) / 2
     return trace

@@ -10,13 +10,14 @@ from torchbayes.numerics.native import Matrix, Vector, WordMatrix, Words, compil
 from torchbayes.numerics.vectors import assign
 from torchbayes.priors import log_kernel_and_slope
 
-UNBOUNDED, ABOVE, BELOW, BETWEEN, ORDERED, PARTIAL_CORRELATION, KNEES, SHEARED = range(8)
+UNBOUNDED, ABOVE, BELOW, BETWEEN, ORDERED, PARTIAL_CORRELATION, KNEES, SHEARED, ANCHORED = range(9)
 
 
 class Parameters(NamedTuple):
     kinds: Words
     prior_codes: Words
-    # (parameter, 2): lower and upper; or the low and high knees; or the position of the shift, and its typical y.
+    # (parameter, 2): lower and upper; or the low and high knees; or the position of the shift, and its typical y;
+    # or, for the first threshold, the number of gaps between it and the anchor, whose coordinate it has.
     bounds: Matrix
     arguments: Matrix  # (parameter, 3). For a partial correlation z, the first is b in its prior (1 - z²)^(b - 1).
     triangles: WordMatrix  # (triangle, 3): the positions of a `structure.triangles.Triangle`,
@@ -58,6 +59,9 @@ def constrain(address: int, point: Vector, gradient: Vector) -> float:
             gradient[i] = 1 - share + rate * share * math.tanh(rate * softplus)
         elif kind == SHEARED:
             value = x + math.log(upper - own.values[int(lower)])
+        elif kind == ANCHORED:
+            for gap in range(1, int(lower) + 1):
+                value -= math.exp(own.plain[i + gap])
         elif kind != UNBOUNDED:
             derivative = -math.exp(x) if kind == BELOW else math.exp(x)
             value = derivative + (lower if kind == ABOVE else upper if kind == BELOW else own.values[i - 1])
@@ -104,6 +108,9 @@ def pull_back(address: int, gradient: Vector) -> None:
         gradient[i] += own.slopes[i] * own.derivatives[i]
         if own.kinds[i] == ORDERED:
             own.slopes[i - 1] += own.slopes[i]
+        elif own.kinds[i] == ANCHORED:
+            for gap in range(1, int(own.bounds[i, 0]) + 1):
+                gradient[i + gap] -= own.slopes[i] * own.derivatives[i + gap]
         elif own.kinds[i] == SHEARED:
             shift = int(own.bounds[i, 0])
             own.slopes[shift] -= own.slopes[i] / (own.bounds[i, 1] - own.values[shift])
