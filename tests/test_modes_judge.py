@@ -14,16 +14,20 @@ from experiments.modes.verdict import worst_check
 VALLEY = 9.0
 
 
-@pytest.fixture(scope="module")
-def two_modes():
+def far_prior(distance):
     """The judge's answer; and the mass at each intercept and sigma, on a grid."""
-    y = stats.zscore(np.random.default_rng(0).normal(size=30)) + 12.15
+    y = stats.zscore(np.random.default_rng(0).normal(size=30)) + distance
     priors = {"Intercept": "normal(0, 1)", "sigma": "student_t(3, 0, 2.5)"}
     intercept, sigma = np.meshgrid(np.linspace(-4, 16, 2001), np.geomspace(0.3, 60, 801), indexing="ij")
     log_likelihood = -len(y) * (np.log(sigma) + (y.var() + (y.mean() - intercept) ** 2) / (2 * sigma**2))
     log_prior = stats.norm.logpdf(intercept) + stats.t.logpdf(sigma, 3, scale=2.5) + np.log(sigma)
     answer = judge(Problem(pd.DataFrame({"y": y}), "gaussian", (), "", priors))
     return answer, np.stack([intercept.ravel(), sigma.ravel()], 1), special.softmax(log_likelihood + log_prior).ravel()
+
+
+@pytest.fixture(scope="module")
+def two_modes():
+    return far_prior(12.15)
 
 
 def test_the_judge_matches_quadrature_where_two_modes_matter(two_modes):
@@ -47,6 +51,15 @@ def test_the_verdict_passes_exact_draws_and_fails_a_mode_with_the_wrong_mass(
     mass = mass * np.where(points[:, 0] > VALLEY, weight_beyond, 1)
     draws = np.random.default_rng(0).choice(points, (4, 1000), p=mass / mass.sum())
     assert (worst_check(draws, answer, method, "gaussian").excess > 1) == is_wrong
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi"])
+def test_the_verdict_passes_exact_draws_whose_interval_leaps_between_modes(method):
+    answer, points, mass = far_prior(12.535)  # The far mode has 2.5% of the mass.
+    samples = np.random.default_rng(0).choice(points, (12, 4, 1000), p=mass)
+    upper_ends = np.quantile(samples[..., 0], 0.975, axis=(1, 2))
+    assert upper_ends.min() < VALLEY < upper_ends.max()
+    assert max(worst_check(draws, answer, method, "gaussian") for draws in samples).excess < 1
 
 
 PRIORS = {

@@ -3,8 +3,9 @@
     python -m experiments.modes.study [--method nuts svi] [--kind KIND ...] [--first 0] [--count 540] [--only N ...]
 
 `cases` makes the data, `judge` finds each posterior with no code of torchbayes's, and `verdict` defines "wrong".
-The judge's answers are kept in the output folder, by data and priors; delete them after changing the judge. The exit
-status is 1 if any fit is wrong while ok, if NUTS is ok on under 95%, or if the judge does not know an answer.
+The judge's answers are kept in the output folder, by data and priors. After changing the judge, delete them and this
+folder's __pycache__. The exit status is 1 if any fit is wrong while ok, if NUTS is ok on under 95%, or if the judge
+does not know an answer.
 """
 
 import argparse

@@ -4,7 +4,7 @@ NUTS is wrong if its mean, or its share of draws below one of seven quantiles, m
 standard errors of the two together. Shares stand in for the 95% interval, whose end leaps from one mode to another
 where a mode has about 2.5% of the mass. The study makes some 20,000 such checks, so a right sampler fails one in about
 1% of studies. Effective sample sizes are ArviZ's, but at least the 400 that an ok fit promises: poor mixing buys no
-wide tolerance. At the usual 3,000, a missed mode shows from about 1% of the mass.
+wide tolerance. At the usual 3,000 to 5,000, a far mode that is missed shows from about 0.5% to 1% of the mass.
 
 SVI is wrong if its mean, or the width of its 95% interval, is outside the limits of docs/svi.md by more than 4 standard
 errors. For the width, the error is that of the share of mass beyond each end, so that either side of such a leap is
