@@ -1,49 +1,74 @@
 """Numeric arrays as netCDF variables."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _NUMBERS_PER_CHUNK = 250_000
 
 
-class ArrayStore:
-    """The variables of an open h5netcdf file. A reference to one is a dict that JSON can hold."""
+class _Variable(NamedTuple):
+    path: str
+    array: np.ndarray
+    dimensions: Sequence[str] | None
+    labels: Mapping[str, Sequence[str]]
 
-    def __init__(self, file: Any) -> None:
+
+class ArrayStore:
+    """The variables of an open h5netcdf file, or of one yet to be written. A reference to one is a dict for JSON."""
+
+    def __init__(self, file: Any = None) -> None:
         self.file = file
+        self._variables: list[_Variable] = []
+
+    @property
+    def num_bytes(self) -> int:
+        """Of all that was put."""
+        return sum(each.array.nbytes for each in self._variables)
 
     def put(
         self, path: str, array: np.ndarray, dimensions: Sequence[str] | None = None, **labels: Sequence[str]
     ) -> dict[str, str]:
-        """Write "group/name", one chunk at a time, so that a strided view is never copied whole.
+        """Keep the array, uncopied, for `write` to store as "group/name".
 
         `labels`, by dimension, become coordinates. They are for other programs, and are not read back.
         """
-        folder, name = path.rsplit("/", 1)
-        group = self.file[folder] if folder in self.file else self.file.create_group(folder)
-        dimensions = tuple(dimensions or (f"{name}_{axis}" for axis in range(array.ndim)))
-        for dimension, size in zip(dimensions, array.shape, strict=True):
-            if dimension not in group.dimensions:
-                group.dimensions[dimension] = size
-        for dimension, texts in labels.items():
-            _write_labels(group, dimension, texts)
-
-        stored = _stored_type(array.dtype)
-        chunk = _chunk_shape(array.shape)
-        variable = group.create_variable(name, dimensions, stored, chunks=chunk, fletcher32=True)
-        for numbers in np.ndindex(*(math.ceil(size / step) for size, step in zip(array.shape, chunk, strict=True))):
-            part = tuple(
-                slice(number * step, min((number + 1) * step, size))
-                for number, step, size in zip(numbers, chunk, array.shape, strict=True)
-            )
-            variable[part] = array[part].astype(stored, order="C")
+        self._variables.append(_Variable(path, array, dimensions, labels))
         return {"path": path, "dtype": array.dtype.name}
+
+    def write(self, file: Any) -> Iterator[None]:
+        """Write one chunk at a time, so that a strided view is never copied whole, and yield after each."""
+        for variable in self._variables:
+            yield from _write_variable(file, *variable)
 
     def get(self, reference: Mapping[str, str]) -> np.ndarray:
         return self.file[reference["path"]][...].astype(reference["dtype"], copy=False)
+
+
+def _write_variable(
+    file: Any, path: str, array: np.ndarray, dimensions: Sequence[str] | None, labels: Mapping[str, Sequence[str]]
+) -> Iterator[None]:
+    folder, name = path.rsplit("/", 1)
+    group = file[folder] if folder in file else file.create_group(folder)
+    dimensions = tuple(dimensions or (f"{name}_{axis}" for axis in range(array.ndim)))
+    for dimension, size in zip(dimensions, array.shape, strict=True):
+        if dimension not in group.dimensions:
+            group.dimensions[dimension] = size
+    for dimension, texts in labels.items():
+        _write_labels(group, dimension, texts)
+
+    stored = _stored_type(array.dtype)
+    chunk = _chunk_shape(array.shape)
+    variable = group.create_variable(name, dimensions, stored, chunks=chunk, fletcher32=True)
+    for numbers in np.ndindex(*(math.ceil(size / step) for size, step in zip(array.shape, chunk, strict=True))):
+        part = tuple(
+            slice(number * step, min((number + 1) * step, size))
+            for number, step, size in zip(numbers, chunk, array.shape, strict=True)
+        )
+        variable[part] = array[part].astype(stored, order="C")
+        yield
 
 
 def _stored_type(dtype: np.dtype) -> np.dtype:

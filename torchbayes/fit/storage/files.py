@@ -1,11 +1,10 @@
 """Writing and reading the file."""
 
 import json
-import os
-import shutil
+import math
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from torchbayes.fit.fit import Fit, SavedModel
 from torchbayes.fit.storage.arrays import ArrayStore
 from torchbayes.fit.storage.regression import read_regression, write_regression
 from torchbayes.fit.storage.tables import Description, TableWriter, read_table
+from torchbayes.fit.storage.writing import write_whole
 from torchbayes.program import Draws, Program
 
 FORMAT_VERSION = 1
@@ -23,25 +23,29 @@ _DRAW = ("chain", "draw")
 
 
 def save(fit: Fit, path: str | PathLike[str]) -> None:
-    """Write beside the target, and then take its place in one step."""
-    import h5netcdf
-
     target = _as_path(path).resolve()
     if not target.parent.is_dir():
         raise InputError(f"There is no folder {str(target.parent)!r} to save the fit in. Create it first.")
     if target.exists() and not target.is_file():
         raise InputError(f"{str(path)!r} is a folder or a device. Give the name of a file, such as 'fit.nc'.")
-    with TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft = Path(folder, "fit.nc")
-        with h5netcdf.File(draft, "w") as file:
-            file.attrs["torchbayes_format"] = FORMAT_VERSION
-            # NumPy's scalars, which a user can pass as options, become plain numbers.
-            file.attrs["manifest"] = json.dumps(_write(ArrayStore(file), fit), default=np.generic.item)
-        with draft.open("r+b") as written:
-            os.fsync(written.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+    arrays = ArrayStore()
+    # NumPy's scalars, which a user can pass as options, become plain numbers.
+    manifest = json.dumps(_write(arrays, fit), default=np.generic.item)
+
+    def fill(file: Any) -> Iterator[None]:
+        file.attrs["torchbayes_format"] = FORMAT_VERSION
+        yield from arrays.write(file)
+        file.attrs["manifest"] = manifest
+
+    try:
+        write_whole(target, fill)
+    except OSError as error:
+        megabytes = math.ceil((arrays.num_bytes + len(manifest)) / 1e6)
+        raise OSError(
+            error.errno,
+            f"Cannot save the fit as {str(path)!r}: {error.strerror or error}. The fit and any older file are "
+            f"unharmed. Save it where you can write {megabytes:,} MB or more.",
+        ) from error
 
 
 def read(path: str | PathLike[str]) -> Fit:
