@@ -6,27 +6,24 @@ numbers that `Packed` lays out in memory and `load` reads back from the address.
 other by address too, so the sampler, the density and each family compile once, and apart from each other.
 """
 
-import hashlib
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 import numba
 import numpy as np
-import platformdirs
 from llvmlite import ir
 from numba import types
 from numba.core import event
-from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic, register_jitable
 from numba.np.numpy_support import as_dtype
 from numpy.typing import NDArray
+
+from torchbayes.numerics.code_cache import CodeCache, tell
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,10 +38,6 @@ Indices = Annotated[NDArray[np.uint32], types.uint32[::1]]
 
 # Sums may be reordered, so that they vectorise. Full `fastmath` would also remove the tests for NaN.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "fastmath": {"contract", "reassoc", "nsz"}}
-_PACKAGE = Path(__file__).parent.parent
-_ARITHMETIC = tuple(
-    f"numerics/{name}.py" for name in ("native", "lanes", "elementary", "ops", "special", "tails", "vectors")
-)
 _COMPILING = threading.Lock()
 _DOUBLES_PER_LINE = 8
 
@@ -75,25 +68,17 @@ def emitted(write: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(typed)
 
 
-def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[str, ...]) -> Any:
+def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[str, ...] = ()) -> Any:
     """Compile `function`, or fetch it from the user's cache. The result has `.address` and `.ctypes`.
 
-    A call through `.ctypes` releases the GIL. `sources` are patterns, within the package, of the files whose
-    code the function reaches. Numba notices a change only in the function's own file, so their digest names
-    the cache folder.
+    A call through `.ctypes` releases the GIL. The cache notices a change in the function's module, and in all that
+    this imports from the package. `sources` are patterns, within the package, of any other files that it reaches.
+    A closure may hold only constants that `repr` spells out in full.
     """
-    paths = sorted(path for pattern in (*_ARITHMETIC, *sources) for path in _PACKAGE.glob(pattern))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
-    config: Any = numba.config
     with _COMPILING, event.install_listener("numba:run_pass", _Notice(function.__name__)):
-        users_folder = config.CACHE_DIR
-        config.CACHE_DIR = str(Path(users_folder or platformdirs.user_cache_dir("torchbayes")) / digest)
-        try:
-            result: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
-            result._cache = _Cache(function)
-        finally:
-            config.CACHE_DIR = users_folder
         started = time.perf_counter()
+        result: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
+        result._cache = CodeCache(function, sources)
         result.compile()
         Stopwatch.compiling += time.perf_counter() - started
         return result
@@ -111,21 +96,15 @@ class Stopwatch:
         return max(0.0, time.perf_counter() - Stopwatch.compiling - self._start)
 
 
-class _Cache(FunctionCache):
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba would first import all its implementations, which takes longer than a small fit. A C function
-        # that counts no references needs none of them in order to run.
-        return self._load_overload(signature, context)
-
-
 class _Notice(event.Listener):
     """Tells the user why the first fit pauses."""
 
     def __init__(self, name: str) -> None:
-        self.pending = f"torchbayes: compiling {name.strip('_').replace('_', ' ')} (once; it is then cached)\n"
+        self.pending = f"compiling {name.strip('_').replace('_', ' ')} (once; it is then cached)"
 
     def on_start(self, event: Any) -> None:
-        sys.stderr.write(self.pending)
+        if self.pending:
+            tell(self.pending)
         self.pending = ""
 
     def on_end(self, event: Any) -> None:
