@@ -21,6 +21,7 @@ from torchbayes.fit import Fit
 from torchbayes.models.guides import GUIDES
 from torchbayes.models.nuts_fit import run_nuts
 from torchbayes.models.nuts_runs import Init, NutsRequest
+from torchbayes.models.run_size import RunSize
 from torchbayes.models.svi_fit import GuideFactory, SviRequest, run_svi
 from torchbayes.models.targets import Target
 from torchbayes.numerics.native import Stopwatch
@@ -34,6 +35,12 @@ _WARNS = ContextVar("warns", default=True)
 class Model(ABC):
     @abstractmethod
     def _target(self, engine: str, device: torch.device) -> Target: ...
+
+    def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
+        """The target, if there is the memory for a run of this size."""
+        target = self._target(engine, device)
+        size.check_memory(target.source)
+        return target
 
     @serial_blas()
     def fit_nuts(
@@ -63,18 +70,17 @@ class Model(ABC):
             engine: "auto" is "compiled" for a regression on the CPU, and otherwise "torch".
         """
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
-        for name, count in {"chains": chains, "draws": draws, "max_treedepth": max_treedepth}.items():
-            check_count(name, count)
+        check_count("chains", chains)
+        size = RunSize(draws, chains, 0 if warmup is None else warmup)
+        check_count("max_treedepth", max_treedepth)
         if max_treedepth > _DEEPEST_TREE:
             raise InputError(f"max_treedepth must be at most {_DEEPEST_TREE}, not {max_treedepth}.")
-        if warmup is not None:
-            check_count("warmup", warmup, minimum=0)
         if target_accept is not None:
             check_probability("target_accept", target_accept)
         check_choice("engine", engine, ("auto", "compiled", "torch"))
         cores, device = _resolve_cores(cores), _resolve_device(device)
 
-        target = self._target(engine, device)
+        target = self._target_with_room(size, engine, device)
         warmup = target.default_warmup if warmup is None else warmup
         request = NutsRequest(chains, draws, warmup, target_accept, max_treedepth, init, cores, progress)
         sample = run_nuts(target, request, sequence)
@@ -111,7 +117,7 @@ class Model(ABC):
             batch_size: Take most steps on random batches of this many rows.
         """
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
-        check_count("draws", draws)
+        size = RunSize(draws)
         for name, count in {"max_steps": max_steps, "batch_size": batch_size}.items():
             if count is not None:
                 check_count(name, count)
@@ -121,7 +127,7 @@ class Model(ABC):
             check_choice("guide", guide, GUIDES)
         device = _resolve_device(device)
 
-        target = self._target("auto", device)
+        target = self._target_with_room(size, "auto", device)
         request = SviRequest(draws, guide, max_steps, batch_size, _resolve_cores(None), progress)
         posterior, fitted, elbo, diagnostics = run_svi(target, request, sequence)
         settings: dict[str, str | int | float] = {

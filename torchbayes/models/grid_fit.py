@@ -20,6 +20,7 @@ from torchbayes.errors import InputError, check_choice, check_count, listing
 from torchbayes.fit import Diagnostics, Fit
 from torchbayes.fit.summary import chunks
 from torchbayes.formula.design import Floats, Integers
+from torchbayes.models.run_size import RunSize
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Draws, Program
@@ -42,8 +43,8 @@ _MOST_CDF_ERROR = 0.03
 def fit_grid(program: Program, *, points: int | None, ranges: Ranges | None, draws: int, seed: int | None) -> Fit:
     """The points are the middles of equal cells that fill the ranges. A draw is uniform within its cell."""
     stopwatch, sequence = Stopwatch(), seed_sequence(seed)
-    check_count("draws", draws)
     bounds = _bounds(program)
+    RunSize(draws).check_memory(program)
     if points is not None:
         check_count("points", points, minimum=2)
         if int(points) ** len(bounds) > _MOST_POINTS:

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchbayes.errors import FormulaError, InputError, check_count
+from torchbayes.errors import FormulaError, InputError
 from torchbayes.fit import Diagnostics, Fit
 from torchbayes.models.base import Model, warn_of_problems
 from torchbayes.models.pyro_model import pyro_target
+from torchbayes.models.run_size import RunSize
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
@@ -83,8 +84,8 @@ class Regression(Model):
 
     def sample_prior(self, *, draws: int = 4000, seed: int | None = None) -> Fit:
         """Exact draws from the prior, as a fit that can predict and be plotted."""
-        check_count("draws", draws)
         self._check_is_not_overridden("sample_prior")
+        RunSize(draws).check_memory(self.program, effect_copies=2)  # Standard ones, and then scaled.
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         prior = draw_from_prior(self.program, draws, np.random.default_rng(sequence))
         settings = {"seed": cast(int, sequence.entropy)}
@@ -154,6 +155,15 @@ class Regression(Model):
         return RegressionTarget(
             self.program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device
         )
+
+    def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
+        if self.is_overridden:
+            return super()._target_with_room(size, engine, device)
+        # The formula tells the size, so a refusal need not wait for the pilot fit.
+        is_normal = self.program.family.to_gaussian is not None
+        may_defer = (is_normal and len(self.program.terms) == 1) or (size.chains is None and device.type == "cpu")
+        size.check_memory(self.program, may_defer=may_defer)
+        return self._target(engine, device)
 
     def _check_is_not_overridden(self, method: str) -> None:
         if self.is_overridden:
