@@ -8,18 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
+from torchbayes.fit.pareto_smoothing import smooth_weights as smooth_weights
 from torchbayes.formula.design import Floats
 
 if TYPE_CHECKING:
     from torchbayes.fit.fit import Fit
 
 _SAMPLE = ("chain", "draw")
-_SHORTEST_TAIL = 5
-# Weights this far below the largest are as good as zero, yet do not underflow.
-_LOWEST_LOG_RATIO = -600.0
-_TIE_BREAK = 1e-8
 _ELEMENT = re.compile(r"(.+)\[(\d+(?:,\d+)*)\]", re.DOTALL)
 
 
@@ -33,31 +29,6 @@ def _arviz() -> Any:
 
 def _is_before_version_1() -> bool:
     return _arviz().__version__.startswith("0.")
-
-
-def smooth_weights(log_ratios: Floats) -> tuple[Floats, Floats]:
-    """Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry 2024).
-
-    From (n, draw) log ratios to normalised log weights, and the shape k of each row's tail. k is infinite
-    where it cannot be estimated: from fewer than 25 draws, or with a ratio that is infinite or NaN.
-    """
-    count = log_ratios.shape[1]
-    tail = math.floor(min(count / 5, 3 * math.sqrt(count)))
-    with np.errstate(all="ignore"):
-        largest = log_ratios.max(axis=1, keepdims=True)
-        ratios = np.maximum(np.nan_to_num(log_ratios - largest), _LOWEST_LOG_RATIO)
-        # The two versions treat ties differently, and neither can fit a constant tail.
-        ratios += np.linspace(0, _TIE_BREAK, count)
-        if tail < _SHORTEST_TAIL:
-            return special.log_softmax(ratios, axis=1), np.full(len(ratios), np.inf)
-        if _is_before_version_1():
-            # It rounds the tail's length, 3 √(count / reff), up where later versions round down.
-            weights, k = _arviz().psislw(ratios, reff=9 * count / (tail - 0.5) ** 2)
-        else:
-            from arviz_stats.base import array_stats
-
-            weights, k = array_stats.psislw(-ratios)
-    return weights, np.where(np.isfinite(largest[:, 0]) & ~np.isnan(k), k, np.inf)
 
 
 def to_arviz(fit: "Fit", *, log_likelihood: bool) -> Any:
