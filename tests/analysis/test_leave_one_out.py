@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 import torchbayes as tb
 from torchbayes.fit import Diagnostics
-
-pytestmark = pytest.mark.arviz
+from torchbayes.fit.convergence import ess_mean
+from torchbayes.fit.pareto_smoothing import smooth_weights
 
 
 def exact_pointwise(case, columns=(0, 1, 2)):
@@ -45,12 +45,14 @@ def test_chunks_do_not_change_the_result(known_noise, monkeypatch):
     assert_allclose(tb.loo(known_noise.fit).pointwise, whole.pointwise)
 
 
-def test_an_influential_row_is_named(known_noise):
-    data = known_noise.data.rename(index={4: "odd"})
-    data.loc["odd", ["x", "y"]] = 50, -50
-    fit = known_noise.model.update(data=data).fit_nuts(seed=1, progress=False)
-    with pytest.warns(tb.DiagnosticWarning, match="1 of 30 rows \\('odd'.*kfold"):
-        tb.loo(fit)
+def test_a_slow_chain_gets_a_longer_tail(known_noise):
+    """Each draw ten times over has about a tenth of the efficiency."""
+    posterior = known_noise.fit.posterior
+    slow = replace(known_noise.fit, posterior=replace(posterior, values=posterior.values[:, :100].repeat(10, axis=1)))
+    log_lik = slow.log_lik().T
+    efficiency = ess_mean(np.exp(log_lik).reshape(30, 4, 1000)) / 4000
+    assert (efficiency < 0.2).all()
+    assert_allclose(tb.loo(slow).influence_k, smooth_weights(-log_lik, efficiency)[1], atol=1e-6)
 
 
 def test_a_guide_that_is_not_ok_warns(known_noise):
@@ -83,7 +85,8 @@ def test_saved_svi_fits(known_noise, pyro_fit, tmp_path):
     assert_allclose(tb.loo(tb.load(tmp_path / "regression.nc")).elpd, tb.loo(known_noise.svi).elpd, atol=0.15)
     pyro_fit.save(tmp_path / "pyro.nc")
     with pytest.warns(tb.DiagnosticWarning, match="keeps no density"):
-        assert tb.loo(replace(tb.load(tmp_path / "pyro.nc"), method="svi")).elpd == tb.loo(pyro_fit).elpd
+        found = tb.loo(replace(tb.load(tmp_path / "pyro.nc"), method="svi"))
+    assert found.elpd == tb.loo(replace(pyro_fit, method="svi"), refit=False).elpd
 
 
 def test_an_svi_fit_of_a_pyro_model_is_refitted(known_noise, pyro_fit):

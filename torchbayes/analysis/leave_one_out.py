@@ -5,40 +5,46 @@ Weighting draw s by w_is ∝ 1 / p(y_i | θ_s) turns the posterior into the one 
     elpd_i = log Σ_s w_is p(y_i | θ_s),
 
 where the largest weights are Pareto-smoothed. The shape k of their tail says whether that can be trusted.
+Where it cannot, a regression's row has its own group effects integrated out (`loo_effects`), or is left out of a new
+fit (`loo_refits`).
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from torchbayes.analysis.checks import check_named, check_posterior
 from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
+from torchbayes.analysis.loo_rows import MAX_PARETO_K, RowScores
 from torchbayes.analysis.result import METHODS, Result
 from torchbayes.analysis.rows import Rows, check_same_rows
-from torchbayes.errors import DiagnosticWarning, InputError, check_choice, listing, warn
+from torchbayes.analysis.schemes import Scheme, check_same_scheme
+from torchbayes.errors import DiagnosticWarning, InputError, check_choice, check_count, check_flag, listing, warn
 from torchbayes.fit import Fit
-from torchbayes.fit.arviz_bridge import smooth_weights
 from torchbayes.fit.fit import SavedModel
-from torchbayes.fit.summary import chunks
-from torchbayes.formula.design import Floats, Response
+from torchbayes.formula.design import Floats, Integers, Response
+from torchbayes.numerics.threads import serial_blas
 
-MAX_PARETO_K = 0.7
+# By default, the refits together have at most this many rows, within these bounds on their number.
+_REFITTED_ROWS, _REFIT_BOUNDS = 200_000, (20, 200)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loo(Result):
     """
     Attributes:
-        pointwise: Each row's log predictive density under the fit without it.
-        p_loo: The effective number of parameters.
-        pareto_k: By row. A row above 0.7 has too much influence for its value to be trusted.
+        pointwise: Each row's log predictive density under the fit without it, times its weight.
+        p_loo: The effective number of parameters: how much better the fit predicts its own rows than left-out ones.
+        pareto_k: By row, of the estimate that was used. Above 0.7 it cannot be trusted. A refitted row has 0.
+        influence_k: By row, Pareto k with nothing integrated out or refitted. A high one marks an influential row.
+        integrated, refitted: By row, whether its own group effects were integrated out, and whether it was refitted.
+        repeats: How many observations each row stands for, where the model's weights are whole numbers.
         problems: Sentences that say why the estimate is not to be trusted, and what to do.
-        note: For an SVI fit, how its approximation is allowed for.
+        note: What was done beyond importance sampling, and how an SVI fit's approximation is allowed for.
     """
 
     pointwise: Floats
@@ -49,6 +55,10 @@ class Loo(Result):
     response: Response | None
     problems: list[str]
     note: str
+    influence_k: Floats
+    integrated: np.ndarray
+    refitted: np.ndarray
+    repeats: Integers | None
 
     @property
     def elpd(self) -> float:
@@ -57,24 +67,26 @@ class Loo(Result):
 
     @property
     def se(self) -> float:
-        return _standard_error(self.pointwise)
+        return _standard_error(self.pointwise, self.repeats)
 
     @property
     def looic(self) -> float:
         return -2 * self.elpd
 
     def __str__(self) -> str:
+        observations = "" if self.repeats is None else f"{self.repeats.sum():,} observations in "
         figures = (
-            f"Leave-one-out over {len(self.pointwise):,} rows\n"
+            f"Leave-one-out over {observations}{len(self.pointwise):,} rows\n"
             f"elpd   {self.elpd:.1f} (se {self.se:.1f})\n"
             f"p_loo  {self.p_loo:.1f}\n"
-            f"looic  {self.looic:.1f}\n"
-            f"The largest Pareto k is {self.pareto_k.max():.2f}."
+            f"looic  {self.looic:.1f}"
         )
-        return "\n".join(filter(None, [figures, self.note, *self.problems]))
+        sampled = self.pareto_k[~self.refitted]
+        largest = f"The largest Pareto k is {sampled.max():.2f}." if len(sampled) else ""
+        return "\n".join(filter(None, [figures, largest, self.note, *self.problems]))
 
 
-def loo(fit: Fit, *, refit: bool = True) -> Loo:
+def loo(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress: bool = True) -> Loo:
     """Estimate how well the model predicts each row from the others, and warn where that fails.
 
     A guide that is 2% short in its variances passes any check, yet raises elpd by about 0.02 p_loo. Weighting
@@ -82,9 +94,18 @@ def loo(fit: Fit, *, refit: bool = True) -> Loo:
     NUTS is run here, seeded by the fit's seed, and its draws are used instead.
 
     Args:
-        refit: If false, use an SVI fit's own draws. That is quicker, and keeps the guide's error.
+        refit: If false, fit nothing: use an SVI fit's own draws, with the guide's error, and refit no row.
+        max_refits: The most fits to make for rows with a high Pareto k. By default 200, and from 1,000 rows on
+            fewer, down to 20; and none if the fit is not ok.
+        progress: Show a bar while rows are refitted.
     """
-    result = _estimate(fit, refit=refit)
+    check_flag("refit", refit)
+    check_flag("progress", progress)
+    if max_refits is not None:
+        check_count("max_refits", max_refits, minimum=0)
+        if max_refits and not refit:
+            raise InputError("refit=False allows no refits. Leave out one of refit and max_refits.")
+    result = _estimate(fit, refit=refit, max_refits=max_refits, progress=progress)
     if result.problems:
         warn(" ".join(result.problems), DiagnosticWarning)
     return result
@@ -94,12 +115,13 @@ def loo_compare(fits: Mapping[str, Any], *, reference: str | None = None) -> pd.
     """Rank models of the same rows, best first. Values may be fits, or results of `loo` or `kfold`.
 
     `elpd_diff` is each model's elpd less that of the model named `reference`, by default the best one.
-    `se_diff` is its standard error.
+    `se_diff` is its standard error. Results that held out unlike things, such as rows and whole groups, are refused.
     """
     check_named("loo_compare", fits)
     if reference is not None:
         check_choice("reference", reference, list(fits))
     check_same_rows("loo_compare", {name: _rows(name, each) for name, each in fits.items()})
+    check_same_scheme("loo_compare", {name: Scheme.of(each) for name, each in fits.items()})
     results = {name: _estimate(each) if isinstance(each, Fit) else each for name, each in fits.items()}
     for name, result in results.items():
         if not np.isfinite(result.pointwise).all():
@@ -110,24 +132,41 @@ def loo_compare(fits: Mapping[str, Any], *, reference: str | None = None) -> pd.
     baseline, rows = ranked[next(iter(ranked)) if reference is None else reference], []
     for each in ranked.values():
         gap = np.asarray(each.pointwise) - np.asarray(baseline.pointwise)
-        rows.append([gap.sum(), _standard_error(gap), each.elpd, each.se, getattr(each, "p_loo", np.nan)])
+        se_diff = _standard_error(gap, getattr(each, "repeats", None))
+        rows.append([gap.sum(), se_diff, each.elpd, each.se, getattr(each, "p_loo", np.nan)])
     index = pd.Index(list(ranked), name="model")
     return pd.DataFrame(rows, index, ["elpd_diff", "se_diff", "elpd", "se", "p_loo"])
 
 
-def _estimate(fit: Fit, *, refit: bool = True) -> Loo:
+@serial_blas()
+def _estimate(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress: bool = True) -> Loo:
     check_posterior("loo", fit)
-    fit, note, problems = _allow_for_guide(fit, refit=refit)
-    pieces = [
-        _pointwise(np.ascontiguousarray(block[:, some].T))
-        for block in fit.log_lik_chunks()
-        for some in chunks(block.shape[1], len(block))
-    ]
-    left_out, in_sample, pareto_k = np.hstack(pieces)
-    rows = Rows.of(fit)
-    problems += _problems(fit, pareto_k, pd.RangeIndex(len(pareto_k)) if rows.labels is None else rows.labels)
-    p_loo = float((in_sample - left_out).sum())
-    return Loo(left_out, p_loo, pareto_k, rows.observed, rows.labels, rows.response, problems, note)
+    fit, guide_note, problems = _allow_for_guide(fit, refit=refit)
+    scores, rows = RowScores(fit), Rows.of(fit)
+    if max_refits is None:
+        # Refits of a model that the sampler cannot manage would be slow, and no more to be trusted.
+        is_worthwhile = refit and fit.diagnostics.ok
+        max_refits = int(np.clip(_REFITTED_ROWS // len(scores.left_out), *_REFIT_BOUNDS)) if is_worthwhile else 0
+    if fit.is_regression:
+        # A stream apart from those that made the fit's draws.
+        rng = np.random.default_rng([cast(int, fit.settings["seed"]), 1])
+        scores.integrate(rng)
+        scores.refit(max_refits, rng, progress=progress)
+    labels = pd.RangeIndex(len(scores.left_out)) if rows.labels is None else rows.labels
+    return Loo(
+        pointwise=scores.weights * scores.left_out,
+        p_loo=float(scores.weights @ (scores.in_sample - scores.left_out)),
+        pareto_k=scores.pareto_k,
+        observed=rows.observed,
+        row_labels=rows.labels,
+        response=rows.response,
+        problems=problems + _problems(scores, labels, max_refits),
+        note=" ".join(filter(None, [guide_note, *_notes(scores, labels)])),
+        influence_k=scores.influence_k,
+        integrated=scores.is_integrated & ~scores.is_refitted,
+        refitted=scores.is_refitted,
+        repeats=scores.repeats,
+    )
 
 
 def _allow_for_guide(fit: Fit, *, refit: bool) -> tuple[Fit, str, list[str]]:
@@ -150,30 +189,50 @@ def _allow_for_guide(fit: Fit, *, refit: bool) -> tuple[Fit, str, list[str]]:
     return exact, note, [] if fit.diagnostics.ok else [problem]
 
 
-def _pointwise(log_lik: Floats) -> Floats:
-    """From (row, draw) to each row's log predictive density when left out and when not, and its k."""
-    weights, pareto_k = smooth_weights(-log_lik)
-    in_sample = special.logsumexp(log_lik, axis=1) - math.log(log_lik.shape[1])
-    return np.stack([special.logsumexp(log_lik + weights, axis=1), in_sample, pareto_k])
+def _notes(scores: RowScores, labels: pd.Index) -> Iterator[str]:
+    if count := (scores.is_integrated & ~scores.is_refitted).sum():
+        yield f"Group effects were integrated out for {count:,} of {len(labels):,} rows."
+    if len(refitted := labels[scores.is_refitted]):
+        yield f"Refits were made for {len(refitted):,} of {len(labels):,} rows ({listing(refitted)})."
 
 
-def _problems(fit: Fit, pareto_k: Floats, labels: pd.Index) -> list[str]:
-    problems = []
+def _problems(scores: RowScores, labels: pd.Index, max_refits: int) -> list[str]:
+    fit, problems = scores.fit, []
     if not fit.diagnostics.ok:
         problems.append(
             f"The draws by {METHODS[fit.method]} are not ok, so their LOO is not to be trusted: "
             f"{' '.join(fit.diagnostics.problems)}"
         )
-    # Fewer draws can cope only with lighter tails (Vehtari et al. 2024).
-    limit = min(MAX_PARETO_K, 1 - 1 / math.log10(max(fit.num_draws, 10)))
-    if (is_high := pareto_k > limit).any():
-        remedy = "Use kfold, which refits the model, or a family with heavier tails."
+    if scores.refit_problems:
         problems.append(
-            f"Pareto k is above {limit:.2g} for {is_high.sum():,} of {len(labels):,} rows "
-            f"({listing(labels[is_high])}; worst {pareto_k.max():.2f}), so elpd is probably too high. "
-            f"{'Raise draws.' if pareto_k.max() <= MAX_PARETO_K else remedy}"
+            f"The refits are not ok for {len(scores.refit_problems):,} of {scores.is_refitted.sum():,} refitted rows, "
+            f"whose elpd is therefore less sure. The first: {scores.refit_problems[0]}"
+        )
+    if scores.is_essential.any():
+        problems.append(
+            f"Without any one of the rows {listing(labels[scores.is_essential])}, nothing bounds a coefficient that "
+            "has a flat prior. So that row cannot be predicted, and elpd is too high. Set a proper prior, such as "
+            "priors={'b': 'normal(0, 1)'}, or merge rare categories."
+        )
+    if (is_high := scores.is_doubtful & ~scores.is_essential).any():
+        problems.append(
+            f"Pareto k is above {scores.limit:.2g} for {is_high.sum():,} of {len(labels):,} rows "
+            f"({listing(labels[is_high])}; worst {scores.pareto_k[is_high].max():.2f}), so elpd is probably too high. "
+            f"{_remedy(scores, max_refits)}"
         )
     return problems
+
+
+def _remedy(scores: RowScores, max_refits: int) -> str:
+    if scores.pareto_k.max() <= MAX_PARETO_K:
+        return "Raise draws."
+    if not scores.fit.is_regression:
+        return (
+            "A Pyro model cannot be refitted without a row. Integrate each row's own latent variables out of the "
+            "model, or fit it without those rows and score them yourself."
+        )
+    enough = max(_REFIT_BOUNDS[1], 2 * max_refits, 3 * int(scores.is_doubtful.sum()))
+    return f"Let the model be refitted without them, by loo(fit, max_refits={enough}), or use kfold."
 
 
 def _rows(name: str, each: Any) -> Rows:
@@ -184,6 +243,10 @@ def _rows(name: str, each: Any) -> Rows:
     return Rows(each.observed, each.row_labels, getattr(each, "response", None))
 
 
-def _standard_error(pointwise: Floats) -> float:
-    """Of the sum."""
-    return math.sqrt(len(pointwise)) * float(pd.Series(pointwise).std(skipna=False))
+def _standard_error(pointwise: Floats, repeats: Integers | None) -> float:
+    """Of the sum, over the observations that the rows stand for."""
+    counts = np.ones(len(pointwise)) if repeats is None else repeats
+    if (total := counts.sum()) < 2:
+        return math.nan
+    deviations = pointwise / np.maximum(counts, 1) - pointwise.sum() / total
+    return math.sqrt(total / (total - 1) * (counts @ deviations**2))

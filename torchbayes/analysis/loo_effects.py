@@ -1,0 +1,200 @@
+"""Integrates a row's own group effects out, so that importance sampling need only move the other parameters.
+
+Leaving a row out can move the effects u of a small level far, and everything else, θ, hardly at all (Vehtari,
+Mononen, Tolvanen, Sivula and Winther 2016). With the row's weight set to t, the rows that share u have the likelihood
+
+    I_t(θ) = ∫ p(y_i | u, θ)^t ∏_j p(y_j | u, θ)^w_j N(u | θ) du.
+
+So the importance ratio from the weight w to t is I_t / I_w, and the row's predictive density there is I_t+1 / I_t.
+
+Each integral is estimated from a few draws of a normal approximation, for any family and any number of effects. The
+fit's own draw of u is one of those for I_w. That makes the ratio unbiased however poor the approximation is, by the
+argument of Andrieu, Doucet and Holenstein (2010) for conditional importance sampling. A poor one shows in Pareto k.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbayes.fit import Fit
+from torchbayes.fit.prediction import pieces
+from torchbayes.fit.summary import chunks
+from torchbayes.formula.design import Floats, Integers
+from torchbayes.program import Program
+from torchbayes.program.equations import scale_factor
+from torchbayes.structure.merging import row_weights
+
+# The work grows with the rows of a level, and one row of so many seldom moves its effects far.
+MOST_ROWS_IN_A_LEVEL = 40
+_NODES = 5
+
+
+def level_sizes(program: Program) -> Integers:
+    """(row, term): the number of rows in the row's level."""
+    sizes = np.empty((program.design.num_rows, len(program.terms)), np.intp)
+    for number, (term, _) in enumerate(program.terms):
+        sizes[:, number] = np.bincount(term.index)[term.index]
+    return sizes
+
+
+def integrate_out(
+    fit: Fit, chosen: np.ndarray, kept: Floats, rng: np.random.Generator
+) -> Iterator[tuple[Integers, Floats, Floats]]:
+    """In batches: rows, their log importance ratios and their log predictive densities, both as (row, draw).
+
+    `chosen` is (row, term), and true for the effects to integrate out. `kept` is the weight that each row is left with.
+    """
+    members = [_members(term.index) for term, _ in fit.program.terms]
+    alike = defaultdict(list)
+    for row in np.flatnonzero(chosen.any(axis=1)):
+        terms = tuple(np.flatnonzero(chosen[row]).tolist())
+        sharing = (other for term in terms for other in members[term][fit.program.terms[term][0].index[row]])
+        cell = list(dict.fromkeys([row, *sharing]))
+        alike[terms, len(cell)].append(cell)
+    for (terms, size), cells in alike.items():
+        width = sum(len(fit.program.terms[term][0].coefficients) for term in terms)
+        # Far smaller than other chunks, since a dozen such arrays are at work together.
+        for some in chunks(len(cells), 4 * fit.num_draws * size * width):
+            batch = np.array(cells[some])
+            yield batch[:, 0], *_Cells(fit, terms, batch, rng).leave_out(torch.from_numpy(kept[batch[:, 0]]))
+
+
+def _members(index: Integers) -> list[Integers]:
+    """The rows of each level."""
+    return np.split(np.argsort(index, kind="stable"), np.cumsum(np.bincount(index))[:-1])
+
+
+class _Cells:
+    """Each cell is a row to leave out, followed by the rows that share its effects u = L z in some terms.
+
+    Tensors are (draw, cell, row), and then (effect) where they have that. By parameter, eta = rest + loadings · z.
+    """
+
+    def __init__(self, fit: Fit, terms: tuple[int, ...], rows: Integers, rng: np.random.Generator) -> None:
+        program, design = fit.program, fit.program.design.take(rows.ravel())
+        self.rng, self.shape = rng, (fit.num_draws, *rows.shape)
+        self.weights = torch.tensor(row_weights(design.response)).reshape(rows.shape)
+        self.equations = program.equations(design.without_groups())
+        parts = list(
+            pieces(program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=np.random.SeedSequence(0))
+        )
+        self.values = parts[0].values
+        etas = {
+            name: torch.cat([part.etas[name].expand(fit.num_draws, -1) for part in parts], 1).reshape(self.shape)
+            for name in parts[0].etas
+        }
+        self.own, self.loadings = self._effects(fit, terms, rows)
+        self.rest = etas | {name: etas[name] - _dot(each, self.own) for name, each in self.loadings.items()}
+        self.parabolas = self._parabolas(etas)
+
+    def leave_out(self, kept: Tensor) -> tuple[Floats, Floats]:
+        without, with_one = (torch.cat([own[:, None], self.weights[:, 1:]], 1) for own in (kept, kept + 1))
+        whole, reduced = self._log_integral(self.weights, has_own=True), self._log_integral(without)
+        restored = whole if torch.allclose(with_one, self.weights) else self._log_integral(with_one)
+        return (reduced - whole).T.contiguous().numpy(), (restored - reduced).T.contiguous().numpy()
+
+    def _effects(self, fit: Fit, terms: tuple[int, ...], rows: Integers) -> tuple[Tensor, dict[str, Tensor]]:
+        """The fit's own draws of z, as (draw, cell, effect), and the loadings."""
+        parameters = [each.parameter for each in fit.program.design.predictors for _ in each.groups]
+        standard, blocks = [], []
+        for number in terms:
+            term, sites = fit.program.terms[number]
+            levels, scale = term.index[rows[:, 0]], scale_factor(sites, self.values)[:, 0]
+            effects = torch.from_numpy(fit.posterior.effects[number][:, :, levels]).flatten(0, 1)
+            standard.append(torch.linalg.solve_triangular(scale, effects.mT, upper=False).mT)
+            columns = term.matrix[rows] * (term.index[rows] == levels[:, None])[..., None]
+            blocks.append(torch.einsum("cri,dij->dcrj", torch.from_numpy(columns), scale))
+        names = [parameters[number] for number in terms]
+        loadings = {
+            name: torch.cat([block * (owner == name) for owner, block in zip(names, blocks, strict=True)], -1)
+            for name in dict.fromkeys(names)
+        }
+        return torch.cat(standard, -1), loadings
+
+    def _parabolas(self, etas: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each row's log-likelihood as slope · x - curvature · x² / 2, in x = eta - rest.
+
+        It is fitted a posterior sd to either side of eta's posterior mean, and so is free of the draw's own effects.
+        """
+        centres = {name: etas[name].mean(0).expand(self.shape) for name in self.loadings}
+        middle, parabolas = self._log_likelihood(centres), {}
+        for name, centre in centres.items():
+            step = etas[name].std(0)
+            below, above = (self._log_likelihood(centres | {name: centre + side * step}) for side in (-1, 1))
+            curvature = ((2 * middle - below - above) / step**2).clamp(min=0)
+            slope = (above - below) / (2 * step) + curvature * (centre - self.rest[name])
+            is_finite = slope.isfinite()
+            parabolas[name] = slope.where(is_finite, 0), curvature.where(is_finite, 0)
+        return parabolas
+
+    def _log_integral(self, weights: Tensor, *, has_own: bool = False) -> Tensor:
+        """An estimate of log I as (draw, cell). One node is the fit's own draw, or else is drawn from the prior.
+
+        A prior draw keeps the weights bounded, where the likelihood is flatter far out than its parabola.
+        """
+        if not weights.any():
+            return torch.zeros(self.shape[:2], dtype=torch.float64)
+        proposal = self._proposal(weights)
+        first = self.own if has_own else self._noise()
+        log_weights = []
+        for z in (first, *(proposal.place(self._noise()) for _ in range(_NODES - 1))):
+            over_prior = proposal.log_density(z) + 0.5 * z.square().sum(-1)
+            if not has_own:  # All the nodes together are then a sample of this mixture.
+                over_prior = torch.logaddexp(over_prior + math.log(_NODES - 1), z.new_zeros(())) - math.log(_NODES)
+            by_row = self._log_likelihood(
+                {name: self.rest[name] + _dot(each, z) for name, each in self.loadings.items()}
+            )
+            log_weights.append(torch.where(weights > 0, weights * by_row, 0).sum(-1) - over_prior)
+        return torch.stack(log_weights).logsumexp(0) - math.log(_NODES)
+
+    def _proposal(self, weights: Tensor) -> "_Normal":
+        """The posterior of z, if the parabolas were the log-likelihood."""
+        precision, shift = torch.eye(self.own.shape[-1], dtype=torch.float64), self.own.new_zeros(())
+        for name, (slope, curvature) in self.parabolas.items():
+            loadings = self.loadings[name]
+            precision = precision + (loadings * (weights * curvature)[..., None]).mT @ loadings
+            shift = shift + (loadings * (weights * slope)[..., None]).sum(-2)
+        return _Normal(precision, shift)
+
+    def _log_likelihood(self, etas: Mapping[str, Tensor]) -> Tensor:
+        """Without the weights. A mean outside the family's range gives a row no density."""
+        flat = {name: eta.flatten(1) for name, eta in {**self.rest, **etas}.items()}
+        result = self.equations.response(self.values, flat).log_prob(cast(Tensor, self.equations.y))
+        return result.nan_to_num(-math.inf, neginf=-math.inf).reshape(self.shape)
+
+    def _noise(self) -> Tensor:
+        return torch.from_numpy(self.rng.standard_normal(self.own.shape))
+
+
+class _Normal:
+    """A batch of normal distributions, each with density ∝ exp(shift · z - z · precision · z / 2)."""
+
+    def __init__(self, precision: Tensor, shift: Tensor) -> None:
+        if precision.shape[-1] == 1:  # The usual case, in which LAPACK would take most of the time.
+            self.whiten, self.colour = precision.sqrt(), precision.rsqrt()
+        else:
+            self.whiten = torch.linalg.cholesky_ex(precision, upper=True).L
+            identity = torch.eye(precision.shape[-1], dtype=precision.dtype)
+            self.colour = torch.linalg.solve_triangular(self.whiten, identity, upper=True)
+        self.mean = _dot(self.colour, _dot(self.colour.mT, shift))
+        self.log_determinant = self.whiten.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    def place(self, noise: Tensor) -> Tensor:
+        return self.mean + _dot(self.colour, noise)
+
+    def log_density(self, z: Tensor) -> Tensor:
+        """Less the constant of a standard normal."""
+        return self.log_determinant - 0.5 * _dot(self.whiten, z - self.mean).square().sum(-1)
+
+
+def _dot(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Column by column, which for millions of tiny matrices is far quicker than `matmul`."""
+    result = matrices[..., 0] * vectors[..., :1]
+    for column in range(1, vectors.shape[-1]):
+        result.addcmul_(matrices[..., column], vectors[..., column, None])
+    return result

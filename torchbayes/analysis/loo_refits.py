@@ -1,0 +1,121 @@
+"""A row's predictive density from fits in which it has other weights, where importance sampling cannot reach.
+
+Let Z_t be the marginal likelihood with the row's weight set to t. Its predictive density at the weight t is
+Z_t+1 / Z_t. The usual estimate, the mean of its likelihood over the draws at t, fails for the very rows that need a
+refit: an outlier's density comes from the far tail of that posterior, which no draw reaches. So the ratio is found by
+bridge sampling between the draws at both weights (Bennett 1976; Meng and Wong 1996), which needs only the row's own
+log-likelihood. Where the two posteriors hardly overlap, fits at weights between them are added as stepping stones.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+from scipy import optimize, special
+
+from torchbayes.fit import Fit
+from torchbayes.formula.design import Design, Floats
+from torchbayes.models import Regression
+from torchbayes.models.base import no_diagnostic_warnings
+from torchbayes.program import Program
+from torchbayes.program.identifiability import check_flat_priors_are_safe
+from torchbayes.structure.merging import row_weights
+
+# Of two posteriors, from 0 to 1. Between two sets of 4,000 independent draws, this leaves an error of 0.07.
+_LEAST_OVERLAP = 0.1
+_LOWEST_LOG_LIKELIHOOD = -1e15
+_MARGIN = 40.0
+
+
+def with_weights(design: Design, weights: Floats | None) -> Design:
+    return replace(design, response=replace(design.response, weights=weights))
+
+
+@dataclass
+class Ladder:
+    """The fits for one row, which is scored at the weight `kept`.
+
+    Attributes:
+        log_likelihoods: By the row's weight in a fit: its log-likelihood, unweighted, under each draw.
+        problems: What the diagnostics of those fits say.
+    """
+
+    fit: Fit
+    row: int
+    kept: float
+    rng: np.random.Generator
+    log_likelihoods: dict[float, Floats] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """Raises a PriorError if no posterior exists without the row."""
+        without = self._program(self.kept)
+        check_flat_priors_are_safe(without.design, without.family, without.sites)
+        if math.isclose(row_weights(self.fit.program.design.response)[self.row], self.kept + 1):
+            self.log_likelihoods[self.kept + 1] = self._log_likelihood(self.fit)
+
+    @property
+    def has_ends(self) -> bool:
+        return {self.kept, self.kept + 1} <= self.log_likelihoods.keys()
+
+    @property
+    def log_density(self) -> float:
+        return sum(self._bridge(*pair)[0] for pair in pairwise(sorted(self.log_likelihoods)))
+
+    def next_weight(self) -> float | None:
+        """The weight at which a fit is most needed. None once all neighbours overlap."""
+        if not self.has_ends:
+            return min({self.kept, self.kept + 1} - self.log_likelihoods.keys())
+        overlap, low, high = min((self._bridge(*pair)[1], *pair) for pair in pairwise(sorted(self.log_likelihoods)))
+        if overlap >= _LEAST_OVERLAP:
+            return None
+        # The posterior moves with t at a speed that is the spread of the log-likelihood. In a normal model the
+        # reciprocal of that is nearly linear in t, and then this is half way.
+        first, second = (math.sqrt(_spread(self.log_likelihoods[each])) for each in (low, high))
+        return low + (high - low) * float(np.clip(second / (first + second), 1e-4, 0.5))
+
+    def refit(self, weight: float) -> None:
+        with no_diagnostic_warnings():
+            model = Regression.from_program(self._program(weight))
+            fit = model.fit_nuts(seed=int(self.rng.integers(2**62)), progress=False)
+        self.log_likelihoods[weight] = self._log_likelihood(fit)
+        self.problems += fit.diagnostics.problems
+
+    def _program(self, weight: float) -> Program:
+        """The coding and priors stay those of all the rows, as in `kfold`."""
+        program = self.fit.program
+        weights = row_weights(program.design.response).copy()
+        weights[self.row] = weight
+        return replace(program, design=with_weights(program.design, weights))
+
+    def _log_likelihood(self, fit: Fit) -> Floats:
+        (values,) = fit.log_lik_chunks(with_weights(fit.program.design.take(np.array([self.row])), None))
+        # A draw under which the row's mean leaves the family's range, and so is NaN, gives it no density.
+        return np.fmax(values[:, 0], _LOWEST_LOG_LIKELIHOOD)
+
+    def _bridge(self, low: float, high: float) -> tuple[float, float]:
+        return bridge((high - low) * self.log_likelihoods[low], (high - low) * self.log_likelihoods[high])
+
+
+def bridge(first: Floats, second: Floats) -> tuple[float, float]:
+    """log(Z₂ / Z₁) and the overlap, from log(q₂ / q₁) at draws of each of two unnormalised densities q.
+
+    Given the answer c, a draw came from the second with the chance f = logistic(log(q₂ / q₁) - c + log(n₂ / n₁)). The
+    estimate makes these add up to n₂. Its variance is (1 / overlap - 1) (1 / n₁ + 1 / n₂).
+    """
+    pooled = np.concatenate([first, second]) + math.log(len(second) / len(first))
+
+    def excess(answer: float) -> float:
+        # Σ f over the first's draws must equal Σ (1 - f) over the second's. As logs, they differ even with no overlap.
+        log_odds = pooled - answer
+        strays = special.log_expit(log_odds[: len(first)]), special.log_expit(-log_odds[len(first) :])
+        return special.logsumexp(strays[0]) - special.logsumexp(strays[1])
+
+    answer = optimize.brentq(excess, pooled.min() - _MARGIN, pooled.max() + _MARGIN, xtol=1e-6, maxiter=500)
+    chances = special.expit(pooled - answer)
+    return answer, float(chances @ (1 - chances)) * (1 / len(first) + 1 / len(second))
+
+
+def _spread(values: Floats) -> float:
+    return float(np.subtract(*np.quantile(values, [0.84, 0.16]))) + 1e-300

@@ -1,0 +1,160 @@
+"""Each row's predictive density without it, by the cheapest of three means that can be trusted for that row."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import special
+
+from torchbayes.analysis.fitted_rows import whole_weights
+from torchbayes.analysis.loo_effects import MOST_ROWS_IN_A_LEVEL, integrate_out, level_sizes
+from torchbayes.analysis.loo_refits import Ladder, with_weights
+from torchbayes.errors import PriorError
+from torchbayes.fit import Fit
+from torchbayes.fit.convergence import ess_mean
+from torchbayes.fit.pareto_smoothing import smooth_weights
+from torchbayes.fit.summary import chunks
+from torchbayes.formula.design import Floats, Integers
+from torchbayes.models.progress import progress_bar
+
+MAX_PARETO_K = 0.7
+# Where k is low by chance, the largest ratios were missed and elpd is too high. To take only the rows of high k
+# would keep just those errors, so rows are also taken by the variance of their log ratios, which is steady.
+# For integration it must exceed this for each row of the level, as the work grows with those.
+_VARIANCE_TO_INTEGRATE = 0.04
+# For a refit it must exceed the first of these or, where high values of k are common, the second.
+_VARIANCES_TO_REFIT = 3.0, 0.1
+_COMMON_SHARE, _COMMON_COUNT = 0.05, 3
+
+
+class RowScores:
+    """Starts from importance sampling, which `integrate` and `refit` then improve on. Arrays are by row.
+
+    As in `kfold`, whole weights count repeats, of which one is left out. With other weights, the whole row is.
+
+    Attributes:
+        left_out, in_sample: The log predictive density of one observation, without it and with it.
+        kept: The weight that remains when it is left out.
+        pareto_k: Of the estimate in `left_out`, and 0 after a refit. `influence_k` is that of the first estimate.
+        is_essential: Whether no posterior exists without the row.
+        refit_problems: For each row whose refits are not ok, what their diagnostics say first.
+    """
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+        given = fit.program.design.response.weights if fit.is_regression else None
+        self.repeats = None if given is None else whole_weights(given)
+        # The weight that each row loses, where that is not 1.
+        lost = given if self.repeats is None else np.minimum(self.repeats, 1)
+        pieces = [
+            (*self._weigh(_log_ratios(log_lik, None if lost is None else lost[rows]), log_lik), _log_mean(log_lik))
+            for rows, log_lik in _log_likelihoods(fit)
+        ]
+        self.left_out, self.pareto_k, self._variance, self.in_sample = np.hstack(pieces)
+        self.weights = np.ones(len(self.left_out)) if given is None else given
+        self.kept = np.zeros(len(self.left_out)) if self.repeats is None else np.maximum(self.repeats - 1.0, 0)
+        for each in (self.left_out, self.pareto_k, self._variance, self.in_sample):
+            each[self.weights == 0] = 0
+        self.influence_k = self.pareto_k.copy()
+        self.is_integrated, self.is_refitted, self.is_essential = np.zeros((3, len(self.left_out)), bool)
+        self.num_refits = 0
+        self.refit_problems: list[str] = []
+
+    @property
+    def limit(self) -> float:
+        """Of Pareto k. Fewer draws can cope only with lighter tails (Vehtari et al. 2024)."""
+        return min(MAX_PARETO_K, 1 - 1 / math.log10(max(self.fit.num_draws, 10)))
+
+    @property
+    def is_doubtful(self) -> np.ndarray:
+        return self.pareto_k > self.limit
+
+    def integrate(self, rng: np.random.Generator) -> None:
+        """Integrate out the effects of a row's smallest level, and if that is not enough, of all its small levels."""
+        sizes = level_sizes(self.fit.program)
+        if not sizes.size:
+            return
+        is_small = sizes <= MOST_ROWS_IN_A_LEVEL
+        is_smallest = is_small & (sizes == sizes.min(axis=1, keepdims=True))
+        for terms, is_new in [(is_smallest, True), (is_small, (is_small != is_smallest).any(axis=1))]:
+            is_wanted = self.is_doubtful | (self._variance > _VARIANCE_TO_INTEGRATE * (sizes * terms).max(axis=1))
+            self._integrate(terms & (is_wanted & is_new)[:, None], rng)
+
+    def refit(self, most: int, rng: np.random.Generator, *, progress: bool) -> None:
+        """Settle the doubtful rows, and then others, by at most so many fits. If those cannot be enough, make none."""
+        rows = np.flatnonzero(self.is_doubtful)
+        if len(rows) > most:
+            return
+        is_common = len(rows) >= max(_COMMON_COUNT, _COMMON_SHARE * len(self.kept))
+        others = np.flatnonzero(~self.is_doubtful & (self._variance > _VARIANCES_TO_REFIT[is_common]))
+        others = others[np.argsort(-self._variance[others])][: most - len(rows)]
+        total = len(rows) + len(others)
+        with progress_bar("LOO refits", total=total, unit="rows", show=progress and total > 0) as bar:
+            for some in (rows, *others[:, None]):
+                for _ in self._refit(some, most, rng):
+                    bar.update()
+
+    def _refit(self, rows: Integers, most: int, rng: np.random.Generator) -> Iterator[None]:
+        """Yields for each row that is settled."""
+        waiting: deque[Ladder] = deque()
+        for row in rows:
+            try:
+                waiting.append(Ladder(self.fit, int(row), float(self.kept[row]), rng))
+            except PriorError:
+                self.is_essential[row] = True
+                yield
+        # In turn, so that one far outlier cannot use up the others' fits.
+        while waiting:
+            ladder = waiting.popleft()
+            if (weight := ladder.next_weight()) is None:
+                self.left_out[ladder.row], self.pareto_k[ladder.row] = ladder.log_density, 0
+                self.is_refitted[ladder.row] = True
+                self.refit_problems += ladder.problems[:1]
+                yield
+            elif self.num_refits < most:
+                ladder.refit(weight)
+                self.num_refits += 1
+                waiting.append(ladder)
+
+    def _integrate(self, chosen: np.ndarray, rng: np.random.Generator) -> None:
+        for rows, log_ratios, log_densities in integrate_out(self.fit, chosen, self.kept, rng):
+            found = self._weigh(log_ratios, log_densities)
+            rows = rows[is_finite := np.isfinite(found[0])]
+            self.left_out[rows], self.pareto_k[rows], self._variance[rows] = found[:, is_finite]
+            self.is_integrated[rows] = True
+
+    def _weigh(self, log_ratios: Floats, log_densities: Floats) -> Floats:
+        """From (row, draw) to the log of each row's weighted mean density, its k, and its log ratios' variance."""
+        weights, pareto_k = smooth_weights(log_ratios, self._efficiency(log_densities))
+        with np.errstate(invalid="ignore"):
+            # A draw of no weight may have any density.
+            terms = np.where(log_ratios == -np.inf, -np.inf, log_densities + weights)
+            return np.stack([special.logsumexp(terms, axis=1), pareto_k, log_ratios.var(axis=1)])
+
+    def _efficiency(self, log_densities: Floats) -> Floats | float:
+        """r_eff: the effective sample size of each row's density, for each draw."""
+        if self.fit.method != "nuts":
+            return 1.0
+        with np.errstate(invalid="ignore"):
+            densities = np.exp(log_densities - log_densities.max(axis=1, keepdims=True))
+            sizes = ess_mean(densities.reshape(-1, *self.fit.posterior.values.shape[:2]))
+        return np.nan_to_num(sizes / self.fit.num_draws, nan=1.0)
+
+
+def _log_likelihoods(fit: Fit) -> Iterator[tuple[Integers, Floats]]:
+    """A few rows at a time: their numbers, and their unweighted log-likelihoods as (row, draw)."""
+    start = 0
+    for block in fit.log_lik_chunks(with_weights(fit.program.design, None) if fit.is_regression else None):
+        for some in chunks(block.shape[1], len(block)):
+            yield start + np.arange(some.start, some.stop), np.ascontiguousarray(block[:, some].T)
+        start += block.shape[1]
+
+
+def _log_ratios(log_lik: Floats, lost: Floats | Integers | None) -> Floats:
+    with np.errstate(invalid="ignore"):  # A row of weight 0 may have no density.
+        return -log_lik if lost is None else -lost[:, None] * log_lik
+
+
+def _log_mean(log_values: Floats) -> Floats:
+    return special.logsumexp(log_values, axis=1) - math.log(log_values.shape[1])
