@@ -262,3 +262,9 @@ def test_a_table_of_counts_is_compared_as_its_rows_would_be():
         for left, data in forms.items()
     )
     assert_allclose(short, long, atol=0.25)
+
+
+def test_a_model_of_one_row_has_nothing_to_refit():
+    fit = tb.Regression("y | se(s) ~ 1", pd.DataFrame({"y": [1.0], "s": 0.01})).fit_nuts(**QUIET)
+    with pytest.warns(tb.DiagnosticWarning, match="1 of 1 rows"):
+        tb.loo(fit)

@@ -31,6 +31,7 @@ from torchbayes.numerics.threads import serial_blas
 
 # By default, the refits together have at most this many rows, within these bounds on their number.
 _REFITTED_ROWS, _REFIT_BOUNDS = 200_000, (20, 200)
+_FEW_DRAWS = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -224,7 +225,7 @@ def _problems(scores: RowScores, labels: pd.Index, max_refits: int) -> list[str]
 
 
 def _remedy(scores: RowScores, max_refits: int) -> str:
-    if scores.pareto_k.max() <= MAX_PARETO_K:
+    if scores.pareto_k.max() <= MAX_PARETO_K or scores.fit.num_draws < _FEW_DRAWS:
         return "Raise draws."
     if not scores.fit.is_regression:
         return (

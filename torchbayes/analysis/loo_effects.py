@@ -91,6 +91,8 @@ class _Cells:
         self.own, self.loadings = self._effects(fit, terms, rows)
         self.rest = etas | {name: etas[name] - _dot(each, self.own) for name, each in self.loadings.items()}
         self.parabolas = self._parabolas(etas)
+        is_normal = program.family.to_gaussian is not None and design.response.censoring is None
+        self.is_exact = is_normal and list(self.loadings) == ["mu"]
 
     def leave_out(self, kept: Tensor) -> tuple[Floats, Floats]:
         without, with_one = (torch.cat([own[:, None], self.weights[:, 1:]], 1) for own in (kept, kept + 1))
@@ -140,17 +142,21 @@ class _Cells:
         if not weights.any():
             return torch.zeros(self.shape[:2], dtype=torch.float64)
         proposal = self._proposal(weights)
+        if self.is_exact:  # Every node would give the same answer.
+            return self._log_sum(weights, proposal.mean) - proposal.log_over_prior(proposal.mean)
         first = self.own if has_own else self._noise()
         log_weights = []
         for z in (first, *(proposal.place(self._noise()) for _ in range(_NODES - 1))):
-            over_prior = proposal.log_density(z) + 0.5 * z.square().sum(-1)
+            over_prior = proposal.log_over_prior(z)
             if not has_own:  # All the nodes together are then a sample of this mixture.
                 over_prior = torch.logaddexp(over_prior + math.log(_NODES - 1), z.new_zeros(())) - math.log(_NODES)
-            by_row = self._log_likelihood(
-                {name: self.rest[name] + _dot(each, z) for name, each in self.loadings.items()}
-            )
-            log_weights.append(torch.where(weights > 0, weights * by_row, 0).sum(-1) - over_prior)
+            log_weights.append(self._log_sum(weights, z) - over_prior)
         return torch.stack(log_weights).logsumexp(0) - math.log(_NODES)
+
+    def _log_sum(self, weights: Tensor, z: Tensor) -> Tensor:
+        """Each cell's weighted log-likelihood at these effects."""
+        by_row = self._log_likelihood({name: self.rest[name] + _dot(each, z) for name, each in self.loadings.items()})
+        return torch.where(weights > 0, weights * by_row, 0).sum(-1)
 
     def _proposal(self, weights: Tensor) -> "_Normal":
         """The posterior of z, if the parabolas were the log-likelihood."""
@@ -187,9 +193,9 @@ class _Normal:
     def place(self, noise: Tensor) -> Tensor:
         return self.mean + _dot(self.colour, noise)
 
-    def log_density(self, z: Tensor) -> Tensor:
-        """Less the constant of a standard normal."""
-        return self.log_determinant - 0.5 * _dot(self.whiten, z - self.mean).square().sum(-1)
+    def log_over_prior(self, z: Tensor) -> Tensor:
+        """The log density, less that of a standard normal."""
+        return self.log_determinant + 0.5 * (z.square() - _dot(self.whiten, z - self.mean).square()).sum(-1)
 
 
 def _dot(matrices: Tensor, vectors: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 from scipy import special
@@ -10,7 +11,7 @@ from scipy import special
 from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.analysis.loo_effects import MOST_ROWS_IN_A_LEVEL, integrate_out, level_sizes
 from torchbayes.analysis.loo_refits import Ladder, with_weights
-from torchbayes.errors import PriorError
+from torchbayes.errors import InputError, PriorError
 from torchbayes.fit import Fit
 from torchbayes.fit.convergence import ess_mean
 from torchbayes.fit.pareto_smoothing import smooth_weights
@@ -84,7 +85,7 @@ class RowScores:
     def refit(self, most: int, rng: np.random.Generator, *, progress: bool) -> None:
         """Settle the doubtful rows, and then others, by at most so many fits. If those cannot be enough, make none."""
         rows = np.flatnonzero(self.is_doubtful)
-        if len(rows) > most:
+        if len(rows) > most or np.count_nonzero(self.weights) < 2:
             return
         is_common = len(rows) >= max(_COMMON_COUNT, _COMMON_SHARE * len(self.kept))
         others = np.flatnonzero(~self.is_doubtful & (self._variance > _VARIANCES_TO_REFIT[is_common]))
@@ -113,9 +114,10 @@ class RowScores:
                 self.refit_problems += ladder.problems[:1]
                 yield
             elif self.num_refits < most:
-                ladder.refit(weight)
                 self.num_refits += 1
-                waiting.append(ladder)
+                with suppress(InputError):  # The sampler found no start. The row keeps its estimate, and its k.
+                    ladder.refit(weight)
+                    waiting.append(ladder)
 
     def _integrate(self, chosen: np.ndarray, rng: np.random.Generator) -> None:
         for rows, log_ratios, log_densities in integrate_out(self.fit, chosen, self.kept, rng):
