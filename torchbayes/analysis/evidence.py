@@ -98,9 +98,9 @@ def _log_marginal(fit: Fit, source: Program | PyroProgram, seed: np.random.SeedS
     else:
         # A Pyro model is traced again, for the far larger batches of the bridge.
         for_bridge = target if isinstance(source, Program) else target_of(source)
-        integral = _integral_of(fit, for_bridge, rng) if fit.method == "nuts" else None
+        integral = _integral_of(fit, for_bridge, rng) if fit.method == "nuts" else Integral(-math.inf, math.inf)
         # The draws of a saved fit, or of chains that `init` placed, can be those of a minor mode.
-        if integral is None or ((main := targets[0].mode) and integral.log_value < main.log_mass - _FAR_TOO_LITTLE):
+        if not integral.log_value > (main.log_mass - _FAR_TOO_LITTLE if (main := targets[0].mode) else -math.inf):
             fit = with_nuts_draws(fit, target, for_chains)
             integral = _integral_of(fit, for_bridge, rng)
         problems = unvisited_modes(targets, fit.posterior) if len(targets) > 1 else []

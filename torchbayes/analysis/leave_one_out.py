@@ -9,7 +9,6 @@ Where it cannot, a regression's row has its own group effects integrated out (`l
 fit (`loo_refits`).
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -21,7 +20,7 @@ from torchbayes.analysis.checks import check_named, check_posterior
 from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
 from torchbayes.analysis.loo_rows import MAX_PARETO_K, RowScores
 from torchbayes.analysis.result import METHODS, Result
-from torchbayes.analysis.rows import Rows, check_same_rows
+from torchbayes.analysis.rows import Rows, check_same_rows, standard_error
 from torchbayes.analysis.schemes import Scheme, check_same_scheme
 from torchbayes.errors import DiagnosticWarning, InputError, check_choice, check_count, check_flag, listing, warn
 from torchbayes.fit import Fit
@@ -68,7 +67,7 @@ class Loo(Result):
 
     @property
     def se(self) -> float:
-        return _standard_error(self.pointwise, self.repeats)
+        return standard_error(self.pointwise, self.repeats)
 
     @property
     def looic(self) -> float:
@@ -133,7 +132,7 @@ def loo_compare(fits: Mapping[str, Any], *, reference: str | None = None) -> pd.
     baseline, rows = ranked[next(iter(ranked)) if reference is None else reference], []
     for each in ranked.values():
         gap = np.asarray(each.pointwise) - np.asarray(baseline.pointwise)
-        se_diff = _standard_error(gap, getattr(each, "repeats", None))
+        se_diff = standard_error(gap, getattr(each, "repeats", None))
         rows.append([gap.sum(), se_diff, each.elpd, each.se, getattr(each, "p_loo", np.nan)])
     index = pd.Index(list(ranked), name="model")
     return pd.DataFrame(rows, index, ["elpd_diff", "se_diff", "elpd", "se", "p_loo"])
@@ -242,12 +241,3 @@ def _rows(name: str, each: Any) -> Rows:
     if not all(hasattr(each, field) for field in ("elpd", "se", "pointwise", "observed", "row_labels")):
         raise InputError(f"{name!r} is a {type(each).__name__}. Pass a fit, or a result of loo or kfold.")
     return Rows(each.observed, each.row_labels, getattr(each, "response", None))
-
-
-def _standard_error(pointwise: Floats, repeats: Integers | None) -> float:
-    """Of the sum, over the observations that the rows stand for."""
-    counts = np.ones(len(pointwise)) if repeats is None else repeats
-    if (total := counts.sum()) < 2:
-        return math.nan
-    deviations = pointwise / np.maximum(counts, 1) - pointwise.sum() / total
-    return math.sqrt(total / (total - 1) * (counts @ deviations**2))

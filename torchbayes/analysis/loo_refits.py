@@ -15,7 +15,7 @@ import numpy as np
 from scipy import optimize, special
 
 from torchbayes.fit import Fit
-from torchbayes.formula.design import Design, Floats
+from torchbayes.formula.design import Floats
 from torchbayes.models import Regression
 from torchbayes.models.base import no_diagnostic_warnings
 from torchbayes.program import Program
@@ -26,10 +26,6 @@ from torchbayes.structure.merging import row_weights
 _LEAST_OVERLAP = 0.1
 _LOWEST_LOG_LIKELIHOOD = -1e15
 _MARGIN = 40.0
-
-
-def with_weights(design: Design, weights: Floats | None) -> Design:
-    return replace(design, response=replace(design.response, weights=weights))
 
 
 @dataclass
@@ -87,10 +83,10 @@ class Ladder:
         program = self.fit.program
         weights = row_weights(program.design.response).copy()
         weights[self.row] = weight
-        return replace(program, design=with_weights(program.design, weights))
+        return replace(program, design=program.design.with_weights(weights))
 
     def _log_likelihood(self, fit: Fit) -> Floats:
-        (values,) = fit.log_lik_chunks(with_weights(fit.program.design.take(np.array([self.row])), None))
+        (values,) = fit.log_lik_chunks(fit.program.design.take(np.array([self.row])).with_weights(None))
         # A draw under which the row's mean leaves the family's range, and so is NaN, gives it no density.
         return np.fmax(values[:, 0], _LOWEST_LOG_LIKELIHOOD)
 

@@ -10,7 +10,7 @@ from scipy import special
 
 from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.analysis.loo_effects import MOST_ROWS_IN_A_LEVEL, integrate_out, level_sizes
-from torchbayes.analysis.loo_refits import Ladder, with_weights
+from torchbayes.analysis.loo_refits import Ladder
 from torchbayes.errors import InputError, PriorError
 from torchbayes.fit import Fit
 from torchbayes.fit.convergence import ess_mean
@@ -147,7 +147,7 @@ class RowScores:
 def _log_likelihoods(fit: Fit) -> Iterator[tuple[Integers, Floats]]:
     """A few rows at a time: their numbers, and their unweighted log-likelihoods as (row, draw)."""
     start = 0
-    for block in fit.log_lik_chunks(with_weights(fit.program.design, None) if fit.is_regression else None):
+    for block in fit.log_lik_chunks(fit.program.design.with_weights(None) if fit.is_regression else None):
         for some in chunks(block.shape[1], len(block)):
             yield start + np.arange(some.start, some.stop), np.ascontiguousarray(block[:, some].T)
         start += block.shape[1]

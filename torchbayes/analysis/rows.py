@@ -1,5 +1,6 @@
 """Models can be compared only on the same observations."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import pandas as pd
 from torchbayes.analysis.checks import is_same, response_columns
 from torchbayes.errors import DataError
 from torchbayes.fit import Fit
-from torchbayes.formula.design import Floats, Response
+from torchbayes.formula.design import Floats, Integers, Response
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,3 +62,12 @@ def _difference(first: Rows, second: Rows) -> str | None:
             if not is_same(column, theirs[name]):
                 return f"differ in the response's {name}. Give both the same left side of the formula."
     return None
+
+
+def standard_error(pointwise: Floats, repeats: Integers | None) -> float:
+    """Of the sum, over the observations that the rows stand for."""
+    counts = np.ones(len(pointwise)) if repeats is None else repeats
+    if (total := counts.sum()) < 2:
+        return math.nan
+    deviations = pointwise / np.maximum(counts, 1) - pointwise.sum() / total
+    return math.sqrt(total / (total - 1) * (counts @ deviations**2))

@@ -3,20 +3,20 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
 from scipy import sparse
 
-from torchbayes.densities.density import NativeDensity
 from torchbayes.densities.joint_table import joint_workspace
 from torchbayes.densities.kernels.joint import joint_density, joint_map
 from torchbayes.densities.kernels.likelihood import InputData, Quadratic
 from torchbayes.densities.kernels.matrices import split_matrix
-from torchbayes.densities.kernels.regression import Batch, Model, density_loop, regression_density
+from torchbayes.densities.kernels.regression import Model, regression_density
 from torchbayes.densities.kernels.stage import StageData
 from torchbayes.densities.level_table import LevelTable
+from torchbayes.densities.native_density import NativeDensity, call_for_each
 from torchbayes.densities.parameter_table import ParameterTable
 from torchbayes.densities.row_table import row_table
 from torchbayes.formula.design import Floats
@@ -48,10 +48,6 @@ class CompiledDensity(NativeDensity):
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
         self._row_table = None if structure.is_exact else row_table(structure)
-        self._workspaces = [self.workspace()]
-
-    def __call__(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
-        return self._share_out(self.address, points, cores)
 
     def unjoin(self, points: Floats, cores: int = 1) -> Floats:
         """Points, of any leading shape, with each joint block's coefficients and v in place of its ε."""
@@ -79,7 +75,7 @@ class CompiledDensity(NativeDensity):
             if not hasattr(of_thread, "workspace"):
                 of_thread.workspace = self._pack_model(finds_effects=True)
             np.random.default_rng(piece_seed).random(out=noise[piece])
-            _call(regression_density().address, of_thread.workspace, points[piece], noise[piece])
+            call_for_each(regression_density().address, of_thread.workspace, points[piece], noise[piece])
 
         if self.structure.stages:
             with ThreadPoolExecutor(cores) as threads:
@@ -95,16 +91,6 @@ class CompiledDensity(NativeDensity):
         if not self.structure.blocks:
             return model
         return joint_workspace(self.structure, self._parameter_table, regression_density().address, model)
-
-    def _share_out(self, function: int, points: Floats, cores: int) -> tuple[Floats, Floats]:
-        points = np.ascontiguousarray(points)
-        results = np.empty_like(points)
-        if cores == 1:
-            return _call(function, self._workspaces[0], points, results), results
-        self._workspaces += [self.workspace() for _ in range(cores - len(self._workspaces))]
-        with ThreadPoolExecutor(cores) as threads:
-            shares = (np.array_split(each, cores) for each in (points, results))
-            return np.concatenate(list(threads.map(partial(_call, function), self._workspaces, *shares))), results
 
     def _pack_model(self, *, finds_effects: bool) -> Packed:
         structure = self.structure
@@ -191,10 +177,3 @@ class CompiledDensity(NativeDensity):
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
         totals = float(weights @ target**2), counts.sum()
         return Packed(Quadratic(*split_matrix(left, right), projection, *totals, self._parameter_table.sigma))
-
-
-def _call(function: int, workspace: Packed, points: Floats, results: Floats) -> Floats:
-    values = np.empty(len(points))
-    batch = Packed(Batch(function, workspace.address, points, results, values))
-    density_loop()(batch.address)
-    return values

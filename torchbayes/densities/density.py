@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchbayes.formula.design import Floats
-from torchbayes.numerics.native import Packed
 
 
 class Density(ABC):
@@ -18,20 +17,6 @@ class Density(ABC):
     @abstractmethod
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         """From (point, coordinate) to the log densities and their gradients."""
-
-
-class NativeDensity(Density):
-    """A density that compiled code can call: `double f(model, point, gradient)`, at `address`."""
-
-    address: int
-
-    @abstractmethod
-    def workspace(self) -> Packed:
-        """A `model` for one thread's use."""
-
-    @abstractmethod
-    def __call__(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
-        """The points can be shared out among threads."""
 
 
 @dataclass(frozen=True, eq=False)

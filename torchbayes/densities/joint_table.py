@@ -56,7 +56,7 @@ def _pack_block(block: JointBlock, table: ParameterTable, parameters: Packed) ->
         band,
         zeros(*band.shape),
         zeros(len(gram)),
-        *(zeros(len(columns)) for _ in range(5)),
-        zeros(3, len(columns)),
+        **{name: zeros(len(columns)) for name in ("score", "w", "y", "g", "y_slope")},
+        scratch=zeros(3, len(columns)),
     )
     return Packed(packed, keep=terms)

@@ -39,7 +39,7 @@ def row_kernel(family: Family, *, censored: bool) -> Any:
 
     # A name of its own gives each kernel its own cache files, which processes can then write side by side.
     kernel.__name__ = kernel.__qualname__ = f"the_{'censored_' * censored}{name}_{link}_likelihood"
-    return c_function(kernel, _SIGNATURE, sources=("families/*.py", "densities/row_kernel.py"))
+    return c_function(kernel, _SIGNATURE)
 
 
 @intrinsic(prefer_literal=True)

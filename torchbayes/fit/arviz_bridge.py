@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from torchbayes.fit.pareto_smoothing import smooth_weights as smooth_weights
 from torchbayes.formula.design import Floats
 
 if TYPE_CHECKING:

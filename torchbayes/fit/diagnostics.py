@@ -8,6 +8,7 @@ import numpy as np
 
 from torchbayes.errors import listing
 from torchbayes.fit.convergence import convergence
+from torchbayes.fit.pareto_smoothing import smooth_weights
 from torchbayes.fit.summary import chunks
 from torchbayes.formula.design import Floats
 
@@ -42,8 +43,6 @@ class Diagnostics:
         """
         if self.log_ratios is None:
             return np.nan
-        from torchbayes.fit.arviz_bridge import smooth_weights
-
         return float(smooth_weights(self.log_ratios[None])[1][0])
 
 

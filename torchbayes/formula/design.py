@@ -77,7 +77,13 @@ class Design:
     def num_rows(self) -> int:
         return len(self.row_labels)
 
+    def with_weights(self, weights: Floats | None) -> "Design":
+        return replace(self, response=replace(self.response, weights=weights))
+
     def take(self, rows: Integers | slice) -> "Design":
         """The same design on these rows, by position."""
         predictors = tuple(predictor.take(rows) for predictor in self.predictors)
         return Design(self.response.take(rows), predictors, self.row_labels[rows])
+
+    def without_groups(self) -> "Design":
+        return replace(self, predictors=tuple(replace(predictor, groups=()) for predictor in self.predictors))

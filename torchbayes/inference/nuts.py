@@ -375,4 +375,4 @@ def _sampler(address: int) -> int:
 @cache
 def sampler() -> Any:
     """The C function that takes the address of a `Drive`."""
-    return c_function(_sampler, types.int64(types.int64), sources=("inference/nuts.py",)).ctypes
+    return c_function(_sampler, types.int64(types.int64)).ctypes

@@ -14,6 +14,7 @@ from torchbayes.errors import (
     InputError,
     check_choice,
     check_count,
+    check_flag,
     check_probability,
     warn,
 )
@@ -65,12 +66,14 @@ class Model(ABC):
             warmup: Iterations for each chain; by default 200 for a regression and 400 for a Pyro model.
             target_accept: By default 0.8, or 0.9 for a Pyro model, and then higher if a run has divergences.
             init: Starting values by name, such as `{"sigma": 1.0}`, or a list with a dict for each chain.
+                They are not used where the posterior has several modes, each of which gets chains of its own.
             cores: Threads for the chains; by default all. The draws do not depend on it.
             device: "cuda" runs the torch engine on a GPU.
             engine: "auto" is "compiled" for a regression on the CPU, and otherwise "torch".
         """
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         check_count("chains", chains)
+        check_flag("progress", progress)
         size = RunSize(draws, chains, 0 if warmup is None else warmup)
         check_count("max_treedepth", max_treedepth)
         if max_treedepth > _DEEPEST_TREE:
@@ -118,6 +121,7 @@ class Model(ABC):
         """
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         size = RunSize(draws)
+        check_flag("progress", progress)
         for name, count in {"max_steps": max_steps, "batch_size": batch_size}.items():
             if count is not None:
                 check_count(name, count)

@@ -23,12 +23,13 @@ def run_nuts(target: Target, request: NutsRequest, seed: np.random.SeedSequence)
         starts = None if request.init is None else _starts(targets[0], request, np.random.default_rng(for_starts))
         if len(targets) > 1 and can_mix(targets):
             return mix(sample_parts(targets, runner), runner)
-        sample = runner.sample(targets[0], starts)
+        main = targets[0]
+        sample = runner.sample(main) if starts is None else runner.persist(main, runner.start(main, starts=starts))
         problems = []
         if len(targets) > 1:
             problems = unvisited_modes(targets, sample.draws)
         elif starts is not None and sample.diagnostics.ok:
-            problems = _strayed(sample, targets[0], runner)
+            problems = _strayed(sample, main, runner)
     return replace(sample, diagnostics=replace(sample.diagnostics, problems=problems + sample.diagnostics.problems))
 
 
@@ -54,7 +55,8 @@ def _strayed(sample: Sample, target: Target, runner: Runner) -> list[str]:
     if target.mode is None:
         return []
     request = replace(runner.request, draws=_REFERENCE_DRAWS, warmup=target.default_warmup)
-    reference, _ = Runner(request, runner.seed, runner.bar).sample_part(target, target.density, persists=False)
+    runner = replace(runner, request=request)
+    reference = runner.draw(target, runner.start(target))
     (low, high), (start, end) = (
         np.quantile(each.draws.values, [0.1, 0.9], axis=(0, 1)) for each in (sample, reference)
     )

@@ -16,7 +16,7 @@ from torchbayes.fit.convergence import plain_r_hat
 from torchbayes.fit.diagnostics import MAX_R_HAT, MIN_ESS, Diagnostics, check_nuts, mixing
 from torchbayes.fit.summary import chunks
 from torchbayes.formula.design import Floats
-from torchbayes.inference.sampling import Chains, NutsOptions, Run, dispersed_starts
+from torchbayes.inference.sampling import Chains, NutsOptions, dispersed_starts
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.program import Draws
 
@@ -30,7 +30,7 @@ _HOPELESS_SHARE = 0.005
 # shallow trees, to show it soon.
 _BAD_STEP, _TRIAL_DEPTH = 0.15, 7
 # Chains are lengthened to give so many effective draws, at which R-hat seldom fails by chance. That is only for runs
-# that were meant to pass, that have begun to mix, and whose gradients times their cost stay within the budget.
+# of enough draws to pass, that have begun to mix, and whose gradients times their cost stay within the budget.
 _AIMED_ESS, _FEWEST_DRAWS, _FEWEST_ESS = 1200, 2000, 25
 _LONGEST_STRIDE, _STRIDE_BUDGET = 16, 3e10
 _EFFECTS_CHECKED = 2
@@ -58,75 +58,37 @@ class Sample:
     statistics: dict[str, np.ndarray]  # (chain, draw), under ArviZ's names.
     diagnostics: Diagnostics
     settings: dict[str, str | int | float]  # Those that the run chose for itself.
+    points: Floats | None = None  # In the density's coordinates, if they were asked for.
 
 
+@dataclass(frozen=True, eq=False)
 class Runner:
-    def __init__(self, request: NutsRequest, seed: np.random.SeedSequence, bar: Any) -> None:
-        self.request, self.seed, self.bar = request, seed, bar
+    request: NutsRequest
+    seed: np.random.SeedSequence
+    bar: Any
+    keeps_points: bool = False
 
-    def sample(self, target: Target, starts: Floats | None = None) -> Sample:
-        """In other coordinates, if these go badly."""
-        request, chains = self.request, self._chains(target, target.density, starts)
-        is_free = bool(request.warmup) and starts is None
-        self._warm_up(chains, request.warmup, _TRIAL_DEPTH if isinstance(target, RegressionTarget) else None)
-        sample = None
-        if not is_free or chains.step_size > _BAD_STEP:
-            sample = self._draw(target, chains)[0]
-        if is_free and not (sample and sample.diagnostics.ok) and self._is_meant_to_pass(sample):
-            if other := target.in_other_coordinates():
-                self.bar.set_postfix_str("again in other coordinates")
-                target, chains, sample = other, self._chains(other, other.density), None
-                self._warm_up(chains, request.warmup)
-        return self._persist(target, chains, sample and (sample, None))[0]
+    def sample(self, target: Target) -> Sample:
+        """With every remedy."""
+        chains = self.start(target, max_depth=_TRIAL_DEPTH if isinstance(target, RegressionTarget) else None)
+        is_bad = self.request.warmup > 0 and chains.step_size < _BAD_STEP
+        sample = None if is_bad else self.draw(target, chains)
+        if (sample is None or self._needs_remedy(sample)) and (other := target.in_other_coordinates()):
+            self.bar.set_postfix_str("again in other coordinates")
+            target, sample = other, None
+            chains = self.start(target)
+        return self.persist(target, chains, sample)
 
-    def sample_part(self, target: Target, density: Density, *, persists: bool) -> tuple[Sample, Floats]:
-        """Of another density in the target's coordinates. The points are returned too."""
-        chains = self._chains(target, density)
-        self._warm_up(chains, self.request.warmup)
-        found = self._draw(target, chains, keeps_points=True)
-        sample, points = self._persist(target, chains, found, keeps_points=True) if persists else found
-        assert points is not None
-        return sample, points
-
-    def _persist(
-        self, target: Target, chains: Chains, found: tuple[Sample, Floats | None] | None, *, keeps_points: bool = False
-    ) -> tuple[Sample, Floats | None]:
-        request, stride = self.request, 1
-        rates = iter(target.accept_rates[1:] if request.target_accept is None and request.warmup else ())
-        while True:
-            sample, points = found or self._draw(target, chains, stride, keeps_points=keeps_points)
-            share = sample.statistics["diverging"].mean()
-            is_hopeless = chains.options.target_accept >= 0.99 and share > _HOPELESS_SHARE * stride
-            if share and not is_hopeless and (rate := next(rates, None)):
-                self.bar.set_postfix_str(f"divergences: again with target_accept={rate}")
-                chains.options = replace(chains.options, target_accept=rate)
-                self._warm_up(chains, min(request.warmup, _REPEATED_WARMUP))
-            elif not share and (longer := self._longer_stride(target, sample, stride)) > stride:
-                self.bar.set_postfix_str(f"slow mixing: again, keeping 1 draw in {(stride := longer)}")
-            else:
-                return sample, points
-            found = sample = points = None  # type: ignore[assignment]
-
-    def _longer_stride(self, target: Target, sample: Sample, stride: int) -> int:
-        if sample.diagnostics.ok or not self._is_meant_to_pass(None):
-            return stride
-        _, r_hat, ess = mixing(checked(target, sample.draws)[1])
-        if not ess.min() >= _FEWEST_ESS or (r_hat.max() <= MAX_R_HAT and ess.min() >= MIN_ESS):
-            return stride
-        affordable = max(2, _STRIDE_BUDGET * stride // (sample.statistics["n_steps"].sum() * target.cost))
-        return int(min(stride * max(2, math.ceil(_AIMED_ESS / ess.min())), _LONGEST_STRIDE, affordable))
-
-    def _is_meant_to_pass(self, sample: Sample | None) -> bool:
-        """A short run is not ok in any coordinates, unless divergences show that they are to blame."""
-        is_long = self.request.chains * self.request.draws >= _FEWEST_DRAWS and self.request.warmup > 0
-        return is_long or bool(sample and sample.diagnostics.divergences)
-
-    def _chains(self, target: Target, density: Density, starts: Floats | None = None) -> Chains:
+    def start(
+        self, target: Target, density: Density | None = None, starts: Floats | None = None, max_depth: int | None = None
+    ) -> Chains:
+        """Chains that are warmed up, on the target's density or on another in its coordinates."""
         request, (for_starts, for_chains), done = self.request, self.seed.spawn(2), self.bar.n
+        density = density or target.density
         if starts is None:
             starts = dispersed_starts(density, target.geometry, request.chains, np.random.default_rng(for_starts))
         options = NutsOptions(request.target_accept or target.accept_rates[0], request.max_treedepth, request.cores)
-        return Chains(
+        chains = Chains(
             density,
             target.geometry,
             starts,
@@ -134,26 +96,58 @@ class Runner:
             seed=for_chains,
             on_progress=lambda iterations: self.bar.update(done + iterations - self.bar.n),
         )
+        self._expect(request.warmup + request.draws)
+        chains.warm_up(request.warmup, max_depth)
+        return chains
 
-    def _warm_up(self, chains: Chains, length: int, max_depth: int | None = None) -> None:
-        self._expect(length + self.request.draws)
-        chains.warm_up(length, max_depth)
-
-    def _expect(self, iterations: int) -> None:
-        self.bar.total = self.bar.n + self.request.chains * iterations
-
-    def _draw(
-        self, target: Target, chains: Chains, stride: int = 1, *, keeps_points: bool = False
-    ) -> tuple[Sample, Floats | None]:
+    def draw(self, target: Target, chains: Chains, stride: int = 1) -> Sample:
         request, rate = self.request, chains.options.target_accept
         self._expect(stride * request.draws)
-        run: Run = chains.sample_thinned(request.draws, stride)
-        points = run.points.copy() if keeps_points else None
+        run = chains.sample_thinned(request.draws, stride)
+        points = run.points.copy() if self.keeps_points else None
         draws = target.draws(run.points, seed=self.seed.spawn(1)[0], cores=request.cores)
         diagnostics = check_nuts(
             *checked(target, draws), run.statistics, max_depth=request.max_treedepth, target_accept=rate
         )
-        return Sample(draws, run.statistics, diagnostics, {"target_accept": float(rate), "thin": stride}), points
+        return Sample(draws, run.statistics, diagnostics, {"target_accept": float(rate), "thin": stride}, points)
+
+    def persist(self, target: Target, chains: Chains, sample: Sample | None = None) -> Sample:
+        """With the remedies that keep the coordinates. `sample` is the chains' first, if it has been drawn."""
+        request, stride = self.request, 1
+        rates = iter(target.accept_rates[1:] if request.target_accept is None else ())
+        while True:
+            sample = sample or self.draw(target, chains, stride)
+            if not self._needs_remedy(sample):
+                return sample
+            share = sample.statistics["diverging"].mean() / stride
+            is_hopeless = chains.options.target_accept >= 0.99 and share > _HOPELESS_SHARE
+            if share and not is_hopeless and (rate := next(rates, None)):
+                self.bar.set_postfix_str(f"divergences: again with target_accept={rate}")
+                chains.options = replace(chains.options, target_accept=rate)
+                self._expect((warmup := min(request.warmup, _REPEATED_WARMUP)) + stride * request.draws)
+                chains.warm_up(warmup)
+            elif not share and (longer := _longer_stride(target, sample, stride)) > stride:
+                self.bar.set_postfix_str(f"slow mixing: again, keeping 1 draw in {(stride := longer)}")
+            else:
+                return sample
+            sample = None
+
+    def _needs_remedy(self, sample: Sample) -> bool:
+        """A short run is not ok whatever is done, so it gets a remedy only for divergences."""
+        is_long = self.request.chains * self.request.draws >= _FEWEST_DRAWS
+        diagnostics = sample.diagnostics
+        return self.request.warmup > 0 and not diagnostics.ok and (is_long or diagnostics.divergences > 0)
+
+    def _expect(self, iterations: int) -> None:
+        self.bar.total = self.bar.n + self.request.chains * iterations
+
+
+def _longer_stride(target: Target, sample: Sample, stride: int) -> int:
+    _, r_hat, ess = mixing(checked(target, sample.draws)[1])
+    if not ess.min() >= _FEWEST_ESS or (r_hat.max() <= MAX_R_HAT and ess.min() >= MIN_ESS):
+        return stride
+    affordable = max(2, _STRIDE_BUDGET * stride // (sample.statistics["n_steps"].sum() * target.cost))
+    return int(min(stride * max(2, math.ceil(_AIMED_ESS / ess.min())), _LONGEST_STRIDE, affordable))
 
 
 def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:

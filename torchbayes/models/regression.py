@@ -79,7 +79,7 @@ class Regression(Model):
         return updated
 
     def prior_summary(self) -> pd.DataFrame:
-        """By parameter: its `prior`, and whether the `source` of that is the `user` or the `default`."""
+        """By parameter: its `prior`, and whether the `source` of that is `user`, `default` or `widened default`."""
         return prior_table(self.program)
 
     def sample_prior(self, *, draws: int = 4000, seed: int | None = None) -> Fit:

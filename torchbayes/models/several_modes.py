@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from torchbayes.densities.mode import Mode
-from torchbayes.densities.partition import Part, Partition
+from torchbayes.densities.partition import Share, part_of
 from torchbayes.fit.diagnostics import MIN_ESS, Diagnostics, check_nuts
 from torchbayes.formula.design import Floats
 from torchbayes.models.bridge_sampling import Integral, has_moved, integrate
@@ -22,6 +22,7 @@ MOST_MODES = 6
 _SMALL_SHARE = 0.02
 # A mode with less than this share is not spoken of, and one guide may leave it out.
 LEAST_SHARE = 0.002
+_WORTH_PERSISTING = 2e-4  # The share, by Laplace's approximation, below which a part gets a single run.
 _FEWEST_TO_WEIGH = 100  # Draws in each chain.
 _LAPLACE_ERROR = 10.0  # In nats, for a part whose chains did not move.
 _NAMED_MODES, _NAMED_PARAMETERS = 4, 3
@@ -68,16 +69,17 @@ def can_mix(targets: Sequence[Target]) -> bool:
 
 
 def sample_parts(targets: Sequence[Target], runner: Runner) -> Mixture:
-    partition, samples, integrals = Partition(_modes(targets)), [], []
+    modes, samples, integrals = _modes(targets), [], []
     request = replace(runner.request, draws=max(runner.request.draws, _FEWEST_TO_WEIGH))
-    runner, rng = Runner(request, runner.seed, runner.bar), np.random.default_rng(runner.seed.spawn(1)[0])
+    runner, rng = replace(runner, request=request, keeps_points=True), np.random.default_rng(runner.seed.spawn(1)[0])
     for number, (target, share) in enumerate(zip(targets, laplace_shares(targets), strict=True)):
         runner.bar.set_postfix_str(f"mode {number + 1} of {len(targets)}")
-        part = Part(target.density, partition, number)
-        sample, points = runner.sample_part(target, part, persists=share > _SMALL_SHARE / 100)
-        samples.append(sample)
-        by_laplace = Integral(_modes(targets)[number].log_mass, _LAPLACE_ERROR)
-        integrals.append(integrate(part, points, rng) if has_moved(points) else by_laplace)
+        chains = runner.start(target, part := part_of(target.density, modes, number))
+        sample = runner.persist(target, chains) if share > _WORTH_PERSISTING else runner.draw(target, chains)
+        assert sample.points is not None
+        by_laplace = Integral(modes[number].log_mass, _LAPLACE_ERROR)
+        integrals.append(integrate(part, sample.points, rng) if has_moved(sample.points) else by_laplace)
+        samples.append(replace(sample, points=None))
     return Mixture(targets, samples, integrals)
 
 
@@ -120,8 +122,8 @@ def unvisited_modes(targets: Sequence[Target], draws: Draws) -> list[str]:
     """For modes that cannot be mixed: a problem, unless every chain went to each of them by itself."""
     modes, points = _modes(targets), targets[0].points(draws)
     if len(modes[0].geometry.dense_scale):
-        partition = Partition(modes)
-        nearest = np.array([partition.log_shares(chain)[0].argmax(axis=0) for chain in points])
+        shares = [Share(modes, number) for number in range(len(modes))]
+        nearest = [np.argmax([share(chain)[0] for share in shares], axis=0) for chain in points]
         wanted = np.flatnonzero(laplace_shares(targets) > _SMALL_SHARE)
         if all(np.isin(wanted, chain).all() for chain in nearest):
             return []
@@ -153,12 +155,14 @@ def _describe(parts: Sequence[Draws], shares: Floats) -> str:
     gaps = np.ptp(middle, axis=0) / np.maximum((high - low).mean(axis=0), 1e-300)
     telling = [at for at in np.argsort(-gaps)[:_NAMED_PARAMETERS] if gaps[at] >= gaps.max() / 10]
     texts = [
-        f"{100 * shares[number]:.2g}% near " + ", ".join(f"{parts[0].names[at]} = {own[at]:.3g}" for at in telling)
-        if shares[number] < 0.995
-        else "nearly all near " + ", ".join(f"{parts[0].names[at]} = {own[at]:.3g}" for at in telling)
+        f"{_percentage(shares[number])} near " + ", ".join(f"{parts[0].names[at]} = {own[at]:.4g}" for at in telling)
         for number, own in zip(named, middle, strict=True)
     ]
     return "; ".join(texts) + f"; and {len(largest) - len(named)} more" * (len(largest) > len(named))
+
+
+def _percentage(share: float) -> str:
+    return f"{share:.0%}" if 0.05 < share < 0.95 else f"{share:.1%}"
 
 
 def _modes(targets: Sequence[Target]) -> list[Mode]:

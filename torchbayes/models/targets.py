@@ -184,7 +184,7 @@ class PyroTarget(Target):
     engine = "torch"
     default_warmup, shortest_warmup = 400, 80
     accept_rates = (0.9, 0.99)
-    mode = None
+    mode: Mode | None = None
 
     def __init__(self, program: PyroProgram) -> None:
         program.check_observations()

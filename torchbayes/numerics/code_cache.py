@@ -14,7 +14,6 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Iterable
-from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,15 +51,14 @@ _SOURCES = _read_package()
 
 
 class CodeCache:
-    """The cache of one function, with the two methods that Numba calls. `patterns` name further source files."""
+    """The cache of one function, with the two methods that Numba calls."""
 
-    def __init__(self, function: Callable[..., Any], patterns: Iterable[str] = ()) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         path = Path(function.__code__.co_filename)
         own = path.relative_to(_PACKAGE).as_posix() if path.is_relative_to(_PACKAGE) else None
-        roots = [name for pattern in patterns for name in _SOURCES if fnmatch(name, pattern)]
         # With no source to tell one version of the function from another, nothing is cached.
-        self._sources = _reached([own, "numerics/native.py", *roots]) if own in _SOURCES else {}
+        self._sources = _reached([own, "numerics/native.py"]) if own in _SOURCES else {}
 
     def load_overload(self, signature: Any, context: Any) -> CompileResult | None:
         # Numba would first import all its implementations, which takes longer than a small fit. A C function

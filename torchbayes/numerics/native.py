@@ -68,17 +68,16 @@ def emitted(write: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(typed)
 
 
-def c_function(function: Callable[..., Any], signature: Any, *, sources: tuple[str, ...] = ()) -> Any:
+def c_function(function: Callable[..., Any], signature: Any) -> Any:
     """Compile `function`, or fetch it from the user's cache. The result has `.address` and `.ctypes`.
 
     A call through `.ctypes` releases the GIL. The cache notices a change in the function's module, and in all that
-    this imports from the package. `sources` are patterns, within the package, of any other files that it reaches.
-    A closure may hold only constants that `repr` spells out in full.
+    this imports from the package. A closure may hold only constants that `repr` spells out in full.
     """
     with _COMPILING, event.install_listener("numba:run_pass", _Notice(function.__name__)):
         started = time.perf_counter()
         result: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
-        result._cache = CodeCache(function, sources)
+        result._cache = CodeCache(function)
         result.compile()
         Stopwatch.compiling += time.perf_counter() - started
         return result

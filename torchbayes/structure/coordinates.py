@@ -8,6 +8,7 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,7 +75,8 @@ class GlobalCoordinates:
         if site.role == "thresholds":
             return OrderedAround(structure.anchor)
         is_matrix = site.role == "correlation"
-        return transform_to(constraints.corr_cholesky if is_matrix else prior_distribution(site, self.zero).support)
+        support: Any = constraints.corr_cholesky if is_matrix else prior_distribution(site, self.zero).support
+        return transform_to(support)
 
 
 class StructuredCoordinates:

@@ -115,7 +115,7 @@ class Structure:
         """The same coordinates, with a likelihood of these rows alone, weighted to stand for them all."""
         design = self.design.take(rows)
         weights = row_weights(design.response) * self.design.num_rows / len(rows)
-        design = replace(design, response=replace(design.response, weights=weights))
+        design = design.with_weights(weights)
         return replace(self, design=design, inputs=tuple(linear.take(rows) for linear in self.inputs))
 
 

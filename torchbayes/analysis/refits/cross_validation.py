@@ -17,7 +17,7 @@ from torchbayes.errors import InputError
 from torchbayes.families.family import observed
 from torchbayes.fit import Fit
 from torchbayes.fit.categories import in_own_values
-from torchbayes.formula.design import Design, Floats, Integers
+from torchbayes.formula.design import Floats, Integers
 from torchbayes.models import Regression
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.program import Program
@@ -90,7 +90,7 @@ def _score(program: Program, rows: Integers, weights: Floats, fitter: Fitter) ->
     design, remaining = program.design, row_weights(program.design.response).copy()
     remaining[rows] -= weights
     if design.response.weights is not None:
-        design = _with_weights(design, remaining)
+        design = design.with_weights(remaining)
     # A level with no training rows keeps its effects. No data bear on them, so their posterior is the group's
     # fitted normal distribution: just what a new level gets.
     is_left = remaining > 1e-9 * row_weights(program.design.response)  # Counts can be whole only to rounding.
@@ -100,10 +100,6 @@ def _score(program: Program, rows: Integers, weights: Floats, fitter: Fitter) ->
     sums = [
         # A draw under which a new row's mean leaves the family's range gives that row no density.
         logsumexp(np.where(np.isnan(chunk), -np.inf, chunk), axis=0)
-        for chunk in fit.log_lik_chunks(_with_weights(design.take(rows), None))
+        for chunk in fit.log_lik_chunks(design.take(rows).with_weights(None))
     ]
     return weights * np.where(weights > 0, np.concatenate(sums) - np.log(fit.num_draws), 0), fit.diagnostics.problems
-
-
-def _with_weights(design: Design, weights: Floats | None) -> Design:
-    return replace(design, response=replace(design.response, weights=weights))

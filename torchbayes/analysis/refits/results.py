@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import pandas as pd
 
 from torchbayes.analysis.refits.uniformity import uniformity_p_value
+from torchbayes.analysis.rows import standard_error
 from torchbayes.errors import check_probability, listing
 from torchbayes.formula.design import Floats, Integers
 
@@ -68,9 +68,7 @@ class KFold(Refits):
 
     @property
     def se(self) -> float:
-        repeats = np.ones(len(self.pointwise), int) if self.repeats is None else self.repeats
-        each = self.pointwise / np.maximum(repeats, 1)
-        return float(np.sqrt(repeats.sum() * np.cov(each, fweights=repeats)))
+        return standard_error(self.pointwise, self.repeats)
 
     def __repr__(self) -> str:
         unit = self.held_out_groups or "row"

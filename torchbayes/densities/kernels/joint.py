@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from numba.core import cgutils
 
 from torchbayes.densities.kernels.parameters import Parameters, constrain, pull_back
-from torchbayes.densities.kernels.regression import DENSITY_SIGNATURE, SOURCES
 from torchbayes.densities.kernels.scale import ScaleFactor, build_scale, find_kappa, kappa_backward, scale_backward
+from torchbayes.densities.native_density import SIGNATURE
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, emitted, load, vector_at
 from torchbayes.numerics.vectors import add, assign, dot, fill
@@ -305,10 +305,10 @@ def _back_to_scale(block_address: int, address: int, parameter_gradient: Vector)
 
 @cache
 def joint_density() -> Any:
-    return c_function(_joint_density, DENSITY_SIGNATURE, sources=SOURCES)
+    return c_function(_joint_density, SIGNATURE)
 
 
 @cache
 def joint_map() -> Any:
     """The same signature, with the regression's own point written in place of the gradient."""
-    return c_function(_joint_map, DENSITY_SIGNATURE, sources=SOURCES)
+    return c_function(_joint_map, SIGNATURE)

@@ -3,15 +3,12 @@
 from functools import cache
 from typing import Any, NamedTuple
 
-from numba import types
-
 from torchbayes.densities.kernels.likelihood import InputData, quadratic_log_likelihood, row_log_likelihood
 from torchbayes.densities.kernels.parameters import Parameters, constrain, finish_gradient
 from torchbayes.densities.kernels.stage import StageData, backward, place
-from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, load, matrix_at, vector_at
+from torchbayes.densities.native_density import SIGNATURE
+from torchbayes.numerics.native import Vector, Words, c_function, compiled, load, matrix_at, vector_at
 from torchbayes.numerics.vectors import assign, fill, uniform_to_normal
-
-DENSITY_SIGNATURE = types.float64(types.int64, types.CPointer(types.float64), types.CPointer(types.float64))
 
 
 class Model(NamedTuple):
@@ -85,29 +82,6 @@ def _rotate_back(address: int, slopes: Vector) -> None:
             slopes[own.columns[j]] += own.rotation[k, j] * own.slopes[k]
 
 
-class Batch(NamedTuple):
-    function: int
-    model: int
-    points: Matrix
-    gradients: Matrix
-    log_densities: Vector
-
-
-def _density_loop(address: int) -> None:
-    batch = load(Batch, address)
-    for i in range(len(batch.points)):
-        batch.log_densities[i] = call(batch.function, (batch.model, batch.points[i], batch.gradients[i]))
-
-
-SOURCES = ("densities/kernels/*.py", "densities/row_kernel.py", "priors/kernel.py", "priors/kinds.py")
-
-
 @cache
 def regression_density() -> Any:
-    return c_function(_regression_density, DENSITY_SIGNATURE, sources=SOURCES)
-
-
-@cache
-def density_loop() -> Any:
-    """The C function that takes the address of a `Batch`."""
-    return c_function(_density_loop, types.void(types.int64), sources=SOURCES).ctypes
+    return c_function(_regression_density, SIGNATURE)
