@@ -110,7 +110,9 @@ def test_additions_and_distributional_formulas(family, formula):
 
 
 @pytest.mark.parametrize("mean", [2000, -40])
-@pytest.mark.parametrize(("family", "term"), [("gaussian", "year | g"), ("poisson", "z + year | g")])
+@pytest.mark.parametrize(
+    ("family", "term"), [("gaussian", "year | g"), ("poisson", "z + year | g"), ("gaussian", "year || g")]
+)
 def test_a_slope_on_a_predictor_far_from_zero(family, term, mean):
     data = dataset(family, 300).assign(year=lambda rows: mean + 3 * rows["x"])
     model = tb.Regression(f"y ~ year + ({term}) + (1 | h)", data, family)

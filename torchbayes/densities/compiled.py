@@ -86,6 +86,11 @@ class CompiledDensity(NativeDensity):
             effects[stage.term] = flat.reshape(*flat.shape[:2], *stage.shape).swapaxes(-1, -2)
         return tuple(effects[number] for number in sorted(effects))
 
+    def effects_at(self, point: Floats) -> list[Floats]:
+        """Each term's, as (level, coefficient)."""
+        unjoined = self.unjoin(point[None, None].copy())
+        return [each[0, 0] for each in self.effects(unjoined, seed=np.random.SeedSequence(0))]
+
     def workspace(self) -> Packed:
         model = self._pack_model(finds_effects=False)
         if not self.structure.blocks:

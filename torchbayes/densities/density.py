@@ -62,6 +62,8 @@ class Geometry:
 
     def given(self, held: Sequence[int]) -> "Geometry":
         """With these coordinates of the dense block fixed. T is then singular, and can only unwhiten."""
+        if not (held := list(held)):
+            return self
         across = np.linalg.qr(self.dense_scale[held].T).Q
         dense_scale = self.dense_scale - self.dense_scale @ across @ across.T
         dense_scale[held] = 0

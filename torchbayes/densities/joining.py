@@ -13,7 +13,7 @@ from torchbayes.numerics.roots import triangular_root
 from torchbayes.structure.conditional import Conditional
 from torchbayes.structure.coordinates import GlobalCoordinates
 from torchbayes.structure.inputs import positions
-from torchbayes.structure.joint import JointBlock, build_block, free_coefficients, without_conditioning
+from torchbayes.structure.joint import JointBlock, build_block, free_coefficients
 from torchbayes.structure.model import Structure
 
 # Up to this many levels an sd is so uncertain that the coefficients follow it down a funnel.
@@ -65,7 +65,7 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
             )
             if block.cost <= budget:
                 blocks.append(block)
-                conditionals[number] = without_conditioning(conditional, num_members)
+                conditionals[number] = conditional.non_centred(num_members)
                 break
         start += len(conditional.projection)
     if not blocks:

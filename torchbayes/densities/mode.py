@@ -16,6 +16,7 @@ _NEGLIGIBLE_GAIN = 1e-3
 # In whitened units. Wide enough to be clear of rounding error, even where the parameters lie far from 0.
 _DIFFERENCE_STEP = 0.05
 _WELL_SCALED = 10.0
+_LONGEST_LOG_STEP = 0.7
 _NUMBERS_AT_ONCE = 1_000_000
 
 
@@ -58,8 +59,16 @@ def climb(
     *,
     steps: int = _STEPS_PER_ROUND,
     tolerance: float = _NEGLIGIBLE_GAIN,
+    on_log_scale: int = 0,
 ) -> tuple[Geometry, bool]:
-    """The geometry with its centre moved uphill, and whether less than `tolerance` nats were left to gain."""
+    """The geometry with its centre moved uphill, and whether less than `tolerance` nats were left to gain.
+
+    The first `on_log_scale` coordinates move by at most `_LONGEST_LOG_STEP` at a time.
+    """
+    rows = geometry.dense_scale[:on_log_scale]
+
+    def longest(direction: Floats) -> float:
+        return _LONGEST_LOG_STEP / np.abs(rows @ direction[: rows.shape[1]]).max(initial=1e-300)
 
     def objective(whitened: Floats) -> tuple[float, Floats]:
         point = geometry.unwhiten(whitened)
@@ -67,7 +76,7 @@ def climb(
         return -log_densities[0] - (tilt * point).sum(), -geometry.whiten_gradient(gradients[0] + tilt)
 
     with np.errstate(all="ignore"):
-        for number, iterate in enumerate(descend(objective, np.zeros(density.size)), start=1):
+        for number, iterate in enumerate(descend(objective, np.zeros(density.size), longest), start=1):
             if number == steps or not iterate.expected_gain > tolerance:
                 break
     return replace(geometry, centre=geometry.unwhiten(iterate.point)), number < steps

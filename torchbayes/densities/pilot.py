@@ -44,11 +44,6 @@ class Pilot:
         """Dense over θ."""
         return self.mode.geometry
 
-    def effects_at(self, point: Floats) -> list[Floats]:
-        """Each term's, as (level, coefficient)."""
-        unjoined = self.density.unjoin(point[None, None].copy())
-        return [each[0, 0] for each in self.density.effects(unjoined, seed=np.random.SeedSequence(0))]
-
 
 def settle(
     approximator: "Approximator", guess: Geometry, around: tuple[Structure, list[Floats]] | None = None
@@ -68,7 +63,9 @@ def settle(
         if np.sqrt(np.mean(mode.whiten(start.centre)[of_theta] ** 2)) < _SETTLED:
             break
         guess = mode.head()
-        density = CompiledDensity(approximator.build(guess.centre, pilot.structure, pilot.effects_at(mode.centre)))
+        density = CompiledDensity(
+            approximator.build(guess.centre, pilot.structure, pilot.density.effects_at(mode.centre))
+        )
         start = _with_effects(guess, density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.

@@ -1,22 +1,26 @@
 """The search for a regression's modes, with a pilot fit at each."""
 
-import numpy as np
-import torch
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from torchbayes.densities.density import Geometry
+import numpy as np
+
+from torchbayes.densities.compiled import CompiledDensity
+from torchbayes.densities.density import Density, Geometry
 from torchbayes.densities.pilot import Approximator, Pilot, objective, settle
 from torchbayes.densities.proposals import Proposals
-from torchbayes.densities.search import is_same, may_matter, new_tops
+from torchbayes.densities.search import Start, is_same, may_matter, new_tops
 from torchbayes.densities.start import first_guess
 from torchbayes.densities.straightening import straighten
+from torchbayes.formula.design import Floats
 from torchbayes.program import Program
-from torchbayes.structure.coordinates import GlobalCoordinates
 from torchbayes.structure.inputs import build_inputs
 from torchbayes.structure.merging import merge_rows
 from torchbayes.structure.model import Structure
 from torchbayes.structure.triangles import find_triangles
 
-_MOST_PILOTS = 16
+_SUBSETS, _MORE_SUBSETS, _MOST_PILOTS = 5, 12, 24
+_CLEARLY_BETTER = 1.0  # In nats.
 # A top gets no pilot if it is lower than the best by more than this, and so much for each coordinate.
 _HOPELESS, _HOPELESS_PER_COORDINATE = 30.0, 3.0
 
@@ -33,25 +37,52 @@ def run_pilots(program: Program) -> list[Pilot]:
 
 
 def _search(approximator: Approximator, first: Pilot) -> list[Pilot]:
-    """The climbs are all in the first pilot's coordinates. They suit other modes badly, but they keep the valleys."""
-    structure, scales, pilots = first.structure, first.geometry, [first]
-    density, tilt = objective(first.density, scales.centre)
-    coordinates, count = GlobalCoordinates(structure), structure.num_globals
-    at_mode = coordinates.vector(coordinates.constrain(torch.tensor(scales.centre[:count]))[0]).numpy()
-    proposals, known = Proposals(structure, density), [scales.centre]
+    pilots, proposals = [first], Proposals(first)
+    own = _Ground(first.density, *objective(first.density, first.geometry.centre), [first.geometry.centre])
+    for_subsets = own
+    if first.structure.stages and proposals.has_subsets:
+        # The first pilot's q(u | θ) would drag the effects after the very rows that a subset's fit gives up on.
+        plain = CompiledDensity(first.structure.non_centred())
+        for_subsets = _Ground(plain, plain, 0.0, [])
 
-    for starts in (proposals.first(at_mode), proposals.more()):
-        tops = [top for top, _ in new_tops(density, starts, scales, known, tilt)]
-        heights = density(np.stack(known))[0]
-        lowest = np.nanmax(heights) - _HOPELESS - _HOPELESS_PER_COORDINATE * density.size
-        for height, top in sorted(zip(heights[len(known) - len(tops) :], tops, strict=True), key=lambda pair: -pair[0]):
-            if height > lowest and len(pilots) < _MOST_PILOTS:
-                effects = first.effects_at(top)
-                pilot = settle(
-                    approximator, Geometry(top[:count], scales.dense_scale, np.zeros(0)), (structure, effects)
-                )
-                if not any(is_same(pilot.mode, other.mode) for other in pilots):
-                    pilots.append(pilot)
-        if len(pilots) == 1:
-            break
+    def explore(ground: _Ground, starts: Iterable[Start]) -> None:
+        for top in ground.promising_tops(starts, first.geometry)[: _MOST_PILOTS - len(pilots)]:
+            guess = replace(first.geometry, centre=top).head()
+            pilot = settle(approximator, guess, (first.structure, ground.compiled.effects_at(top)))
+            twin = next((other for other in pilots if is_same(pilot.mode, other.mode)), None)
+            if twin is None:
+                pilots.append(pilot)
+            elif pilot.mode.log_mass > twin.mode.log_mass + _CLEARLY_BETTER:
+                # The two differ in their effects.
+                pilots[pilots.index(twin)] = pilot
+
+    explore(own, proposals.of_groups_and_priors())
+    explore(for_subsets, proposals.of_subsets(for_subsets.density, _SUBSETS))
+    if len(pilots) > 1:
+        # A posterior that has shown a second mode may have a third.
+        explore(own, proposals.of_single_sds())
+        explore(for_subsets, proposals.of_subsets(for_subsets.density, _MORE_SUBSETS))
     return pilots
+
+
+@dataclass(frozen=True, eq=False)
+class _Ground:
+    """Coordinates in which to climb. They suit most modes badly, but they keep the valleys between them."""
+
+    compiled: CompiledDensity
+    density: Density
+    tilt: Floats | float
+    known: list[Floats]
+
+    def promising_tops(self, starts: Iterable[Start], scales: Geometry) -> list[Floats]:
+        """The highest first."""
+        on_log_scale = self.compiled.structure.num_scales
+        tops = [top for top, _ in new_tops(self.density, starts, scales, self.known, self.tilt, on_log_scale)]
+        if not tops:
+            return []
+        heights = self.density(np.stack(self.known))[0]
+        own, lowest = (
+            heights[-len(tops) :],
+            np.nanmax(heights) - _HOPELESS - _HOPELESS_PER_COORDINATE * self.density.size,
+        )
+        return [tops[number] for number in np.argsort(-own) if own[number] > lowest]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import special
@@ -31,20 +32,29 @@ class Start:
     point: Floats
     # The coordinates that make this start what it is. They stay put until the others have come to suit them.
     held: Sequence[int] = ()
+    frozen: Sequence[int] = ()  # These never move.
 
 
 def new_tops(
-    density: Density, starts: Iterable[Start], scales: Geometry, known: list[Floats], tilt: Floats | float = 0.0
+    density: Density,
+    starts: Iterable[Start],
+    scales: Geometry,
+    known: list[Floats],
+    tilt: Floats | float = 0.0,
+    on_log_scale: int = 0,
 ) -> Iterator[tuple[Floats, bool]]:
-    """Where each climb ends and whether it had arrived, if a valley parts it from all `known`, which it then joins."""
+    """Where each climb ends and whether it had arrived, if a valley parts it from all `known`, which it then joins.
+
+    The first `on_log_scale` coordinates take short steps, so as not to leap a valley.
+    """
+    ascend = partial(climb, density, tilt=tilt, on_log_scale=on_log_scale)
     for start in starts:
         point = start.point
         if len(start.held):
-            geometry = replace(scales.given(start.held), centre=point)
-            point = climb(density, geometry, tilt, steps=_HELD_STEPS, tolerance=_HELD_TOLERANCE)[0].centre
-        top, has_arrived = climb(
-            density, replace(scales, centre=point), tilt, steps=_FREE_STEPS, tolerance=_FREE_TOLERANCE
-        )
+            geometry = replace(scales.given([*start.held, *start.frozen]), centre=point)
+            point = ascend(geometry, steps=_HELD_STEPS, tolerance=_HELD_TOLERANCE)[0].centre
+        geometry = replace(scales.given(start.frozen), centre=point)
+        top, has_arrived = ascend(geometry, steps=_FREE_STEPS, tolerance=_FREE_TOLERANCE)
         is_possible = np.isfinite(density(top.centre[None])[0][0])
         if is_possible and all(_has_valley(density, top.centre, other, tilt) for other in known):
             known.append(top.centre)

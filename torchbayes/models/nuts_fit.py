@@ -11,6 +11,7 @@ from torchbayes.inference.sampling import dispersed_starts
 from torchbayes.models.nuts_runs import NutsRequest, Runner, Sample
 from torchbayes.models.progress import progress_bar
 from torchbayes.models.several_modes import can_mix, mix, sample_parts, unvisited_modes
+from torchbayes.models.stranded_effects import stranded_effects
 from torchbayes.models.targets import Target
 
 _REFERENCE_DRAWS = 100
@@ -25,11 +26,11 @@ def run_nuts(target: Target, request: NutsRequest, seed: np.random.SeedSequence)
             return mix(sample_parts(targets, runner), runner)
         main = targets[0]
         sample = runner.sample(main) if starts is None else runner.persist(main, runner.start(main, starts=starts))
-        problems = []
+        problems = stranded_effects(main.source, sample.draws)
         if len(targets) > 1:
-            problems = unvisited_modes(targets, sample.draws)
+            problems += unvisited_modes(targets, sample.draws)
         elif starts is not None and sample.diagnostics.ok:
-            problems = _strayed(sample, main, runner)
+            problems += _strayed(sample, main, runner)
     return replace(sample, diagnostics=replace(sample.diagnostics, problems=problems + sample.diagnostics.problems))
 
 

@@ -14,6 +14,7 @@ from torchbayes.formula.design import Floats
 from torchbayes.models.bridge_sampling import Integral, has_moved, integrate
 from torchbayes.models.nuts_runs import NutsRequest, Runner, Sample, checked
 from torchbayes.models.progress import progress_bar
+from torchbayes.models.stranded_effects import stranded_effects
 from torchbayes.models.targets import Target
 from torchbayes.program import Draws
 
@@ -55,9 +56,10 @@ class Mixture:
         shares, errors = self.shares, np.array([each.error for each in self.integrals])
         share_errors = shares * np.linalg.norm((np.eye(len(shares)) - shares) * errors, axis=1)
         problems = [
-            f"At one of the posterior's modes, which has {share:.0%} of the mass: {sample.diagnostics.problems[0]}"
+            f"At the mode that has {_percentage(share)} of the mass: {problem}"
             for share, sample in zip(shares, self.samples, strict=True)
-            if share > _SMALL_SHARE and not sample.diagnostics.ok
+            if share > _SMALL_SHARE
+            for problem in stranded_effects(self.targets[0].source, sample.draws) or sample.diagnostics.problems[:1]
         ]
         if not (share_errors <= np.sqrt(np.maximum(shares * (1 - shares), LEAST_SHARE) / MIN_ESS)).all():
             problems.append(f"The shares of the posterior's modes are uncertain: {self.description}. Raise draws.")

@@ -19,6 +19,7 @@ from torchbayes.models.forms import CompiledForm, Form, PyroForm
 from torchbayes.models.guides import build_guide
 from torchbayes.models.nuts_runs import CHAINS
 from torchbayes.models.progress import progress_bar
+from torchbayes.models.stranded_effects import stranded_effects
 from torchbayes.models.targets import RegressionTarget, Target
 from torchbayes.models.verdict import judge, other_modes
 from torchbayes.numerics.threads import serial_torch
@@ -74,6 +75,7 @@ def run_svi(
         else:
             for_modes, for_chains = for_verdict.spawn(2)
             problems = other_modes(targets, seed=for_modes, cores=request.cores)
+            problems = problems or stranded_effects(target.source, judged)
             problems = problems or judge(target, judged, seed=for_chains, cores=request.cores)
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
 

@@ -28,8 +28,13 @@ class Iterate(NamedTuple):
     expected_gain: float
 
 
-def descend(objective: Objective, start: Vector) -> Iterator[Iterate]:
-    """The start and each later iterate. It ends by itself only where no step lowers the objective."""
+def descend(
+    objective: Objective, start: Vector, longest: Callable[[Vector], float] = lambda direction: np.inf
+) -> Iterator[Iterate]:
+    """The start and each later iterate. It ends by itself only where no step lowers the objective.
+
+    `longest` gives the largest multiple of a direction that one step may take.
+    """
     history: deque[tuple[Vector, Vector]] = deque(maxlen=_HISTORY)
     point = start
     value, gradient = objective(point)
@@ -38,7 +43,7 @@ def descend(objective: Objective, start: Vector) -> Iterator[Iterate]:
         current = Iterate(point, value, gradient, -0.5 * float(direction @ gradient))
         yield current
         length = 1.0 if history else min(1.0, 3 / max(float(np.abs(direction).max()), 1e-300))
-        found = line_search(objective, current, direction, length)
+        found = line_search(objective, current, direction, length, longest(direction))
         if found is None and not history:
             return
         if found is None:
@@ -51,12 +56,13 @@ def descend(objective: Objective, start: Vector) -> Iterator[Iterate]:
 
 
 def line_search(
-    objective: Objective, start: Iterate, direction: Vector, length: float
+    objective: Objective, start: Iterate, direction: Vector, length: float, longest: float = np.inf
 ) -> tuple[Vector, float, Vector] | None:
     """A point that meets the weak Wolfe conditions, or else the last that lowered the objective, if any."""
     slope = float(direction @ start.gradient)
     too_short, too_long, best = 0.0, np.inf, None
     for _ in range(_TRIALS if slope < 0 else 0):
+        length = min(length, longest)
         point = start.point + length * direction
         value, gradient = objective(point)
         is_finite = np.isfinite(value) and np.isfinite(gradient).all()
@@ -64,7 +70,7 @@ def line_search(
             too_long = length
         else:
             too_short, best = length, (point, value, gradient)
-            if direction @ gradient >= _SUFFICIENT_CURVATURE * slope:
+            if length == longest or direction @ gradient >= _SUFFICIENT_CURVATURE * slope:
                 break
         if np.isinf(too_long):
             length *= 4

@@ -62,6 +62,20 @@ class Conditional:
     projection: Floats  # Z'Wt
     basis_products: Floats  # X'W (X, t)
 
+    def non_centred(self, num_stages: int) -> "Conditional":
+        """With the prior for the conditional of the first stages, whose coordinates are then the model's own."""
+        plain = [
+            replace(
+                stage,
+                precision=np.zeros_like(stage.precision),
+                shift=np.zeros_like(stage.shift),
+                fixed_coupling=np.zeros_like(stage.fixed_coupling),
+                coupling=sparse.csc_array(stage.coupling.shape),
+            )
+            for stage in self.stages[:num_stages]
+        ]
+        return replace(self, stages=(*plain, *self.stages[num_stages:]))
+
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
         """E[u | θ], given γ and each term's √κ Λ."""
         effects = np.zeros(len(self.projection))

@@ -19,11 +19,10 @@ of i's descendants, so that nested factors cost little more than their number of
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from torchbayes.formula.design import Floats, Integers
@@ -199,18 +198,3 @@ def _postorder(is_linked: np.ndarray, stages: Sequence[Stage]) -> tuple[Integers
         places[nodes[node]] = own = first + spans[node] - sizes[node] + np.arange(sizes[node])
         firsts[own] = first
     return places, firsts
-
-
-def without_conditioning(conditional: Conditional, num_members: int) -> Conditional:
-    """The first stages as a joint block needs them: it hands them v, which they take as it is."""
-    members = [
-        replace(
-            stage,
-            precision=np.zeros_like(stage.precision),
-            shift=np.zeros_like(stage.shift),
-            fixed_coupling=np.zeros_like(stage.fixed_coupling),
-            coupling=sparse.csc_array(stage.coupling.shape),
-        )
-        for stage in conditional.stages[:num_members]
-    ]
-    return replace(conditional, stages=(*members, *conditional.stages[num_members:]))

@@ -87,6 +87,11 @@ class Structure:
         return sum(site.size for site in self.program.sites)
 
     @property
+    def num_scales(self) -> int:
+        """The coordinates before the coefficients, which have no units."""
+        return sum(site.size for site in self.program.sites if site.role in ("auxiliary", "sd", "correlation"))
+
+    @property
     def ends(self) -> list[int]:
         """Where each stage's coordinates end."""
         return list(accumulate((len(stage.shift) for stage in self.stages), initial=self.num_globals))[1:]
@@ -110,6 +115,12 @@ class Structure:
         of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
         of_rows = 0 if self.is_exact else 4 * self.design.num_rows
         return 100 + self.num_globals**2 + of_stages + of_rows + sum(block.cost for block in self.blocks)
+
+    def non_centred(self) -> "Structure":
+        """Only for a likelihood that is not exact."""
+        return replace(
+            self, conditionals=tuple(each and each.non_centred(len(each.stages)) for each in self.conditionals)
+        )
 
     def subsample(self, rows: Integers) -> "Structure":
         """The same coordinates, with a likelihood of these rows alone, weighted to stand for them all."""

@@ -30,8 +30,7 @@ class SpreadMove:
         """`centre` is the pilot's θ, and `scale` a square root of its covariance."""
         sites, zero = coordinates.structure.program.sites, coordinates.globals.zero
         self.globals, self.terms = coordinates.globals, sites.terms
-        first = sum(site.size for site in sites if site.role in ("auxiliary", "sd", "correlation"))
-        self.own = slice(first, len(centre))
+        self.own = slice(coordinates.structure.num_scales, len(centre))
         # With the scales first, the last block of a triangular root is that of the conditional covariance.
         root = triangular_root(scale)[self.own, self.own]
         points = np.tile(np.pad(centre, (0, coordinates.size - len(centre))), (len(root) + 1, 1))

@@ -11,6 +11,8 @@ log(z / y) / 2. They are those at m where the slopes vary much, and have no funn
 formula,
 
     atanh cor = sign(m) log(y z / (x (x + a))) / 2,    and the Jacobian to (log b, log c, atanh cor) is a / (x + a).
+
+Without a correlation the triangle has a right angle. Its coordinates are log a and log(c / b), with a Jacobian of 1.
 """
 
 import math
@@ -33,11 +35,15 @@ _FAR = 3.0
 class Triangle:
     intercept: int  # The positions in θ of the two sds,
     slope: int
-    correlation: int  # and of their correlation.
+    correlation: int  # and of their correlation, or -1 if they have none.
     mean: float
 
     def to_plain(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """To log sds and atanh cor, with the log Jacobian."""
+        if self.correlation < 0:
+            log_a, log_ratio = points[..., self.intercept], points[..., self.slope]
+            log_b = log_a + logsigmoid(-2 * log_ratio) / 2
+            return self._put(points, log_b, log_b + log_ratio - math.log(abs(self.mean))), torch.zeros_like(log_a)
         log_a, log_x, balance = (points[..., at] for at in (self.intercept, self.slope, self.correlation))
         log_y, log_z = log_a + logsigmoid(-2 * balance), log_a + logsigmoid(2 * balance)
         log_b, log_c = log_x.logaddexp(log_z), log_x.logaddexp(log_y)
@@ -47,6 +53,8 @@ class Triangle:
 
     def from_plain(self, points: Tensor) -> Tensor:
         b, c = points[..., self.intercept].exp(), abs(self.mean) * points[..., self.slope].exp()
+        if self.correlation < 0:
+            return self._put(points, b.hypot(c).log(), (c / b).log())
         angle = math.copysign(1, self.mean) * points[..., self.correlation]
         # y z and x (x + a), in forms that do not cancel as the correlation nears 1 or -1.
         inner, outer, gap = b * c * torch.sigmoid(2 * angle), b * c * torch.sigmoid(-2 * angle), b - c
@@ -55,7 +63,8 @@ class Triangle:
 
     def _put(self, points: Tensor, *entries: Tensor) -> Tensor:
         columns = list(points.unbind(-1))
-        columns[self.intercept], columns[self.slope], columns[self.correlation] = entries
+        for at, entry in zip((self.intercept, self.slope, self.correlation), entries, strict=False):
+            columns[at] = entry
         return torch.stack(columns, dim=-1)
 
 
@@ -67,16 +76,17 @@ def distances_from_zero(term: GroupTerm) -> Floats:
 
 
 def find_triangles(program: Program) -> tuple[Triangle, ...]:
-    """For each block of correlated effects that starts with an intercept: one for its farthest predictor."""
+    """For each group term that starts with an intercept: one for its farthest predictor, if that is far."""
     where, triangles = positions(program), []
     for term, sites in program.terms:
-        for end, size, correlation in zip(np.cumsum(term.blocks), term.blocks, sites.correlations, strict=True):
-            if correlation and (term.matrix[:, (first := end - size)] == 1).all():
-                distances = distances_from_zero(term)[first:end]
-                farthest = int(distances.argmax())
-                sds = sites.sds[first], sites.sds[first + farthest]
-                if distances[farthest] and all((sd.prior.lower, sd.prior.upper) == (0, math.inf) for sd in sds):
-                    pair = int(where[correlation][farthest * (farthest - 1) // 2])
-                    mean = float(term.matrix[:, first + farthest].mean())
-                    triangles.append(Triangle(int(where[sds[0]][0]), int(where[sds[1]][0]), pair, mean))
+        if len(sites.sds) == 1 or not (term.matrix[:, 0] == 1).all():
+            continue
+        distances = distances_from_zero(term)
+        farthest = int(distances.argmax())
+        sds, correlation = (sites.sds[0], sites.sds[farthest]), sites.correlations[0]
+        if distances[farthest] and all((sd.prior.lower, sd.prior.upper) == (0, math.inf) for sd in sds):
+            is_correlated = correlation and farthest < term.blocks[0]
+            pair = int(where[correlation][farthest * (farthest - 1) // 2]) if correlation and is_correlated else -1
+            mean = float(term.matrix[:, farthest].mean())
+            triangles.append(Triangle(int(where[sds[0]][0]), int(where[sds[1]][0]), pair, mean))
     return tuple(triangles)

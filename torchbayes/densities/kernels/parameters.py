@@ -23,7 +23,7 @@ class Parameters(NamedTuple):
     triangles: WordMatrix  # (triangle, 3): the positions of a `structure.triangles.Triangle`,
     triangle_means: Vector  # and its mean.
     # Workspace.
-    sides: Matrix  # (triangle, 3): x, y and z.
+    sides: Matrix  # (triangle, 3): x, y and z; or for a right triangle, c² / a².
     plain: Vector  # The point, with each triangle as its log sds and atanh cor.
     values: Vector
     slopes: Vector  # Of the log density, by θ.
@@ -80,6 +80,12 @@ def _open_triangles(address: int) -> float:
     own, total = load(Parameters, address), 0.0
     for number in range(len(own.triangles)):
         first, second, third = own.triangles[number, 0], own.triangles[number, 1], own.triangles[number, 2]
+        if third < 0:
+            odds = math.exp(2 * own.plain[second])
+            own.sides[number, 0] = 1 / (1 + 1 / odds)
+            own.plain[first] -= math.log1p(odds) / 2
+            own.plain[second] += own.plain[first] - math.log(abs(own.triangle_means[number]))
+            continue
         a, x, odds = math.exp(own.plain[first]), math.exp(own.plain[second]), math.exp(2 * own.plain[third])
         y, z, mean = a / (1 + odds), a / (1 + 1 / odds), own.triangle_means[number]
         own.sides[number, 0], own.sides[number, 1], own.sides[number, 2] = x, y, z
@@ -95,9 +101,10 @@ def finish_gradient(address: int, gradient: Vector) -> None:
     own = load(Parameters, address)
     pull_back(address, gradient)
     for number in range(len(own.triangles)):
-        share = own.sides[number, 0] / (own.sides[number, 0] + own.sides[number, 1] + own.sides[number, 2])
-        gradient[own.triangles[number, 0]] += share
-        gradient[own.triangles[number, 1]] -= share
+        if own.triangles[number, 2] >= 0:
+            share = own.sides[number, 0] / (own.sides[number, 0] + own.sides[number, 1] + own.sides[number, 2])
+            gradient[own.triangles[number, 0]] += share
+            gradient[own.triangles[number, 1]] -= share
 
 
 @compiled
@@ -117,6 +124,10 @@ def pull_back(address: int, gradient: Vector) -> None:
     for number in range(len(own.triangles)):
         first, second, third = own.triangles[number, 0], own.triangles[number, 1], own.triangles[number, 2]
         x, y, z = own.sides[number, 0], own.sides[number, 1], own.sides[number, 2]
+        if third < 0:
+            gradient[first] += gradient[second]
+            gradient[second] -= x * gradient[first]
+            continue
         by_b, by_c, a = gradient[first] / (x + z), gradient[second] / (x + y), y + z
         by_angle = math.copysign(0.5, own.triangle_means[number]) * gradient[third]
         by_log_y, by_log_z = y * by_c + by_angle, z * by_b + by_angle
