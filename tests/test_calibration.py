@@ -7,8 +7,8 @@ from experiments.calibration.simulator import DESIGNS
 from experiments.calibration.study import FALSE_ALARM_RATE, replicate, uniformity
 
 
-def ranks(name, **options):
-    return pd.concat(replicate(name, number, draws=150, with_svi=False, **options) for number in range(60))
+def ranks(name, count=60, **options):
+    return pd.concat(replicate(name, number, draws=150, with_svi=False, **options) for number in range(count))
 
 
 @pytest.mark.parametrize("name", DESIGNS)
@@ -30,4 +30,5 @@ def test_ranks_are_uniform(name):
     ids=["shifted", "narrow", "uncorrelated"],
 )
 def test_a_biased_sampler_fails(tamper):
-    assert uniformity(ranks("linear", tamper=tamper), num_bins=5) < FALSE_ALARM_RATE
+    """The last fault is slight, and 60 data sets often miss it."""
+    assert uniformity(ranks("linear", 200, tamper=tamper), num_bins=5) < FALSE_ALARM_RATE

@@ -1,8 +1,9 @@
-"""Looks for a group effect that has a second mode, which the draws never reached.
+"""Looks for a group effect that has a second mode, which the draws seldom or never went to and from.
 
 Under a heavy-tailed family, a level whose rows form two clusters can follow either. Such modes multiply over the
 levels, so no search can list them. But each shows in its level's own conditional: the effect is moved to fit one of
-the level's rows exactly, and Metropolis's rule says how often a chain would take that move.
+the level's rows exactly, and Metropolis's rule says how often a chain would take that move. If that is
+often enough to matter, the draws must have crossed the point halfway many times.
 """
 
 import numpy as np
@@ -19,8 +20,7 @@ from torchbayes.structure.merging import row_weights
 
 _DRAWS = 16
 _QUANTILES = (0.0, 0.25, 0.5, 0.75, 1.0)  # Of a level's residuals.
-_BEYOND = 2.0  # In the effect's sds, past all of its draws.
-_LEAST_CHANCE = 0.01
+_LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
 
 
 def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
@@ -34,39 +34,44 @@ def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
             # With the intercept, which can be far less certain than the sum.
             own = draws.effects[number][..., 0] + intercept
             chosen = np.unique(np.linspace(0, own[..., 0].size - 1, _DRAWS).astype(np.intp))
-            chances, shifts = _moves(program, draws, number, chosen)
-            places = own[np.divmod(chosen, own.shape[1])] + shifts[:, None]
-            margin = _BEYOND * own.std(axis=(0, 1))
-            is_new = (places < own.min(axis=(0, 1)) - margin) | (places > own.max(axis=(0, 1)) + margin)
-            levels = np.flatnonzero((chances * is_new).mean(axis=1).max(axis=0) > _LEAST_CHANCE)
+            at_chosen, middle = own[np.divmod(chosen, own.shape[1])], np.median(own, axis=(0, 1))
+            chances, shifts = _moves(program, draws, number, chosen, at_chosen)
+            halfway = (at_chosen.mean(axis=0) + shifts + middle) / 2
+            crossings = np.array([np.diff(own > each, axis=1).sum(axis=(0, 1)) for each in halfway])
+            enough = np.minimum(_ENOUGH_CROSSINGS, chances * own[..., 0].size / 4)
+            levels = np.flatnonzero(((chances > _LEAST_CHANCE) & (crossings < enough)).any(axis=0))
             names += np.array(program.effect_names(number), dtype=object)[levels].tolist()
     if not names:
         return []
     return [
-        f"The posterior has a second mode for {listing(names)}, which the draws did not reach: the rows of each such "
-        "level form separate clusters. Add a predictor that tells the clusters apart, or correct the stray rows."
+        f"The posterior has a second mode for {listing(names)}, which the draws did not move to and from: the "
+        "rows of each such level form separate clusters. Add a predictor that tells the clusters apart, or correct the "
+        "stray rows."
     ]
 
 
-def _moves(program: Program, draws: Draws, number: int, chosen: Integers) -> tuple[Floats, Floats]:
-    """The chance of each move, as (quantile, draw, level), and its length, as (quantile, level)."""
+def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places: Floats) -> tuple[Floats, Floats]:
+    """The chance of each move, and its end as measured from the mean of the chosen draws' `places`.
+
+    Both are (quantile, level).
+    """
     design, (term, sites) = program.design, program.terms[number]
-    num_levels = len(term.levels)
     parts = list(pieces(program, draws, design, chosen=chosen, seed=np.random.SeedSequence(0)))
     etas = {name: torch.cat([part.linear(name) for part in parts], dim=1) for name in parts[0].etas}
     values, equations = parts[0].values, program.equations(design.without_groups())
     effects = torch.from_numpy(draws.effects[number][np.divmod(chosen, draws.values.shape[1])])
     y, weights, index = map(torch.tensor, (observed(design.response), row_weights(design.response), term.index))
 
-    def log_conditional(shifts: torch.Tensor) -> torch.Tensor:
-        rows = equations.response(values, etas | {"mu": etas["mu"] + shifts[index]}).log_prob(y)
-        moved = torch.cat([effects[..., :1] + shifts[:, None], effects[..., 1:]], dim=-1)
+    def log_conditional(shifts: Floats) -> torch.Tensor:
+        own = torch.from_numpy(shifts)
+        rows = equations.response(values, etas | {"mu": etas["mu"] + own[:, index]}).log_prob(y)
+        moved = torch.cat([effects[..., :1] + own[..., None], effects[..., 1:]], dim=-1)
         standard = torch.linalg.solve_triangular(scale_factor(sites, values)[:, 0], moved.mT, upper=False)
         return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
 
     residuals = pd.Series(program.family.working_response(design.response) - etas["mu"].mean(0).numpy())
-    by_level, here = residuals.groupby(term.index), log_conditional(torch.zeros(num_levels, dtype=torch.float64))
-    shifts = [by_level.quantile(share, "nearest").reindex(range(num_levels), fill_value=0) for share in _QUANTILES]
-    moves = torch.tensor(np.array(shifts))
-    chances = torch.stack([(log_conditional(each) - here).clamp(max=0).exp().nan_to_num() for each in moves])
-    return chances.numpy(), moves.numpy()
+    by_level, levels = residuals.groupby(term.index), range(len(term.levels))
+    ends = np.array([by_level.quantile(share, "nearest").reindex(levels, fill_value=0) for share in _QUANTILES])
+    here, to_mean = log_conditional(np.zeros_like(places)), places.mean(axis=0) - places
+    chances = [(log_conditional(to_mean + end) - here).clamp(max=0).exp().nan_to_num().mean(0) for end in ends]
+    return torch.stack(chances).numpy(), ends

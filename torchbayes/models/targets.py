@@ -30,7 +30,7 @@ Values = dict[str, Tensor]
 # A dense metric costs the square of this in every step.
 _MOST_DENSE = 128
 # What a joint block may add to a gradient, beyond doubling it: from the start, and after a bad warm-up.
-_JOINT_BUDGET, _LARGEST_JOINT_BUDGET = 100_000, 3_000_000
+_JOINT_BUDGET, _LARGEST_JOINT_BUDGET = 60_000, 3_000_000
 
 
 class Target(ABC):
