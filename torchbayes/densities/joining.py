@@ -1,6 +1,7 @@
 """Decides which effects get a joint conditional, and moves a pilot into those coordinates."""
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from torchbayes.structure.model import Structure
 
 # Up to this many levels an sd is so uncertain that the coefficients follow it down a funnel.
 _FEW_LEVELS = 10
+_LEVELS_PER_SET = 5
 # Up to this many, the largest factor's sd is too uncertain to be frozen.
 _LEVELS_WORTH_ELIMINATING = 30
 # Rows of a block. Its tensor form is dense, whatever the nesting.
@@ -33,10 +35,15 @@ def needs_joining(structure: Structure) -> bool:
 
 
 def _overlaps(conditional: Conditional) -> bool:
-    """Two factors overlap if the rows fall into sets that share no level of either, as under nesting."""
+    """Two factors overlap if the rows fall into many sets that share no level of either, as under nesting."""
     levels = [stage.start + np.arange(stage.shape[1]) for stage in conditional.stages]
-    pairs = (np.concatenate([own, other]) for number, own in enumerate(levels) for other in levels[:number])
-    return any(connected_components(conditional.gram[both][:, both], directed=False)[0] > 1 for both in pairs)
+    for smaller, larger in combinations(levels, 2):
+        both = np.concatenate([smaller, larger])
+        if connected_components(conditional.gram[both][:, both], directed=False)[0] > max(
+            1, len(smaller) / _LEVELS_PER_SET
+        ):
+            return True
+    return False
 
 
 def join(pilot: Pilot, budget: float) -> Pilot | None:

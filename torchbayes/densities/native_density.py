@@ -1,16 +1,17 @@
 """A density that compiled code can call."""
 
+import ctypes
 from abc import abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import types
 
 from torchbayes.densities.density import Density
 from torchbayes.formula.design import Floats
-from torchbayes.numerics.native import Matrix, Packed, Vector, c_function, call, load
+from torchbayes.numerics.native import Packed, c_function, call, vector_at
 
 SIGNATURE = types.float64(types.int64, types.CPointer(types.float64), types.CPointer(types.float64))
 
@@ -45,26 +46,26 @@ class NativeDensity(Density):
 
 def call_for_each(function: int, workspace: Packed, points: Floats, results: Floats) -> Floats:
     """The values of a C function of the `SIGNATURE`, which is given each row of `points` and of `results`."""
+    if not all(each.flags.c_contiguous and each.dtype == np.float64 for each in (points, results)):
+        raise TypeError("Compiled code needs C-contiguous arrays of doubles.")
     values = np.empty(len(points))
-    batch = Packed(_Batch(function, workspace.address, points, results, values))
-    _compiled_loop()(batch.address)
+    arrays = (each.__array_interface__["data"][0] for each in (points, results, values))
+    _compiled_loop()[0](function, workspace.address, len(points), points.shape[1], results.shape[1], *arrays)
     return values
 
 
-class _Batch(NamedTuple):
-    function: int
-    workspace: int
-    points: Matrix
-    results: Matrix
-    values: Vector
-
-
-def _density_loop(address: int) -> None:
-    batch = load(_Batch, address)
-    for i in range(len(batch.points)):
-        batch.values[i] = call(batch.function, (batch.workspace, batch.points[i], batch.results[i]))
+def _density_loop(
+    function: int, workspace: int, count: int, size: int, result_size: int, points: Any, results: Any, values: Any
+) -> None:
+    rows, result_rows = vector_at(points, count * size), vector_at(results, count * result_size)
+    for i in range(count):
+        values[i] = call(function, (workspace, rows[i * size :], result_rows[i * result_size :]))
 
 
 @cache
-def _compiled_loop() -> Any:
-    return c_function(_density_loop, types.void(types.int64)).ctypes
+def _compiled_loop() -> tuple[Any, Any]:
+    """The function, and the owner of its code."""
+    pointer = types.CPointer(types.float64)
+    compiled = c_function(_density_loop, types.void(*[types.int64] * 5, pointer, pointer, pointer))
+    # With plain addresses for the pointers, which are far quicker to pass.
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5, *[ctypes.c_void_p] * 3)(compiled.address), compiled

@@ -9,7 +9,7 @@ from torchbayes.densities.compiled import CompiledDensity
 from torchbayes.densities.density import Density, Geometry
 from torchbayes.densities.pilot import Approximator, Pilot, objective, settle
 from torchbayes.densities.proposals import Proposals
-from torchbayes.densities.search import Start, is_same, may_matter, new_tops
+from torchbayes.densities.search import Start, is_one_hill, is_same, may_matter, new_tops
 from torchbayes.densities.start import first_guess
 from torchbayes.densities.straightening import straighten
 from torchbayes.formula.design import Floats
@@ -33,7 +33,13 @@ def run_pilots(program: Program) -> list[Pilot]:
     approximator = Approximator(bare)
     pilots = _search(approximator, settle(approximator, first_guess(bare)))
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
-    return straighten([pilot for pilot in pilots if pilot is pilots[0] or may_matter(pilot.mode, pilots[0].mode)])
+    main, *others = pilots
+    rivals = [
+        pilot
+        for pilot in others
+        if may_matter(pilot.mode, main.mode) and not is_one_hill((main.density, main.mode), (pilot.density, pilot.mode))
+    ]
+    return straighten([main, *rivals])
 
 
 def _search(approximator: Approximator, first: Pilot) -> list[Pilot]:

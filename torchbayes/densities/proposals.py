@@ -87,9 +87,10 @@ class Proposals:
         from_priors = self.guess.copy()
         from_priors[places] = list(conflicts.values())
         for values, other in ((self.guess, from_priors), (from_priors, self.guess)):
-            yield self._start(values, places)
-            for factor in (_LARGE, _SMALL) if self.sds else ():
-                yield self._start(self._with_sds(values, factor), [*places, *self.sds])
+            if self.sds and values is from_priors:
+                yield from (self._start(self._with_sds(values, by), [*places, *self.sds]) for by in (_LARGE, _SMALL))
+            else:
+                yield self._start(values, places)
             for at in self.rng.permutation(places)[:_MOST_CONFLICTS] if len(places) > 1 else ():
                 mixed = values.copy()
                 mixed[at] = other[at]

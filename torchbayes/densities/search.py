@@ -16,7 +16,8 @@ _HELD_STEPS, _HELD_TOLERANCE = 20, 0.5
 _FREE_STEPS, _FREE_TOLERANCE = 150, 1e-3
 # The places on the line between two tops at which to look for a valley. It can lie very near a narrow top.
 _PLACES = np.concatenate([[0], special.expit([-7, -5, -3.5, -2.2, -1, 0, 1, 2.2, 3.5, 5, 7]), [1]])
-_SHALLOW_VALLEY = 0.1  # In nats.
+_SHALLOW_VALLEY, _PASSABLE = 0.1, 1.5  # In nats.
+_ALIKE = 5.0  # The factor by which two modes may differ in width, and still suit one metric.
 # A mode with e⁻¹⁰ of the mass would get one draw in five fits. Laplace's error grows with the dimension.
 _NEGLIGIBLE, _DOUBT_PER_DIMENSION = 10.0, 0.5
 # The same for a coordinate whose scale is not known, where one mode may be far wider than another.
@@ -62,10 +63,33 @@ def new_tops(
 
 
 def _has_valley(density: Density, first: Floats, second: Floats, tilt: Floats | float) -> bool:
-    points = first + _PLACES[:, None] * (second - first)
-    heights = np.nan_to_num(density(points)[0] + (tilt * points).sum(axis=1), nan=-np.inf)
+    points = _line(first, second)
+    return _valley_depth(density(points)[0] + (tilt * points).sum(axis=1)) > _SHALLOW_VALLEY
+
+
+def _line(first: Floats, second: Floats) -> Floats:
+    return first + _PLACES[:, None] * (second - first)
+
+
+def _valley_depth(heights: Floats) -> float:
+    heights = np.nan_to_num(heights, nan=-1e300, neginf=-1e300)
     rims = np.minimum(np.maximum.accumulate(heights), np.maximum.accumulate(heights[::-1])[::-1])
-    return bool((heights < rims - _SHALLOW_VALLEY).any())
+    return float((rims - heights).max())
+
+
+def is_one_hill(first: tuple[Density, Mode], second: tuple[Density, Mode]) -> bool:
+    """Whether two modes are so alike in shape, and their valley so shallow, that a chain moves freely between them.
+
+    Each comes with a density in its own coordinates, which understates the heights far from it.
+    """
+    heads = [mode.geometry.head() for _, mode in (first, second)]
+    stretches = np.linalg.svd(heads[0].whitening() @ heads[1].dense_scale, compute_uv=False)
+    line, heights = _line(heads[0].centre, heads[1].centre), []
+    for density, mode in (first, second):
+        points = np.tile(mode.geometry.centre, (len(line), 1))
+        points[:, : line.shape[1]] = line
+        heights.append(density(points)[0])
+    return bool(np.abs(np.log(stretches)).max() < math.log(_ALIKE) and _valley_depth(np.fmax(*heights)) < _PASSABLE)
 
 
 def is_same(first: Mode, second: Mode) -> bool:

@@ -26,9 +26,9 @@ CHAINS = 4
 _REPEATED_WARMUP = 100
 # Where this many diverge even with small steps, the cause is a wall that smaller ones will not mend.
 _HOPELESS_SHARE = 0.005
-# A regression's good coordinates allow steps near 1. Below this they are bad, and the warm-up that shows it has
-# shallow trees, to show it soon.
-_BAD_STEP, _TRIAL_DEPTH = 0.15, 7
+# The step that good coordinates allow a regression, that at which others are weighed, and that at which they are taken
+# at any price. The warm-up that shows it has shallow trees, to show it soon.
+_GOOD_STEP, _SMALL_STEP, _BAD_STEP, _TRIAL_DEPTH = 0.8, 0.4, 0.15, 7
 # Chains are lengthened to give so many effective draws, at which R-hat seldom fails by chance. That is only for runs
 # of enough draws to pass, that have begun to mix, and whose gradients times their cost stay within the budget.
 _AIMED_ESS, _FEWEST_DRAWS, _FEWEST_ESS = 1200, 2000, 25
@@ -71,12 +71,15 @@ class Runner:
     def sample(self, target: Target) -> Sample:
         """With every remedy."""
         chains = self.start(target, max_depth=_TRIAL_DEPTH if isinstance(target, RegressionTarget) else None)
-        is_bad = self.request.warmup > 0 and chains.step_size < _BAD_STEP
-        sample = None if is_bad else self.draw(target, chains)
-        if (sample is None or self._needs_remedy(sample)) and (other := target.in_other_coordinates()):
+        step, sample = chains.step_size if self.request.warmup else math.inf, None
+        other = target.in_other_coordinates() if step < _SMALL_STEP else None
+        # A draw costs about the gradient's cost over the step size.
+        if not (other and (step < _BAD_STEP or other.cost / _GOOD_STEP < target.cost / step)):
+            sample = self.draw(target, chains)
+            other = (other or target.in_other_coordinates()) if self._needs_remedy(sample) else None
+        if other:
             self.bar.set_postfix_str("again in other coordinates")
-            target, sample = other, None
-            chains = self.start(target)
+            target, chains, sample = other, self.start(other), None
         return self.persist(target, chains, sample)
 
     def start(

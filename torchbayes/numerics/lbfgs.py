@@ -4,12 +4,12 @@ The line searches of SciPy and torch interpolate, and so fail where the objectiv
 log density is wherever a trial step overflows. This one bisects (Lewis and Overton 2013).
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg.blas import dtrsv
 
 Vector = NDArray[np.float64]
 Objective = Callable[[Vector], tuple[float, Vector]]
@@ -35,24 +35,24 @@ def descend(
 
     `longest` gives the largest multiple of a direction that one step may take.
     """
-    history: deque[tuple[Vector, Vector]] = deque(maxlen=_HISTORY)
+    history = _History(len(start))
     point = start
     value, gradient = objective(point)
     while True:
-        direction = _quasi_newton_direction(gradient, history)
+        direction = history.direction(gradient)
         current = Iterate(point, value, gradient, -0.5 * float(direction @ gradient))
         yield current
-        length = 1.0 if history else min(1.0, 3 / max(float(np.abs(direction).max()), 1e-300))
+        length = 1.0 if history.count else min(1.0, 3 / max(float(np.abs(direction).max()), 1e-300))
         found = line_search(objective, current, direction, length, longest(direction))
-        if found is None and not history:
+        if found is None and not history.count:
             return
         if found is None:
-            history.clear()
+            history.count = 0
             continue
         point, value, gradient = found
         step, change = point - current.point, gradient - current.gradient
         if step @ change > 0:
-            history.append((step, change))
+            history.add(step, change)
 
 
 def line_search(
@@ -79,15 +79,34 @@ def line_search(
     return best
 
 
-def _quasi_newton_direction(gradient: Vector, history: deque[tuple[Vector, Vector]]) -> Vector:
-    direction = -gradient
-    weights = []
-    for step, change in reversed(history):
-        weights.append((step @ direction) / (step @ change))
-        direction = direction - weights[-1] * change
-    if history:
-        step, change = history[-1]
-        direction = direction * (step @ change) / (change @ change)
-    for (step, change), weight in zip(history, reversed(weights), strict=True):
-        direction = direction + step * (weight - (change @ direction) / (step @ change))
-    return direction
+class _History:
+    """The latest steps S and changes of gradient Y, as rows.
+
+    The two loops of the usual recursion are two triangular solves with R, the upper part of S Y' (Byrd, Nocedal and
+    Schnabel 1994), which spares a small problem some hundred calls of NumPy.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.count, self._newest = 0, -1
+        self._steps, self._changes = np.empty((2, _HISTORY, size))  # Rings.
+        self._products = np.zeros((_HISTORY, _HISTORY), order="F")  # R, from the oldest to the newest.
+
+    def add(self, step: Vector, change: Vector) -> None:
+        if self.count == _HISTORY:
+            self._products[:-1, :-1] = self._products[1:, 1:].copy()
+        self._newest = (self._newest + 1) % _HISTORY if self.count else 0
+        self.count = count = min(self.count + 1, _HISTORY)
+        self._steps[self._newest], self._changes[self._newest] = step, change
+        self._by_age = (np.arange(count) + self._newest + 1) % count
+        self._by_place = (np.arange(count) - self._newest - 1) % count
+        self._products[:count, count - 1] = (self._steps[:count] @ change)[self._by_age]
+        self._scale = (step @ change) / (change @ change)
+
+    def direction(self, gradient: Vector) -> Vector:
+        if not (count := self.count):
+            return -gradient
+        steps, changes, products = self._steps[:count], self._changes[:count], self._products[:count, :count]
+        first = dtrsv(products, (steps @ gradient)[self._by_age])
+        middle = self._scale * (gradient - first[self._by_place] @ changes)
+        second = dtrsv(products, products.diagonal() * first - (changes @ middle)[self._by_age], trans=1)
+        return -middle - second[self._by_place] @ steps
