@@ -21,7 +21,7 @@ import pandas as pd
 from scipy.special import expit
 
 import torchbayes as tb
-from torchbayes.fit.convergence import convergence
+from torchbayes.results.convergence import convergence
 
 NUM_PREDICTORS = 10
 # model:rows:chains

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchbayes.densities.pilot_search import run_pilots
 from torchbayes.families import get_family
-from torchbayes.fit.convergence import ess_mean
+from torchbayes.inference.pilot.search import run_pilots
+from torchbayes.results.convergence import ess_mean
 
 # Chosen so that every family is well identified by a few hundred rows.
 AUXILIARY = {"sigma": 0.5, "nu": 6.0, "shape": 4.0, "ndt": 0.5, "beta": 0.7, "phi": 12.0}

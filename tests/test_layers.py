@@ -12,12 +12,14 @@ LAYERS = [
     {"reporting"},
     {"plots"},
     {"analysis"},
-    {"models"},
-    {"fit"},
+    {"interface"},
     {"inference"},
-    {"densities"},
-    {"structure"},
-    {"program"},
+    {"results"},
+    {"engines"},
+    {"coordinates"},
+    {"model"},
+    {"terms"},
+    {"parameters"},
     {"families"},
     {"formula", "priors"},
     {"numerics", "datasets", "readers"},
@@ -50,4 +52,4 @@ def test_imports_point_down(path):
 
 
 def test_an_upward_import_is_found():
-    assert upward_imports("fit", "def f():\n    from torchbayes import models, errors") == {"models"}
+    assert upward_imports("results", "def f():\n    from torchbayes import interface, errors") == {"interface"}

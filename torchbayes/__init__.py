@@ -27,8 +27,7 @@ from torchbayes.errors import (
     PriorError,
     TorchbayesWarning,
 )
-from torchbayes.fit import Fit
-from torchbayes.models import (
+from torchbayes.interface import (
     LinearRegression,
     LogisticRegression,
     LognormalRegression,
@@ -36,7 +35,8 @@ from torchbayes.models import (
     PyroModel,
     Regression,
 )
-from torchbayes.models.loading import load
+from torchbayes.interface.loading import load
+from torchbayes.results import Fit
 
 if TYPE_CHECKING:
     from torchbayes import plots

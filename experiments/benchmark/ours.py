@@ -10,8 +10,8 @@ from cases import CASES, load
 from clock import Clock, serve
 
 import torchbayes as tb
-from torchbayes.densities.pilot_search import run_pilots
-from torchbayes.fit.convergence import convergence
+from torchbayes.inference.pilot.search import run_pilots
+from torchbayes.results.convergence import convergence
 
 # Rubin's (1981) eight schools: each one's estimated effect of coaching, and its standard error.
 EFFECTS = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12], dtype=torch.float64)

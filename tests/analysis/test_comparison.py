@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import torchbayes as tb
-from torchbayes.fit import Diagnostics
-from torchbayes.fit.fit import SavedModel
-from torchbayes.program import Draws, PyroProgram
+from torchbayes.model import Draws, PyroProgram
+from torchbayes.results import Diagnostics
+from torchbayes.results.fit import SavedModel
 
 
 def fit_of(draws):

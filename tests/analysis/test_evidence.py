@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import torchbayes as tb
-from torchbayes.fit.fit import SavedModel
-from torchbayes.models.bridge_sampling import integrate
-from torchbayes.program import PyroProgram
+from torchbayes.inference.bridge_sampling import integrate
+from torchbayes.model import PyroProgram
+from torchbayes.results.fit import SavedModel
 
 
 def test_the_error_is_calibrated():

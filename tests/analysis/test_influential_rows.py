@@ -15,7 +15,7 @@ from scipy import special, stats
 import torchbayes as tb
 from torchbayes.analysis.loo_refits import Ladder, bridge
 from torchbayes.families import FAMILIES
-from torchbayes.fit import Diagnostics
+from torchbayes.results import Diagnostics
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Pareto k is|nothing bounds)")
 QUIET = {"seed": 1, "progress": False}

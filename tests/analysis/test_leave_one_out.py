@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import torchbayes as tb
-from torchbayes.fit import Diagnostics
-from torchbayes.fit.convergence import ess_mean
-from torchbayes.fit.pareto_smoothing import smooth_weights
+from torchbayes.results import Diagnostics
+from torchbayes.results.convergence import ess_mean
+from torchbayes.results.pareto_smoothing import smooth_weights
 
 
 def exact_pointwise(case, columns=(0, 1, 2)):
@@ -41,7 +41,7 @@ def test_a_pyro_model(known_noise, pyro_fit):
 
 def test_chunks_do_not_change_the_result(known_noise, monkeypatch):
     whole = tb.loo(known_noise.fit)
-    monkeypatch.setattr("torchbayes.fit.summary.CHUNK_SIZE", 30_000)
+    monkeypatch.setattr("torchbayes.results.summary.CHUNK_SIZE", 30_000)
     assert_allclose(tb.loo(known_noise.fit).pointwise, whole.pointwise)
 
 

@@ -10,7 +10,7 @@ import torchbayes as tb
 def test_the_definition_in_chunks(reading_fit, groups, monkeypatch):
     expected = reading_fit.fitted(summary=False, groups=groups)
     explained, residual = expected.var(axis=1), (reading_fit.observed - expected).var(axis=1)
-    monkeypatch.setattr("torchbayes.fit.summary.CHUNK_SIZE", 100_000)
+    monkeypatch.setattr("torchbayes.results.summary.CHUNK_SIZE", 100_000)
     assert_allclose(tb.bayes_r2(reading_fit, groups=groups, summary=False), explained / (explained + residual))
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import special
 
-from torchbayes.inference.corrections import Corrections
+from torchbayes.inference.svi.corrections import Corrections
 
 
 def normals(rng, count, size):

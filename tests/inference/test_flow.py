@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from torchbayes.densities import Geometry
-from torchbayes.inference.flow import Flow
-from torchbayes.inference.guide import balanced_noise
-from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.engines import Geometry
+from torchbayes.inference.svi.flow import Flow
+from torchbayes.inference.svi.guide import balanced_noise
+from torchbayes.model.pyro_state import isolated_pyro
 
 
 def random_flow(num_dense, **options):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from torchbayes.densities import Geometry
-from torchbayes.inference.low_rank import LowRankMove, far_from_identity
-from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.engines import Geometry
+from torchbayes.inference.svi.low_rank import LowRankMove, far_from_identity
+from torchbayes.model.pyro_state import isolated_pyro
 
 
 def with_spectrum(curvatures):

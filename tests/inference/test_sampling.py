@@ -5,9 +5,9 @@ import pytest
 from scipy import special
 
 from tests.simulate import assert_moments
-from torchbayes.densities import Density, Geometry
-from torchbayes.inference.adaptation import dense_rescaling, window_lengths
-from torchbayes.inference.sampling import Chains, NutsOptions, dispersed_starts
+from torchbayes.engines import Density, Geometry
+from torchbayes.inference.nuts.adaptation import dense_rescaling, window_lengths
+from torchbayes.inference.nuts.chains import Chains, NutsOptions, dispersed_starts
 from torchbayes.numerics.lbfgs import descend
 
 

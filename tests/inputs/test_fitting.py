@@ -19,7 +19,7 @@ from scipy import stats
 import torchbayes as tb
 from tests.inputs.checks import both_methods, fit_by, no_stray_warnings
 from tests.simulate import dataset
-from torchbayes.models.base import no_diagnostic_warnings
+from torchbayes.interface.base import no_diagnostic_warnings
 
 pytestmark = no_stray_warnings
 

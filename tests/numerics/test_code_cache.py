@@ -168,4 +168,4 @@ def test_every_import_within_the_package_is_followed():
                 for module in [*prefix, *(".".join([*prefix, alias.name]) for alias in node.names)]:
                     if module.startswith("torchbayes."):
                         assert module.removeprefix("torchbayes.").replace(".", "/") + ".py" in found, name
-    assert "formula/design.py" in code_cache._reached(["densities/row_kernel.py"])
+    assert "formula/design.py" in code_cache._reached(["engines/native/row_kernel.py"])

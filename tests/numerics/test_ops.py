@@ -25,7 +25,7 @@ def compile_on_lanes(function, arity):
             with strides(builder, size, 4) as (start, live):
                 at = [[builder.add(start, builder.mul(size, WORD(k)))] for k in range(arity + 1)]
                 result = function(*(live.load(builder.gep(inputs, at[k])).as_input(k) for k in range(arity)))
-                for offset, part in zip(at, [result, *map(result.slope, range(arity))], strict=True):
+                for offset, part in zip(at, [result, *map(result.derivative, range(arity))], strict=True):
                     live.store(builder.gep(outputs, offset), part)
             return context.get_dummy_value()
 
@@ -49,14 +49,14 @@ def on_tensors(function, arguments):
 
 def exactly(function, arguments):
     """Values, and derivatives by central differences, in arithmetic of 60 digits."""
-    values, slopes = [], []
+    values, derivatives = [], []
     with mp.workdps(60):
         for column in arguments.T:
             point = mp.matrix(column.tolist())
             steps = [mp.eye(len(point))[:, k] * (abs(x) or 1) * mp.mpf("1e-20") for k, x in enumerate(point)]
             values.append(function(*point))
-            slopes.append([(function(*point + h) - function(*point - h)) / (2 * mp.norm(h)) for h in steps])
-    return np.array(values, float), np.array(slopes, float).T
+            derivatives.append([(function(*point + h) - function(*point - h)) / (2 * mp.norm(h)) for h in steps])
+    return np.array(values, float), np.array(derivatives, float).T
 
 
 def signed(magnitudes):
@@ -87,12 +87,12 @@ ELEMENTARY = {
 
 
 @pytest.mark.parametrize("name", ELEMENTARY)
-def test_compiled_functions_and_their_slopes_are_accurate(name):
+def test_compiled_functions_and_their_derivatives_are_accurate(name):
     function, exact, points, near_zero = ELEMENTARY[name]
-    value, slope = on_lanes(function, points[None])
-    expected, expected_slope = exactly(exact, points[None])
+    value, derivative = on_lanes(function, points[None])
+    expected, expected_derivative = exactly(exact, points[None])
     assert_allclose(value, expected, rtol=2e-14, atol=near_zero)
-    assert_allclose(slope, expected_slope, rtol=1e-12, atol=near_zero)
+    assert_allclose(derivative, expected_derivative, rtol=1e-12, atol=near_zero)
     assert_allclose(function(points), expected, rtol=2e-14, atol=near_zero)
     assert_allclose(function(torch.tensor(points)), expected, rtol=2e-14, atol=near_zero)
 
@@ -131,10 +131,10 @@ def test_branching_on_a_compiled_value_is_refused():
 @pytest.mark.parametrize("evaluate", [on_lanes, on_tensors])
 def test_log_gamma_ratio_does_not_cancel(evaluate):
     points = np.array([(a, n) for a in (1e-3, 2.5, 999, 1001, 1e8, 1e20) for n in (0.5, 7, 1e5)]).T
-    value, slopes = evaluate(special.log_gamma_ratio, points)
-    expected, expected_slopes = exactly(lambda a, n: mp.loggamma(a + n) - mp.loggamma(a), points)
+    value, derivatives = evaluate(special.log_gamma_ratio, points)
+    expected, expected_derivatives = exactly(lambda a, n: mp.loggamma(a + n) - mp.loggamma(a), points)
     assert_allclose(value, expected, rtol=1e-12)
-    assert_allclose(slopes, expected_slopes, rtol=1e-10)
+    assert_allclose(derivatives, expected_derivatives, rtol=1e-10)
 
 
 def gamma_log_odds(shape, log_x):
@@ -187,11 +187,11 @@ BETA_POINTS = [
 )
 def test_incomplete_functions_are_accurate_for_small_and_large_shapes(function, exact, points):
     points = np.array(points).T
-    expected, expected_slopes = exactly(exact, points)
+    expected, expected_derivatives = exactly(exact, points)
     assert_allclose(function(*points), expected, rtol=1e-9, atol=1e-9)
-    for value, slopes in (on_lanes(function, points), on_tensors(function, points)):
+    for value, derivatives in (on_lanes(function, points), on_tensors(function, points)):
         assert_allclose(value, expected, rtol=1e-9, atol=1e-9)
-        assert_allclose(slopes, expected_slopes, rtol=1e-7, atol=1e-9)
+        assert_allclose(derivatives, expected_derivatives, rtol=1e-7, atol=1e-9)
 
 
 def test_a_long_array_is_integrated_in_parts_with_the_same_result():

@@ -11,7 +11,7 @@ from torch.distributions import biject_to
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchbayes.errors import InputError, PriorError
-from torchbayes.priors import Prior, flat, log_kernel_and_slope, parse_prior
+from torchbayes.priors import Prior, flat, log_kernel_and_gradient, parse_prior
 from torchbayes.priors.kinds import KINDS
 
 EXAMPLES = {
@@ -78,7 +78,7 @@ def test_draws_that_underflow_stay_inside_the_support():
 
 @numba.njit
 def compiled_kernel(code, x, a, b, c):
-    return log_kernel_and_slope(code, x, a, b, c)
+    return log_kernel_and_gradient(code, x, a, b, c)
 
 
 @pytest.mark.parametrize("kind", [name for name in KINDS if name != "lkj"])

@@ -11,8 +11,8 @@ import pytest
 from bs4 import BeautifulSoup
 
 import torchbayes as tb
-from torchbayes.fit import Diagnostics
-from torchbayes.fit.fit import SavedModel
+from torchbayes.results import Diagnostics
+from torchbayes.results.fit import SavedModel
 
 HOSTILE = "<script>document.title = 'ran'</script> & $x$"
 # Loads the report in frames of two widths, and writes what the browser made of it into its own title.

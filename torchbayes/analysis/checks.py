@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from torchbayes.errors import InputError, listing
-from torchbayes.fit import Fit
 from torchbayes.formula.design import Response
-from torchbayes.program import Program, PyroProgram
+from torchbayes.model import Program, PyroProgram
+from torchbayes.results import Fit
 
 
 def check_fit(role: str, fit: object) -> None:

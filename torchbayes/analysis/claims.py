@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import FormulaError, InputError, listing, suggestion
-from torchbayes.formula.design import Floats
 from torchbayes.formula.functions import FUNCTIONS
 from torchbayes.formula.interpreter import Interpreter
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node, Unary, parse, without_parentheses
+from torchbayes.numerics.arrays import Floats
 
 MAX_LENGTH = 5_000
 RELATIONS: dict[str, np.ufunc] = {

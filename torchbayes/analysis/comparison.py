@@ -9,11 +9,11 @@ from scipy import special
 from torchbayes.analysis.checks import check_fit, model_difference
 from torchbayes.analysis.result import METHODS, Result
 from torchbayes.errors import InputError, listing
-from torchbayes.fit import Fit
-from torchbayes.fit.agreement import Limits, gaps, limits_for, marginals
-from torchbayes.fit.diagnostics import MIN_ESS
-from torchbayes.fit.summary import chunks, interval_bounds
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results import Fit
+from torchbayes.results.agreement import Limits, gaps, limits_for, marginals
+from torchbayes.results.diagnostics import MIN_ESS
+from torchbayes.results.summary import chunks, interval_bounds
 
 _EFFECTS_PER_TERM = 100
 # The most that the chance of a false alarm can be, reached only if every parameter lies right on a limit.

@@ -23,11 +23,11 @@ from torchbayes.errors import (
     suggestion,
     warn,
 )
-from torchbayes.fit import Fit
-from torchbayes.fit.group_choice import Groups, chosen_factors, columns_read, grouping_factors
-from torchbayes.fit.summary import chunks
 from torchbayes.formula import Encoder
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results import Fit
+from torchbayes.results.group_choice import Groups, chosen_factors, columns_read, grouping_factors
+from torchbayes.results.summary import chunks
 
 Setting: TypeAlias = Mapping[str, Any] | pd.DataFrame | str
 _SUBJECTS = {

@@ -12,9 +12,9 @@ import pandas as pd
 
 from torchbayes.analysis.quantities import Quantities
 from torchbayes.errors import InputError
-from torchbayes.fit import Fit
-from torchbayes.fit.summary import interval_bounds
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results import Fit
+from torchbayes.results.summary import interval_bounds
 
 Rope = float | tuple[float, float] | None
 Bounds = tuple[float, float]

@@ -13,18 +13,18 @@ from torchbayes.analysis.exact_draws import FEWEST_DRAWS, target_of, with_nuts_d
 from torchbayes.analysis.result import Result
 from torchbayes.analysis.rows import Rows, check_same_rows
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
-from torchbayes.fit import Fit
-from torchbayes.fit.diagnostics import MIN_ESS
-from torchbayes.models.bridge_sampling import Integral, has_moved, integrate
-from torchbayes.models.nuts_runs import CHAINS
-from torchbayes.models.several_modes import can_mix, unvisited_modes, weigh
-from torchbayes.models.targets import Target
+from torchbayes.inference.bridge_sampling import Integral, has_moved, integrate
+from torchbayes.inference.nuts.runs import CHAINS
+from torchbayes.inference.nuts.several_modes import can_mix, unvisited_modes, weigh
+from torchbayes.inference.targets import Target
+from torchbayes.model import Program, PyroProgram
+from torchbayes.model.prior_draws import check_priors_are_proper
+from torchbayes.model.pyro_state import isolated_pyro
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas
 from torchbayes.priors.distribution import PriorDistribution
-from torchbayes.program import Program, PyroProgram
-from torchbayes.program.prior_draws import check_priors_are_proper
-from torchbayes.program.pyro_state import isolated_pyro
+from torchbayes.results import Fit
+from torchbayes.results.diagnostics import MIN_ESS
 
 # Past this the proposal hardly overlaps the posterior, and the error is itself underestimated.
 _MAX_ERROR = 0.2
@@ -92,7 +92,7 @@ def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFacto
 def _log_marginal(fit: Fit, source: Program | PyroProgram, seed: np.random.SeedSequence) -> tuple[Integral, list[str]]:
     for_chains, for_proposals = seed.spawn(2)
     targets, rng = (target := target_of(source)).at_modes(CHAINS), np.random.default_rng(for_proposals)
-    if len(targets) > 1 and can_mix(targets):
+    if can_mix(targets):
         mixture = weigh(targets, max(FEWEST_DRAWS, fit.num_draws // CHAINS), seed=for_chains, cores=CHAINS)
         integral, problems = mixture.integral, mixture.problems
     else:
@@ -103,7 +103,7 @@ def _log_marginal(fit: Fit, source: Program | PyroProgram, seed: np.random.SeedS
         if not integral.log_value > (main.log_mass - _FAR_TOO_LITTLE if (main := targets[0].mode) else -math.inf):
             fit = with_nuts_draws(fit, target, for_chains)
             integral = _integral_of(fit, for_bridge, rng)
-        problems = unvisited_modes(targets, fit.posterior) if len(targets) > 1 else []
+        problems = unvisited_modes(targets, fit.posterior)
         problems += fit.diagnostics.problems
     if not integral.error <= _MAX_ERROR:
         problems.append(f"Its Monte Carlo error is at least {integral.error:.2f}. Use fit_nuts with more draws.")

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from torchbayes.fit import Fit
-from torchbayes.models.nuts_fit import run_nuts
-from torchbayes.models.nuts_runs import CHAINS, NutsRequest
-from torchbayes.models.targets import PyroTarget, RegressionTarget, Target
+from torchbayes.inference.nuts.fit import run_nuts
+from torchbayes.inference.nuts.runs import CHAINS, NutsRequest
+from torchbayes.inference.targets import PyroTarget, RegressionTarget, Target
+from torchbayes.model import Program, PyroProgram
 from torchbayes.numerics.threads import serial_blas
-from torchbayes.program import Program, PyroProgram
+from torchbayes.results import Fit
 
 FEWEST_DRAWS = 1000  # In each chain.
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
+from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DataError
 from torchbayes.formula import Encoder, Floats, Integers
-from torchbayes.structure.merging import row_weights
 
 
 def counted_rows(encoder: Encoder) -> tuple[pd.DataFrame, Floats]:

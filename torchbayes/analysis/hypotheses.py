@@ -12,9 +12,9 @@ from torchbayes.analysis.quantities import Quantities
 from torchbayes.analysis.result import Result
 from torchbayes.analysis.savage_dickey import log_bf01, log_bf01_from_draws
 from torchbayes.errors import InputError
-from torchbayes.fit.display import format_estimate
-from torchbayes.fit.summary import estimates
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results.display import format_estimate
+from torchbayes.results.summary import estimates
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -23,10 +23,11 @@ from torchbayes.analysis.result import METHODS, Result
 from torchbayes.analysis.rows import Rows, check_same_rows, standard_error
 from torchbayes.analysis.schemes import Scheme, check_same_scheme
 from torchbayes.errors import DiagnosticWarning, InputError, check_choice, check_count, check_flag, listing, warn
-from torchbayes.fit import Fit
-from torchbayes.fit.fit import SavedModel
-from torchbayes.formula.design import Floats, Integers, Response
+from torchbayes.formula.design import Response
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.threads import serial_blas
+from torchbayes.results import Fit
+from torchbayes.results.fit import SavedModel
 
 # By default, the refits together have at most this many rows, within these bounds on their number.
 _REFITTED_ROWS, _REFIT_BOUNDS = 200_000, (20, 200)

@@ -21,13 +21,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbayes.fit import Fit
-from torchbayes.fit.prediction import pieces
-from torchbayes.fit.summary import chunks
-from torchbayes.formula.design import Floats, Integers
-from torchbayes.program import Program
-from torchbayes.program.equations import scale_factor
-from torchbayes.structure.merging import row_weights
+from torchbayes.coordinates.merging import row_weights
+from torchbayes.model import Program
+from torchbayes.model.equations import scale_factor
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.results import Fit
+from torchbayes.results.prediction import pieces
+from torchbayes.results.summary import chunks
 
 # The work grows with the rows of a level, and one row of so many seldom moves its effects far.
 MOST_ROWS_IN_A_LEVEL = 40

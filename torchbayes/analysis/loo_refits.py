@@ -14,13 +14,13 @@ from itertools import pairwise
 import numpy as np
 from scipy import optimize, special
 
-from torchbayes.fit import Fit
-from torchbayes.formula.design import Floats
-from torchbayes.models import Regression
-from torchbayes.models.base import no_diagnostic_warnings
-from torchbayes.program import Program
-from torchbayes.program.identifiability import check_flat_priors_are_safe
-from torchbayes.structure.merging import row_weights
+from torchbayes.coordinates.merging import row_weights
+from torchbayes.interface import Regression
+from torchbayes.interface.base import no_diagnostic_warnings
+from torchbayes.model import Program
+from torchbayes.model.identifiability import check_flat_priors_are_safe
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results import Fit
 
 # Of two posteriors, from 0 to 1. Between two sets of 4,000 independent draws, this leaves an error of 0.07.
 _LEAST_OVERLAP = 0.1

@@ -12,12 +12,12 @@ from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.analysis.loo_effects import MOST_ROWS_IN_A_LEVEL, integrate_out, level_sizes
 from torchbayes.analysis.loo_refits import Ladder
 from torchbayes.errors import InputError, PriorError
-from torchbayes.fit import Fit
-from torchbayes.fit.convergence import ess_mean
-from torchbayes.fit.pareto_smoothing import smooth_weights
-from torchbayes.fit.summary import chunks
-from torchbayes.formula.design import Floats, Integers
-from torchbayes.models.progress import progress_bar
+from torchbayes.inference.progress import progress_bar
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.results import Fit
+from torchbayes.results.convergence import ess_mean
+from torchbayes.results.pareto_smoothing import smooth_weights
+from torchbayes.results.summary import chunks
 
 MAX_PARETO_K = 0.7
 # Where k is low by chance, the largest ratios were missed and elpd is too high. To take only the rows of high k

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import InputError, check_choice
-from torchbayes.fit import Fit
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results import Fit
 
 _FORMS = "a fit, a Series or array of draws, a DataFrame or array (draw, quantity), or a dict of draws by name"
 

@@ -8,13 +8,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from torchbayes.analysis.by_row import values_by_row
+from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DiagnosticWarning, InputError, check_flag, check_probability, warn
-from torchbayes.fit import Fit
-from torchbayes.fit.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
-from torchbayes.fit.prediction import pieces
-from torchbayes.fit.summary import ESTIMATES, estimates
-from torchbayes.formula.design import Floats
-from torchbayes.structure.merging import row_weights
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results import Fit
+from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
+from torchbayes.results.prediction import pieces
+from torchbayes.results.summary import ESTIMATES, estimates
 
 
 def bayes_r2(

@@ -9,8 +9,9 @@ import pandas as pd
 
 from torchbayes.analysis.checks import is_same, response_columns
 from torchbayes.errors import DataError
-from torchbayes.fit import Fit
-from torchbayes.formula.design import Floats, Integers, Response
+from torchbayes.formula.design import Response
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.results import Fit
 
 
 @dataclass(frozen=True, eq=False)

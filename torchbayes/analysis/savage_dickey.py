@@ -7,11 +7,11 @@ from scipy import special
 
 from torchbayes.analysis.claims import Claim
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
-from torchbayes.formula.design import Floats
+from torchbayes.model import Program
+from torchbayes.model.prior_draws import draw_site
+from torchbayes.model.sites import Site
+from torchbayes.numerics.arrays import Floats
 from torchbayes.priors import Prior
-from torchbayes.program import Program
-from torchbayes.program.prior_draws import draw_site
-from torchbayes.program.sites import Site
 
 _PRIOR_DRAWS = 40_000
 _NARROWEST_KERNEL = 0.3  # In sds.

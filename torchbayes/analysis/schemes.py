@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import DiagnosticWarning, InputError, warn
-from torchbayes.formula.design import Integers
+from torchbayes.numerics.arrays import Integers
 
 _SAME_CALL = "the same k, group and seed, or the same folds"
 

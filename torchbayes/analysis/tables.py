@@ -9,8 +9,8 @@ import pandas as pd
 
 from torchbayes.analysis.checks import check_fit, check_named
 from torchbayes.analysis.result import METHODS, Result
-from torchbayes.fit import Fit
-from torchbayes.fit.display import fit_heading, format_estimate, sections
+from torchbayes.results import Fit
+from torchbayes.results.display import fit_heading, format_estimate, sections
 
 _MODEL = "Model"
 _LATEX = str.maketrans(

@@ -8,9 +8,9 @@ from typing import Any
 from torchbayes.analysis import compare_fits
 from torchbayes.cli.arguments import NUTS_OPTIONS, READER_OPTIONS
 from torchbayes.datasets import simulated_reading
-from torchbayes.fit import Fit
-from torchbayes.models import MixedEffectsRegression, Regression
+from torchbayes.interface import MixedEffectsRegression, Regression
 from torchbayes.readers import read_table
+from torchbayes.results import Fit
 
 
 def demo_model() -> Regression:

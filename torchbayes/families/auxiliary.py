@@ -10,7 +10,8 @@ from scipy.optimize import brentq
 from torchbayes.families import moments
 from torchbayes.families.family import Auxiliary, Family, observed
 from torchbayes.families.moments import Estimate, Residuals
-from torchbayes.formula.design import Floats, Response
+from torchbayes.formula.design import Response
+from torchbayes.numerics.arrays import Floats
 from torchbayes.priors import Prior, parse_prior
 
 

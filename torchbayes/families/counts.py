@@ -9,7 +9,8 @@ from torchbayes.families.auxiliary import COUNT_SHAPE
 from torchbayes.families.distribution import Row
 from torchbayes.families.family import Family, Mask, observed
 from torchbayes.families.links import CONCAVE_PROBABILITY_LINKS, PROBABILITY_LINKS
-from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, RIGHT_CENSORED, Floats, Response
+from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, RIGHT_CENSORED, Response
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, log, log_factorial, log_sigmoid, maximum, where
 from torchbayes.numerics.special import log_gamma_ratio
 from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails

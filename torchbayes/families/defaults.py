@@ -6,7 +6,7 @@ import numpy as np
 
 from torchbayes.families.links import LINKS
 from torchbayes.families.moments import median_absolute_deviation
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 from torchbayes.priors import Prior
 
 _SMALLEST_SCALE = 2.5

@@ -11,7 +11,8 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
-from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED, Floats
+from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, where
 from torchbayes.numerics.seeding import generator_from_torch
 from torchbayes.numerics.tails import log_between

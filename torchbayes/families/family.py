@@ -16,7 +16,8 @@ from torchbayes.families.defaults import scaled_student_t
 from torchbayes.families.distribution import FamilyDistribution, Row
 from torchbayes.families.links import Link
 from torchbayes.families.moments import Estimate, Residuals, sample_sd
-from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Floats, Response
+from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Response
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value
 from torchbayes.numerics.tails import Tails
 from torchbayes.priors import Prior

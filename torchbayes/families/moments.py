@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 
 
 class Estimate(NamedTuple):

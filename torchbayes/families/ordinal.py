@@ -10,7 +10,8 @@ from torchbayes.errors import DataError, InputError
 from torchbayes.families.distribution import FamilyDistribution, Row
 from torchbayes.families.family import Family, Mask, observed
 from torchbayes.families.links import CONCAVE_PROBABILITY_LINKS, PROBABILITY_LINKS
-from torchbayes.formula.design import Floats, Response
+from torchbayes.formula.design import Response
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, where
 from torchbayes.numerics.tails import log_between
 

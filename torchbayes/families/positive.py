@@ -10,7 +10,8 @@ from torchbayes.families.auxiliary import GAMMA_SHAPE, NDT, PHI, SIGMA
 from torchbayes.families.distribution import Row
 from torchbayes.families.family import Auxiliary, Family, Mask, observed
 from torchbayes.families.links import PROBABILITY_LINKS
-from torchbayes.formula.design import Floats, Response
+from torchbayes.formula.design import Response
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, exp, expm1, lgamma, log, log1p, where
 from torchbayes.numerics.special import HALF_LOG_2_PI
 from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails, normal_tails

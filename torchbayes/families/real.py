@@ -10,7 +10,7 @@ from torchbayes.families.auxiliary import BETA, NU, SIGMA, STUDENT_SIGMA
 from torchbayes.families.distribution import Row
 from torchbayes.families.family import Family
 from torchbayes.families.links import PROBABILITY_LINKS
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, erfcx, log, log1p, log_ndtr, maximum, minimum, sqrt, where
 from torchbayes.numerics.special import HALF_LOG_2_PI, log1m_exp, log_add_exp, log_gamma_ratio
 from torchbayes.numerics.tails import Tails, normal_tails, student_tails

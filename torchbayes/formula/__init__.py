@@ -6,15 +6,14 @@ from torchbayes.formula.design import (
     OBSERVED,
     RIGHT_CENSORED,
     Design,
-    Floats,
     GroupTerm,
-    Integers,
     Predictor,
     Response,
 )
 from torchbayes.formula.encoder import Encoder
 from torchbayes.formula.reader import Formula, parse_formula
 from torchbayes.formula.response import ResponseKind
+from torchbayes.numerics.arrays import Floats, Integers
 
 __all__ = [
     "INTERVAL_CENSORED",

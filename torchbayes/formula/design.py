@@ -5,10 +5,8 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.intp]
+from torchbayes.numerics.arrays import Floats, Integers
 
 # brms's codes.
 LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, INTERVAL_CENSORED = -1, 0, 1, 2

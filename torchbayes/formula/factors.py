@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import DataError, listing
-from torchbayes.formula.design import Floats, Integers
+from torchbayes.numerics.arrays import Floats, Integers
 
 _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?\s*")
 _TRUTH = {"true": Decimal(1), "false": Decimal(0)}

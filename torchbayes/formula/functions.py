@@ -10,10 +10,10 @@ from formulaic.transforms import poly as orthogonal_polynomials
 from scipy import special
 
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
-from torchbayes.formula.design import Floats
 from torchbayes.formula.factors import NAMED_CONTRASTS, Factor, factorize, match_levels
 from torchbayes.formula.interpreter import OPERATORS, Functions, Interpreter, Value, bind, constants, members
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node
+from torchbayes.numerics.arrays import Floats
 
 MAX_DEGREE = 25
 TRUE, FALSE = Literal("TRUE", True), Literal("FALSE", False)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchbayes.errors import DataError, FormulaError, listing
-from torchbayes.formula.design import GroupTerm, Integers
+from torchbayes.formula.design import GroupTerm
 from torchbayes.formula.factors import Factor, combinations, match_levels
 from torchbayes.formula.interpreter import Interpreter
 from torchbayes.formula.matrix import MatrixBuilder, repeated
 from torchbayes.formula.reader import GroupFormula
+from torchbayes.numerics.arrays import Integers
 
 
 @dataclass(frozen=True, eq=False)

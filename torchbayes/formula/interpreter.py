@@ -13,9 +13,9 @@ from pandas.api.types import infer_dtype
 
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
 from torchbayes.formula.contrasts import StoredContrasts, with_stored_contrasts
-from torchbayes.formula.design import Floats
 from torchbayes.formula.factors import Factor, factorize, label_of, match_levels, stray_cells
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node, Unary
+from torchbayes.numerics.arrays import Floats
 
 # Arrays hold floats or booleans: (row,), () for a constant, or (row, column) from poly().
 Value = np.ndarray | Factor

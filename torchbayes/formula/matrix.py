@@ -9,12 +9,12 @@ import numpy as np
 from formulaic.transforms.contrasts import HelmertContrasts, PolyContrasts, SumContrasts
 
 from torchbayes.errors import DataError, listing
-from torchbayes.formula.design import Floats
 from torchbayes.formula.factors import ContrastMatrix, Factor
 from torchbayes.formula.functions import MAX_DEGREE
 from torchbayes.formula.interpreter import Interpreter, Value
 from torchbayes.formula.syntax import Node
 from torchbayes.formula.terms import INTERCEPT, Terms, term_name
+from torchbayes.numerics.arrays import Floats
 
 MAX_COLUMNS = 5_000
 MAX_CELLS = 500_000_000  # 4 GB

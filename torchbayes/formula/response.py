@@ -7,19 +7,13 @@ from typing import Literal
 import numpy as np
 
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
-from torchbayes.formula.design import (
-    INTERVAL_CENSORED,
-    LEFT_CENSORED,
-    OBSERVED,
-    RIGHT_CENSORED,
-    Floats,
-    Response,
-)
+from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, Response
 from torchbayes.formula.factors import Factor, is_categorical, number_in
 from torchbayes.formula.functions import FALSE, columns_in, flag
 from torchbayes.formula.interpreter import Interpreter, bind
 from torchbayes.formula.syntax import Call, Chain, Name, Node, without_parentheses
 from torchbayes.formula.terms import is_bar
+from torchbayes.numerics.arrays import Floats
 
 ResponseKind = Literal["numeric", "binary", "ordinal"]
 

@@ -23,12 +23,12 @@ _FLAGS = ("contract",)
 
 
 class Lanes:
-    """A vector of doubles, or of truth values. `slopes[k]` is its derivative by input `k`, unless zero."""
+    """A vector of doubles, or of truth values. `derivatives[k]` is its derivative by input `k`, unless zero."""
 
-    def __init__(self, builder: ir.IRBuilder, value: Any, slopes: Mapping[int, Lanes] | None = None) -> None:
+    def __init__(self, builder: ir.IRBuilder, value: Any, derivatives: Mapping[int, Lanes] | None = None) -> None:
         self.builder = builder
         self.value = value
-        self.slopes = slopes or {}
+        self.derivatives = derivatives or {}
 
     @classmethod
     def repeat(cls, builder: ir.IRBuilder, scalar: Any, width: int) -> Lanes:
@@ -78,20 +78,22 @@ class Lanes:
         return Lanes(self.builder, ir.VectorType(DOUBLE, self.width)([float(number)] * self.width))
 
     def as_input(self, index: int) -> Lanes:
-        """This value, as the input by which `slopes[index]` differentiates."""
+        """This value, as the input by which `derivatives[index]` differentiates."""
         return Lanes(self.builder, self.value, {index: self.lift(1)})
 
-    def slope(self, index: int) -> Lanes:
-        return self.lift(self.slopes.get(index, 0))
+    def derivative(self, index: int) -> Lanes:
+        return self.lift(self.derivatives.get(index, 0))
 
     def depending_on(self, *sources: tuple[Lanes, Callable[[], Lanes | float]]) -> Lanes:
         """The chain rule. Each source comes with a function that gives the derivative of `self` by it."""
-        slopes: dict[int, Lanes] = {}
-        for source, derivative in sources:
-            factor = derivative() if source.slopes else 0
-            for index, slope in source.slopes.items():
-                slopes[index] = slopes[index] + slope * factor if index in slopes else slope * factor
-        return Lanes(self.builder, self.value, slopes)
+        derivatives: dict[int, Lanes] = {}
+        for source, by_source in sources:
+            factor = by_source() if source.derivatives else 0
+            for index, derivative in source.derivatives.items():
+                derivatives[index] = (
+                    derivatives[index] + derivative * factor if index in derivatives else derivative * factor
+                )
+        return Lanes(self.builder, self.value, derivatives)
 
     def _emit(self, instruction: str, other: Lanes) -> Lanes:
         return Lanes(self.builder, getattr(self.builder, instruction)(self.value, other.value, flags=_FLAGS))
@@ -158,9 +160,9 @@ class Lanes:
     def select(self, if_true: Lanes | float, if_false: Lanes | float) -> Lanes:
         """Choose by these truth values. Derivatives are chosen too, so a NaN not chosen is harmless."""
         first, second = self.lift(if_true), self.lift(if_false)
-        indices = sorted({*first.slopes, *second.slopes})
-        slopes = {index: self.select(first.slope(index), second.slope(index)) for index in indices}
-        return Lanes(self.builder, self.builder.select(self.value, first.value, second.value), slopes)
+        indices = sorted({*first.derivatives, *second.derivatives})
+        derivatives = {index: self.select(first.derivative(index), second.derivative(index)) for index in indices}
+        return Lanes(self.builder, self.builder.select(self.value, first.value, second.value), derivatives)
 
     def apply(self, intrinsic: str) -> Lanes:
         """One of LLVM's functions of one argument, such as "sqrt", without derivatives."""
@@ -236,12 +238,12 @@ def weighted_sum(
     with cgutils.for_range(builder, WORD(len(nodes))) as loop:
         term = function(scale * entry(loop.index)) * entry(builder.add(loop.index, WORD(len(nodes))))
         with builder.goto_block(before):
-            slopes = {index: Total(scale) for index in term.slopes}
+            derivatives = {index: Total(scale) for index in term.derivatives}
             builder.branch(start)
         total.add(term)
-        for index, slope in slopes.items():
-            slope.add(term.slopes[index])
-    return Lanes(builder, total.read().value, {index: slope.read() for index, slope in slopes.items()})
+        for index, derivative in derivatives.items():
+            derivative.add(term.derivatives[index])
+    return Lanes(builder, total.read().value, {index: derivative.read() for index, derivative in derivatives.items()})
 
 
 def look_up(numbers: Sequence[float], positions: Lanes) -> Lanes:

@@ -75,7 +75,7 @@ def maximum(x: Value, limit: float) -> Value:
 
 
 def absolute(x: Value) -> Value:
-    """|x| with slope 1 at zero, so that a smooth function pieced together at zero keeps its gradient."""
+    """|x| with derivative 1 at zero, so that a smooth function pieced together at zero keeps its gradient."""
     return where(x < 0, -x, x)
 
 

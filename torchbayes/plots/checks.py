@@ -12,15 +12,16 @@ from matplotlib.patches import Patch
 
 from torchbayes.analysis.checks import check_fit
 from torchbayes.errors import InputError, check_choice, listing
-from torchbayes.fit import Fit
-from torchbayes.fit.categories import has_named_categories, in_own_values
-from torchbayes.fit.group_choice import NewLevels
-from torchbayes.formula.design import Floats, Response
+from torchbayes.formula.design import Response
+from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import INK, PALE_BLUE, caption, hide_height, legend, literal, panels
 from torchbayes.plots.overlays import draw_bars, draw_densities, draw_survival, note_on_hidden
 from torchbayes.plots.replicates import MAX_REPEATS, Check, Panel, prepare_check
 from torchbayes.plots.statistics import STATISTICS
 from torchbayes.plots.window import Window
+from torchbayes.results import Fit
+from torchbayes.results.categories import has_named_categories, in_own_values
+from torchbayes.results.group_choice import NewLevels
 
 Statistic = Callable[[Floats], Any]
 

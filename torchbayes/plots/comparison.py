@@ -10,12 +10,12 @@ from matplotlib.patches import Patch
 
 from torchbayes import analysis
 from torchbayes.errors import InputError
-from torchbayes.fit import Fit
-from torchbayes.fit.display import format_estimate
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import GREY, INK, PALE_BLUE, PALE_GREY, RED, canvas, caption, legend, name_rows
 from torchbayes.plots.selection import Names, pick, select
 from torchbayes.plots.window import Window
+from torchbayes.results import Fit
+from torchbayes.results.display import format_estimate
 
 _MAX_ROWS, _MAX_EFFECTS = 20, 5
 _MARKS = {True: {"marker": "o", "color": INK}, False: {"marker": "X", "color": RED}}

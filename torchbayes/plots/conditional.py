@@ -13,9 +13,8 @@ from matplotlib.lines import Line2D
 
 from torchbayes.analysis.checks import check_fit
 from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
+from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DataError, InputError, check_choice, check_flag
-from torchbayes.fit import Fit
-from torchbayes.fit.summary import interval_bounds
 from torchbayes.formula import Encoder, Floats
 from torchbayes.formula.factors import factorize, label_of
 from torchbayes.plots.canvas import (
@@ -31,7 +30,8 @@ from torchbayes.plots.canvas import (
 )
 from torchbayes.plots.statistics import STATISTICS
 from torchbayes.plots.window import LARGEST
-from torchbayes.structure.merging import row_weights
+from torchbayes.results import Fit
+from torchbayes.results.summary import interval_bounds
 
 _MARKERS = "osD^v"
 _MAX_LINES, _MAX_POINTS, _MAX_DRAWS = 12, 3000, 4000

@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 
 from torchbayes.analysis.checks import check_fit
 from torchbayes.errors import InputError, check_choice, check_flag, listing
-from torchbayes.fit import Fit
-from torchbayes.fit.summary import chunks, interval_bounds
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import BLUE, GREY, INK, canvas, caption, literal, name_rows, percent
 from torchbayes.plots.selection import Names, pick
+from torchbayes.results import Fit
+from torchbayes.results.summary import chunks, interval_bounds
 
 Transform = Callable[[Floats], Floats]
 

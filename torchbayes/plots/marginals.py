@@ -13,8 +13,7 @@ from matplotlib.patches import Patch
 
 from torchbayes.analysis.description import Rope, equivalence_test
 from torchbayes.errors import InputError, check_flag, check_probability
-from torchbayes.fit.summary import interval_bounds
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import (
     BLUE,
     GREY,
@@ -30,6 +29,7 @@ from torchbayes.plots.canvas import (
 )
 from torchbayes.plots.selection import Names, Source, select
 from torchbayes.plots.window import Window
+from torchbayes.results.summary import interval_bounds
 
 Probs = float | Sequence[float]
 Interval = Literal["eti", "hdi"]

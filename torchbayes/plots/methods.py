@@ -11,8 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from torchbayes.analysis.checks import check_fit
 from torchbayes.errors import InputError
-from torchbayes.fit import Fit
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import (
     BLUE,
     PALE_BLUE,
@@ -28,6 +27,7 @@ from torchbayes.plots.canvas import (
 )
 from torchbayes.plots.selection import Names, Source, first_few, select
 from torchbayes.plots.window import Window
+from torchbayes.results import Fit
 
 _MAX_CHAINS, _MAX_POINTS = 8, 2000
 

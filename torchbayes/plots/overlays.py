@@ -15,7 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy import stats
 
-from torchbayes.formula.design import LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, Floats, Response
+from torchbayes.formula.design import LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, Response
+from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import BLUE, INK, PALE_GREY, hide_height, literal, name_columns
 from torchbayes.plots.replicates import Panel
 from torchbayes.plots.window import Window

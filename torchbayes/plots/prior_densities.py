@@ -13,9 +13,9 @@ from matplotlib.patches import Patch
 from scipy import special, stats
 
 from torchbayes.errors import InputError, PriorError
-from torchbayes.fit import Fit
-from torchbayes.formula.design import Floats
-from torchbayes.models import Regression
+from torchbayes.interface import Regression
+from torchbayes.model import Program
+from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import (
     BLUE,
     LINES,
@@ -31,7 +31,7 @@ from torchbayes.plots.canvas import (
 from torchbayes.plots.selection import Names, first_few, pick, select
 from torchbayes.plots.window import LARGEST, Window
 from torchbayes.priors import Prior, parse_prior
-from torchbayes.program import Program
+from torchbayes.results import Fit
 
 _SHARES = special.expit(np.linspace(-8, 8, 801))
 

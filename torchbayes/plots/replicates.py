@@ -10,13 +10,14 @@ import pandas as pd
 from torchbayes.analysis.by_row import values_by_row
 from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.errors import InputError, check_count, listing, suggestion
-from torchbayes.fit import Fit
-from torchbayes.fit.group_choice import NewLevels
-from torchbayes.fit.prediction import join, simulate
-from torchbayes.formula.design import Design, Floats, Integers, Response
+from torchbayes.formula.design import Design, Response
 from torchbayes.formula.factors import factorize
+from torchbayes.model import Draws
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
-from torchbayes.program import Draws
+from torchbayes.results import Fit
+from torchbayes.results.group_choice import NewLevels
+from torchbayes.results.prediction import join, simulate
 
 _BATCH_SIZE = 10_000_000
 MAX_GROUPS = 48

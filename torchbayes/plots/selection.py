@@ -10,8 +10,8 @@ import pandas as pd
 
 from torchbayes.analysis.quantities import Quantities
 from torchbayes.errors import InputError, listing, suggestion
-from torchbayes.fit import Fit
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results import Fit
 
 Source: TypeAlias = Fit | pd.Series | pd.DataFrame | Mapping[Any, Any] | np.ndarray
 Names = str | Sequence[str] | None

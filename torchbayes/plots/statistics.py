@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 
 
 def _variance(values: Floats, weights: Floats | None) -> float:

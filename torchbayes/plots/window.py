@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy.ndimage import gaussian_filter1d
 
-from torchbayes.formula.design import Floats
+from torchbayes.numerics.arrays import Floats
 
 # The central 99% is 10 times as wide as the central 20% for a normal, 21 for t(3) and 196 for a Cauchy.
 _HEAVY_TAILS = 65

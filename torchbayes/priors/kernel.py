@@ -11,7 +11,7 @@ from torchbayes.priors.kinds import KINDS
 
 
 @compiled
-def log_kernel_and_slope(code: int, x: float, a: float, b: float, c: float) -> tuple[float, float]:
+def log_kernel_and_gradient(code: int, x: float, a: float, b: float, c: float) -> tuple[float, float]:
     """In compiled code only: `Prior.log_kernel(x)` and its derivative.
 
     `code` is `Prior.code`, and a, b and c are its arguments, padded with zeros.
@@ -23,13 +23,13 @@ def log_kernel_and_slope(code: int, x: float, a: float, b: float, c: float) -> t
 def _evaluate(typing_context: Any, code: Any, x: Any, a: Any, b: Any, c: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         point, *arguments = (Lanes.repeat(builder, value, 1) for value in values[1:])
-        height, slope = Total(point), Total(point)
+        height, gradient = Total(point), Total(point)
         for index, kind in enumerate(KINDS.values()):
-            if kind.density is not None:
+            if kind.formulas is not None:
                 with builder.if_then(builder.icmp_signed("==", values[0], values[0].type(index))):
-                    result = kind.density.log_kernel(point.as_input(0), *arguments[: len(kind.arguments)])
+                    result = kind.formulas.log_kernel(point.as_input(0), *arguments[: len(kind.arguments)])
                     height.add(result)
-                    slope.add(result.slope(0))
-        return context.make_tuple(builder, signature.return_type, [height.read().lane(0), slope.read().lane(0)])
+                    gradient.add(result.derivative(0))
+        return context.make_tuple(builder, signature.return_type, [height.read().lane(0), gradient.read().lane(0)])
 
     return types.UniTuple(types.float64, 2)(types.int64, *[types.float64] * 4), generate

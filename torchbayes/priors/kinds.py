@@ -15,7 +15,7 @@ SIGNED_ARGUMENTS = frozenset({"mu", "lower", "upper"})
 
 
 @dataclass(frozen=True)
-class Density:
+class Formulas:
     """A proper density. Each function takes the prior's arguments last."""
 
     log_kernel: Callable[..., Value]  # Of x: the terms of the log density that depend on it.
@@ -27,7 +27,7 @@ class Density:
 @dataclass(frozen=True)
 class Kind:
     arguments: tuple[str, ...]
-    density: Density | None
+    formulas: Formulas | None
     support: Callable[..., tuple[float, float]] = lambda *arguments: (-math.inf, math.inf)
 
 
@@ -41,56 +41,56 @@ def _location_scale(
     log_tails: Callable[[Value], Tails],
     scipy_name: str,
 ) -> Kind:
-    density = Density(
+    formulas = Formulas(
         lambda x, mu, sigma: log_kernel((x - mu) / sigma),
         lambda mu, sigma: constant - log(sigma),
         lambda x, mu, sigma: log_tails((x - mu) / sigma),
         lambda stats, mu, sigma: getattr(stats, scipy_name)(mu, sigma),
     )
-    return Kind(("mu", "sigma"), density)
+    return Kind(("mu", "sigma"), formulas)
 
 
 def _square(x: Value) -> Value:
     return x * x
 
 
-_STUDENT = Density(
+_STUDENT = Formulas(
     lambda x, nu, mu, sigma: -0.5 * (nu + 1) * log1p(_square((x - mu) / sigma) / nu),
     lambda nu, mu, sigma: log_gamma_ratio(nu / 2, 0.5) - 0.5 * log(nu * math.pi) - log(sigma),
     lambda x, nu, mu, sigma: tails.student_tails(nu, (x - mu) / sigma),
     lambda stats, nu, mu, sigma: stats.t(nu, mu, sigma),
 )
-_EXPONENTIAL = Density(
+_EXPONENTIAL = Formulas(
     lambda x, rate: -rate * x,
     log,
     lambda x, rate: Tails(log1m_exp(-rate * x), -rate * x),
     lambda stats, rate: stats.expon(scale=1 / rate),
 )
-_GAMMA = Density(
+_GAMMA = Formulas(
     lambda x, shape, rate: (shape - 1) * log(x) - rate * x,
     lambda shape, rate: shape * log(rate) - lgamma(shape),
     lambda x, shape, rate: tails.gamma_tails(shape, log(rate) + log(x)),
     lambda stats, shape, rate: stats.gamma(shape, scale=1 / rate),
 )
-_INVERSE_GAMMA = Density(
+_INVERSE_GAMMA = Formulas(
     lambda x, shape, scale: -(shape + 1) * log(x) - scale / x,
     _GAMMA.log_normaliser,
     lambda x, shape, scale: tails.gamma_tails(shape, log(scale) - log(x)).mirrored(),
     lambda stats, shape, scale: stats.invgamma(shape, scale=scale),
 )
-_LOGNORMAL = Density(
+_LOGNORMAL = Formulas(
     lambda x, mu, sigma: -0.5 * _square((log(x) - mu) / sigma) - log(x),
     lambda mu, sigma: -HALF_LOG_2_PI - log(sigma),
     lambda x, mu, sigma: tails.normal_tails((log(x) - mu) / sigma),
     lambda stats, mu, sigma: stats.lognorm(sigma, scale=math.exp(mu)),
 )
-_UNIFORM = Density(
+_UNIFORM = Formulas(
     lambda x, lower, upper: 0 * x,
     lambda lower, upper: -log(upper - lower),
     lambda x, lower, upper: Tails(log((x - lower) / (upper - lower)), log((upper - x) / (upper - lower))),
     lambda stats, lower, upper: stats.uniform(lower, upper - lower),
 )
-_BETA = Density(
+_BETA = Formulas(
     lambda x, alpha, beta: (alpha - 1) * log(x) + (beta - 1) * log1p(-x),
     lambda alpha, beta: -log_beta(alpha, beta),
     lambda x, alpha, beta: tails.beta_tails(alpha, beta, log(x) - log1p(-x)),

@@ -13,7 +13,7 @@ from torchbayes.errors import InputError, PriorError, listing, suggestion
 from torchbayes.numerics.ops import Value
 from torchbayes.numerics.tails import Tails, log_between
 from torchbayes.priors.distribution import PriorDistribution
-from torchbayes.priors.kinds import KINDS, SIGNED_ARGUMENTS, Density
+from torchbayes.priors.kinds import KINDS, SIGNED_ARGUMENTS, Formulas
 
 # SciPy inverts tail probabilities, not their logarithms, and some of its inverses are rough this far out.
 _FAR_TAIL = math.log(1e-10)
@@ -100,15 +100,15 @@ class Prior:
 
     def log_kernel(self, x: Value) -> Value:
         """The log density within the bounds, less `log_constant`, in portable arithmetic."""
-        return 0 * x if self.kind == "flat" else self._density.log_kernel(x, *self.arguments)
+        return 0 * x if self.kind == "flat" else self._formulas.log_kernel(x, *self.arguments)
 
     @cached_property
     def log_constant(self) -> float:
         """What normalises `log_kernel`, truncation included; zero for an improper prior."""
-        if KINDS[self.kind].density is None:
+        if KINDS[self.kind].formulas is None:
             return -math.log(self.upper - self.lower) if self.kind == "flat" and self.proper else 0.0
         with np.errstate(all="ignore"):
-            return float(self._density.log_normaliser(*np.array(self.arguments)) - self._log_mass)
+            return float(self._formulas.log_normaliser(*np.array(self.arguments)) - self._log_mass)
 
     def log_density(self, x: ArrayLike) -> NDArray[np.float64]:
         """Normalised, and -inf outside the bounds."""
@@ -147,17 +147,17 @@ class Prior:
         return PriorDistribution(self, like.device)
 
     @property
-    def _density(self) -> Density:
-        density = KINDS[self.kind].density
-        if density is None:
+    def _formulas(self) -> Formulas:
+        formulas = KINDS[self.kind].formulas
+        if formulas is None:
             raise PriorError(f"{self} is a prior on a correlation matrix, so it suits only the class 'cor'.")
-        return density
+        return formulas
 
     def _interior(self, x: Any) -> Any:
         return np.clip(x, np.nextafter(self.lower, np.inf), np.nextafter(self.upper, -np.inf))
 
     def _log_tails(self, x: Any) -> Tails:
-        return self._density.log_tails(x, *np.array(self.arguments))
+        return self._formulas.log_tails(x, *np.array(self.arguments))
 
     @cached_property
     def _cuts(self) -> tuple[Tails, Tails]:
@@ -182,7 +182,7 @@ class Prior:
             return self._bisect(target)
         from scipy import stats
 
-        whole = self._density.in_scipy(stats, *self.arguments)
+        whole = self._formulas.in_scipy(stats, *self.arguments)
         on_left = target.below < target.above
         return np.where(on_left, whole.ppf(np.exp(target.below)), whole.isf(np.exp(target.above)))
 

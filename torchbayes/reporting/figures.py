@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from torchbayes import plots
 from torchbayes.errors import InputError
-from torchbayes.fit import Fit
-from torchbayes.fit.fit import SavedModel
 from torchbayes.plots.conditional import plottable_predictors
 from torchbayes.plots.selection import select
+from torchbayes.results import Fit
+from torchbayes.results.fit import SavedModel
 
 _DPI, _CSS_PIXELS_PER_INCH = 144, 108
 _MAX_PREDICTORS, _MAX_PARAMETERS = 8, 40

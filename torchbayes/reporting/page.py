@@ -17,12 +17,12 @@ from torchbayes.analysis.comparison import compare_fits
 from torchbayes.analysis.result import METHODS
 from torchbayes.analysis.tables import table
 from torchbayes.errors import InputError
-from torchbayes.fit import Fit
-from torchbayes.fit.display import fit_heading
-from torchbayes.fit.notebook import labelled_html, summary_html, table_html
+from torchbayes.model.description import equations_text, prior_table
 from torchbayes.plots.canvas import offscreen
-from torchbayes.program.description import equations_text, prior_table
 from torchbayes.reporting.figures import embed, images_of
+from torchbayes.results import Fit
+from torchbayes.results.display import fit_heading
+from torchbayes.results.notebook import labelled_html, summary_html, table_html
 
 Fits = Fit | Sequence[Fit] | Mapping[str, Fit]
 # From the least trusted to the most: of two fits, the later in this order is the reference.

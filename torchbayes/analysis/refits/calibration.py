@@ -11,13 +11,13 @@ import pandas as pd
 from torchbayes.analysis.refits.results import Calibration
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
 from torchbayes.errors import DataError, InputError, check_count, check_probability
-from torchbayes.fit import Fit
-from torchbayes.fit.prediction import simulate
-from torchbayes.formula.design import Floats, Integers
-from torchbayes.models import Regression
+from torchbayes.interface import Regression
+from torchbayes.model import Draws, Program
+from torchbayes.model.prior_draws import check_priors_are_proper
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
-from torchbayes.program import Draws, Program
-from torchbayes.program.prior_draws import check_priors_are_proper
+from torchbayes.results import Fit
+from torchbayes.results.prediction import simulate
 
 
 def calibrate(

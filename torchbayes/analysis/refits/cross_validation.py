@@ -13,16 +13,16 @@ from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.analysis.refits.folds import folds_of_groups, folds_of_rows, given_folds
 from torchbayes.analysis.refits.results import KFold
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
+from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import InputError
 from torchbayes.families.family import observed
-from torchbayes.fit import Fit
-from torchbayes.fit.categories import in_own_values
-from torchbayes.formula.design import Floats, Integers
-from torchbayes.models import Regression
+from torchbayes.interface import Regression
+from torchbayes.model import Program
+from torchbayes.model.identifiability import check_flat_priors_are_safe
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
-from torchbayes.program import Program
-from torchbayes.program.identifiability import check_flat_priors_are_safe
-from torchbayes.structure.merging import row_weights
+from torchbayes.results import Fit
+from torchbayes.results.categories import in_own_values
 
 
 def kfold(

@@ -8,11 +8,11 @@ import pandas as pd
 
 from torchbayes.analysis.by_row import values_by_row
 from torchbayes.analysis.fitted_rows import whole_weights
+from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import InputError, check_choice, check_count
-from torchbayes.formula.design import Floats, Integers
 from torchbayes.formula.factors import factorize
-from torchbayes.program import Program
-from torchbayes.structure.merging import row_weights
+from torchbayes.model import Program
+from torchbayes.numerics.arrays import Floats, Integers
 
 _USUAL_FOLDS = 10
 _MOST_TO_SHUFFLE = 10_000_000

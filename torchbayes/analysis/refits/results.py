@@ -8,7 +8,7 @@ import pandas as pd
 from torchbayes.analysis.refits.uniformity import uniformity_p_value
 from torchbayes.analysis.rows import standard_error
 from torchbayes.errors import check_probability, listing
-from torchbayes.formula.design import Floats, Integers
+from torchbayes.numerics.arrays import Floats, Integers
 
 BASELINE = "baseline"
 

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from torchbayes.analysis.refits.results import Refits
 from torchbayes.errors import DiagnosticWarning, InputError, check_choice, check_flag, warn
-from torchbayes.fit import Fit
-from torchbayes.models import PyroModel, Regression
-from torchbayes.models.base import no_diagnostic_warnings
-from torchbayes.models.progress import progress_bar
+from torchbayes.inference.progress import progress_bar
+from torchbayes.interface import PyroModel, Regression
+from torchbayes.interface.base import no_diagnostic_warnings
+from torchbayes.model import Program
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas, serial_torch
-from torchbayes.program import Program
+from torchbayes.results import Fit
 
 Method = Literal["nuts", "svi"]
 Result = TypeVar("Result", bound=Refits)

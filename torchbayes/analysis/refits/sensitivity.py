@@ -12,9 +12,9 @@ import pandas as pd
 from torchbayes.analysis.refits.results import BASELINE, PriorSensitivity
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
 from torchbayes.errors import InputError, PriorError, check_probability
-from torchbayes.fit import Fit
-from torchbayes.models import Regression
-from torchbayes.program import Program, build_program
+from torchbayes.interface import Regression
+from torchbayes.model import Program, build_program
+from torchbayes.results import Fit
 
 Priors = Mapping[str, object]
 

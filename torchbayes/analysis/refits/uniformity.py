@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchbayes.formula.design import Integers
+from torchbayes.numerics.arrays import Integers
 
 
 def uniformity_p_value(ranks: Integers, max_rank: int) -> float:

@@ -1,0 +1,197 @@
+"""SVI's options, and its verdict on itself."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import Trace_ELBO
+from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+from scipy import special, stats
+
+import torchbayes as tb
+from tests.simulate import dataset
+from torchbayes.inference.svi.built_in import build_guide
+from torchbayes.inference.svi.elbo import FixedElbo
+from torchbayes.inference.svi.forms import CompiledForm, PyroForm
+from torchbayes.inference.svi.verdict import judge
+from torchbayes.inference.targets import RegressionTarget
+from torchbayes.model.pyro_state import isolated_pyro
+from torchbayes.results.agreement import LIMITS
+
+QUIET = {"seed": 1, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def collinear():
+    data = dataset(rows=200)
+    data["twin"] = 0.99 * data.x + np.sqrt(1 - 0.99**2) * np.random.default_rng(5).normal(size=200)
+    model = tb.LinearRegression("y ~ x + twin", data)
+    return model, model.fit_nuts(**QUIET)
+
+
+@pytest.mark.parametrize("guide", ["meanfield", AutoNormal])
+def test_a_mean_field_guide_on_correlated_predictors_says_that_it_is_wrong(collinear, guide):
+    model, full = collinear
+    with pytest.warns(tb.DiagnosticWarning, match="does not match the posterior for b_"):
+        quick = model.fit_svi(guide=guide, **QUIET)
+    assert not quick.diagnostics.ok
+    comparison = tb.compare_fits(quick, full)
+    assert not comparison.agrees
+    correlation = full.draws()["b_x"].corr(full.draws()["b_twin"])
+    assert comparison.table.loc["b_x", "sd_ratio"] == pytest.approx(np.sqrt(1 - correlation**2), rel=0.1)
+
+
+@pytest.mark.parametrize("guide", ["auto", "fullrank", AutoMultivariateNormal])
+def test_an_accurate_guide_raises_no_alarm(collinear, guide):
+    model, full = collinear
+    quick = model.fit_svi(guide=guide, **QUIET)
+    assert quick.diagnostics.ok
+    assert tb.compare_fits(quick, full).agrees
+
+
+def test_a_run_cut_short_says_so(collinear):
+    model, full = collinear
+    with pytest.warns(tb.DiagnosticWarning, match="Raise max_steps"):
+        quick = model.fit_svi(max_steps=1, **QUIET)
+    assert len(quick.elbo) == 2
+    assert not quick.diagnostics.ok
+    assert not tb.compare_fits(quick, full).agrees
+
+
+def test_the_guide_is_a_pyro_guide_of_the_unmerged_model():
+    model = tb.LinearRegression("y ~ f + (1 | g) + (1 | h)", dataset(rows=600))
+    quick = model.fit_svi(**QUIET)
+    assert (np.diff(quick.elbo) > 0).all()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        losses = [Trace_ELBO().loss(model.pyro_model, quick.guide) for _ in range(100)]
+    assert -np.mean(losses) == pytest.approx(quick.elbo[-1], abs=0.05 + 4 * np.std(losses) / 10)
+    assert not list(pyro.get_param_store().keys())
+
+
+@pytest.mark.parametrize(
+    ("family", "formula"),
+    [
+        ("gaussian", "y ~ x + (x | g) + (1 | h)"),
+        ("poisson", "y ~ x + (1 | g) + (1 | h)"),
+        ("poisson", "y ~ x + (1 | g:h) + (1 | n:k)"),
+        ("student", ["y ~ x + (1 | g)", "sigma ~ (1 | g) + (1 | h)"]),
+    ],
+)
+def test_the_compiled_form_has_the_pyro_models_elbo_and_gradient(family, formula):
+    target = RegressionTarget(tb.Regression(formula, dataset(family), family).program, "compiled", torch.device("cpu"))
+    with isolated_pyro(seed=1):
+        guide, _ = build_guide(target, "auto")
+        noise, found = torch.randn(8, guide.size, dtype=torch.float64), []
+        vector = 0.05 * np.random.default_rng(0).normal(size=sum(each.numel() for each in guide.parameters()))
+        for form in (PyroForm(target, guide), CompiledForm(target, guide, cores=2)):
+            elbo = FixedElbo(form.particles, guide.parameters(), 8, noise[:, : form.particles.guide.size])
+            found.append(np.hstack(elbo(form.model, vector)))
+    np.testing.assert_allclose(*found, rtol=1e-7, atol=1e-7)
+
+
+def test_many_groups_of_few_counts_do_not_bias_their_sd():
+    """Each group's effect is skewed. A normal q(u | θ) puts the sd about one posterior sd too low."""
+    rng = np.random.default_rng(0)
+    groups = np.arange(15_000) % 5000
+    data = pd.DataFrame({"g": groups, "y": rng.poisson(np.exp(rng.normal(-0.5, 0.7, 5000)[groups]))})
+    quick = tb.Regression("y ~ (1 | g)", data, "poisson", priors={"Intercept": "flat", "sd": "flat"}).fit_svi(
+        draws=1000, **QUIET
+    )
+
+    # The exact posterior on a grid, with each group's effect integrated out by quadrature.
+    totals, counts = np.unique(data.groupby("g").y.sum(), return_counts=True)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(120)
+    grid = np.stack(np.meshgrid(np.linspace(-0.6, -0.4, 41), np.linspace(0.6, 0.8, 41)), -1).reshape(-1, 2)
+    etas = (grid[:, :1] + grid[:, 1:] * nodes)[:, None]
+    mass = special.softmax(special.logsumexp(totals[:, None] * etas - 3 * np.exp(etas), b=weights, axis=-1) @ counts)
+    mean, sd = mass @ grid, np.sqrt(mass @ (grid - mass @ grid) ** 2)
+
+    found = quick.summary().loc[["b_Intercept", "sd_g__Intercept"]]
+    assert quick.diagnostics.ok
+    np.testing.assert_allclose((found["mean"] - mean) / sd, 0, atol=LIMITS.shift)
+    np.testing.assert_allclose(np.log(found["sd"] / sd), 0, atol=np.log(LIMITS.width))
+
+
+def test_the_elbo_reaches_the_evidence_where_the_guide_can_be_exact():
+    data = dataset(rows=20)
+    quick = tb.LinearRegression("y | se(s) ~ 0 + x", data, priors={"b": "normal(0, 2)"}).fit_svi(**QUIET)
+    evidence = stats.multivariate_normal(cov=np.diag(data.s**2) + 4 * np.outer(data.x, data.x)).logpdf(data.y)
+    assert quick.elbo[-1] == pytest.approx(evidence, abs=0.01)
+    assert np.std(quick.diagnostics.log_ratios) < 0.1
+
+
+@pytest.mark.parametrize(("family", "formula"), [("bernoulli", "y ~ x + z"), ("gaussian", "y ~ x + (1 | g)")])
+def test_batches_reach_the_answer_of_the_whole_data(family, formula):
+    model = tb.Regression(formula, dataset(family, 1500), family)
+    whole, batched = (model.fit_svi(batch_size=size, **QUIET) for size in (None, 100))
+    assert batched.diagnostics.ok
+    assert batched.elbo[-1] == pytest.approx(whole.elbo[-1], abs=0.02)
+    assert ((batched.summary()["mean"] - whole.summary()["mean"]) / whole.summary()["sd"]).abs().max() < 0.05
+
+
+def test_a_guide_function_keeps_its_own_parameters():
+    def make(model):
+        def guide():
+            pyro.sample(
+                "b_x",
+                dist.Normal(pyro.param("m", torch.tensor(0.0)), pyro.param("s", torch.tensor(0.0)).exp()),
+            )
+            return pyro.param("m").item()
+
+        return guide
+
+    fits = [
+        tb.LinearRegression("y | se(s) ~ 0 + x", dataset().eval(f"y = {slope} * x")).fit_svi(guide=make, **QUIET)
+        for slope in (1, -2)
+    ]
+    assert [fit.guide() for fit in fits] == pytest.approx([1, -2], abs=0.01)
+    assert "m" not in pyro.get_param_store()
+
+
+def test_a_guide_that_misses_a_site_is_an_error():
+    with pytest.raises(tb.InputError, match="does not sample 'sigma'"):
+        tb.LinearRegression("y ~ 1", dataset()).fit_svi(
+            guide=lambda model: AutoNormal(pyro.poutine.block(model, hide=["sigma"]))
+        )
+
+
+def test_three_nested_factors_do_not_bias_their_sds():
+    """The joint mode of θ and the effects has the innermost sd many posterior sds too low."""
+    rng, rows, sizes = np.random.default_rng(1), np.arange(12_000), {"class": 5, "school": 20, "region": 200}
+    data = pd.DataFrame({name: rows // size for name, size in sizes.items()})
+    data["y"] = rng.normal(sum(rng.normal(0, 0.5, len(rows) // size)[rows // size] for size in sizes.values()))
+    model = tb.LinearRegression("y ~ (1 | class) + (1 | school) + (1 | region)", data)
+    quick = model.fit_svi(**QUIET)
+    assert quick.diagnostics.ok
+
+    # The design is balanced, so the ANOVA estimates are the REML ones, and the inner two are known to 4%.
+    means = [data.y, *(data.y.groupby(data[name]).transform("mean") for name in sizes)]
+    counts = [len(rows) // size for size in (1, *sizes.values())]
+    within, by_class, by_school = (
+        ((means[k] - means[k + 1]) ** 2).sum() / (counts[k] - counts[k + 1]) for k in range(3)
+    )
+    exact = {
+        "sigma": within,
+        "sd_class__Intercept": (by_class - within) / 5,
+        "sd_school__Intercept": (by_school - by_class) / 20,
+    }
+    for name, variance in exact.items():
+        draws = quick.draws()[name]
+        assert draws.mean() == pytest.approx(np.sqrt(variance), abs=0.15 * draws.std())
+
+
+@pytest.mark.parametrize(("shift", "stretch", "is_ok"), [(0, 1, True), (0.6, 1, False), (0, 0.6, False)])
+def test_the_short_trees_of_a_large_model_catch_a_wrong_mean_or_width(shift, stretch, is_ok):
+    model = tb.Regression("y ~ x + (1 | g)", dataset("bernoulli", rows=60_000), "bernoulli")
+    draws = model.fit_svi(draws=1000, **QUIET).posterior
+    values = draws.values.copy()
+    slope = values[..., draws.names.index("b_x")]
+    slope[:] = slope.mean() + shift * slope.std() + stretch * (slope - slope.mean())
+    target = RegressionTarget(model.program, "compiled", torch.device("cpu"))
+    problems = judge(target, replace(draws, values=values), seed=np.random.SeedSequence(1), cores=2)
+    assert ["does not match the posterior for b_x" in each for each in problems] == ([] if is_ok else [True])

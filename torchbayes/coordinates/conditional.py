@@ -1,0 +1,234 @@
+"""q(u | θ): a normal distribution of the group effects u given the global parameters θ.
+
+It comes from a quadratic log-likelihood, -κ/2 Σ w (t - X γ - Z u)², which is exact for gaussian and lognormal
+models (κ = 1/σ²), and is otherwise taken from a pilot fit. The grouping factors are taken in stages, from the
+smallest to the largest. Given γ and the earlier stages, the levels j of a stage are independent:
+
+    u_j ~ Normal(V_j b_j, V_j / κ),   V_j = (A_j + Σ⁻¹ / κ)⁻¹,   b = shift - coupling (γ, earlier u)
+
+with Σ = Λ Λ' the prior covariance. In the last stage A and b are the level's own cross-products, so it is the
+exact conditional. An earlier stage should have the later ones integrated out, which would couple its levels.
+It gets the diagonal blocks of that Schur complement, as they are at the pilot's θ, and a shift and coupling
+to γ that give the exact conditional mean there. The cost of a draw is then linear in the number of effects.
+
+Standardising effects this way follows Tan (2021, arXiv 1805.07267); integrating out the last stage follows
+Lai, Sheldon and Domke (2024, arXiv 2410.24079).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
+
+from torchbayes.coordinates.inputs import Input
+from torchbayes.numerics.arrays import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One grouping factor. Its effects are ordered by coefficient, and within that by level."""
+
+    term: int  # Its number in `Program.terms`.
+    start: int  # Of its effects, among its linear predictor's.
+    precision: Floats  # A: (coefficient, coefficient, level)
+    shift: Floats  # (effect,)
+    fixed_coupling: Floats  # (effect, basis vector)
+    coupling: sparse.csc_array  # (effect, earlier effect)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(coefficient, level)"""
+        return self.precision.shape[1], self.precision.shape[2]
+
+    @property
+    def effects(self) -> slice:
+        return slice(self.start, self.start + len(self.shift))
+
+    def covariances(self, scale: Floats) -> Floats:
+        """V as (level, coefficient, coefficient), given `scale` = √κ Λ."""
+        inner = np.eye(len(scale)) + scale.T @ self.precision.transpose(2, 0, 1) @ scale
+        return scale @ np.linalg.inv(inner) @ scale.T
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional:
+    """q(u | θ) for one linear predictor, and the cross-products that it is made from."""
+
+    stages: tuple[Stage, ...]
+    gram: sparse.csr_array  # Z'WZ
+    fixed_gram: Floats  # Z'WX
+    projection: Floats  # Z'Wt
+    basis_products: Floats  # X'W (X, t)
+
+    def non_centred(self, num_stages: int) -> "Conditional":
+        """With the prior for the conditional of the first stages, whose coordinates are then the model's own."""
+        plain = [
+            replace(
+                stage,
+                precision=np.zeros_like(stage.precision),
+                shift=np.zeros_like(stage.shift),
+                fixed_coupling=np.zeros_like(stage.fixed_coupling),
+                coupling=sparse.csc_array(stage.coupling.shape),
+            )
+            for stage in self.stages[:num_stages]
+        ]
+        return replace(self, stages=(*plain, *self.stages[num_stages:]))
+
+    def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
+        """E[u | θ], given γ and each term's √κ Λ."""
+        effects = np.zeros(len(self.projection))
+        for stage in self.stages:
+            score = stage.shift - stage.fixed_coupling @ coefficients - stage.coupling @ effects[: stage.start]
+            by_level = stage.covariances(scales[stage.term]) @ score.reshape(stage.shape).T[..., None]
+            effects[stage.effects] = by_level[..., 0].T.ravel()
+        return effects
+
+
+def effects_matrix(linear: Input) -> sparse.csr_array:
+    """Z: (row, effect), with one entry for each row and coefficient."""
+    num_rows, start = len(linear.offset), 0
+    columns, values = [np.zeros((num_rows, 0), np.int32)], [np.zeros((num_rows, 0))]
+    for _, term in linear.terms:
+        columns.append(start + term.index[:, None] + len(term.levels) * np.arange(len(term.coefficients)))
+        values.append(term.matrix)
+        start += len(term.levels) * len(term.coefficients)
+    entries = np.hstack(values)
+    pointers = entries.shape[1] * np.arange(num_rows + 1)
+    return sparse.csr_array((entries.ravel(), np.hstack(columns).ravel(), pointers), shape=(num_rows, start))
+
+
+def build_conditional(
+    linear: Input,
+    matrix: sparse.csr_array,
+    weights: Floats,
+    weighted_target: Floats,
+    scales: Sequence[Floats],
+) -> Conditional:
+    """`matrix` is Z, `weighted_target` is w t, and `scales` are each term's √κ Λ at the pilot's θ."""
+    weighted = sparse.csr_array(
+        (matrix.data * np.repeat(weights, np.diff(matrix.indptr)), matrix.indices, matrix.indptr),
+        matrix.shape,
+    ).T
+    gram = sparse.csr_array(weighted @ matrix)
+    fixed_gram = np.zeros((matrix.shape[1], len(linear.basis)))
+    for number, vector in enumerate(linear.basis):
+        fixed_gram[:, number] = weighted @ vector
+    projection = matrix.T @ weighted_target
+
+    raw, start = [], 0
+    for number, term in linear.terms:
+        size, num_levels = len(term.coefficients), len(term.levels)
+        own = slice(start, start + size * num_levels)
+        rows = gram[own]
+        precision = _diagonal_blocks(rows, start, size, num_levels)
+        raw.append(Stage(number, start, precision, projection[own], fixed_gram[own], rows[:, :start].tocsc()))
+        start = own.stop
+    basis_products = np.column_stack([(linear.basis * weights) @ linear.basis.T, linear.basis @ weighted_target])
+    conditional = Conditional(tuple(raw), gram, fixed_gram, projection, basis_products)
+    if len(raw) < 2:
+        return conditional
+    return replace(conditional, stages=_match_means(_eliminate(raw, scales), conditional, scales))
+
+
+def integrate_out(conditional: Conditional, num_kept: int, scales: Sequence[Floats]) -> Floats:
+    """(Z, X)' W (Z, X, t) for the first stages' Z, with the later stages integrated out."""
+    later = conditional.stages[num_kept:]
+    count = later[0].start if later else len(conditional.projection)
+    fixed = np.column_stack([conditional.fixed_gram, conditional.projection])
+    top = np.hstack([conditional.gram[:count, :count].toarray(), fixed[:count]])
+    products = np.vstack([top, np.hstack([fixed[:count, :-1].T, conditional.basis_products])])
+    if later:
+        links = sparse.hstack([conditional.gram[count:, :count], fixed[count:]], format="csr")
+        if len(later) == 1:
+            solved = _block_diagonal(later[0].covariances(scales[later[0].term])) @ links
+            products -= (links.T @ solved).toarray()[:-1]
+        else:
+            whole = products[:, :-1, None].copy()
+            products -= (links.T @ _solve(later, conditional.gram[count:, count:], scales, links.toarray()))[:-1]
+            products[:, :-1] = _positive_part(products[:, :-1, None], whole)[..., 0]
+    return products
+
+
+def _diagonal_blocks(rows: sparse.csr_array, start: int, size: int, num_levels: int) -> Floats:
+    """Entry (a, b) of every level's block lies on one diagonal of the matrix."""
+    blocks = np.empty((size, size, num_levels))
+    for a in range(size):
+        for b in range(a, size):
+            diagonal = rows.diagonal(start + (b - a) * num_levels)
+            blocks[a, b] = blocks[b, a] = diagonal[a * num_levels : (a + 1) * num_levels]
+    return blocks
+
+
+def _block_diagonal(blocks: Floats) -> sparse.csr_array:
+    """From (level, coefficient, coefficient) to a matrix over a stage's effects."""
+    num_levels, size, _ = blocks.shape
+    columns = np.tile(np.arange(num_levels)[:, None] + num_levels * np.arange(size), (size, 1))
+    pointers = size * np.arange(size * num_levels + 1)
+    return sparse.csr_array((blocks.transpose(1, 0, 2).ravel(), columns.ravel(), pointers))
+
+
+def _eliminate(raw: list[Stage], scales: Sequence[Floats]) -> list[Stage]:
+    """Block incomplete Cholesky without fill: take C' V C from the earlier stages, where they have entries."""
+    stages = list(raw)
+    for last in range(len(stages) - 1, 0, -1):
+        coupling = stages[last].coupling
+        solved = (_block_diagonal(stages[last].covariances(scales[stages[last].term])) @ coupling).tocsc()
+        for number, stage in enumerate(stages[:last]):
+            size, num_levels = stage.shape
+            starts = range(stage.start, stage.effects.stop, num_levels)
+            left, right = ([each[:, at : at + num_levels] for at in starts] for each in (coupling, solved))
+            explained = np.array([[(left[a] * right[b]).sum(axis=0) for b in range(size)] for a in range(size)])
+            remaining = stage.coupling
+            if stage.start:
+                update = coupling[:, stage.effects].T @ solved[:, : stage.start]
+                remaining = sparse.csc_array(remaining - update * (remaining != 0))
+            precision = _positive_part(stage.precision - explained, stage.precision)
+            stages[number] = replace(stage, precision=precision, coupling=remaining)
+    return stages
+
+
+def _positive_part(blocks: Floats, original: Floats) -> Floats:
+    """Dropping fill can take too much from a block. Negative eigenvalues are set to zero, free of units."""
+    units = np.sqrt(np.diagonal(original).mean(axis=0)) + 1e-150
+    outer = np.outer(units, units)
+    values, vectors = np.linalg.eigh(blocks.transpose(2, 0, 1) / outer)
+    clipped = (vectors * np.maximum(values, 0)[:, None]) @ vectors.swapaxes(1, 2) * outer
+    return np.ascontiguousarray(clipped.transpose(1, 2, 0))
+
+
+def _match_means(stages: list[Stage], exact: Conditional, scales: Sequence[Floats]) -> tuple[Stage, ...]:
+    """Give the stages the exact conditional mean, u = U₀ - U₁ γ, where (Z'WZ + Σ⁻¹/κ) U = Z'W (t, X)."""
+    right_side = np.column_stack([exact.projection, exact.fixed_gram])
+    solution = _solve(exact.stages, exact.gram, scales, right_side)
+    prior_part = right_side - exact.gram @ solution  # Σ⁻¹ U / κ, with no inverse of a Σ that may be singular.
+    matched = []
+    for stage in stages[:-1]:
+        own = solution[stage.effects].reshape(*stage.shape, -1)
+        score = np.einsum("abl,blk->alk", stage.precision, own).reshape(len(stage.shift), -1)
+        score += prior_part[stage.effects] + stage.coupling @ solution[: stage.start]
+        matched.append(replace(stage, shift=score[:, 0], fixed_coupling=score[:, 1:]))
+    return (*matched, stages[-1])
+
+
+def _solve(stages: Sequence[Stage], gram: sparse.csr_array, scales: Sequence[Floats], right_side: Floats) -> Floats:
+    """Conjugate gradients, in coordinates u = R x that make each level's own block the identity.
+
+    Crossed designs then need few iterations, however large (Pandolfi, Papaspiliopoulos and Zanella 2024).
+    """
+    roots, priors = [], []
+    for stage in stages:
+        scale = scales[stage.term]
+        inner = np.eye(len(scale)) + scale.T @ stage.precision.transpose(2, 0, 1) @ scale
+        inverse = np.linalg.inv(np.linalg.cholesky(inner))
+        roots.append(_block_diagonal(scale @ inverse.swapaxes(1, 2)))
+        priors.append(_block_diagonal(inverse @ inverse.swapaxes(1, 2)))
+    root = sparse.block_diag(roots, format="csr")
+    system = sparse.csr_array(root.T @ gram @ root + sparse.block_diag(priors, format="csr"))
+    target = root.T @ right_side
+    lengths = np.linalg.norm(target, axis=0) + 1e-300
+    stacked = LinearOperator((target.size,) * 2, lambda x: (system @ x.reshape(target.shape)).ravel(), dtype=float)
+    # An inexact solution costs efficiency, never correctness: any q(u | θ) is a valid change of variables.
+    solution, _ = cg(stacked, (target / lengths).ravel(), rtol=1e-7, maxiter=200)
+    return root @ (solution.reshape(target.shape) * lengths)

@@ -1,0 +1,93 @@
+"""A joint block on tensors, with any leading shape. `joint` gives the equations."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbayes.coordinates.joint import JointBlock
+from torchbayes.model.equations import Values, scale_factor
+from torchbayes.model.sites import Sites
+
+
+class JointTensors:
+    """Maps between points that hold the block's ε, and points that hold its coefficients and each member's v."""
+
+    def __init__(self, block: JointBlock, sites: Sites, zero: Tensor) -> None:
+        own, size = block.coefficients, len(block.shift)
+        num_effects = size - len(own.positions)
+        self.terms, self.is_scaled_by_sigma = [sites.terms[each.term] for each in block.terms], block.is_scaled_by_sigma
+        self.members = [each for each in block.terms if each.coordinate >= 0]
+
+        def index(array: np.ndarray) -> Tensor:
+            return torch.tensor(array, dtype=torch.int64, device=zero.device)
+
+        # The rows that have an ε, by term, coefficient and level, and the coordinates that hold it.
+        effects = [(each.rows + np.arange(each.size)[:, None]).ravel() for each in self.members]
+        spans = [each.coordinate + np.arange(len(rows)) for each, rows in zip(self.members, effects, strict=True)]
+        self.sizes = [*map(len, effects), len(own.positions)]
+        self.rows = index(np.concatenate([*effects, np.arange(num_effects, size)]))
+        self.coordinates = index(np.concatenate([*spans, own.positions]))
+
+        # Q, as each entry's place among zero and the entries of the terms' Σ⁻¹, end to end.
+        sources, count = np.zeros((size, size), np.intp), 1
+        for each in block.terms:
+            for a, b in np.ndindex(each.size, each.size):
+                sources[each.rows + a, each.rows + b], count = count, count + 1
+        self.sources, self.given = index(sources.ravel()), index(own.given)
+        tensor = zero.new_tensor
+        self.fixed_precision = tensor(np.diag(np.pad(own.precision, (num_effects, 0))))
+        self.gradient = tensor(np.pad(own.gradient, (num_effects, 0)))
+        self.gram, self.shift, self.coupling = tensor(block.gram), tensor(block.shift), tensor(block.coupling.T)
+        self.given_centre, self.centre, self.basis = tensor(own.given_centre), tensor(own.centre), tensor(own.basis.T)
+        self.inverse_basis = tensor(np.linalg.inv(own.basis.T))
+        self.log_volume = own.log_volume
+
+    def place(self, points: Tensor, values: Values, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """From ε, with the log Jacobian. `parameters` are the `values` of θ as a vector."""
+        lower, mean, inverses = self._factorise(values, parameters)
+        noise = _put(torch.zeros_like(mean), self.rows, _take(points, self.coordinates))
+        joint = torch.linalg.solve_triangular(lower.mT, (mean + noise)[..., None], upper=True)[..., 0]
+        *effects, coefficients = _take(joint, self.rows).split(self.sizes, dim=-1)
+        log_jacobian = self.log_volume - _take(lower.diagonal(dim1=-2, dim2=-1), self.rows).log().sum(-1)
+        pieces = []
+        for term, inverse, own in zip(self.members, inverses, effects, strict=False):
+            pieces.append((inverse @ own.unflatten(-1, (term.size, -1))).flatten(-2))
+            log_jacobian = log_jacobian + len(term.rows) * inverse.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        pieces.append(self.centre + coefficients @ self.basis)
+        return _put(points, self.coordinates, torch.cat(pieces, dim=-1)), log_jacobian
+
+    def whiten(self, points: Tensor, values: Values, parameters: Tensor) -> Tensor:
+        """The inverse of `place`."""
+        lower, mean, _ = self._factorise(values, parameters)
+        *standards, coefficients = _take(points, self.coordinates).split(self.sizes, dim=-1)
+        pieces = [
+            (scale_factor(sites, values) @ own.unflatten(-1, (term.size, -1))).flatten(-2)
+            for term, sites, own in zip(self.members, self.terms, standards, strict=False)
+        ]
+        pieces.append((coefficients - self.centre) @ self.inverse_basis)
+        joint = _put(torch.zeros_like(mean), self.rows, torch.cat(pieces, dim=-1))
+        return _put(points, self.coordinates, _take((joint[..., None, :] @ lower)[..., 0, :] - mean, self.rows))
+
+    def _factorise(self, values: Values, parameters: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """L, L⁻¹ (κ b + q), and each term's Λ⁻¹."""
+        inverses, entries = [], [parameters.new_zeros(*parameters.shape[:-1], 1)]
+        for sites in self.terms:
+            scale = scale_factor(sites, values)
+            identity = torch.eye(scale.shape[-1], dtype=scale.dtype, device=scale.device)
+            inverses.append(torch.linalg.solve_triangular(scale, identity, upper=False))
+            entries.append((inverses[-1].mT @ inverses[-1]).flatten(-2))
+        prior = self.fixed_precision + _take(torch.cat(entries, dim=-1), self.sources).unflatten(-1, self.gram.shape)
+        kappa = values["sigma"][..., None] ** -2 if self.is_scaled_by_sigma else entries[0] + 1
+        lower = torch.linalg.cholesky_ex(kappa[..., None] * self.gram + prior).L
+        score = (
+            kappa * (self.shift - (_take(parameters, self.given) - self.given_centre) @ self.coupling) + self.gradient
+        )
+        return lower, torch.linalg.solve_triangular(lower, score[..., None], upper=False)[..., 0], inverses
+
+
+def _take(vectors: Tensor, places: Tensor) -> Tensor:
+    return vectors.gather(-1, places.expand(*vectors.shape[:-1], -1))
+
+
+def _put(vectors: Tensor, places: Tensor, entries: Tensor) -> Tensor:
+    return vectors.scatter(-1, places.expand(*vectors.shape[:-1], -1), entries)

@@ -1,0 +1,138 @@
+"""A regression with its structure worked out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from torchbayes.coordinates.conditional import Conditional, Stage
+from torchbayes.coordinates.inputs import Input
+from torchbayes.coordinates.joint import JointBlock
+from torchbayes.coordinates.knees import Knees
+from torchbayes.coordinates.merging import row_weights
+from torchbayes.coordinates.triangles import Triangle
+from torchbayes.families import Family
+from torchbayes.families.family import observed
+from torchbayes.formula.design import Design, Response
+from torchbayes.model import Program
+from torchbayes.numerics.arrays import Floats, Integers
+
+
+@dataclass(frozen=True)
+class Shear:
+    """intercept = its coordinate + log(typical - shift), which follows the narrow, curved ridge between the two."""
+
+    intercept: str  # The names of two sites.
+    shift: str
+    typical: float
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """The samplers' coordinates are θ, unconstrained, and then each stage's effects, standardised by q(u | θ)."""
+
+    program: Program
+    design: Design  # With equal rows merged.
+    inputs: tuple[Input, ...]
+    conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group terms.
+    knees: Mapping[str, Knees] = field(default_factory=dict)  # By site. An sd without them is on the log scale.
+    shear: Shear | None = None
+    triangles: tuple[Triangle, ...] = ()
+    blocks: tuple[JointBlock, ...] = ()  # Their ε takes the place of their coefficients and of their members' v.
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the log-likelihood is quadratic in the effects, with weights that θ only scales."""
+        response = self.design.response
+        return (
+            self.program.family.to_gaussian is not None
+            and len(self.design.predictors) == 1
+            and response.censoring is None
+            and not response.se_with_sigma
+        )
+
+    @property
+    def is_scaled_by_sigma(self) -> bool:
+        """Whether κ is 1/σ² in mu's conditional. Elsewhere it is 1."""
+        has_sigma = any(site.name == "sigma" for site in self.program.sites.auxiliary)
+        return has_sigma and self.program.family.scaled_by_sigma and self.design.response.se is None
+
+    def scales_by_sigma(self, linear: Input) -> bool:
+        return linear.parameter == "mu" and self.is_scaled_by_sigma
+
+    @cached_property
+    def anchor(self) -> int:
+        """The threshold that is a coordinate of its own, from which the others lie at log distances.
+
+        It is the middle one by rows. An outer one can be barely known, and the rest would have to bend around it.
+        """
+        response = self.program.design.response
+        if self.program.family.response_kind != "ordinal":
+            return 0
+        counts = np.bincount(observed(response).astype(np.intp) - 1, row_weights(response), len(response.levels))
+        return int(np.abs(np.cumsum(counts[:-1]) - counts.sum() / 2).argmin())
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for conditional in self.conditionals if conditional for stage in conditional.stages]
+
+    @property
+    def integrated(self) -> Stage | None:
+        """The stage that NUTS need not sample, since its conditional is exact."""
+        return self.stages[-1] if self.is_exact and self.stages else None
+
+    @property
+    def num_globals(self) -> int:
+        return sum(site.size for site in self.program.sites)
+
+    @property
+    def num_scales(self) -> int:
+        """The coordinates before the coefficients, which have no units."""
+        return sum(site.size for site in self.program.sites if site.role in ("auxiliary", "sd", "correlation"))
+
+    @property
+    def ends(self) -> list[int]:
+        """Where each stage's coordinates end."""
+        return list(accumulate((len(stage.shift) for stage in self.stages), initial=self.num_globals))[1:]
+
+    @property
+    def smaller_effects(self) -> list[int]:
+        """The coordinates of the stages that are neither last nor joined, whose q(u | θ) is frozen at the pilot's."""
+        others = {term.term for block in self.blocks for term in block.terms}
+        others |= {conditional.stages[-1].term for conditional in self.conditionals if conditional}
+        stages = zip(self.stages, self.ends, strict=True)
+        return [at for stage, end in stages if stage.term not in others for at in range(end - len(stage.shift), end)]
+
+    @property
+    def num_sampled(self) -> int:
+        """The number of coordinates that NUTS moves in."""
+        return self.num_globals + sum(len(stage.shift) for stage in self.stages if stage is not self.integrated)
+
+    @property
+    def cost(self) -> int:
+        """Roughly the numbers that one gradient works through."""
+        of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
+        of_rows = 0 if self.is_exact else 4 * self.design.num_rows
+        return 100 + self.num_globals**2 + of_stages + of_rows + sum(block.cost for block in self.blocks)
+
+    def non_centred(self) -> "Structure":
+        """Only for a likelihood that is not exact."""
+        return replace(
+            self, conditionals=tuple(each and each.non_centred(len(each.stages)) for each in self.conditionals)
+        )
+
+    def subsample(self, rows: Integers) -> "Structure":
+        """The same coordinates, with a likelihood of these rows alone, weighted to stand for them all."""
+        design = self.design.take(rows)
+        weights = row_weights(design.response) * self.design.num_rows / len(rows)
+        design = design.with_weights(weights)
+        return replace(self, design=design, inputs=tuple(linear.take(rows) for linear in self.inputs))
+
+
+def exact_weights_and_target(family: Family, response: Response, linear: Input) -> tuple[Floats, Floats]:
+    """w and t of a likelihood that is exactly quadratic. t is measured from the least-squares fit."""
+    assert family.to_gaussian is not None
+    weights = row_weights(response) if response.se is None else row_weights(response) / response.se**2
+    return weights, family.to_gaussian(response.values) - linear.offset

@@ -1,0 +1,184 @@
+"""A regression's posterior as a compiled density: lays its structure out for the kernels."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from torchbayes.coordinates.conditional import Conditional
+from torchbayes.coordinates.inputs import Input
+from torchbayes.coordinates.merging import row_weights
+from torchbayes.coordinates.structure import Structure, exact_weights_and_target
+from torchbayes.engines.native.density import NativeDensity, call_for_each
+from torchbayes.engines.native.joint_table import joint_workspace
+from torchbayes.engines.native.kernels.joint import joint_density, joint_map
+from torchbayes.engines.native.kernels.likelihood import InputData, Quadratic
+from torchbayes.engines.native.kernels.matrices import split_matrix
+from torchbayes.engines.native.kernels.regression import RegressionData, regression_density
+from torchbayes.engines.native.kernels.stage import StageData
+from torchbayes.engines.native.level_table import LevelTable
+from torchbayes.engines.native.parameter_table import ParameterTable
+from torchbayes.engines.native.row_table import row_table
+from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.native import Packed, addresses, zeros
+
+# Effects found in one call, between which Ctrl-C is heard.
+_EFFECTS_PER_CALL = 1_000_000
+
+
+class CompiledDensity(NativeDensity):
+    def __init__(self, structure: Structure) -> None:
+        self.structure = structure
+        self.size = structure.num_sampled
+        self.address = (joint_density() if structure.blocks else regression_density()).address
+        self._parameter_table = ParameterTable(structure)
+        num_standardised = self.size - structure.num_globals
+        self._constant = self._parameter_table.log_constant - 0.5 * num_standardised * math.log(2 * math.pi)
+        self._constant += sum(block.coefficients.log_volume for block in structure.blocks)
+
+        self._starts = {
+            stage: end - len(stage.shift) for stage, end in zip(structure.stages, structure.ends, strict=True)
+        }
+        self._level_tables = {
+            stage: LevelTable(stage, merges=stage is structure.integrated) for stage in structure.stages
+        }
+        self._quadratic = self._pack_quadratic() if structure.is_exact else None
+        self._row_table = None if structure.is_exact else row_table(structure)
+
+    def unjoin(self, points: Floats, cores: int = 1) -> Floats:
+        """Points, of any leading shape, with each joint block's coefficients and v in place of its ε."""
+        if not self.structure.blocks:
+            return points
+        return self._share_out(joint_map().address, points.reshape(-1, self.size), cores)[1].reshape(points.shape)
+
+    def effects(self, points: Floats, *, seed: np.random.SeedSequence, cores: int = 1) -> tuple[Floats, ...]:
+        """From unjoined (chain, draw, coordinate) to each term's effects, as (chain, draw, level, coefficient).
+
+        To spare memory the standardised effects in `points` are overwritten, and the results are views. The
+        stage that was integrated out is drawn from its exact conditional.
+        """
+        integrated = self.structure.integrated
+        count = len(integrated.shift) if integrated else 0
+        noise = np.empty((*points.shape[:2], count + count % 2))
+        step = 1 + _EFFECTS_PER_CALL // (self.size + noise.shape[-1])
+        pieces = [
+            (chain, slice(at, at + step)) for chain in range(len(points)) for at in range(0, points.shape[1], step)
+        ]
+
+        of_thread = threading.local()
+
+        def find(piece: tuple[int, slice], piece_seed: np.random.SeedSequence) -> None:
+            if not hasattr(of_thread, "workspace"):
+                of_thread.workspace = self._pack_model(finds_effects=True)
+            np.random.default_rng(piece_seed).random(out=noise[piece])
+            call_for_each(regression_density().address, of_thread.workspace, points[piece], noise[piece])
+
+        if self.structure.stages:
+            with ThreadPoolExecutor(cores) as threads:
+                list(threads.map(find, pieces, seed.spawn(len(pieces))))
+        effects = {}
+        for stage, start in self._starts.items():
+            flat = noise[..., :count] if stage is integrated else points[..., start : start + len(stage.shift)]
+            effects[stage.term] = flat.reshape(*flat.shape[:2], *stage.shape).swapaxes(-1, -2)
+        return tuple(effects[number] for number in sorted(effects))
+
+    def effects_at(self, point: Floats) -> list[Floats]:
+        """Each term's, as (level, coefficient)."""
+        unjoined = self.unjoin(point[None, None].copy())
+        return [each[0, 0] for each in self.effects(unjoined, seed=np.random.SeedSequence(0))]
+
+    def workspace(self) -> Packed:
+        model = self._pack_model(finds_effects=False)
+        if not self.structure.blocks:
+            return model
+        return joint_workspace(self.structure, self._parameter_table, regression_density().address, model)
+
+    def _pack_model(self, *, finds_effects: bool) -> Packed:
+        structure = self.structure
+        parameters = self._parameter_table.workspace()
+        pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
+        inputs = [
+            self._pack_input(*pair, parameters, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)
+        ]
+        rows = self._row_table.workspace(inputs) if self._row_table else None
+        model = RegressionData(
+            self.size,
+            self._constant,
+            parameters.address,
+            addresses(inputs),
+            self._quadratic.address if self._quadratic else 0,
+            rows.address if rows else 0,
+            finds_effects,
+        )
+        return Packed(model, keep=(parameters, inputs, rows, self._quadratic))
+
+    @cached_property
+    def _unmerged(self) -> LevelTable:
+        """The stage that is integrated out, with every level's own effects."""
+        stage = self.structure.stages[-1]
+        return LevelTable(stage) if self._level_tables[stage].is_merged else self._level_tables[stage]
+
+    def _pack_input(
+        self, linear: Input, conditional: Conditional | None, parameters: Packed, finds_effects: bool
+    ) -> Packed:
+        num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
+        integrated = self.structure.integrated
+        num_sampled = sum(len(stage.shift) for stage in stages if stage is not integrated)
+        effects, gradients = (zeros(num_fixed + num_sampled) for _ in range(2))
+        is_scaled = self.structure.scales_by_sigma(linear)
+        packed = []
+        for stage in stages:
+            size = stage.shape[0]
+            table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
+            levels, tiles = table.workspace()
+            scale = self._parameter_table.scale_workspace(stage.term, parameters)
+            data = StageData(
+                parameters=parameters.address,
+                scale_factor=scale.address,
+                sigma=self._parameter_table.sigma if is_scaled else -1,
+                coordinate=-1 if stage is integrated else self._starts[stage],
+                all_effects=effects,
+                all_gradients=gradients,
+                effects=effects[num_fixed:][stage.effects].reshape(size, -1),
+                gradients=gradients[num_fixed:][stage.effects].reshape(size, -1),
+                scale=scale.struct.scale,
+                scale_gradient=scale.struct.gradient,
+                **levels,
+            )
+            packed.append(Packed(data, keep=(tiles, scale)))
+        whole = InputData(
+            columns=linear.columns,
+            origin=linear.origin,
+            rotation=np.ascontiguousarray(linear.rotation),
+            stages=addresses(packed),
+            effects=effects,
+            gradients=gradients,
+        )
+        return Packed(whole, keep=packed)
+
+    def _pack_quadratic(self) -> Packed:
+        structure = self.structure
+        family, design, linear = structure.program.family, structure.design, structure.inputs[0]
+        weights, target = exact_weights_and_target(family, design.response, linear)
+        left, projection = (linear.basis * weights) @ linear.basis.T, linear.basis @ (weights * target)
+        right = sparse.csc_array((len(left), 0))
+        if (conditional := structure.conditionals[0]) and (count := conditional.stages[-1].start):
+            mixed = conditional.fixed_gram[:count]
+            left, projection = (
+                np.vstack([left, mixed]),
+                np.concatenate([projection, conditional.projection[:count]]),
+            )
+            right = sparse.vstack([sparse.csr_array(mixed.T), conditional.gram[:count, :count]], format="csc")
+
+        # What is left of the log-likelihood at a perfect fit with κ = 1: the normalisers and the Jacobian.
+        se = None if design.response.se is None else torch.tensor(design.response.se)
+        sigma = torch.tensor(float(se is None), dtype=torch.float64)
+        at_data = family.distribution(torch.tensor(target + linear.offset), [sigma], known=se)
+        counts = row_weights(design.response)
+        self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
+        totals = float(weights @ target**2), counts.sum()
+        return Packed(Quadratic(*split_matrix(left, right), projection, *totals, self._parameter_table.sigma))

@@ -1,0 +1,62 @@
+"""The joint blocks of a structure, as `kernels.joint` reads them."""
+
+import numpy as np
+
+from torchbayes.coordinates.joint import JointBlock
+from torchbayes.coordinates.structure import Structure
+from torchbayes.engines.native.kernels.joint import Block, Joint, Term
+from torchbayes.engines.native.parameter_table import ParameterTable
+from torchbayes.numerics.lanes import WIDTH
+from torchbayes.numerics.native import Packed, addresses, zeros
+
+
+def joint_workspace(structure: Structure, table: ParameterTable, density: int, model: Packed) -> Packed:
+    """One thread's `Joint`, around the regression's C function and that thread's `RegressionData`."""
+    parameters = table.workspace()
+    blocks = [_pack_block(block, table, parameters) for block in structure.blocks]
+    scratch = zeros(structure.num_sampled), zeros(structure.num_globals)
+    joint = Joint(density, model.address, parameters.address, addresses(blocks), *scratch)
+    return Packed(joint, keep=(model, parameters, blocks))
+
+
+def _pack_block(block: JointBlock, table: ParameterTable, parameters: Packed) -> Packed:
+    own, size = block.coefficients, len(block.shift)
+    num_effects = size - len(own.positions)
+    coordinates, terms = np.concatenate([np.full(num_effects, -1), own.positions]), []
+    for each in block.terms:
+        if each.coordinate >= 0:
+            rows = (each.rows + np.arange(each.size)[:, None]).ravel()
+            coordinates[rows] = each.coordinate + np.arange(len(rows))
+        scale = table.scale_workspace(each.term, parameters)
+        scratch = zeros(each.size, each.size), zeros(each.size, each.size)
+        terms.append(Packed(Term(scale.address, each.rows, each.coordinate, *scratch), keep=scale))
+
+    lefts, rights = block.firsts & -WIDTH, (np.arange(size) | (WIDTH - 1)) + 1
+    columns, padding = np.arange(rights[-1]), (0, rights[-1] - size)
+    is_stored = (columns >= lefts[:, None]) & (columns < rights[:, None])
+    gram = np.pad(np.tril(block.gram), ((0, 0), padding))[is_stored]
+    band = zeros(max((each.size for each in block.terms), default=1), len(columns))
+    band[0, num_effects:size] = own.precision
+    packed = Block(
+        parameters.address,
+        table.sigma if block.is_scaled_by_sigma else -1,
+        addresses(terms),
+        block.firsts,
+        lefts,
+        np.concatenate([[0], np.cumsum(rights - lefts)]),
+        gram,
+        np.pad(block.shift, padding),
+        coordinates,
+        own.given,
+        own.given_centre,
+        np.ascontiguousarray(np.pad(block.coupling.T, ((0, 0), padding))),
+        own.centre,
+        np.ascontiguousarray(own.basis),
+        np.pad(own.gradient, (num_effects, padding[1])),
+        band,
+        zeros(*band.shape),
+        zeros(len(gram)),
+        **{name: zeros(len(columns)) for name in ("score", "w", "y", "g", "y_gradient")},
+        scratch=zeros(3, len(columns)),
+    )
+    return Packed(packed, keep=terms)

@@ -1,0 +1,169 @@
+"""The log-likelihood and its gradients: row by row, or from cross-products where it is exactly quadratic."""
+
+import math
+from typing import NamedTuple
+
+from torchbayes.engines.native.kernels.bundles import add_effects, add_gradients, exponentiate
+from torchbayes.engines.native.kernels.matrices import (
+    DenseColumns,
+    SparseColumns,
+    subtract_dense_product,
+    subtract_sparse_product,
+)
+from torchbayes.engines.native.kernels.parameters import Parameters
+from torchbayes.engines.native.row_kernel import BLOCK
+from torchbayes.numerics.lanes import WIDTH
+from torchbayes.numerics.native import Indices, Matrix, Vector, WordMatrix, Words, call, compiled, inlined, load
+from torchbayes.numerics.vectors import add, assign, dot, fill
+
+
+class InputData(NamedTuple):
+    """See `coordinates.inputs.Input`."""
+
+    columns: Words
+    origin: Vector
+    rotation: Matrix
+    stages: Words
+    # Workspace: γ and then each sampled stage's u, and the gradients of the log density by them.
+    effects: Vector
+    gradients: Vector
+
+
+class Rows(NamedTuple):
+    """See `native.row_table`."""
+
+    blocks: WordMatrix  # For each: the address of its `row_kernel`, its number of rows, depth, and first slot.
+    # (line, BLOCK): each block's varying columns, which are numbered from 0 up, and last the constant columns,
+    # which are numbered from -1 down.
+    cells: Matrix
+    num_varying: int
+    response: Words  # The columns of y, known, weights, censoring and upper.
+    inputs: Words  # The address of each `InputRows`.
+
+
+class InputRows(NamedTuple):
+    offset: int  # A column,
+    basis: Words  # and one for each basis vector.
+    centre: Vector  # Added to γ.
+    is_logarithm: int
+    floor: float
+    terms: Words  # The address of each `TermRows`.
+    # Workspace: those of the `InputData`, and this input's line of the row kernel's.
+    effects: Vector
+    gradients: Vector
+    row_values: Vector
+    row_gradients: Vector
+
+
+class TermRows(NamedTuple):
+    columns: Words  # One for each coefficient.
+    is_by_slot: int
+    levels: Indices  # For each slot, or else for each row.
+    # Workspace: those of the `StageData`.
+    effects: Matrix
+    gradients: Matrix
+
+
+class Quadratic(NamedTuple):
+    """Σ w (t - D g)² = squares - 2 g' projection + g' gram g, where g is γ and the effects that are sampled."""
+
+    dense_gram: DenseColumns
+    sparse_gram: SparseColumns
+    projection: Vector
+    squares: float
+    total_weight: float
+    sigma: int  # Its position in θ, or -1 where the standard errors are known.
+
+
+@compiled
+def quadratic_log_likelihood(address: int, input_address: int, parameters_address: int) -> float:
+    own, linear = load(Quadratic, address), load(InputData, input_address)
+    parameters = load(Parameters, parameters_address)
+    sigma = parameters.values[own.sigma] if own.sigma >= 0 else 1.0
+    kappa, gradients = 1 / (sigma * sigma), linear.gradients
+    assign(gradients, 1.0, own.projection)
+    subtract_dense_product(gradients, own.dense_gram, linear.effects)
+    subtract_sparse_product(gradients, own.sparse_gram, linear.effects)
+    squares = own.squares - dot(own.projection, linear.effects) - dot(gradients, linear.effects)
+    assign(gradients, kappa, gradients)
+    if own.sigma >= 0:
+        parameters.gradients[own.sigma] += (kappa * squares - own.total_weight) / sigma
+    return -own.total_weight * math.log(sigma) - 0.5 * kappa * squares
+
+
+@compiled
+def row_log_likelihood(address: int) -> float:
+    """In blocks that stay in the cache between the way forward and the way back."""
+    own = load(Rows, address)
+    first, total = load(InputRows, own.inputs[0]), 0.0
+    for block in range(len(own.blocks)):
+        for k in range(len(own.inputs)):
+            _gather(address, block, own.inputs[k])
+        kernel, count, cells, response = own.blocks[block, 0], own.blocks[block, 1], own.cells, own.response
+        total += call(
+            kernel,
+            (
+                count,
+                cells[_line(address, block, response[0])],
+                cells[_line(address, block, response[1])],
+                cells[_line(address, block, response[2])],
+                cells[_line(address, block, response[3])],
+                cells[_line(address, block, response[4])],
+                first.row_values,
+                first.row_gradients,
+                cells[_line(address, block + 1, 0) :],
+                own.num_varying if block + 1 < len(own.blocks) else 0,
+            ),
+        )
+        for k in range(len(own.inputs)):
+            _scatter(address, block, own.inputs[k])
+    return total
+
+
+@inlined
+def _line(address: int, block: int, column: int) -> int:
+    return column if column < 0 else block * load(Rows, address).num_varying + column
+
+
+@inlined
+def _depth_and_start(address: int, block: int, is_by_slot: int) -> tuple[int, int]:
+    """How many rows share each entry of a term's `levels`, and where this block's entries start."""
+    blocks = load(Rows, address).blocks
+    return (blocks[block, 2], blocks[block, 3]) if is_by_slot else (1, block * BLOCK)
+
+
+@compiled
+def _gather(address: int, block: int, input_address: int) -> None:
+    own, rows = load(InputRows, input_address), load(Rows, address)
+    count = rows.blocks[block, 1]
+    values = own.row_values[: (count + WIDTH - 1) & -WIDTH]
+    assign(values, 1.0, rows.cells[_line(address, block, own.offset)])
+    for k in range(len(own.basis)):
+        add(values, own.centre[k] + own.effects[k], rows.cells[_line(address, block, own.basis[k])])
+    for number in range(len(own.terms)):
+        term = load(TermRows, own.terms[number])
+        depth, start = _depth_and_start(address, block, term.is_by_slot)
+        for k in range(len(term.columns)):
+            column = rows.cells[_line(address, block, term.columns[k])]
+            add_effects(count, depth, values, column, term.effects[k], term.levels[start:])
+    if own.is_logarithm:
+        exponentiate(count, values, own.floor)
+
+
+@compiled
+def _scatter(address: int, block: int, input_address: int) -> None:
+    own, rows = load(InputRows, input_address), load(Rows, address)
+    count = rows.blocks[block, 1]
+    gradients = own.row_gradients[: (count + WIDTH - 1) & -WIDTH]
+    if own.is_logarithm:
+        for i in range(count):
+            gradients[i] *= own.row_values[i] - own.floor
+    fill(gradients[count:], 0.0)
+    for k in range(len(own.basis)):
+        own.gradients[k] += dot(gradients, rows.cells[_line(address, block, own.basis[k])])
+    for number in range(len(own.terms)):
+        term = load(TermRows, own.terms[number])
+        depth, start = _depth_and_start(address, block, term.is_by_slot)
+        for k in range(len(term.columns)):
+            column = rows.cells[_line(address, block, term.columns[k])]
+            add_gradients(count, depth, gradients, column, term.gradients[k], term.levels[start:])

@@ -1,0 +1,300 @@
+"""One stage of q(u | θ), and its gradient. For each level, with Λ = diag(sd) × the correlations' factor:
+
+    L L' = M = I + κ Λ' A Λ,   w = L⁻¹ κ Λ' b
+    standardised:    y = w + ε,  v = L⁻ᵀ y,  u = Λ v,   log density += -|v|²/2 - log |L|
+    integrated out:                                     log density += +|w|²/2 - log |L|
+
+Writing x̄ for the derivative of the log density by x, the way back is
+
+    standardised:    v̄ = Λ' ū - v,   ε̄ = ȳ = L⁻¹ v̄,   s̄ = L⁻ᵀ ȳ
+    integrated out:  y = w,   ȳ = w / 2,   s̄ = L⁻ᵀ w
+    P[i, k] = P[k, i] = -(y[i] ȳ[k] + ȳ[i] w[k] + δ[i, k]) / 2 for i ≥ k,   M̄ = L⁻ᵀ P L⁻¹
+    Λ̄ = ū v' + κ b s̄' + 2 κ A Λ M̄,   b̄ = κ Λ s̄
+
+where P comes from the derivative of a Cholesky factor (Murray 2016, arXiv 1602.07527). Levels are the last
+dimension of every array, so each scalar step of this small algebra is one vectorised loop. They are taken
+in tiles, so that the many arrays of those steps stay in the cache.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from numba.core import cgutils
+
+from torchbayes.engines.native.kernels import matrices
+from torchbayes.engines.native.kernels.matrices import DenseColumns, SparseColumns
+from torchbayes.engines.native.kernels.scale import build_scale, find_kappa, kappa_backward, scale_backward
+from torchbayes.numerics import elementary
+from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, strides
+from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load, matrix_at
+from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
+
+# A lane multiplies 16 reciprocal pivots before it takes a logarithm. They would have to be under 1e-19 to underflow.
+_PIVOTS_PER_LOG = 16 * WIDTH
+
+
+class StageData(NamedTuple):
+    parameters: int  # The address of the `Parameters`.
+    scale_factor: int  # And of the `ScaleFactor`.
+    sigma: int  # Its position if κ = 1/σ², or -1 if κ = 1.
+    coordinate: int  # Where ε starts in the point, or -1 if the stage is integrated out.
+    shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
+    coupling: SparseColumns  # Its dense columns are in the tiles.
+    tiles: Words  # The address of each `Tile`.
+    # Workspace. The linear predictor's γ and sampled u, end to end, with their gradients; and this stage's part of
+    # each, which is empty if it is integrated out.
+    all_effects: Vector
+    all_gradients: Vector
+    effects: Matrix
+    gradients: Matrix
+    score: Vector  # b, and later b̄.
+    scale: Matrix  # The `ScaleFactor`'s Λ and its gradient.
+    scale_gradient: Matrix
+
+
+class Tile(NamedTuple):
+    start: int  # Its first level.
+    precision: Cube
+    coupling: DenseColumns
+    repeats: Vector  # How many more times the log |L| of each of its first levels counts.
+    # Workspace.
+    flat_score: Vector  # Its part of the stage's,
+    score: Matrix  # and the same memory by coefficient.
+    weighted: Cube  # The transpose of A Λ.
+    factor: Cube  # L, with reciprocals on its diagonal.
+    w: Matrix
+    y: Matrix
+    v: Matrix
+    inner_gradient: Cube  # P, then M̄.
+    y_gradient: Matrix
+    s_gradient: Matrix
+
+
+@compiled
+def place(address: int, noise: Matrix, effects: Matrix) -> float:
+    """Find the effects from ε, which they may overwrite. Returns -|v|²/2 - log |L|."""
+    tiles, total = load(StageData, address).tiles, 0.0
+    _prepare(address)
+    for number in range(len(tiles)):
+        total += _condition(address, tiles[number])
+        total += _place(address, tiles[number], noise, effects)
+    return total
+
+
+@compiled
+def backward(address: int, point: Vector, gradient: Vector) -> float:
+    """Carry ū back to ε, θ, and the gradients of γ and the earlier stages.
+
+    A stage that is integrated out has no ū to wait for, so each tile goes forward here too, and back while it
+    is in the cache. Returns |w|²/2 - log |L| for such a stage, and otherwise zero.
+    """
+    own = load(StageData, address)
+    is_integrated, total, log_kappa_gradient = own.coordinate < 0, 0.0, 0.0
+    if is_integrated:
+        _prepare(address)
+    for i in range(len(own.scale)):
+        fill(own.scale_gradient[i], 0.0)
+    for number in range(len(own.tiles)):
+        tile = own.tiles[number]
+        if is_integrated:
+            total += _condition(address, tile)
+            total += _start_back_from_integral(tile)
+        else:
+            if len(own.tiles) > 1:
+                # Tiles share their scratch memory: this is quicker than fetching a copy from outside the cache.
+                _factorise(address, tile)
+                _standardise(tile, matrix_at(point[own.coordinate :], len(own.scale), own.gradients.shape[1]))
+            _start_back_from_effects(address, tile, gradient)
+        log_kappa_gradient += _finish_back(address, tile)
+    matrices.subtract_transposed_sparse_product(own.all_gradients, own.coupling, own.score)
+    kappa_backward(own.parameters, own.sigma, log_kappa_gradient)
+    scale_backward(own.scale_factor, gradient)
+    return total
+
+
+@compiled
+def _prepare(address: int) -> None:
+    """Find Λ, and the part of b that is not found by tile."""
+    own = load(StageData, address)
+    build_scale(own.scale_factor)
+    assign(own.score, 1.0, own.shift)
+    matrices.subtract_sparse_product(own.score, own.coupling, own.all_effects)
+
+
+@compiled
+def _condition(stage_address: int, address: int) -> float:
+    """Find b, L and w. Returns -log |L|."""
+    own = load(Tile, address)
+    matrices.subtract_dense_product(own.flat_score, own.coupling, load(StageData, stage_address).all_effects)
+    return _factorise(stage_address, address)
+
+
+@compiled
+def _factorise(stage_address: int, address: int) -> float:
+    """Given b, find L and w. Returns -log |L|."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    size, kappa = len(own.w), find_kappa(stage.parameters, stage.sigma)
+    for i in range(size):
+        _combine(own.w[i], kappa, stage.scale, i, own.score, 0)
+        for b in range(size):
+            _combine(own.weighted[b, i], 1.0, stage.scale, b, own.precision[i], 0)
+
+    log_determinant = 0.0
+    for i in range(size):
+        for j in range(i + 1):
+            entry = own.factor[i, j]
+            _combine(entry, kappa, stage.scale, i, own.weighted[j], 0)
+            for k in range(j):
+                subtract_product(entry, own.factor[i, k], own.factor[j, k])
+            if j < i:
+                multiply(entry, own.factor[j, j])
+            else:
+                for start in range(0, len(entry), _PIVOTS_PER_LOG):
+                    log_determinant += _invert_pivots(min(_PIVOTS_PER_LOG, len(entry) - start), entry[start:])
+                for level in range(len(own.repeats)):
+                    log_determinant -= own.repeats[level] * math.log(entry[level])
+    _solve(own.factor, own.w)
+    return -log_determinant
+
+
+@compiled
+def _standardise(address: int, noise: Matrix) -> None:
+    """Find y and v."""
+    own = load(Tile, address)
+    for i in range(len(own.w)):
+        assign(own.y[i], 1.0, own.w[i])
+        add(own.y[i], 1.0, noise[i, own.start :])
+        assign(own.v[i], 1.0, own.y[i])
+    _solve_transposed(own.factor, own.v)
+
+
+@compiled
+def _place(stage_address: int, address: int, noise: Matrix, effects: Matrix) -> float:
+    """Find y, v and u. Returns -|v|²/2."""
+    scale, own = load(StageData, stage_address).scale, load(Tile, address)
+    size, count = own.w.shape
+    _standardise(address, noise)
+    total = 0.0
+    for i in range(size):
+        _transform(effects[i, own.start : own.start + count], 1.0, scale[i, : i + 1], own.v)
+        total -= 0.5 * dot(own.v[i], own.v[i])
+    return total
+
+
+@compiled
+def _start_back_from_integral(address: int) -> float:
+    """Find ȳ, L' s̄ and 2 M̄. Returns |w|²/2."""
+    own, total = load(Tile, address), 0.0
+    for i in range(len(own.w)):
+        total += 0.5 * dot(own.w[i], own.w[i])
+        assign(own.y_gradient[i], 0.5, own.w[i])
+        assign(own.s_gradient[i], 1.0, own.w[i])
+    _find_inner_gradient(address, own.w)
+    return total
+
+
+@compiled
+def _start_back_from_effects(stage_address: int, address: int, gradient: Vector) -> None:
+    """Find ε̄ = ȳ, L' s̄ and 2 M̄, and add ū v' to Λ̄."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    (size, count), num_levels = own.w.shape, stage.gradients.shape[1]
+    for i in range(size):
+        _combine(own.y_gradient[i], 1.0, stage.scale, i, stage.gradients, own.start)
+        add(own.y_gradient[i], -1.0, own.v[i])
+        for j in range(i + 1):
+            stage.scale_gradient[i, j] += dot(own.v[j], stage.gradients[i, own.start :])
+    _solve(own.factor, own.y_gradient)
+    for i in range(size):
+        assign(own.s_gradient[i], 1.0, own.y_gradient[i])
+        assign(gradient[stage.coordinate + i * num_levels + own.start :][:count], 1.0, own.y_gradient[i])
+    _find_inner_gradient(address, own.y)
+
+
+@compiled
+def _finish_back(stage_address: int, address: int) -> float:
+    """Find s̄ and b̄, and add to Λ̄ and the gradients of what b is coupled to. Returns the gradient by log κ."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    size, kappa, log_kappa_gradient = len(own.w), find_kappa(stage.parameters, stage.sigma), 0.0
+    _solve_transposed(own.factor, own.s_gradient)
+    for i in range(size):
+        for j in range(i + 1):
+            through_score, through_inner = kappa * dot(own.score[i], own.s_gradient[j]), 0.0
+            for a in range(size):
+                through_inner += kappa * dot(own.weighted[a, i], own.inner_gradient[a, j])
+            stage.scale_gradient[i, j] += through_score + through_inner
+            log_kappa_gradient += (through_score + 0.5 * through_inner) * stage.scale[i, j]
+    for i in range(size):
+        _transform(own.score[i], kappa, stage.scale[i, : i + 1], own.s_gradient)
+    matrices.subtract_transposed_dense_product(stage.all_gradients, own.coupling, own.flat_score)
+    return log_kappa_gradient
+
+
+@compiled
+def _find_inner_gradient(address: int, y: Matrix) -> None:
+    """2 M̄"""
+    own = load(Tile, address)
+    size, gradient = len(own.w), own.inner_gradient
+    for i in range(size):
+        for k in range(i + 1):
+            fill(gradient[i, k], -1.0 if i == k else 0.0)
+            subtract_product(gradient[i, k], y[i], own.y_gradient[k])
+            subtract_product(gradient[i, k], own.y_gradient[i], own.w[k])
+            if k < i:
+                assign(gradient[k, i], 1.0, gradient[i, k])
+        add(gradient[i, i, : len(own.repeats)], -1.0, own.repeats)
+    for i in range(size):
+        _solve_transposed(own.factor, gradient[i])
+    for i in range(size):
+        for k in range(i):
+            below, above = gradient[i, k], gradient[k, i]
+            for level in range(len(below)):
+                below[level], above[level] = above[level], below[level]
+    for i in range(size):
+        _solve_transposed(own.factor, gradient[i])
+
+
+@compiled
+def _combine(target: Vector, weight: float, scale: Matrix, column: int, rows: Matrix, start: int) -> None:
+    """target = weight × (Λ' rows)[column, start:]"""
+    assign(target, weight * scale[column, column], rows[column, start:])
+    for i in range(column + 1, len(scale)):
+        add(target, weight * scale[i, column], rows[i, start:])
+
+
+@compiled
+def _transform(target: Vector, weight: float, scale_row: Vector, rows: Matrix) -> None:
+    """target = weight × one row of Λ × rows"""
+    assign(target, weight * scale_row[0], rows[0])
+    for j in range(1, len(scale_row)):
+        add(target, weight * scale_row[j], rows[j])
+
+
+@emitted
+def _invert_pivots(builder: Any, count: Any, entries: Any) -> Any:
+    """Replace each x by 1/√(1 + x). Returns Σ log √(1 + x)."""
+    one = Lanes.repeat(builder, DOUBLE(1), WIDTH)
+    product = cgutils.alloca_once_value(builder, one.value)
+    with strides(builder, count, WIDTH) as (start, live):
+        at = builder.gep(entries, [start])
+        inverse = 1 / elementary.sqrt(1 + live.load(at))
+        live.store(at, inverse)
+        builder.store((Lanes(builder, builder.load(product)) * inverse).value, product)
+    return (-elementary.log(Lanes(builder, builder.load(product)))).sum()
+
+
+@compiled
+def _solve(factor: Cube, rows: Matrix) -> None:
+    """rows = L⁻¹ rows"""
+    for i in range(len(rows)):
+        for j in range(i):
+            subtract_product(rows[i], factor[i, j], rows[j])
+        multiply(rows[i], factor[i, i])
+
+
+@compiled
+def _solve_transposed(factor: Cube, rows: Matrix) -> None:
+    """rows = L⁻ᵀ rows"""
+    for i in range(len(rows) - 1, -1, -1):
+        for j in range(i + 1, len(rows)):
+            subtract_product(rows[i], factor[j, i], rows[j])
+        multiply(rows[i], factor[i, i])

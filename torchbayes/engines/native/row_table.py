@@ -1,0 +1,182 @@
+"""The rows of a regression in the order and layout in which the compiled likelihood reads them.
+
+A block of rows is one stretch of memory, so the next can be fetched while this one is computed. Within a block
+the rows come in bundles. A bundle has `WIDTH` slots side by side, and each slot is `depth` rows of one level of
+the factor with the most levels. Its effects are then read, and their gradients written, once for a slot and not
+once for a row, and levels that are near in memory are near in the table.
+"""
+
+from collections.abc import Iterable, Iterator
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from torchbayes.coordinates.inputs import Input
+from torchbayes.coordinates.merging import row_weights
+from torchbayes.coordinates.structure import Structure
+from torchbayes.engines.native.kernels.likelihood import InputRows, Rows, TermRows
+from torchbayes.engines.native.row_kernel import BLOCK, row_kernel
+from torchbayes.families.family import observed
+from torchbayes.formula.design import OBSERVED, GroupTerm
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.lanes import WIDTH
+from torchbayes.numerics.native import Indices, Packed, addresses, zeros
+
+_DEPTHS = (32, 16, 8, 4, 2)  # A bundle of each depth divides a block.
+_WINDOW, _STEP_IN_WINDOW = 1024, 397  # An odd step visits every place in the window.
+# The intercept's basis vector is constant but for the rounding of a QR factorisation, which grows with the rows.
+_BASIS_ROUNDING = 1e-12
+# An offset that is within this share of a typical residual from the span of the basis needs no column.
+_OFFSET_ROUNDING = 1e-11
+
+_TABLES: WeakKeyDictionary[Input, "RowTable"] = WeakKeyDictionary()
+
+
+def row_table(structure: Structure) -> "RowTable":
+    """One table serves all structures with the same inputs, whatever their q(u | θ)."""
+    key = structure.inputs[0]
+    if key not in _TABLES:
+        _TABLES[key] = RowTable(structure)
+    return _TABLES[key]
+
+
+class RowTable:
+    def __init__(self, structure: Structure) -> None:
+        family, response = structure.program.family, structure.design.response
+        y = observed(response)
+        terms = [term for linear in structure.inputs for _, term in linear.terms]
+        leading = max(terms, key=lambda term: len(term.levels)).index if terms else None
+        if leading is not None and len({len(term.levels) for term in terms}) > 1:
+            leading = _shuffled_nearby(leading)
+        is_censored = np.zeros(len(y), bool) if response.censoring is None else response.censoring != OBSERVED
+        runs = [
+            (rows, depth, row_kernel(family, censored=censored).address)
+            for censored in (False, True)
+            for rows, depth in _bundle(np.flatnonzero(is_censored == censored), leading)
+            if len(rows)
+        ]
+        blocks, order, slots = _cut_into_blocks(runs)
+        columns = _Columns()
+
+        def input_fields(linear: Input) -> tuple[int, Integers, Floats, bool, float]:
+            offset, centre = _offset_and_centre(linear)
+            basis = columns.add(linear.basis, _BASIS_ROUNDING)
+            return columns.add([offset])[0], basis, centre, linear.floor is not None, linear.floor or 0.0
+
+        def term_fields(term: GroupTerm) -> tuple[Integers, bool, Indices]:
+            is_by_slot = leading is not None and _is_nested(leading, term.index)
+            return columns.add(term.matrix.T), is_by_slot, term.index[slots if is_by_slot else order].astype(np.uint32)
+
+        # The leading fields of each struct, which all threads share. Censoring is not read where there is none.
+        extras = (np.zeros(1) if column is None else column for column in (response.censoring, response.upper))
+        response_columns = columns.add([y, family.known(response), row_weights(response), *extras])
+        self._inputs = [input_fields(linear) for linear in structure.inputs]
+        self._terms = [[term_fields(term) for _, term in linear.terms] for linear in structure.inputs]
+        self._rows = (blocks, columns.cells(order), len(columns.varying), response_columns)
+
+    def workspace(self, inputs: list[Packed]) -> Packed:
+        """The `Rows` that work on one thread's `InputData`, each of which keeps its stages."""
+        values, gradients, packed = zeros(len(inputs), BLOCK), zeros(len(inputs), BLOCK), []
+        for number, linear in enumerate(inputs):
+            terms = [
+                Packed(TermRows(*fields, stage.struct.effects, stage.struct.gradients))
+                for fields, stage in zip(self._terms[number], linear.keep, strict=True)
+            ]
+            scratch = (linear.struct.effects, linear.struct.gradients, values[number], gradients[number])
+            own = InputRows(*self._inputs[number], addresses(terms), *scratch)
+            packed.append(Packed(own, keep=terms))
+        return Packed(Rows(*self._rows, addresses(packed)), keep=packed)
+
+
+class _Columns:
+    """Collects the table's columns. Of a constant one, all blocks share a single copy."""
+
+    def __init__(self) -> None:
+        self.varying: list[Floats] = []
+        self._constants: list[float] = []
+
+    def add(self, columns: Iterable[Floats], tolerance: float = 0.0) -> Integers:
+        """Returns their numbers, as `Rows.cells` explains them."""
+        numbers = []
+        for column in columns:
+            low, high = float(column.min()), float(column.max())
+            if high - low <= tolerance * abs(low):
+                self._constants.append(column[-1])
+                numbers.append(-len(self._constants))
+            else:
+                numbers.append(len(self.varying))
+                self.varying.append(column)
+        return np.array(numbers, np.int64)
+
+    def cells(self, order: Integers) -> Floats:
+        end = len(order) // BLOCK * len(self.varying)
+        cells = zeros(end + len(self._constants), BLOCK)
+        for number, column in enumerate(self.varying):
+            cells[number : end : len(self.varying)] = column[order].reshape(-1, BLOCK)
+        cells[end:].T[:] = self._constants[::-1]
+        return cells
+
+
+def _offset_and_centre(linear: Input) -> tuple[Floats, Floats]:
+    """Write the offset as a column plus basis' centre, with a column of zeros if that loses no digits."""
+    centre = linear.rotation @ linear.origin
+    if np.abs(linear.offset - centre @ linear.basis).max() <= _OFFSET_ROUNDING * linear.unit:
+        return np.zeros(1), centre
+    return linear.offset, np.zeros(len(centre))
+
+
+def _shuffled_nearby(levels: Integers) -> Integers:
+    """Renumber the levels within windows that fit in the cache.
+
+    Neighbours often share a level of another factor, and each update of that level's gradient would have to wait
+    for the one before.
+    """
+    return (levels & -_WINDOW) | (levels.astype(np.int64) * _STEP_IN_WINDOW & (_WINDOW - 1))
+
+
+def _is_nested(inner: Integers, outer: Integers) -> bool:
+    """Whether all rows of a level of `inner` have the same level of `outer`."""
+    parents = np.empty(inner.max() + 1, outer.dtype)
+    parents[inner] = outer
+    return bool((parents[inner] == outer).all())
+
+
+def _bundle(rows: Integers, levels: Integers | None) -> Iterator[tuple[Integers, int]]:
+    """The rows in their new order, in runs of one depth. Each run but the last fills whole blocks."""
+    if levels is not None and len(rows) >= BLOCK:
+        own = levels[rows].astype(np.int64)
+        # One sort of both halves of a word is several times as quick as a stable argsort.
+        both = np.sort(own << 32 | rows)
+        rows, left = both & (2**32 - 1), np.bincount(own)
+        ends = np.cumsum(left)
+        for depth in _DEPTHS:
+            # Each level gives as many slots as it can, until what remains would not fill a block.
+            slot_ends = np.cumsum(left // depth)
+            total = slot_ends[-1] - slot_ends[-1] % (BLOCK // depth)
+            if total:
+                counts = np.minimum(slot_ends, total)
+                counts[1:] -= counts[:-1].copy()
+                firsts = _ranges(ends - left, counts, depth)
+                left -= depth * counts
+                yield rows[firsts.reshape(-1, 1, WIDTH) + np.arange(depth)[:, None]].ravel(), depth
+        rows = rows[_ranges(ends - left, left, 1)]
+    yield rows, 1
+
+
+def _ranges(starts: Integers, counts: Integers, step: int) -> Integers:
+    """`count` numbers from each start, end to end."""
+    return np.repeat(starts - step * (np.cumsum(counts) - counts), counts) + step * np.arange(counts.sum())
+
+
+def _cut_into_blocks(runs: list[tuple[Integers, int, int]]) -> tuple[Integers, Integers, Integers]:
+    """`Rows.blocks`, every block's rows, and the first row of every slot. Short blocks are padded with row 0."""
+    blocks, order, slots, num_slots = [], [], [], 0
+    for rows, depth, kernel in runs:
+        blocks += [
+            (kernel, min(BLOCK, len(rows) - start), depth, num_slots + start // depth)
+            for start in range(0, len(rows), BLOCK)
+        ]
+        order.append(np.concatenate([rows, np.zeros(-len(rows) % BLOCK, rows.dtype)]))
+        slots.append(order[-1].reshape(-1, depth, WIDTH)[:, 0].ravel())
+        num_slots += len(slots[-1])
+    return np.array(blocks, np.int64), np.concatenate(order), np.concatenate(slots)

@@ -1,0 +1,1 @@
+"""The torch engine: any Pyro model, traced once and replayed on any device."""

@@ -1,5 +1,0 @@
-"""A fit as one netCDF file, laid out as docs/saved-format.md describes."""
-
-from torchbayes.fit.storage.files import FORMAT_VERSION, read, save
-
-__all__ = ["FORMAT_VERSION", "read", "save"]

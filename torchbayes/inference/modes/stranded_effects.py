@@ -1,0 +1,77 @@
+"""Looks for a group effect that has a second mode, which the draws seldom or never went to and from.
+
+Under a heavy-tailed family, a level whose rows form two clusters can follow either. Such modes multiply over the
+levels, so no search can list them. But each shows in its level's own conditional: the effect is moved to fit one of
+the level's rows exactly, and Metropolis's rule says how often a chain would take that move. If that is
+often enough to matter, the draws must have crossed the point halfway many times.
+"""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchbayes.coordinates.merging import row_weights
+from torchbayes.errors import listing
+from torchbayes.families.family import observed
+from torchbayes.model import Draws, Program, PyroProgram
+from torchbayes.model.equations import scale_factor
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.results.prediction import pieces
+
+_DRAWS = 16
+_QUANTILES = (0.0, 0.25, 0.5, 0.75, 1.0)  # Of a level's residuals.
+_LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
+
+
+def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
+    """A problem that names them, if there are any among the intercepts of mu."""
+    if not isinstance(program, Program) or program.family.is_log_concave:
+        return []
+    names = []
+    intercept = draws.values[..., [draws.names.index("Intercept")]] if "Intercept" in draws.names else 0
+    for number, term in enumerate(program.design.predictors[0].groups):
+        if (term.matrix[:, 0] == 1).all():
+            # With the intercept, which can be far less certain than the sum.
+            own = draws.effects[number][..., 0] + intercept
+            chosen = np.unique(np.linspace(0, own[..., 0].size - 1, _DRAWS).astype(np.intp))
+            at_chosen, middle = own[np.divmod(chosen, own.shape[1])], np.median(own, axis=(0, 1))
+            chances, shifts = _moves(program, draws, number, chosen, at_chosen)
+            halfway = (at_chosen.mean(axis=0) + shifts + middle) / 2
+            crossings = np.array([np.diff(own > each, axis=1).sum(axis=(0, 1)) for each in halfway])
+            enough = np.minimum(_ENOUGH_CROSSINGS, chances * own[..., 0].size / 4)
+            levels = np.flatnonzero(((chances > _LEAST_CHANCE) & (crossings < enough)).any(axis=0))
+            names += np.array(program.effect_names(number), dtype=object)[levels].tolist()
+    if not names:
+        return []
+    return [
+        f"The posterior has a second mode for {listing(names)}, which the draws did not move to and from: the "
+        "rows of each such level form separate clusters. Add a predictor that tells the clusters apart, or correct the "
+        "stray rows."
+    ]
+
+
+def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places: Floats) -> tuple[Floats, Floats]:
+    """The chance of each move, and its end as measured from the mean of the chosen draws' `places`.
+
+    Both are (quantile, level).
+    """
+    design, (term, sites) = program.design, program.terms[number]
+    parts = list(pieces(program, draws, design, chosen=chosen, seed=np.random.SeedSequence(0)))
+    etas = {name: torch.cat([part.linear(name) for part in parts], dim=1) for name in parts[0].etas}
+    values, equations = parts[0].values, program.equations(design.without_groups())
+    effects = torch.from_numpy(draws.effects[number][np.divmod(chosen, draws.values.shape[1])])
+    y, weights, index = map(torch.tensor, (observed(design.response), row_weights(design.response), term.index))
+
+    def log_conditional(shifts: Floats) -> torch.Tensor:
+        own = torch.from_numpy(shifts)
+        rows = equations.response(values, etas | {"mu": etas["mu"] + own[:, index]}).log_prob(y)
+        moved = torch.cat([effects[..., :1] + own[..., None], effects[..., 1:]], dim=-1)
+        standard = torch.linalg.solve_triangular(scale_factor(sites, values)[:, 0], moved.mT, upper=False)
+        return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
+
+    residuals = pd.Series(program.family.working_response(design.response) - etas["mu"].mean(0).numpy())
+    by_level, levels = residuals.groupby(term.index), range(len(term.levels))
+    ends = np.array([by_level.quantile(share, "nearest").reindex(levels, fill_value=0) for share in _QUANTILES])
+    here, to_mean = log_conditional(np.zeros_like(places)), places.mean(axis=0) - places
+    chances = [(log_conditional(to_mean + end) - here).clamp(max=0).exp().nan_to_num().mean(0) for end in ends]
+    return torch.stack(chances).numpy(), ends

@@ -1,0 +1,171 @@
+"""Runs NUTS at one mode, and tries again as a careful user would where the run is not good enough.
+
+The remedies, in order: other coordinates; smaller steps, for divergences; and longer chains, thinned, for slow mixing.
+A run that is made again is thrown away, so the draws always come from one fixed kernel.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchbayes.engines import Density
+from torchbayes.inference.nuts.chains import Chains, NutsOptions, dispersed_starts
+from torchbayes.inference.targets import RegressionTarget, Target
+from torchbayes.model import Draws
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results.convergence import plain_r_hat
+from torchbayes.results.diagnostics import MAX_R_HAT, MIN_ESS, Diagnostics, check_nuts, mixing
+from torchbayes.results.summary import chunks
+
+Init = Mapping[str, object] | Sequence[Mapping[str, object]] | None
+CHAINS = 4
+# The metric is known by the time that a run is made again, so its warm-up is short.
+_REPEATED_WARMUP = 100
+# Where this many diverge even with small steps, the cause is a wall that smaller ones will not mend.
+_HOPELESS_SHARE = 0.005
+# The step that good coordinates allow a regression, that at which others are weighed, and that at which they are taken
+# at any price. The warm-up that shows it has shallow trees, to show it soon.
+_GOOD_STEP, _SMALL_STEP, _BAD_STEP, _TRIAL_DEPTH = 0.8, 0.4, 0.15, 7
+# Chains are lengthened to give so many effective draws, at which R-hat seldom fails by chance. That is only for runs
+# of enough draws to pass, that have begun to mix, and whose gradients times their cost stay within the budget.
+_AIMED_ESS, _FEWEST_DRAWS, _FEWEST_ESS = 1200, 2000, 25
+_LONGEST_STRIDE, _STRIDE_BUDGET = 16, 3e10
+_EFFECTS_CHECKED = 2
+
+
+@dataclass(frozen=True)
+class NutsRequest:
+    chains: int
+    draws: int
+    warmup: int
+    target_accept: float | None
+    max_treedepth: int
+    init: Init
+    cores: int
+    progress: bool
+
+    @classmethod
+    def default(cls, target: Target, draws: int, cores: int) -> "NutsRequest":
+        return cls(CHAINS, draws, target.default_warmup, None, 10, None, cores, progress=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    draws: Draws
+    statistics: dict[str, np.ndarray]  # (chain, draw), under ArviZ's names.
+    diagnostics: Diagnostics
+    settings: dict[str, str | int | float]  # Those that the run chose for itself.
+    points: Floats | None = None  # In the density's coordinates, if they were asked for.
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    request: NutsRequest
+    seed: np.random.SeedSequence
+    bar: Any
+    keeps_points: bool = False
+
+    def sample(self, target: Target) -> Sample:
+        """With every remedy."""
+        chains = self.start(target, max_depth=_TRIAL_DEPTH if isinstance(target, RegressionTarget) else None)
+        step, sample = chains.step_size if self.request.warmup else math.inf, None
+        other = target.in_other_coordinates() if step < _SMALL_STEP else None
+        # A draw costs about the gradient's cost over the step size.
+        if not (other and (step < _BAD_STEP or other.cost / _GOOD_STEP < target.cost / step)):
+            sample = self.draw(target, chains)
+            other = (other or target.in_other_coordinates()) if self._needs_remedy(sample) else None
+        if other:
+            self.bar.set_postfix_str("again in other coordinates")
+            target, chains, sample = other, self.start(other), None
+        return self.persist(target, chains, sample)
+
+    def start(
+        self, target: Target, density: Density | None = None, starts: Floats | None = None, max_depth: int | None = None
+    ) -> Chains:
+        """Chains that are warmed up, on the target's density or on another in its coordinates."""
+        request, (for_starts, for_chains), done = self.request, self.seed.spawn(2), self.bar.n
+        density = density or target.density
+        if starts is None:
+            starts = dispersed_starts(density, target.geometry, request.chains, np.random.default_rng(for_starts))
+        options = NutsOptions(request.target_accept or target.accept_rates[0], request.max_treedepth, request.cores)
+        chains = Chains(
+            density,
+            target.geometry,
+            starts,
+            options,
+            seed=for_chains,
+            on_progress=lambda iterations: self.bar.update(done + iterations - self.bar.n),
+        )
+        self._expect(request.warmup + request.draws)
+        chains.warm_up(request.warmup, max_depth)
+        return chains
+
+    def draw(self, target: Target, chains: Chains, stride: int = 1) -> Sample:
+        request, rate = self.request, chains.options.target_accept
+        self._expect(stride * request.draws)
+        run = chains.sample_thinned(request.draws, stride)
+        points = run.points.copy() if self.keeps_points else None
+        draws = target.draws(run.points, seed=self.seed.spawn(1)[0], cores=request.cores)
+        diagnostics = check_nuts(
+            *checked(target, draws), run.statistics, max_depth=request.max_treedepth, target_accept=rate
+        )
+        return Sample(draws, run.statistics, diagnostics, {"target_accept": float(rate), "thin": stride}, points)
+
+    def persist(self, target: Target, chains: Chains, sample: Sample | None = None) -> Sample:
+        """With the remedies that keep the coordinates. `sample` is the chains' first, if it has been drawn."""
+        request, stride = self.request, 1
+        rates = iter(target.accept_rates[1:] if request.target_accept is None else ())
+        while True:
+            sample = sample or self.draw(target, chains, stride)
+            if not self._needs_remedy(sample):
+                return sample
+            share = sample.statistics["diverging"].mean() / stride
+            is_hopeless = chains.options.target_accept >= 0.99 and share > _HOPELESS_SHARE
+            if share and not is_hopeless and (rate := next(rates, None)):
+                self.bar.set_postfix_str(f"divergences: again with target_accept={rate}")
+                chains.options = replace(chains.options, target_accept=rate)
+                self._expect((warmup := min(request.warmup, _REPEATED_WARMUP)) + stride * request.draws)
+                chains.warm_up(warmup)
+            elif not share and (longer := _longer_stride(target, sample, stride)) > stride:
+                self.bar.set_postfix_str(f"slow mixing: again, keeping 1 draw in {(stride := longer)}")
+            else:
+                return sample
+            sample = None
+
+    def _needs_remedy(self, sample: Sample) -> bool:
+        """A short run is not ok whatever is done, so it gets a remedy only for divergences."""
+        is_long = self.request.chains * self.request.draws >= _FEWEST_DRAWS
+        diagnostics = sample.diagnostics
+        return self.request.warmup > 0 and not diagnostics.ok and (is_long or diagnostics.divergences > 0)
+
+    def _expect(self, iterations: int) -> None:
+        self.bar.total = self.bar.n + self.request.chains * iterations
+
+
+def _longer_stride(target: Target, sample: Sample, stride: int) -> int:
+    _, r_hat, ess = mixing(checked(target, sample.draws)[1])
+    if not ess.min() >= _FEWEST_ESS or (r_hat.max() <= MAX_R_HAT and ess.min() >= MIN_ESS):
+        return stride
+    affordable = max(2, _STRIDE_BUDGET * stride // (sample.statistics["n_steps"].sum() * target.cost))
+    return int(min(stride * max(2, math.ceil(_AIMED_ESS / ess.min())), _LONGEST_STRIDE, affordable))
+
+
+def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
+    """Every global parameter and, of each term's sampled effects, those on which the chains agree least."""
+    names, blocks = list(draws.names), [draws.values]
+    if isinstance(target, RegressionTarget) and draws.values.shape[1] >= 4:
+        half = draws.values.shape[1] // 2
+        for stage in target.structure.stages:
+            if stage is not target.structure.integrated:
+                flat = draws.effects[stage.term].swapaxes(-1, -2).reshape(*draws.values.shape[:2], -1)
+                pieces = (flat[:, : 2 * half, some] for some in chunks(flat.shape[-1], flat[..., 0].size))
+                r_hat = np.concatenate(
+                    [plain_r_hat(np.moveaxis(each.reshape(-1, half, each.shape[-1]), -1, 0)) for each in pieces]
+                )
+                worst = np.argsort(r_hat)[-_EFFECTS_CHECKED:]
+                names += [target.source.effect_names(stage.term)[number] for number in worst]
+                blocks.append(flat[..., worst])
+    return names, np.concatenate(blocks, axis=-1)

@@ -1,0 +1,1 @@
+"""The pilot fit, which finds a regression's modes and the coordinates that suit them."""

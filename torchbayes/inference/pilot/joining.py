@@ -1,0 +1,131 @@
+"""Decides which effects get a joint conditional, and moves a pilot into those coordinates."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import torch
+from scipy.sparse.csgraph import connected_components
+
+from torchbayes.coordinates.conditional import Conditional
+from torchbayes.coordinates.inputs import positions
+from torchbayes.coordinates.joint import JointBlock, build_block, free_coefficients
+from torchbayes.coordinates.maps import GlobalCoordinates
+from torchbayes.coordinates.structure import Structure
+from torchbayes.engines.density import Geometry
+from torchbayes.engines.native.compiled import CompiledDensity
+from torchbayes.inference.modes.search import distance
+from torchbayes.inference.pilot.pilot import Pilot, at_mode, separate_hills, term_scales
+from torchbayes.numerics.roots import triangular_root
+
+# Up to this many levels an sd is so uncertain that the coefficients follow it down a funnel.
+_FEW_LEVELS = 10
+_LEVELS_PER_SET = 5
+# What a block may add to a gradient's cost, beyond doubling it: from the start, and after a bad warm-up.
+_BUDGET, LARGEST_BUDGET = 60_000, 3_000_000
+_IN_SCALES = 0.7  # Of the distance between two modes.
+# Up to this many, the largest factor's sd is too uncertain to be frozen.
+_LEVELS_WORTH_ELIMINATING = 30
+# Rows of a block. Its tensor form is dense, whatever the nesting.
+_MOST_ROWS = 600
+# Effects of the stages after a block, times its rows, up to which several of them can be integrated out.
+_MOST_SOLVED = 2_000_000
+
+
+def joined_if_needed(pilots: list[Pilot]) -> list[Pilot]:
+    """The pilots of all modes, in the coordinates that a fit starts with.
+
+    A joint block takes over the coefficients' coordinates, so the modes must be told apart by their scales alone.
+    """
+    structure = pilots[0].structure
+    if not needs_joining(structure):
+        return pilots
+
+    def by_scales(pilot: Pilot) -> Pilot:
+        return replace(pilot, mode=replace(pilot.mode, num_shared=structure.num_scales))
+
+    if any(
+        distance(by_scales(first).mode, by_scales(second).mode) < _IN_SCALES * distance(first.mode, second.mode)
+        for first, second in combinations(pilots, 2)
+    ):
+        return pilots
+    return separate_hills([by_scales(join(pilot, _BUDGET) or pilot) for pilot in pilots])
+
+
+def needs_joining(structure: Structure) -> bool:
+    """Whether some factor has few levels, or overlaps another."""
+    conditionals = [each for each in structure.conditionals if each]
+    return any(stage.shape[1] <= _FEW_LEVELS for stage in structure.stages) or any(map(_overlaps, conditionals))
+
+
+def _overlaps(conditional: Conditional) -> bool:
+    """Two factors overlap if the rows fall into many sets that share no level of either, as under nesting."""
+    levels = [stage.start + np.arange(stage.shape[1]) for stage in conditional.stages]
+    for smaller, larger in combinations(levels, 2):
+        both = np.concatenate([smaller, larger])
+        if connected_components(conditional.gram[both][:, both], directed=False)[0] > max(
+            1, len(smaller) / _LEVELS_PER_SET
+        ):
+            return True
+    return False
+
+
+def join(pilot: Pilot, budget: float) -> Pilot | None:
+    """The pilot with the largest joint blocks that the budget allows. None if there are none."""
+    structure, point = pilot.structure, pilot.geometry.centre[: pilot.structure.num_globals]
+    coordinates = GlobalCoordinates(structure)
+    values, _ = coordinates.constrain(torch.tensor(point))
+    parameters, scales = coordinates.vector(values).numpy(), term_scales(structure, values)
+    sites = {int(each): site for site, at in positions(structure.program).items() for each in at}
+
+    blocks, conditionals, start = [], list(structure.conditionals), structure.num_globals
+    for number, (linear, conditional) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
+        if not conditional:
+            continue
+        coefficients = free_coefficients(linear, sites, point, parameters, structure.anchor)
+        for num_members, eliminates_last in _plans(conditional, len(coefficients.positions)):
+            block = build_block(
+                conditional,
+                coefficients,
+                linear.coefficients(parameters),
+                scales,
+                num_members=num_members,
+                eliminates_last=eliminates_last,
+                start=start,
+                is_scaled_by_sigma=structure.scales_by_sigma(linear),
+            )
+            if block.cost <= budget + structure.cost:
+                blocks.append(block)
+                conditionals[number] = conditional.non_centred(num_members)
+                break
+        start += len(conditional.projection)
+    if not blocks:
+        return None
+    density = CompiledDensity(replace(structure, conditionals=tuple(conditionals), blocks=tuple(blocks)))
+    guess = _carried_over(pilot.geometry, blocks)
+    return at_mode(density, guess) if np.isfinite(density(guess.centre[None])[0][0]) else None
+
+
+def _plans(conditional: Conditional, num_coefficients: int) -> list[tuple[int, bool]]:
+    """The number of member stages and whether the last is eliminated, from the best to the cheapest."""
+    *smaller, last = conditional.stages
+    total, plans = len(conditional.projection), []
+    if last.shape[1] <= _LEVELS_WORTH_ELIMINATING and total + num_coefficients <= _MOST_ROWS:
+        plans += [(len(smaller), True)] if smaller or num_coefficients else []
+    for count in range(len(smaller), 0, -1):
+        rows = smaller[count - 1].effects.stop + num_coefficients
+        if rows <= _MOST_ROWS and (count == len(smaller) or rows * total <= _MOST_SOLVED):
+            plans.append((count, False))
+    return plans
+
+
+def _carried_over(geometry: Geometry, blocks: list[JointBlock]) -> Geometry:
+    """The blocks' ε are standard normal, and the rest of θ keeps its marginal."""
+    centre, size = geometry.centre.copy(), len(geometry.dense_scale)
+    own = np.concatenate([block.coefficients.positions for block in blocks])
+    centre[own] = 0
+    for term in (term for block in blocks for term in block.terms if term.coordinate >= 0):
+        centre[term.coordinate :][: term.size * len(term.rows)] = 0
+    rest, dense_scale = np.setdiff1d(np.arange(size), own), np.eye(size)
+    dense_scale[np.ix_(rest, rest)] = triangular_root(geometry.dense_scale[rest])
+    return Geometry(centre, dense_scale, geometry.scale)

@@ -1,0 +1,240 @@
+"""The pilot fit. It finds the posterior's mode and curvature, and the weights that q(u | θ) is built from.
+
+Where the likelihood is not exactly quadratic, each row's is replaced by the parabola with the same expected
+gradient and curvature under q. At a fixed point q is the best normal approximation (Opper and Archambeau 2009).
+All of this is frozen before any draw is made, so NUTS stays exact.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbayes.coordinates.conditional import Conditional, build_conditional, effects_matrix
+from torchbayes.coordinates.inputs import Input
+from torchbayes.coordinates.maps import GlobalCoordinates
+from torchbayes.coordinates.merging import row_weights
+from torchbayes.coordinates.structure import Structure, exact_weights_and_target
+from torchbayes.engines.density import Density, Geometry
+from torchbayes.engines.native.compiled import CompiledDensity
+from torchbayes.families.family import observed
+from torchbayes.inference.modes.laplace import Mode, find_mode
+from torchbayes.inference.modes.search import is_one_hill
+from torchbayes.inference.pilot.start import cautious_guess, sigma_tilt
+from torchbayes.model.equations import Values, scale_factor
+from torchbayes.numerics.arrays import Floats
+
+_ROUNDS = 8
+# The root mean square move of θ, in posterior sds, below which another round is not worth its time.
+_SETTLED = 0.5
+# With fewer effects than this in the smaller stages, the joint mode is near enough to the mass.
+_WORTH_BLURRING = 100
+_FAR_WORSE = 1000.0  # In nats.
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
+
+
+@dataclass(frozen=True, eq=False)
+class Pilot:
+    structure: Structure
+    density: CompiledDensity
+    mode: Mode
+
+    @property
+    def geometry(self) -> Geometry:
+        """Dense over θ."""
+        return self.mode.geometry
+
+
+def settle(
+    approximator: "Approximator", guess: Geometry, around: tuple[Structure, list[Floats]] | None = None
+) -> Pilot:
+    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates.
+
+    `around` is an earlier q and the effects at the guess, if they are known.
+    """
+    density = CompiledDensity(approximator.build(guess.centre, *(around or (approximator.bare,))))
+    start = _with_effects(guess, density.size)
+    start = start if around and np.isfinite(density(start.centre[None])[0][0]) else _safe_start(density, start)
+    pilot = at_mode(density, start)
+    if len(pilot.structure.stages) <= pilot.structure.is_exact:
+        return pilot
+    for _ in range(_ROUNDS - 1):
+        mode, of_theta = pilot.geometry, slice(pilot.structure.num_globals)
+        if np.sqrt(np.mean(mode.whiten(start.centre)[of_theta] ** 2)) < _SETTLED:
+            break
+        guess = mode.head()
+        density = CompiledDensity(
+            approximator.build(guess.centre, pilot.structure, pilot.density.effects_at(mode.centre))
+        )
+        start = _with_effects(guess, density.size)
+        if not np.isfinite(density(start.centre[None])[0][0]):
+            # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
+            break
+        pilot = at_mode(density, start)
+    return pilot
+
+
+def separate_hills(pilots: list[Pilot]) -> list[Pilot]:
+    """The first, and those whose modes a chain would not reach from there."""
+    main, *others = pilots
+    return [main, *(each for each in others if not is_one_hill((main.density, main.mode), (each.density, each.mode)))]
+
+
+def at_mode(density: CompiledDensity, start: Geometry) -> Pilot:
+    smoothed, tilt = objective(density, start.centre)
+    return Pilot(density.structure, density, Mode.of(smoothed, find_mode(smoothed, start, tilt)[0]))
+
+
+def objective(density: CompiledDensity, start: Floats) -> tuple[Density, Floats]:
+    """A density and a tilt whose mode lies near the posterior's mass."""
+    return _blurred_if_worthwhile(density, start), sigma_tilt(density.structure)
+
+
+def _safe_start(density: CompiledDensity, start: Geometry) -> Geometry:
+    """The first parabolas know nothing of the groups. Their top can lie beyond a wall, or far up an exponential."""
+    cautious = cautious_guess(density.structure, start.centre)
+    height, cautious_height = density(np.stack([start.centre, cautious]))[0]
+    is_bad = not np.isfinite(height) or height < cautious_height - _FAR_WORSE
+    return replace(start, centre=cautious) if is_bad else start
+
+
+class _Blurred(Density):
+    """The mean of a log density at two points, which lie one sd either way in each of some effects.
+
+    Where q(u | θ) is inexact, the spread of ε changes with θ. The joint mode is blind to that, and with J levels lies
+    a multiple of √J posterior sds from the mass. The mean over ε ± r has the gradient by θ of the mean over all of q:
+    exactly for each effect's own curvature, and with random signs in r the cross terms nearly cancel (as in
+    Hutchinson's 1990 estimate of a trace). The |r|² / 2 that a standard normal loses in height is given back.
+    """
+
+    def __init__(self, density: Density, effects: list[int]) -> None:
+        self.density, self.size, self.offset = density, density.size, np.zeros(density.size)
+        self.offset[effects] = np.random.default_rng(0).choice([-1.0, 1.0], len(effects))
+
+    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+        above, below = self.density(points + self.offset), self.density(points - self.offset)
+        return (above[0] + below[0] + self.offset @ self.offset) / 2, (above[1] + below[1]) / 2
+
+
+def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
+    structure = density.structure
+    if structure.stages and structure.program.family.auxiliary and not structure.is_exact:
+        # At the joint mode each effect overfits its rows, and a dispersion such as gamma's shape runs off to match.
+        effects = list(range(structure.num_globals, density.size))
+    elif len(effects := structure.smaller_effects) < _WORTH_BLURRING:
+        return density
+    blurred = _Blurred(density, effects)
+    # Under a link with a wall, such as the identity for a positive mean, one sd can be too far.
+    return blurred if np.isfinite(blurred(start[None])[0][0]) else density
+
+
+def _with_effects(geometry: Geometry, size: int) -> Geometry:
+    count = size - len(geometry.centre)
+    return Geometry(np.concatenate([geometry.centre, np.zeros(count)]), geometry.dense_scale, np.ones(count))
+
+
+def term_scales(structure: Structure, values: Values) -> list[Floats]:
+    """Each term's √κ Λ."""
+    roots = {
+        number: _root_kappa(structure, linear, values) for linear in structure.inputs for number, _ in linear.terms
+    }
+    terms = structure.program.sites.terms
+    return [roots[number] * scale_factor(term, values).numpy() for number, term in enumerate(terms)]
+
+
+def _root_kappa(structure: Structure, linear: Input, values: Values) -> float:
+    return 1 / float(values["sigma"]) if structure.scales_by_sigma(linear) else 1.0
+
+
+class Approximator:
+    """Builds q(u | θ) for one model, at any θ."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.bare = replace(structure, conditionals=(None,) * len(structure.inputs))
+        self._coordinates = GlobalCoordinates(structure)
+        self._matrices = {linear: effects_matrix(linear) for linear in structure.inputs if linear.terms}
+        if self._matrices and not structure.is_exact:
+            self._equations = structure.program.equations(structure.design)
+
+    def build(self, point: Floats, previous: Structure, effects: list[Floats] | None = None) -> Structure:
+        """One step towards the best q at this unconstrained θ.
+
+        The parabolas are fitted around `effects`, each (level, coefficient), or else the previous q's mean.
+        """
+        bare = self.bare
+        if not self._matrices:
+            return bare
+        values, _ = self._coordinates.constrain(torch.tensor(point))
+        parameters = self._coordinates.vector(values).numpy()
+        root_kappas = {linear: _root_kappa(bare, linear, values) for linear in self._matrices}
+        scales = term_scales(bare, values)
+
+        if bare.is_exact:
+            weights, target = exact_weights_and_target(bare.program.family, bare.design.response, bare.inputs[0])
+            parabolas = {bare.inputs[0]: (weights, weights * target)}
+        else:
+            fitted, spreads = {}, {}
+            for linear, conditional in zip(bare.inputs, previous.conditionals, strict=True):
+                if linear.parameter:
+                    fitted[linear] = self._fitted(linear, conditional, parameters, scales, effects)
+                if linear.terms:
+                    spreads[linear] = _row_spread(linear, conditional, scales, root_kappas[linear])
+            etas = {str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()}
+            if (site := bare.program.sites.predictors[0].intercept) and site.role == "thresholds":
+                etas["mu"] += values[site.name].mean()
+            parabolas = {}
+            for linear, spread in spreads.items():
+                gradient, curvature = self._expected_derivatives(values, etas, str(linear.parameter), spread)
+                kappa = root_kappas[linear] ** 2
+                parabolas[linear] = (curvature / kappa, (curvature * fitted[linear] + gradient) / kappa)
+        conditionals = (
+            build_conditional(linear, self._matrices[linear], *parabolas[linear], scales) if linear.terms else None
+            for linear in bare.inputs
+        )
+        return replace(bare, conditionals=tuple(conditionals))
+
+    def _fitted(
+        self,
+        linear: Input,
+        conditional: Conditional | None,
+        parameters: Floats,
+        scales: list[Floats],
+        effects: list[Floats] | None,
+    ) -> Floats:
+        """The linear predictor, less its offset."""
+        coefficients = linear.coefficients(parameters)
+        fitted = coefficients @ linear.basis
+        if conditional is None:
+            return fitted
+        if effects is None:
+            return fitted + self._matrices[linear] @ conditional.means(coefficients, scales)
+        return fitted + self._matrices[linear] @ np.concatenate([effects[k].T.ravel() for k, _ in linear.terms])
+
+    def _expected_derivatives(
+        self, values: dict[str, Tensor], etas: dict[str, Tensor], parameter: str, spread: Floats
+    ) -> tuple[Floats, Floats]:
+        """E[ℓ'] and -E[ℓ''] by Gauss-Hermite quadrature, using Stein's E[ℓ''] = E[ℓ' ε] / spread."""
+        equations, y = self._equations, torch.from_numpy(observed(self.bare.design.response))
+        gradient, curvature = np.zeros(len(spread)), np.zeros(len(spread))
+        for node, weight in zip(_NODES, _NODE_WEIGHTS / _NODE_WEIGHTS.sum(), strict=True):
+            with torch.enable_grad():
+                eta = (etas[parameter] + torch.from_numpy(node * spread)).requires_grad_()
+                total = equations.response(values, etas | {parameter: eta}).log_prob(y).sum()
+                gradients = torch.autograd.grad(total, eta)[0].numpy()
+            gradient += weight * gradients
+            curvature -= weight * node * gradients / spread
+        # A row that leaves the link's range says nothing, and an outlier under a heavy tail adds no precision.
+        weights = row_weights(self.bare.design.response)
+        is_valid = np.isfinite(gradient) & np.isfinite(curvature)
+        return np.where(is_valid, weights * gradient, 0), np.where(is_valid, weights * np.maximum(curvature, 0), 0)
+
+
+def _row_spread(linear: Input, conditional: Conditional | None, scales: list[Floats], root_kappa: float) -> Floats:
+    """The sd of each row's linear predictor under q, given θ."""
+    variance = np.full(len(linear.offset), (1e-3 * linear.unit) ** 2)
+    for stage, (_, term) in zip(conditional.stages if conditional else (), linear.terms, strict=False):
+        covariances = stage.covariances(scales[stage.term]) / root_kappa**2
+        for a, b in np.ndindex(*covariances.shape[1:]):
+            variance += term.matrix[:, a] * covariances[term.index, a, b] * term.matrix[:, b]
+    return np.sqrt(np.abs(variance))

@@ -1,0 +1,90 @@
+"""The search for a regression's modes, with a pilot fit at each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torchbayes.coordinates.inputs import build_inputs
+from torchbayes.coordinates.merging import merge_rows
+from torchbayes.coordinates.structure import Structure
+from torchbayes.coordinates.triangles import find_triangles
+from torchbayes.engines.density import Density, Geometry
+from torchbayes.engines.native.compiled import CompiledDensity
+from torchbayes.inference.modes.search import Start, is_same, may_matter, new_tops
+from torchbayes.inference.pilot.pilot import Approximator, Pilot, objective, separate_hills, settle
+from torchbayes.inference.pilot.proposals import Proposals
+from torchbayes.inference.pilot.start import first_guess
+from torchbayes.inference.pilot.straightening import straighten
+from torchbayes.model import Program
+from torchbayes.numerics.arrays import Floats
+
+_SUBSETS, _MORE_SUBSETS, _MOST_PILOTS = 5, 12, 24
+_CLEARLY_BETTER = 1.0  # In nats.
+# A top gets no pilot if it is lower than the best by more than this, and so much for each coordinate.
+_HOPELESS, _HOPELESS_PER_COORDINATE = 30.0, 3.0
+
+
+def run_pilots(program: Program) -> list[Pilot]:
+    """One for each mode that may matter, the main one first. They share their coordinates for θ."""
+    design = merge_rows(program.design, program.family)
+    inputs = build_inputs(program, design)
+    bare = Structure(program, design, inputs, (None,) * len(inputs), triangles=find_triangles(program))
+    approximator = Approximator(bare)
+    pilots = _search(approximator, settle(approximator, first_guess(bare)))
+    pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
+    return straighten(
+        separate_hills([each for each in pilots if each is pilots[0] or may_matter(each.mode, pilots[0].mode)])
+    )
+
+
+def _search(approximator: Approximator, first: Pilot) -> list[Pilot]:
+    pilots, proposals = [first], Proposals(first)
+    own = _Ground(first.density, *objective(first.density, first.geometry.centre), [first.geometry.centre])
+    for_subsets = own
+    if first.structure.stages and proposals.has_subsets:
+        # The first pilot's q(u | θ) would drag the effects after the very rows that a subset's fit gives up on.
+        plain = CompiledDensity(first.structure.non_centred())
+        for_subsets = _Ground(plain, plain, 0.0, [])
+
+    def explore(ground: _Ground, starts: Iterable[Start]) -> None:
+        for top in ground.promising_tops(starts, first.geometry)[: _MOST_PILOTS - len(pilots)]:
+            guess = replace(first.geometry, centre=top).head()
+            pilot = settle(approximator, guess, (first.structure, ground.compiled.effects_at(top)))
+            twin = next((other for other in pilots if is_same(pilot.mode, other.mode)), None)
+            if twin is None:
+                pilots.append(pilot)
+            elif pilot.mode.log_mass > twin.mode.log_mass + _CLEARLY_BETTER:
+                # The two differ in their effects.
+                pilots[pilots.index(twin)] = pilot
+
+    explore(own, proposals.of_groups_and_priors())
+    explore(for_subsets, proposals.of_subsets(for_subsets.density, _SUBSETS))
+    if len(pilots) > 1:
+        # A posterior that has shown a second mode may have a third.
+        explore(own, proposals.of_single_sds())
+        explore(for_subsets, proposals.of_subsets(for_subsets.density, _MORE_SUBSETS))
+    return pilots
+
+
+@dataclass(frozen=True, eq=False)
+class _Ground:
+    """Coordinates in which to climb. They suit most modes badly, but they keep the valleys between them."""
+
+    compiled: CompiledDensity
+    density: Density
+    tilt: Floats | float
+    known: list[Floats]
+
+    def promising_tops(self, starts: Iterable[Start], scales: Geometry) -> list[Floats]:
+        """The highest first."""
+        on_log_scale = self.compiled.structure.num_scales
+        tops = [top for top, _ in new_tops(self.density, starts, scales, self.known, self.tilt, on_log_scale)]
+        if not tops:
+            return []
+        heights = self.density(np.stack(self.known))[0]
+        own, lowest = (
+            heights[-len(tops) :],
+            np.nanmax(heights) - _HOPELESS - _HOPELESS_PER_COORDINATE * self.density.size,
+        )
+        return [tops[number] for number in np.argsort(-own) if own[number] > lowest]

@@ -1,0 +1,159 @@
+"""Pyro's ELBO on fixed particles, as a plain function of a guide's parameters.
+
+With the particles fixed the ELBO is smooth and deterministic, so a quasi-Newton method reaches its top in tens
+of steps and knows when it is there (Giordano, Ingram and Broderick 2024; Burroni, Domke and Sheldon 2024).
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from torchbayes.engines import NativeDensity
+from torchbayes.inference.svi.guide import NOISE_SITE, Guide
+from torchbayes.model import PyroProgram
+from torchbayes.model.pyro_state import seed_torch
+from torchbayes.model.trace_sites import Latent
+from torchbayes.numerics.arrays import Floats
+
+PyroFunction = Callable[[], object]
+# Particles go through the model a few at a time: about this many numbers in any one tensor.
+_CHUNK_SIZE = {"cpu": 1_000_000, "cuda": 64_000_000}
+
+
+@dataclass(frozen=True, eq=False)
+class Particles:
+    """A way to run a guide and a model on many particles at once."""
+
+    guide: Callable[[], object]
+    plate_depth: int
+    cost: int  # Numbers in the largest tensors, for one particle.
+    device: torch.device
+
+    def chunks(self, count: int) -> Iterator[slice]:
+        # A lone particle would get no plate from Pyro, and so other shapes.
+        step = max(2, _CHUNK_SIZE.get(self.device.type, _CHUNK_SIZE["cpu"]) // self.cost // 2 * 2)
+        return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+    def loss(self, model: PyroFunction, count: int, noise: Tensor | None) -> Tensor:
+        """Minus the ELBO, times the number of particles."""
+        elbo = Trace_ELBO(count, max_plate_nesting=self.plate_depth, vectorize_particles=True)
+        with _FixedNoise(noise):
+            return count * elbo.differentiable_loss(model, self.guide)
+
+    def trace(self, count: int, noise: Tensor | None) -> Any:
+        """The guide's."""
+        with torch.no_grad(), _FixedNoise(noise):
+            return poutine.trace(self._plate(count)(self.guide)).get_trace()
+
+    def log_ratios(self, model: PyroFunction, count: int, noise: Tensor | None) -> Floats:
+        """log p - log q for each particle."""
+        guide_trace = self.trace(count, noise)
+        with torch.no_grad():
+            model_trace = poutine.trace(poutine.replay(self._plate(count)(model), guide_trace)).get_trace()
+            return (_log_density(model_trace, count) - _log_density(guide_trace, count)).numpy(force=True)
+
+    def _plate(self, count: int) -> Any:
+        return pyro.plate("particles", count, dim=-self.plate_depth - 1, device=str(self.device))
+
+
+class FixedElbo:
+    """Minus the ELBO. Particles are fixed by `noise` for our guides, and by reseeding for anyone else's."""
+
+    def __init__(self, particles: Particles, parameters: Sequence[Tensor], count: int, noise: Tensor | None) -> None:
+        self.particles, self.parameters, self.count, self.noise = particles, list(parameters), count, noise
+        self._seed = int(torch.randint(2**31, (), device="cpu"))
+
+    def read(self) -> Floats:
+        return _flatten(self.parameters)
+
+    def write(self, vector: Floats) -> None:
+        pieces = torch.from_numpy(vector).split([each.numel() for each in self.parameters])
+        with torch.no_grad():
+            for parameter, piece in zip(self.parameters, pieces, strict=True):
+                parameter.copy_(piece.reshape(parameter.shape))
+
+    def __call__(self, model: PyroFunction, vector: Floats) -> tuple[float, Floats]:
+        self.write(vector)
+        if self.noise is None:
+            seed_torch(self._seed, self.particles.device)
+        total, gradient = 0.0, np.zeros(len(vector))
+        for some in self.particles.chunks(self.count):
+            noise = None if self.noise is None else self.noise[some]
+            loss = self.particles.loss(model, some.stop - some.start, noise) / self.count
+            total += loss.item()
+            gradient += _flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+        return total, gradient
+
+
+class BroadcastModel:
+    """A user's model, made fit for a plate of particles.
+
+    Few models broadcast as Pyro's vectorised ELBO needs (`X @ beta` does not), and one that does not can give
+    a wrong number with no error. This one has the same sites, and maps the model's own density over them.
+    """
+
+    def __init__(self, program: PyroProgram) -> None:
+        self.program = program
+
+    def __call__(self) -> None:
+        program = self.program
+        values = {}
+        for latent in program.latents:
+            zeros = torch.zeros(latent.shape, dtype=torch.float64, device=program.device)
+            placeholder = dist.Delta(zeros, event_dim=latent.event_dims).mask(False)
+            values[latent.name] = pyro.sample(latent.name, placeholder).reshape(-1, *latent.shape)
+        pyro.factor("_joint", program.batched(program.log_joint)(values).reshape(-1, *[1] * program.plate_depth))
+
+
+class DensityModel:
+    """A compiled density as a Pyro model. Its one site is the density's point."""
+
+    def __init__(self, density: NativeDensity, cores: int) -> None:
+        self.density, self.cores, shape = density, cores, torch.Size([density.size])
+        self.site = Latent("point", shape, shape, event_dims=1, plates=(), is_scale=False)
+
+    def __call__(self) -> None:
+        placeholder = dist.Delta(torch.zeros(self.site.shape, dtype=torch.float64), event_dim=1).mask(False)
+        points = pyro.sample(self.site.name, placeholder)
+        values, gradients = map(torch.from_numpy, self.density(points.numpy(force=True), self.cores))
+        # The second term is zero, and has the density's gradient.
+        pyro.factor("_joint", values + torch.linalg.vecdot(gradients, points - points.detach()))
+
+    def guide_like(self, guide: Guide) -> Guide:
+        """A guide of this model, which shares its parameters with one whose first coordinates are the density's."""
+        return Guide(
+            guide.flow,
+            lambda points: ({self.site.name: points}, points.new_zeros(())),
+            [self.site],
+            guide.moves,
+            guide.corrections,
+        )
+
+
+class _FixedNoise(Messenger):
+    def __init__(self, noise: Tensor | None) -> None:
+        self.noise = noise
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] == NOISE_SITE and self.noise is not None:
+            msg["value"] = self.noise.reshape(msg["fn"].shape())
+
+
+def _log_density(trace: Any, count: int) -> Tensor:
+    trace = poutine.util.prune_subsample_sites(trace)
+    trace.compute_log_prob()
+    terms = (site["log_prob"] for site in trace.nodes.values() if site["type"] == "sample")
+    return sum(term.reshape(count, -1).sum(-1, dtype=torch.float64) for term in terms)  # type: ignore[return-value]
+
+
+def _flatten(tensors: Sequence[Tensor]) -> Floats:
+    return torch.cat([each.detach().double().flatten() for each in tensors]).numpy(force=True)

@@ -1,0 +1,184 @@
+"""What every model can do."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, cast
+
+import torch
+
+from torchbayes.errors import (
+    DiagnosticWarning,
+    InputError,
+    check_choice,
+    check_count,
+    check_flag,
+    check_probability,
+    warn,
+)
+from torchbayes.inference.nuts.fit import run_nuts
+from torchbayes.inference.nuts.runs import Init, NutsRequest
+from torchbayes.inference.svi.built_in import GUIDES
+from torchbayes.inference.svi.fit import GuideFactory, SviRequest, run_svi
+from torchbayes.inference.targets import Target
+from torchbayes.interface.run_size import RunSize
+from torchbayes.numerics.native import Stopwatch
+from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.numerics.threads import serial_blas
+from torchbayes.results import Fit
+
+_DEEPEST_TREE = 20
+_WARNS = ContextVar("warns", default=True)
+
+
+class Model(ABC):
+    @abstractmethod
+    def _target(self, engine: str, device: torch.device) -> Target: ...
+
+    def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
+        """The target, if there is the memory for a run of this size."""
+        target = self._target(engine, device)
+        size.check_memory(target.source)
+        return target
+
+    @serial_blas()
+    def fit_nuts(
+        self,
+        *,
+        chains: int = 4,
+        draws: int = 1000,
+        warmup: int | None = None,
+        target_accept: float | None = None,
+        max_treedepth: int = 10,
+        init: Init = None,
+        cores: int | None = None,
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+        engine: Literal["auto", "compiled", "torch"] = "auto",
+        progress: bool = True,
+    ) -> Fit:
+        """Draw from the posterior with the No-U-Turn sampler.
+
+        Args:
+            draws: For each chain, after the warm-up.
+            warmup: Iterations for each chain; by default 200 for a regression and 400 for a Pyro model.
+            target_accept: By default 0.8, or 0.9 for a Pyro model, and then higher if a run has divergences.
+            init: Starting values by name, such as `{"sigma": 1.0}`, or a list with a dict for each chain.
+                They are not used where the posterior has several modes, each of which gets chains of its own.
+            cores: Threads for the chains; by default all. The draws do not depend on it.
+            device: "cuda" runs the torch engine on a GPU.
+            engine: "auto" is "compiled" for a regression on the CPU, and otherwise "torch".
+        """
+        stopwatch, sequence = Stopwatch(), seed_sequence(seed)
+        check_count("chains", chains)
+        check_flag("progress", progress)
+        size = RunSize(draws, chains, 0 if warmup is None else warmup)
+        check_count("max_treedepth", max_treedepth)
+        if max_treedepth > _DEEPEST_TREE:
+            raise InputError(f"max_treedepth must be at most {_DEEPEST_TREE}, not {max_treedepth}.")
+        if target_accept is not None:
+            check_probability("target_accept", target_accept)
+        check_choice("engine", engine, ("auto", "compiled", "torch"))
+        cores, device = _resolve_cores(cores), _resolve_device(device)
+
+        target = self._target_with_room(size, engine, device)
+        warmup = target.default_warmup if warmup is None else warmup
+        request = NutsRequest(chains, draws, warmup, target_accept, max_treedepth, init, cores, progress)
+        sample = run_nuts(target, request, sequence)
+        settings: dict[str, str | int | float] = {
+            "seed": cast(int, sequence.entropy),
+            "warmup": int(warmup),
+            **sample.settings,
+            "max_treedepth": int(max_treedepth),
+            "engine": target.engine,
+            "device": str(device),
+        }
+        seconds = stopwatch.read()
+        return warn_of_problems(
+            Fit(target.source, sample.draws, "nuts", sample.diagnostics, seconds, settings, sample.statistics)
+        )
+
+    @serial_blas()
+    def fit_svi(
+        self,
+        *,
+        draws: int = 4000,
+        guide: Literal["auto", "meanfield", "fullrank"] | GuideFactory = "auto",
+        max_steps: int | None = None,
+        batch_size: int | None = None,
+        seed: int | None = None,
+        device: str | torch.device = "cpu",
+        progress: bool = True,
+    ) -> Fit:
+        """Approximate the posterior by variational inference, and judge the approximation.
+
+        Args:
+            guide: A built-in guide, or a function from a Pyro model to a Pyro guide, such as `AutoNormal`.
+            max_steps: Stop here at the latest. A fit that this cuts short is not ok.
+            batch_size: Take most steps on random batches of this many rows.
+        """
+        stopwatch, sequence = Stopwatch(), seed_sequence(seed)
+        size = RunSize(draws)
+        check_flag("progress", progress)
+        for name, count in {"max_steps": max_steps, "batch_size": batch_size}.items():
+            if count is not None:
+                check_count(name, count)
+        if isinstance(guide, torch.nn.Module):
+            raise InputError(f"guide must make a guide from a model. Pass {type(guide).__name__} itself, or a lambda.")
+        if not callable(guide):
+            check_choice("guide", guide, GUIDES)
+        device = _resolve_device(device)
+
+        target = self._target_with_room(size, "auto", device)
+        request = SviRequest(draws, guide, max_steps, batch_size, _resolve_cores(None), progress)
+        posterior, fitted, elbo, diagnostics = run_svi(target, request, sequence)
+        settings: dict[str, str | int | float] = {
+            "seed": cast(int, sequence.entropy),
+            "guide": guide if isinstance(guide, str) else getattr(guide, "__name__", "custom").strip("<>"),
+            "steps": len(elbo) - 1,
+            "device": str(device),
+        }
+        seconds = stopwatch.read()
+        return warn_of_problems(
+            Fit(target.source, posterior, "svi", diagnostics, seconds, settings, guide=fitted, elbo=elbo)
+        )
+
+
+@contextmanager
+def no_diagnostic_warnings() -> Iterator[None]:
+    """For code that reads the diagnostics itself. Unlike a warnings filter, this leaves other threads alone."""
+    token = _WARNS.set(False)
+    try:
+        yield
+    finally:
+        _WARNS.reset(token)
+
+
+def warn_of_problems(fit: Fit) -> Fit:
+    if _WARNS.get() and not fit.diagnostics.ok:
+        warn(" ".join(fit.diagnostics.problems), DiagnosticWarning)
+    return fit
+
+
+def _resolve_cores(cores: int | None) -> int:
+    if cores is None:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    check_count("cores", cores)
+    return cores
+
+
+def _resolve_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f"Unknown device {name!r}. Use 'cpu', 'cuda' or 'cuda:1'.") from None
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f"The device {str(name)!r} is not supported. Use 'cpu' or 'cuda'.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"The device {str(name)!r} is not available: this build of torch ({torch.__version__}) sees "
+            f"{torch.cuda.device_count()} CUDA GPUs. Use device='cpu', or install a CUDA build on a machine with a GPU."
+        )
+    return device

@@ -1,0 +1,208 @@
+"""The regression classes."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self, cast
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchbayes.errors import FormulaError, InputError
+from torchbayes.inference.targets import RegressionTarget, Target
+from torchbayes.interface.base import Model, warn_of_problems
+from torchbayes.interface.pyro_model import pyro_target
+from torchbayes.interface.run_size import RunSize
+from torchbayes.model import Program, build_program
+from torchbayes.model.description import model_text, prior_table
+from torchbayes.model.equations import Equations
+from torchbayes.model.prior_draws import draw_from_prior
+from torchbayes.numerics.native import Stopwatch
+from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.results import Diagnostics, Fit
+
+Formula = str | Sequence[str]
+Priors = Mapping[str, object] | None
+
+
+class Regression(Model):
+    """A Bayesian regression, as brms would read it.
+
+    Args:
+        formula: Such as "y ~ x + (x | g)"; or a list with one more for each modelled parameter, "sigma ~ x".
+        data: It is copied. Rows with a missing value in a used column are left out, with a warning.
+        link: By default the family's usual one.
+        priors: By parameter name or class, such as `{"b": "normal(0, 1)"}`. The rest get brms's defaults.
+    """
+
+    def __init__(
+        self,
+        formula: Formula,
+        data: pd.DataFrame,
+        family: str = "gaussian",
+        link: str | None = None,
+        priors: Priors = None,
+    ) -> None:
+        self._build(formula, data, family, link, priors)
+
+    @staticmethod
+    def from_program(program: Program) -> "Regression":
+        """The model of a fit's `program`."""
+        model = object.__new__(Regression)
+        model.program, model.data, model._device = program, program.encoder.data, torch.device("cpu")
+        return model
+
+    def pyro_model(self) -> None:
+        """The model's definition, for Pyro's own `MCMC`, `SVI`, `Predictive` and handlers.
+
+        A subclass may override this. Its fits are then those of a `PyroModel`, on the torch engine.
+        """
+        self._equations()
+
+    def update(
+        self, *, formula: Formula | None = None, data: pd.DataFrame | None = None, priors: Priors = None
+    ) -> Self:
+        """A new model with these parts replaced. `priors` replaces all the priors that were set before.
+
+        Otherwise they are kept, but for those that the new formula has no use for.
+        """
+        program, updated = self.program, copy.copy(self)
+        updated._build(
+            program.encoder.formula.texts if formula is None else formula,
+            self.data if data is None else data,
+            program.family.name,
+            program.family.link.name,
+            program.user_priors if priors is None else priors,
+            inherited=priors is None,
+        )
+        return updated
+
+    def prior_summary(self) -> pd.DataFrame:
+        """By parameter: its `prior`, and whether the `source` of that is `user`, `default` or `widened default`."""
+        return prior_table(self.program)
+
+    def sample_prior(self, *, draws: int = 4000, seed: int | None = None) -> Fit:
+        """Exact draws from the prior, as a fit that can predict and be plotted."""
+        self._check_is_not_overridden("sample_prior")
+        RunSize(draws).check_memory(self.program, effect_copies=2)  # Standard ones, and then scaled.
+        stopwatch, sequence = Stopwatch(), seed_sequence(seed)
+        prior = draw_from_prior(self.program, draws, np.random.default_rng(sequence))
+        settings = {"seed": cast(int, sequence.entropy)}
+        return Fit(self.program, prior, "prior", Diagnostics(), stopwatch.read(), settings)
+
+    def fit_grid(
+        self,
+        *,
+        points: int | None = None,
+        ranges: Mapping[str, tuple[float, float]] | None = None,
+        draws: int = 4000,
+        seed: int | None = None,
+    ) -> Fit:
+        """Approximate the posterior of up to three parameters on a grid, and draw from that.
+
+        Args:
+            points: Along each parameter; by default 200, or 60 for three, and more where they are needed.
+            ranges: The grid's outer edges, by parameter. The rest are found from the posterior.
+        """
+        from torchbayes.inference.grid import fit_grid
+
+        self._check_is_not_overridden("fit_grid")
+        return warn_of_problems(fit_grid(self.program, points=points, ranges=ranges, draws=draws, seed=seed))
+
+    @property
+    def is_overridden(self) -> bool:
+        """Whether the Pyro model is no longer the one that the formula defines."""
+        return getattr(self.pyro_model, "__func__", None) is not _OWN_PYRO_MODEL
+
+    def __repr__(self) -> str:
+        return model_text(self.program)
+
+    def _repr_html_(self) -> str:
+        from torchbayes.results.notebook import model_html
+
+        return model_html(self.program)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_equations"}
+
+    def _build(
+        self,
+        formula: Formula,
+        data: pd.DataFrame,
+        family: str,
+        link: str | None,
+        priors: Priors,
+        *,
+        inherited: bool = False,
+    ) -> None:
+        self.program = build_program(formula, data, family=family, link=link, priors=priors, inherited=inherited)
+        # Every column, since `update` may bring in others. From pandas 3 on, a copy shares memory until written to.
+        self.data = data.copy(deep=int(pd.__version__.split(".")[0]) < 3)
+        self._device = torch.device("cpu")
+
+    @cached_property
+    def _equations(self) -> Equations:
+        return self.program.equations(device=self._device)
+
+    def _target(self, engine: str, device: torch.device) -> Target:
+        if self.is_overridden:
+            moved = copy.copy(self)
+            moved._device = device
+            return pyro_target(moved.pyro_model, engine, device)
+        if engine == "compiled" and device.type != "cpu":
+            raise InputError("The compiled engine runs only on the CPU. Use engine='torch', or device='cpu'.")
+        return RegressionTarget(
+            self.program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device
+        )
+
+    def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
+        if self.is_overridden:
+            return super()._target_with_room(size, engine, device)
+        # The formula tells the size, so a refusal need not wait for the pilot fit.
+        is_normal = self.program.family.to_gaussian is not None
+        may_defer = (is_normal and len(self.program.terms) == 1) or (size.chains is None and device.type == "cpu")
+        size.check_memory(self.program, may_defer=may_defer)
+        return self._target(engine, device)
+
+    def _check_is_not_overridden(self, method: str) -> None:
+        if self.is_overridden:
+            raise InputError(
+                f"{method} works from the formula and priors, but this model overrides pyro_model. "
+                "Use fit_nuts or fit_svi, or Pyro's Predictive on model.pyro_model."
+            )
+
+
+_OWN_PYRO_MODEL = Regression.pyro_model
+
+
+class LinearRegression(Regression):
+    """A gaussian regression."""
+
+    def __init__(self, formula: Formula, data: pd.DataFrame, priors: Priors = None) -> None:
+        super().__init__(formula, data, "gaussian", priors=priors)
+
+
+class LognormalRegression(Regression):
+    """A gaussian regression of log(y), whose predictions are of y."""
+
+    def __init__(self, formula: Formula, data: pd.DataFrame, priors: Priors = None) -> None:
+        super().__init__(formula, data, "lognormal", priors=priors)
+
+
+class LogisticRegression(Regression):
+    """A bernoulli regression with the logit link."""
+
+    def __init__(self, formula: Formula, data: pd.DataFrame, priors: Priors = None) -> None:
+        super().__init__(formula, data, "bernoulli", priors=priors)
+
+
+class MixedEffectsRegression(Regression):
+    """A regression of any family that has at least one group term."""
+
+    def _build(self, *arguments: Any, **options: Any) -> None:
+        super()._build(*arguments, **options)
+        if not self.program.terms:
+            raise FormulaError(
+                "A mixed-effects model needs a group term, such as `(1 | subject)`. Add one, or use Regression."
+            )

@@ -1,0 +1,281 @@
+"""One class for the result of every method."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.errors import InputError, check_choice, check_count, check_flag, check_probability
+from torchbayes.families.family import observed
+from torchbayes.formula.design import Design
+from torchbayes.model import Draws, Program, PyroProgram
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.results.categories import has_named_categories, in_own_values
+from torchbayes.results.diagnostics import Diagnostics
+from torchbayes.results.group_choice import (
+    Groups,
+    NewLevels,
+    chosen_factors,
+    encode_with_factors,
+    grouping_factors,
+    keeps_all,
+    with_factors,
+)
+from torchbayes.results.prediction import Piece, join, pieces, simulate
+from torchbayes.results.summary import ESTIMATES, estimates, summarise
+
+Method = Literal["nuts", "svi", "grid", "prior"]
+
+
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    """What a saved fit keeps of a Pyro model: no code, only its observations and their log-likelihood."""
+
+    observed: Floats | None
+    log_likelihood: Floats | None  # (draw, observation)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """Draws from a model, by NUTS, by SVI, from a grid or from the prior.
+
+    Attributes:
+        method: "nuts", "svi", "grid" or "prior".
+        diagnostics: Whether the draws can be trusted.
+        seconds: How long the fit took.
+        settings: The options that it ran with, the seed included, defaults resolved.
+        sample_stats: For NUTS, the sampler's statistics as (chain, draw) arrays.
+        guide: For SVI, the fitted Pyro guide. It is not saved.
+        elbo: For SVI, the ELBO at the start and after each step.
+        grid: For a grid, one row for each point: the parameters, and its `probability`.
+    """
+
+    source: Program | PyroProgram | SavedModel
+    posterior: Draws
+    method: Method
+    diagnostics: Diagnostics
+    seconds: float
+    settings: Mapping[str, str | int | float]
+    sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    guide: Callable[..., Any] | None = None
+    elbo: Floats | None = None
+    grid: pd.DataFrame | None = None
+
+    @property
+    def program(self) -> Program:
+        """The regression that was fitted."""
+        if not isinstance(self.source, Program):
+            raise InputError(
+                "This needs the fit of a regression, with a formula and data; this one is of a Pyro model. "
+                "Work from fit.draws(), or use pyro.infer.Predictive."
+            )
+        return self.source
+
+    @property
+    def is_regression(self) -> bool:
+        return isinstance(self.source, Program)
+
+    @property
+    def num_draws(self) -> int:
+        """Over all chains."""
+        return self.posterior.values[..., 0].size
+
+    @property
+    def observed(self) -> Floats | None:
+        """The response that was fitted, as `predict` codes it."""
+        if isinstance(self.source, Program):
+            return in_own_values(self.source, observed(self.source.design.response))
+        return self.source.observed
+
+    def draws(self, *, groups: Groups = True) -> pd.DataFrame:
+        """A row for each (chain, draw); a column for each parameter, and for each effect of the chosen `groups`."""
+        posterior, kept = self.posterior, self._factors(groups)
+        names, blocks = list(posterior.names), [posterior.values]
+        for number, (term, _) in enumerate(self.program.terms if kept else ()):
+            if term.group in kept:
+                names += self.program.effect_names(number)
+                blocks += list(np.moveaxis(posterior.effects[number], -1, 0))
+        index = pd.MultiIndex.from_product(map(range, posterior.values.shape[:2]), names=["chain", "draw"])
+        return pd.DataFrame(np.concatenate(blocks, axis=-1).reshape(len(index), -1), index, names, copy=False)
+
+    def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
+        """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
+        index = pd.Index(self.posterior.names, name="parameter")
+        return summarise(self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
+
+    def group_effects(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
+        """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
+        labels = [sites.label for sites in self.program.sites.terms]
+        if not labels:
+            raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
+        check_choice("group", group, labels)
+        number = labels.index(group)
+        term = self.program.terms[number][0]
+        index = pd.MultiIndex.from_product([term.levels, term.coefficients], names=["level", "coefficient"])
+        draws = self.posterior.effects[number]
+        return summarise(draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
+
+    def fitted(
+        self,
+        newdata: pd.DataFrame | None = None,
+        *,
+        summary: bool = True,
+        groups: Groups = True,
+        scale: Literal["response", "parameter", "linear"] = "response",
+        parameter: str = "mu",
+        new_levels: NewLevels = "error",
+        prob: float = 0.95,
+        draws: int | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """The expected response of each row: a DataFrame or, with `summary=False`, an array (draw, row).
+
+        An ordinal model gives each category's probability: the array gains a last dimension, and each of the
+        frame's columns becomes one for each category.
+
+        Args:
+            newdata: Other rows than the fitted ones. The response is not needed.
+            groups: False leaves the group effects out. A list of grouping factors keeps only theirs.
+            scale: "linear" gives the linear predictor, and "parameter" its inverse link, as brms's `dpar` does:
+                the mean of log(y) under lognormal, or the probability of a success under binomial.
+            parameter: Another parameter that has a formula, such as "sigma".
+            new_levels: "sample" draws effects for unseen groups from the fitted normal distribution.
+            draws: Use only this many, evenly spaced.
+        """
+        check_choice("scale", scale, ("response", "parameter", "linear"))
+        check_choice("parameter", parameter, [each.parameter for each in self.program.design.predictors])
+
+        def expected(piece: Piece) -> Floats:
+            if scale == "linear":
+                return piece.linear(parameter).numpy()
+            is_mean = scale == "response" and parameter == "mu"
+            return (piece.response.mean if is_mean else piece.parameter(parameter)).numpy()
+
+        design = self._design(newdata, groups, new_levels)
+        parts = map(expected, self._pieces(design, draws, seed_sequence(seed)))
+        return _collect(parts, design.row_labels, design.response.levels, summary, prob)
+
+    def predict(
+        self,
+        newdata: pd.DataFrame | None = None,
+        *,
+        summary: bool = True,
+        groups: Groups = True,
+        scale: Literal["response"] = "response",
+        new_levels: NewLevels = "error",
+        prob: float = 0.95,
+        draws: int | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """Draws of the response, with the options of `fitted`. A binary response is 0 or 1.
+
+        An ordinal response is in its own values where those are numbers. Other categories have no mean, so the
+        summary is each one's probability, as from `fitted`, and a draw is a category's place in the order, from 1.
+        """
+        check_choice("scale for predictive draws", scale, ("response",))
+        check_flag("summary", summary)
+        if isinstance(self.source, PyroProgram) and newdata is None:
+            if not keeps_all(groups):
+                raise InputError("A Pyro model has no grouping factors to choose from. Leave groups out.")
+            _, for_response = seed_sequence(seed).spawn(2)
+            parameters = self._parameters()[self._chosen(draws)]
+            predictions = self.source.predictions(parameters, seed=int(for_response.generate_state(1)[0]))
+            return _collect(iter([predictions]), pd.RangeIndex(predictions.shape[1]), (), summary, prob)
+        program = self.program
+        if summary and has_named_categories(program):
+            return self.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
+        design = self._design(newdata, groups, new_levels)
+        parts = simulate(program, self.posterior, design, chosen=self._chosen(draws), seed=seed_sequence(seed))
+        return _collect((in_own_values(program, part) for part in parts), design.row_labels, (), summary, prob)
+
+    def log_lik(
+        self,
+        newdata: pd.DataFrame | None = None,
+        *,
+        groups: Groups = True,
+        new_levels: NewLevels = "error",
+        seed: int | None = None,
+    ) -> Floats:
+        """The log-likelihood as an array (draw, row), times each row's weight. The options are those of `fitted`."""
+        if newdata is None and keeps_all(groups):
+            return join(self.log_lik_chunks(), 0 if self.observed is None else len(self.observed))
+        design = self._design(newdata, groups, new_levels, response=True)
+        self.program.family.check_response(design.response, design.row_labels)
+        return join(self.log_lik_chunks(design, seed=seed), design.num_rows)
+
+    def log_lik_chunks(self, design: Design | None = None, *, seed: int | None = None) -> Iterator[Floats]:
+        """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
+        if isinstance(self.source, Program):
+            chosen = self._pieces(design or self.source.design, None, seed_sequence(seed))
+            return (piece.log_likelihood().numpy() for piece in chosen)
+        if isinstance(self.source, PyroProgram):
+            return iter([self.source.log_likelihood(self._parameters())])
+        if self.source.log_likelihood is None:
+            raise InputError("The saved Pyro model had no observations in a `pyro.plate`. Add one, and fit again.")
+        return iter([self.source.log_likelihood])
+
+    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
+        """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since."""
+        from torchbayes.results.arviz_bridge import to_arviz
+
+        check_flag("log_likelihood", log_likelihood)
+        return to_arviz(self, log_likelihood=log_likelihood)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one netCDF file, which `torchbayes.load` reads. A failed save leaves an older file whole."""
+        from torchbayes.results.storage import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        from torchbayes.results.display import fit_text
+
+        return fit_text(self)
+
+    def _repr_html_(self) -> str:
+        from torchbayes.results.notebook import fit_html
+
+        return fit_html(self)
+
+    def _parameters(self) -> Floats:
+        return self.posterior.values.reshape(self.num_draws, -1)
+
+    def _factors(self, groups: Groups) -> list[str]:
+        return chosen_factors(groups, grouping_factors(self.program.design) if self.is_regression else [])
+
+    def _design(
+        self, newdata: pd.DataFrame | None, groups: Groups, new_levels: NewLevels, *, response: bool = False
+    ) -> Design:
+        check_choice("new_levels", new_levels, ("error", "sample"))
+        program, kept = self.program, self._factors(groups)
+        if newdata is None:
+            return with_factors(program.design, kept)
+        return encode_with_factors(program.encoder, newdata, kept, response=response, new_levels=new_levels)
+
+    def _chosen(self, draws: int | None) -> Integers:
+        if draws is None:
+            return np.arange(self.num_draws)
+        check_count("draws", draws)
+        if draws > self.num_draws:
+            raise InputError(f"draws={draws} is more than the {self.num_draws:,} that the fit has. Ask for fewer.")
+        return np.arange(draws) * self.num_draws // draws
+
+    def _pieces(self, design: Design, draws: int | None, seed: np.random.SeedSequence) -> Iterator[Piece]:
+        return pieces(self.program, self.posterior, design, chosen=self._chosen(draws), seed=seed)
+
+
+def _collect(parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], summary: bool, prob: float) -> Any:
+    """The (draw, row, ...) pieces as one array, or summarised as they come."""
+    check_flag("summary", summary)
+    check_probability("prob", prob)
+    if not summary:
+        return join(parts, len(rows))
+    table = np.concatenate([estimates(np.moveaxis(part, 0, -1), prob) for part in parts])
+    if table.ndim == 2:
+        return pd.DataFrame(table, rows, ESTIMATES)
+    columns = pd.MultiIndex.from_product([ESTIMATES, categories], names=[None, "category"])
+    return pd.DataFrame(table.swapaxes(1, 2).reshape(len(rows), -1), rows, columns)

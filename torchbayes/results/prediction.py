@@ -1,0 +1,109 @@
+"""A regression's draws applied to rows, a few rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+
+from torchbayes.formula.design import Design, GroupTerm
+from torchbayes.model import Draws, Program
+from torchbayes.model.equations import Equations, scale_factor
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.results.summary import chunks
+
+
+class Piece(NamedTuple):
+    """Some rows under every chosen draw. Tensors are (draw, row)."""
+
+    equations: Equations
+    values: dict[str, Tensor]
+    etas: dict[str, Tensor]
+    num_draws: int
+
+    @property
+    def response(self) -> TorchDistribution:
+        shape = (self.num_draws, self.equations.design.num_rows)
+        return self.equations.response(self.values, self.etas).expand(shape)
+
+    def linear(self, parameter: str) -> Tensor:
+        eta, sites = self.etas[parameter], self.equations.sites.predictors[0]
+        if parameter == "mu" and sites.intercept and sites.intercept.role == "thresholds":
+            # With no intercept to take up the centring, it is undone here, to match `b_Intercept[k]`.
+            eta = eta + sum(
+                self.values[site.name] * mean for site, mean in zip(sites.coefficients, sites.centre, strict=True)
+            )
+        return eta.expand(self.num_draws, -1)
+
+    def parameter(self, name: str) -> Tensor:
+        """The inverse link of a parameter's linear predictor."""
+        family, eta = self.equations.family, self.linear(name)
+        if name == "mu":
+            return family.link.mean(eta)
+        return next(each.lower for each in family.auxiliary if each.name == name) + eta.exp()
+
+    def log_likelihood(self) -> Tensor:
+        """Times each row's weight, as in brms."""
+        y, weights = cast(Tensor, self.equations.y), self.equations.weights
+        result = self.response.log_prob(y)
+        return result if weights is None else torch.where(weights > 0, result * weights, 0.0)
+
+
+def pieces(
+    program: Program, posterior: Draws, design: Design, *, chosen: Integers, seed: np.random.SeedSequence
+) -> Iterator[Piece]:
+    """`chosen` numbers the draws, with the chains end to end. `seed` is for the effects of new levels.
+
+    The design may lack some of the program's group terms.
+    """
+    terms_fitted = [(each.parameter, term.group) for each in program.design.predictors for term in each.groups]
+    chains, draws = np.divmod(chosen, posterior.values.shape[1])
+    values = {name: value[:, None] for name, value in program.site_values(posterior.values[chains, draws]).items()}
+
+    def effects_of(number: int, term: GroupTerm, levels: Integers) -> Tensor:
+        known = levels[levels < len(term.levels)]
+        effects = torch.from_numpy(posterior.effects[number][:, :, known][chains, draws])
+        if len(known) == len(levels):
+            return effects
+        # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
+        streams = (np.random.default_rng([*seed.generate_state(2), number, level]) for level in levels[len(known) :])
+        noise = np.stack([each.standard_normal((len(chosen), effects.shape[-1])) for each in streams], axis=1)
+        scale = scale_factor(program.sites.terms[number], values)[:, 0]
+        return torch.cat([effects, torch.from_numpy(noise) @ scale.mT], dim=1)
+
+    for rows in chunks(design.num_rows, len(chosen) * max(1, len(design.response.levels))):
+        part, predictors = design.take(rows), []
+        effects: list[Tensor] = []
+        for predictor in part.predictors:
+            terms = []
+            for term in predictor.groups:
+                levels, index = np.unique(term.index, return_inverse=True)
+                effects.append(effects_of(terms_fitted.index((predictor.parameter, term.group)), term, levels))
+                terms.append(replace(term, index=index))
+            predictors.append(replace(predictor, groups=tuple(terms)))
+        equations = program.equations(replace(part, predictors=tuple(predictors)))
+        yield Piece(equations, values, equations.linear_predictors(values, effects), len(chosen))
+
+
+def simulate(
+    program: Program, posterior: Draws, design: Design, *, chosen: Integers, seed: np.random.SeedSequence
+) -> Iterator[Floats]:
+    """Responses as (draw, some rows), coded as the design's response is."""
+    for_levels, for_response = seed.spawn(2)
+    rng = np.random.default_rng(for_response)
+    return (piece.response.draw(rng) for piece in pieces(program, posterior, design, chosen=chosen, seed=for_levels))
+
+
+def join(parts: Iterator[Floats], num_rows: int) -> Floats:
+    """Put (draw, row, ...) pieces side by side, without holding them all twice."""
+    first = next(parts)
+    whole = np.empty((len(first), num_rows, *first.shape[2:]))
+    start = first.shape[1]
+    whole[:, :start] = first
+    for part in parts:
+        whole[:, start : start + part.shape[1]] = part
+        start += part.shape[1]
+    return whole

@@ -1,0 +1,116 @@
+"""A regression, saved as its formula, data and priors, and rebuilt from those."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from torchbayes.errors import FitFileError, InputError
+from torchbayes.families import get_family
+from torchbayes.families.family import observed
+from torchbayes.formula import Encoder, parse_formula
+from torchbayes.model import Program, build_program
+from torchbayes.numerics.arrays import Floats
+from torchbayes.priors import Prior
+from torchbayes.results.storage.arrays import ArrayStore
+from torchbayes.results.storage.tables import Description, TableWriter, read_table
+
+_ROWS_CHECKED = 20
+
+
+def write_regression(arrays: ArrayStore, program: Program) -> Description:
+    encoder = program.encoder
+    if not np.array_equal(observed(program.design.response), observed(encoder.design.response)) or (
+        not program.design.row_labels.equals(encoder.data.index)
+    ):
+        raise InputError(
+            "This fit is of other rows or responses than its model's data, so a file could not rebuild it. "
+            "Make a model of the data that were fitted, and save a fit of that."
+        )
+    dropped = encoder.dropped_values
+    return {
+        "formula": encoder.formula.texts,
+        "family": program.family.name,
+        "link": program.family.link.name,
+        "priors": {key: _describe_prior(prior) for key, prior in program.user_priors.items()},
+        # For every site, so that a version in which a key reaches fewer sites still gets each one's prior.
+        "default_priors": {site.name: _describe_prior(site.prior) for site in program.sites},
+        "prior_sources": {site.name: site.source for site in program.sites},
+        "data": TableWriter(arrays, "data").table(encoder.data),
+        "dropped_rows": encoder.dropped_rows,
+        "dropped_positions": encoder.dropped_positions.tolist(),
+        "dropped_columns": encoder.dropped_columns,
+        "dropped_values": None if dropped is None else TableWriter(arrays, "dropped").table(dropped),
+        "contrasts": encoder.data.attrs.get("contrasts"),
+        "keeps_listed_categories": encoder.keep_listed,
+        "names": _names(program),
+        "coding": arrays.put("checks/coding", _coding(program)),
+    }
+
+
+def read_regression(arrays: ArrayStore, description: Description) -> Program:
+    priors: dict[str, Any] = {
+        kind: {key: _read_prior(**prior) for key, prior in description[kind].items()}
+        for kind in ("priors", "default_priors")
+    }
+    program = build_program(
+        description["formula"],
+        _read_encoder(arrays, description),
+        family=description["family"],
+        link=description["link"],
+        priors=priors["priors"],
+        defaults=priors["default_priors"],
+        sources=description.get("prior_sources") or dict.fromkeys(description["default_priors"], "default"),
+    )
+    for kind, names in _names(program).items():
+        if names != description["names"][kind]:
+            raise FitFileError(f"Its formula and data do not give the {kind} that it was saved with.")
+    saved, rebuilt = arrays.get(description["coding"]), _coding(program)
+    # Another machine's rounding is let pass, on the scale of each column.
+    if saved.shape != rebuilt.shape or not (abs(saved - rebuilt) <= 1e-7 * abs(saved).max(axis=0)).all():
+        raise FitFileError("Its formula and data do not give the design matrix that it was saved with.")
+    return program
+
+
+def _read_encoder(arrays: ArrayStore, description: Description) -> Encoder:
+    """A file that lacks one of the optional keys was coded without what that key holds."""
+    data, dropped = read_table(arrays, description["data"]), description.get("dropped_values")
+    data.attrs["contrasts"] = description.get("contrasts")
+    encoder = Encoder(
+        parse_formula(description["formula"]),
+        data,
+        response_kind=get_family(description["family"]).response_kind,
+        keep_listed=description.get("keeps_listed_categories", False),
+        dropped_values=None if dropped is None else read_table(arrays, dropped),
+    )
+    encoder.dropped_rows, encoder.dropped_columns = description["dropped_rows"], tuple(description["dropped_columns"])
+    encoder.dropped_positions = np.array(description.get("dropped_positions", []), np.intp)
+    return encoder
+
+
+def _names(program: Program) -> dict[str, list[Any]]:
+    return {
+        "parameters": list(program.parameter_names),
+        "response categories": list(program.design.response.levels),
+        "group levels": [list(term.levels) for term, _ in program.terms],
+        "group coefficients": [list(term.coefficients) for term, _ in program.terms],
+    }
+
+
+def _coding(program: Program) -> Floats:
+    """The design's columns side by side: a few rows, and the mean size of each, which gives its scale."""
+    design = program.design
+    blocks: list[np.ndarray] = [observed(design.response)]
+    blocks += [block for each in design.predictors for block in (each.offset, each.matrix)]
+    blocks += [block for term, _ in program.terms for block in (term.index, term.matrix)]
+    rows = np.arange(_ROWS_CHECKED) * design.num_rows // _ROWS_CHECKED
+    return np.column_stack([np.concatenate([each[rows], abs(each).mean(axis=0)[None]]) for each in blocks])
+
+
+def _describe_prior(prior: Prior) -> Description:
+    bounds = {name: value for name in ("lower", "upper") if math.isfinite(value := getattr(prior, name))}
+    return {"kind": prior.kind, "arguments": prior.arguments, **bounds}
+
+
+def _read_prior(kind: str, arguments: list[float], lower: float = -math.inf, upper: float = math.inf) -> Prior:
+    return Prior(kind, tuple(arguments), lower, upper)

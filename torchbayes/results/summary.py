@@ -1,0 +1,63 @@
+"""Tables of means, spreads and intervals."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.errors import check_choice, check_probability
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results.convergence import convergence, ess_mean
+
+ESTIMATES = ["mean", "sd", "lower", "upper"]
+# Whatever grows with the number of rows or levels is worked on in pieces of about this many numbers.
+CHUNK_SIZE = 1_000_000
+
+
+def chunks(count: int, cost_of_each: int) -> Iterator[slice]:
+    step = max(1, CHUNK_SIZE // cost_of_each)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def interval_bounds(draws: Floats, prob: float, interval: str = "eti") -> tuple[Floats, Floats]:
+    """The equal-tailed ("eti") or narrowest ("hdi") interval, over the last dimension.
+
+    >>> interval_bounds(np.array([0.0, 1, 2, 3, 100]), 0.6, "hdi")
+    (np.float64(0.0), np.float64(3.0))
+    """
+    check_probability("prob", prob)
+    check_choice("interval", interval, ("eti", "hdi"))
+    # A vectorised sort is quicker than the selection that np.quantile makes.
+    ordered = np.sort(draws, axis=-1)
+    count = ordered.shape[-1]
+    if interval == "eti":
+        places = (count - 1) * np.array([1 - prob, 1 + prob]) / 2
+        below, above = ordered[..., np.floor(places).astype(int)], ordered[..., np.ceil(places).astype(int)]
+        bounds = np.where(below == above, below, below + (above - below) * (places % 1))
+    else:
+        span = int(prob * count)
+        start = (ordered[..., span:] - ordered[..., : count - span]).argmin(axis=-1)[..., None]
+        bounds = np.take_along_axis(ordered, start + np.array([0, span]), axis=-1)
+    lower, upper = np.moveaxis(np.where(np.isnan(ordered[..., -1:]), np.nan, bounds), -1, 0)
+    return lower, upper
+
+
+def estimates(draws: Floats, prob: float, interval: str = "eti") -> Floats:
+    """From (..., draw) to (..., 4), in the order of ESTIMATES."""
+    draws = np.ascontiguousarray(draws)
+    with np.errstate(invalid="ignore", over="ignore"):  # Draws from a vague prior can be infinite.
+        sd = draws.std(axis=-1, ddof=1) if draws.shape[-1] > 1 else np.full(draws.shape[:-1], np.nan)
+        return np.stack([draws.mean(axis=-1), sd, *interval_bounds(draws, prob, interval)], axis=-1)
+
+
+def summarise(draws: Floats, index: pd.Index, *, prob: float, interval: str, is_markov: bool) -> pd.DataFrame:
+    """From (chain, draw, ...) to one row for each parameter. Independent draws have no R-hat or ESS."""
+    count, pieces = draws.shape[0] * draws.shape[1], []
+    for some in chunks(draws.shape[2], draws[:, :, 0].size):
+        piece = draws[:, :, some]
+        piece = np.ascontiguousarray(np.moveaxis(piece.reshape(*piece.shape[:2], -1), -1, 0))
+        main = estimates(piece.reshape(-1, count), prob, interval)
+        mcse = main[:, 1] / np.sqrt(ess_mean(piece) if is_markov else count)
+        checks = convergence(piece) if is_markov else np.full((3, len(piece)), np.nan)
+        pieces.append(np.column_stack([main, mcse, *checks]))
+    return pd.DataFrame(np.vstack(pieces), index, [*ESTIMATES, "mcse", "r_hat", "ess_bulk", "ess_tail"])
