@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import pytest
 
 import torchbayes as tb
-from torchbayes.interface import run_size
+from torchbayes.inference import run_size
 
 ROWS = pd.DataFrame({"y": np.arange(4000) % 7, "g": np.arange(4000) // 2})
 

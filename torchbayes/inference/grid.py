@@ -18,7 +18,7 @@ from torch import Tensor
 from torchbayes.coordinates.maps import GlobalCoordinates
 from torchbayes.errors import InputError, check_choice, check_count, listing
 from torchbayes.inference.pilot.search import run_pilots
-from torchbayes.interface.run_size import RunSize
+from torchbayes.inference.run_size import RunSize
 from torchbayes.model import Draws, Program
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.native import Stopwatch

@@ -20,10 +20,10 @@ from torchbayes.errors import (
 )
 from torchbayes.inference.nuts.fit import run_nuts
 from torchbayes.inference.nuts.runs import Init, NutsRequest
+from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.svi.built_in import GUIDES
 from torchbayes.inference.svi.fit import GuideFactory, SviRequest, run_svi
 from torchbayes.inference.targets import Target
-from torchbayes.interface.run_size import RunSize
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas

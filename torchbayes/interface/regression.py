@@ -10,10 +10,10 @@ import pandas as pd
 import torch
 
 from torchbayes.errors import FormulaError, InputError
+from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.interface.base import Model, warn_of_problems
 from torchbayes.interface.pyro_model import pyro_target
-from torchbayes.interface.run_size import RunSize
 from torchbayes.model import Program, build_program
 from torchbayes.model.description import model_text, prior_table
 from torchbayes.model.equations import Equations
