@@ -59,7 +59,7 @@ def measure(name, folder, method, seed=1, **options):
     tuple(fit.posterior.effects)
     seconds, cpu_seconds = clock.read()
     print(fit)
-    for sites in fit.program.sites.terms if name == "stroop_all" else ():
+    for sites in fit.program.sites.groups if name == "stroop_all" else ():
         fit.group_effects(sites.label)
     figures = {
         "seconds": seconds,

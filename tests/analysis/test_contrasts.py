@@ -27,7 +27,7 @@ def test_other_predictors_are_averaged_over(reading_fit):
 
 
 def test_naming_a_group_brings_in_its_effects(reading_fit):
-    a, b = reading_fit.program.terms[0][0].levels[:2]
+    a, b = reading_fit.program.groups[0][0].levels[:2]
     found = tb.contrast(reading_fit, {"subject": a}, {"subject": b}, scale="linear", summary=False)
     by_name = tb.contrast(reading_fit, f"r_subject[{a},Intercept]", f"r_subject[{b},Intercept]", summary=False)
     assert_allclose(found, by_name, atol=1e-12)

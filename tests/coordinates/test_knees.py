@@ -4,22 +4,22 @@ import torch
 
 import torchbayes as tb
 from tests.simulate import dataset, run_pilot
-from torchbayes.coordinates.knees import Knees, KneeTransform
+from torchbayes.coordinates.knees import Knees
 
 
 def test_the_transform_has_its_inverse_its_jacobian_and_its_three_slopes():
-    transform = KneeTransform(Knees(0.01, 3.0))
+    knees = Knees(0.01, 3.0)
     t = torch.tensor([-30.0, -1, 0, 2, 25, 5000], dtype=torch.float64, requires_grad=True)
-    sd = transform(t)
-    (slope,) = torch.autograd.grad(sd.sum(), t)
-    torch.testing.assert_close(transform.inv(sd.detach()), t.detach())
-    torch.testing.assert_close(transform.log_abs_det_jacobian(t, sd), slope.log())
+    sd, log_jacobian = knees.constrain(t[:, None])
+    (derivative,) = torch.autograd.grad(sd.sum(), t)
+    np.testing.assert_allclose(knees.unconstrain(sd.detach().numpy())[:, 0], t.detach(), atol=1e-9)
+    torch.testing.assert_close(log_jacobian, derivative.log())
     expected = [0.01 * np.exp(-30), 0.01 * 25, 1.5 * np.exp(5000 * 0.01 / 3)]
     assert sd[[0, 4, 5]].tolist() == pytest.approx(expected, rel=0.002, abs=0)
 
 
 def knees_of(data, **options):
-    return run_pilot(tb.LinearRegression("y ~ x + (x | g)", data, **options).program).structure.knees
+    return run_pilot(tb.LinearRegression("y ~ x + (x | g)", data, **options).program).structure.coordinates.knees
 
 
 def test_the_knees_follow_the_units_of_the_data():

@@ -10,13 +10,12 @@ from torchbayes.coordinates.conditional import build_conditional, effects_matrix
 from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.coordinates.merging import merge_rows, row_weights
 from torchbayes.inference.svi.spread import SpreadMove
-from torchbayes.model.equations import scale_factor
 
 
 @pytest.mark.parametrize(("family", "most_rows"), [("bernoulli", 48), ("gaussian", 48), ("lognormal", 48)])
 def test_equal_rows_merge_and_keep_their_weight(family, most_rows):
     program = tb.Regression("y | weights(w) ~ f + (1 | g)", dataset(family, 2000), family).program
-    merged = merge_rows(program.design, program.family)
+    merged = merge_rows(program)
     assert merged.num_rows <= most_rows
     assert row_weights(merged.response).sum() == pytest.approx(program.design.response.weights.sum())
 
@@ -30,7 +29,7 @@ def test_the_stages_give_the_exact_conditional_mean_at_the_pilot():
     scales = [np.array([[0.8, 0], [0.3, 0.5]]), np.array([[1.5]]), np.array([[0.2]])]
     conditional = build_conditional(linear, matrix, weights, weights * target, scales)
 
-    prior = block_diag(*(np.kron(scales[k] @ scales[k].T, np.eye(len(term.levels))) for k, term in linear.terms))
+    prior = block_diag(*(np.kron(scales[k] @ scales[k].T, np.eye(len(term.levels))) for k, term in linear.groups))
     dense, coefficients = matrix.toarray(), rng.normal(size=2)
     precision = dense.T @ (weights[:, None] * dense) + np.linalg.inv(prior)
     expected = np.linalg.solve(precision, dense.T @ (weights * (target - coefficients @ linear.basis)))
@@ -48,7 +47,7 @@ def test_a_balanced_intercept_spreads_as_its_conditional_sd():
     for log_change in (-1.0, 0.0, 2.0):
         point = torch.tensor(np.pad(centre + np.array([0, log_change, 1]), (0, 6)))[None]
         values, _ = inner.constrain(spread(point)[0])
-        sd = scale_factor(pilot.structure.program.sites.terms[0], values).item()
+        sd = pilot.structure.program.sites.groups[0].scale_factor(values).item()
         ratios.append((values["Intercept"].item() - centre[2]) / np.sqrt(sd**2 + values["sigma"].item() ** 2 / 10))
     assert ratios == pytest.approx([ratios[1]] * 3, rel=0.01)
 

@@ -18,7 +18,6 @@ from torchbayes.engines.torch.traced import TorchDensity
 from torchbayes.families import FAMILIES
 from torchbayes.inference.pilot.joining import join
 from torchbayes.model import PyroProgram
-from torchbayes.model.equations import scale_factor
 from torchbayes.model.pyro_state import isolated_pyro
 
 POPULATION = ["1", "x", "f", "x * f", "0 + f", "0 + Intercept + z", "x + offset(z)"]
@@ -42,8 +41,8 @@ SCALES = [
 ]
 
 
-def points_near_the_mode(pilot, count=3):
-    return pilot.geometry.unwhiten(0.7 * np.random.default_rng(0).normal(size=(count, pilot.density.size)))
+def points_near_the_mode(pilot, count=3, sds=0.7):
+    return pilot.geometry.unwhiten(sds * np.random.default_rng(0).normal(size=(count, pilot.density.size)))
 
 
 def assert_matches_pyro(model):
@@ -53,8 +52,8 @@ def assert_matches_pyro(model):
         assert_pilot_matches_pyro(pilot, model)
 
 
-def assert_pilot_matches_pyro(pilot, model):
-    points = points_near_the_mode(pilot)
+def assert_pilot_matches_pyro(pilot, model, points=None):
+    points = points_near_the_mode(pilot) if points is None else points
     reference = TorchDensity(
         PyroProgram(model.pyro_model),
         StructuredCoordinates(pilot.structure).constrain_sampled,
@@ -82,7 +81,7 @@ def test_generated_models(family, terms, is_weighted, location, scale, eta, rows
     data = dataset(family, rows).round({"x": 0, "z": 0})
     priors = {"b": location} if terms[0] != "1" else {}
     model = tb.Regression(formula, data, family, priors=priors | {"sd": scale})
-    if any(site.role == "correlation" for site in model.program.sites):
+    if "cor" in model.program.sites.keys:
         model = model.update(priors=priors | {"sd": scale, "cor": f"lkj({eta})"})
     assert_matches_pyro(model)
 
@@ -109,6 +108,18 @@ def test_additions_and_distributional_formulas(family, formula):
     assert_matches_pyro(tb.Regression(formula, dataset(family, 600), family))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_points_far_in_the_tails(family):
+    """Ten posterior sds out in every coordinate, or sds and correlations at their extremes."""
+    model = tb.Regression(f"{left_side(family)} ~ x + mo(k) + (x + z | g) + (1 | h)", dataset(family, 300), family)
+    staged = run_pilot(model.program)
+    for pilot in (staged, join(staged, budget=100_000)):
+        points = points_near_the_mode(pilot, 4, sds=10)
+        where, extremes = pilot.structure.coordinates.positions, np.tile(pilot.geometry.centre, (2, 1))
+        extremes[0, where["sd_g__x"]], extremes[1, where["L_g"]] = -25, [5, -5, 3]
+        assert_pilot_matches_pyro(pilot, model, np.vstack([points, extremes]))
+
+
 @pytest.mark.parametrize("mean", [2000, -40])
 @pytest.mark.parametrize(
     ("family", "term"), [("gaussian", "year | g"), ("poisson", "z + year | g"), ("gaussian", "year || g")]
@@ -116,7 +127,7 @@ def test_additions_and_distributional_formulas(family, formula):
 def test_a_slope_on_a_predictor_far_from_zero(family, term, mean):
     data = dataset(family, 300).assign(year=lambda rows: mean + 3 * rows["x"])
     model = tb.Regression(f"y ~ year + ({term}) + (1 | h)", data, family)
-    assert run_pilot(model.program).structure.triangles
+    assert run_pilot(model.program).structure.coordinates.triangles
     assert_matches_pyro(model)
 
 
@@ -149,8 +160,8 @@ def test_effects_are_those_of_the_pyro_model():
     values, _ = coordinates.constrain(torch.tensor(points))
     np.testing.assert_allclose(coordinates.unconstrain(values), points, atol=1e-10)
     effects = pilot.density.effects(points[None].copy(), seed=np.random.SeedSequence(0))
-    for found, term in zip(effects, program.sites.terms, strict=True):
-        np.testing.assert_allclose(found[0], values[term.standard_site] @ scale_factor(term, values).mT, atol=1e-12)
+    for found, term in zip(effects, program.sites.groups, strict=True):
+        np.testing.assert_allclose(found[0], values[term.standard_site] @ term.scale_factor(values).mT, atol=1e-12)
 
 
 @pytest.mark.parametrize("terms", ["(1 | a) + (1 | b)", "(x + z | a) + (x | b)"])
@@ -246,10 +257,10 @@ def test_integrated_effects_are_drawn_from_their_conditional_on_any_number_of_co
     )
     np.testing.assert_array_equal(effects, again)
 
-    coordinates, (sites,) = StructuredCoordinates(pilot.structure), pilot.structure.program.sites.terms
+    coordinates, (sites,) = StructuredCoordinates(pilot.structure), pilot.structure.program.sites.groups
     values, _ = coordinates.globals.constrain(torch.tensor(points.reshape(200, -1)))
     drawn = torch.tensor(effects.reshape(200, *effects.shape[2:]))
-    values[sites.standard_site] = drawn @ torch.linalg.inv(scale_factor(sites, values)).mT
+    values[sites.standard_site] = drawn @ torch.linalg.inv(sites.scale_factor(values)).mT
     noise = coordinates.unconstrain(values)[:, pilot.density.size :].numpy()
     assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-4
     assert np.abs(noise.mean(axis=0)).max() < 5.5 / math.sqrt(200)

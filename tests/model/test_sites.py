@@ -100,7 +100,7 @@ def test_reference_models_have_the_names_and_priors_of_brms(shared, shared_data)
         with warnings.catch_warnings(action="ignore", category=tb.DataWarning):
             data = shared_data(case["data"])
             program = tb.Regression(case["formula"], data, case["family"], case["link"], case["priors"]).program
-        effects = {name for number in range(len(program.terms)) for name in program.effect_names(number)}
+        effects = {name for number in range(len(program.groups)) for name in program.effect_names(number)}
         assert set(case["parameters"]) - effects == set(program.parameter_names), case["formula"]
         smallest = program.design.response.values.min()
         for site in program.sites:

@@ -94,7 +94,7 @@ def test_the_posterior_of_beta_is_the_same_in_any_unit(unit):
     sites = tb.Regression("y ~ 1", TABLE.assign(y=TIMES * unit), "exgaussian").program.sites
     grid = np.linspace(150, 600, 400)
     likelihood = special.softmax(stats.exponnorm.logpdf(TIMES[:, None], grid / 50, 400, 50).sum(axis=0))
-    posterior = likelihood * np.exp(sites.auxiliary[1].prior.log_density(grid * unit))
+    posterior = likelihood * np.exp(sites.likelihood.blocks[1].prior.log_density(grid * unit))
     assert_allclose(np.average(grid, weights=posterior), np.average(grid, weights=likelihood), rtol=0.002)
 
 
@@ -102,7 +102,7 @@ def test_the_posterior_of_beta_is_the_same_in_any_unit(unit):
 def test_the_prior_of_shape_never_pulls_by_much_over_a_quarter_of_an_sd(shape):
     """By quadrature, against a prior that is flat on the logarithm."""
     y = gamma(np.exp(X), shape)
-    prior = tb.Regression("y ~ x", TABLE.assign(y=y), "gamma").program.sites.auxiliary[0].prior
+    prior = tb.Regression("y ~ x", TABLE.assign(y=y), "gamma").program.sites.likelihood.blocks[0].prior
     grid = shape * np.exp(np.linspace(-2, 2, 400))
     likelihood = special.softmax(stats.gamma.logpdf((y / np.exp(X))[:, None], grid, scale=1 / grid).sum(axis=0))
     posterior = special.softmax(np.log(likelihood) + prior.log_density(grid) + np.log(grid))

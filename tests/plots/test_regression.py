@@ -57,7 +57,7 @@ def test_numbers_that_the_formula_makes_a_factor_are_drawn_as_levels(fit):
 def test_binomial_effects_are_proportions_and_ordinal_ones_are_by_category(prior_of):
     binomial = prior_of("count | trials(n) ~ x", "binomial", b="normal(1, 1e-9)", Intercept="normal(0, 1e-9)")
     x, median = plots.effects(binomial, points=True).axes[0].lines[0].get_data()
-    assert_allclose(median, special.expit(x - binomial.program.sites.predictors[0].centre), atol=1e-7)
+    assert_allclose(median, special.expit(x - binomial.program.sites.predictors[0].population.centre), atol=1e-7)
     (axes,) = plots.effects(prior_of("rating ~ x", "cumulative", b="normal(2, 0.01)")).axes
     assert [text.get_text() for text in axes.get_legend().get_texts()] == ["bad", "fair", "good"]
     assert (np.diff(axes.lines[0].get_ydata()) < 0).all()

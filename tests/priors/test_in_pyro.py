@@ -5,12 +5,10 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from numpy.testing import assert_allclose
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
-from scipy import stats
 
 from torchbayes.errors import PriorError
-from torchbayes.priors import LKJCholesky, flat, sample_correlation_cholesky
+from torchbayes.priors import flat
 
 Y = torch.tensor([4.1, 5.3, 4.8, 5.9, 4.4, 5.5], dtype=torch.float64)
 
@@ -50,20 +48,3 @@ def test_a_flat_prior_gives_no_prior_draws(parallel):
         Predictive(model, num_samples=2, parallel=parallel)(None)
     with pytest.raises(PriorError, match="flat prior has no draws"):
         model()
-
-
-@pytest.mark.parametrize(("dim", "eta"), [(2, 1.0), (3, 0.5), (5, 2.0)])
-def test_every_correlation_has_its_exact_beta_marginal(dim, eta):
-    from_numpy = sample_correlation_cholesky(np.random.default_rng(0), dim, eta, 5000)
-    from_torch = LKJCholesky(dim, torch.tensor(eta, dtype=torch.float64)).expand([5000]).sample().numpy()
-    marginal = stats.beta(eta - 1 + dim / 2, eta - 1 + dim / 2, loc=-1, scale=2)
-    for factors in (from_numpy, from_torch):
-        matrices = factors @ factors.swapaxes(-1, -2)
-        assert_allclose(np.diagonal(matrices, axis1=1, axis2=2), 1)
-        for row, column in zip(*np.tril_indices(dim, -1), strict=True):
-            assert stats.kstest(matrices[:, row, column], marginal.cdf).pvalue > 1e-4
-
-
-def test_one_unbatched_correlation_factor_is_in_the_support():
-    distribution = LKJCholesky(3, 2.0)
-    assert distribution.log_prob(distribution.sample()).shape == ()

@@ -1,7 +1,6 @@
 import math
 import pickle
 
-import numba
 import numpy as np
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.distributions import biject_to
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchbayes.errors import InputError, PriorError
-from torchbayes.priors import Prior, flat, log_kernel_and_gradient, parse_prior
+from torchbayes.priors import Prior, flat, parse_prior
 from torchbayes.priors.kinds import KINDS
 
 EXAMPLES = {
@@ -27,7 +26,7 @@ EXAMPLES = {
     "uniform": ("uniform(-1, 40)", stats.uniform(-1, 41)),
     "beta": ("beta(2, 5)", stats.beta(2, 5)),
 }
-each_kind = pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.density])
+each_kind = pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.formulas])
 each_range = pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (0, np.inf), (-np.inf, 0.7), (0.2, 0.9)])
 SHARES = np.array([1e-4, 0.1, 0.5, 0.8, 0.9999])
 LIKE = torch.zeros(())
@@ -74,22 +73,6 @@ def test_draws_are_truncated_not_folded(kind):
 
 def test_draws_that_underflow_stay_inside_the_support():
     assert parse_prior("gamma(0.001, 0.01)").sample(np.random.default_rng(0), (10, 20)).min() > 0
-
-
-@numba.njit
-def compiled_kernel(code, x, a, b, c):
-    return log_kernel_and_gradient(code, x, a, b, c)
-
-
-@pytest.mark.parametrize("kind", [name for name in KINDS if name != "lkj"])
-def test_compiled_kernel_matches_torch(kind):
-    prior = parse_prior(kind if kind == "flat" else EXAMPLES[kind][0]).truncated(0, np.inf)
-    x = torch.tensor([1e-3, 0.3, 0.99], dtype=torch.float64, requires_grad=True)
-    expected = prior.distribution(x).log_prob(x)
-    arguments = (*prior.arguments, 0.0, 0.0, 0.0)[:3]
-    value, slope = np.transpose([compiled_kernel(prior.code, point, *arguments) for point in x.tolist()])
-    assert_allclose(value + prior.log_constant, expected.detach(), rtol=1e-13)
-    assert_allclose(slope, torch.autograd.grad(expected.sum(), x)[0], rtol=1e-12)
 
 
 @each_kind

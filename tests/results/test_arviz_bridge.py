@@ -26,7 +26,7 @@ def fit(model):
 
 
 def test_the_groups_hold_the_fit_under_its_labels(fit):
-    converted, level = fit.to_arviz(), fit.program.terms[1][0].levels[2]
+    converted, level = fit.to_arviz(), fit.program.groups[1][0].levels[2]
     effect = converted.posterior["r_chain"].sel(chain__level=level, chain__coefficient="km/h")
     assert_array_equal(effect.values.ravel(), fit.draws()[f"r_chain[{level},km/h]"])
     assert_array_equal(converted.posterior["b_km∕h"].values.ravel(), fit.draws()["b_km/h"])

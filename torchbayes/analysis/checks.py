@@ -71,8 +71,8 @@ def _columns(program: Program) -> dict[str, object]:
     columns = response_columns(program.design.response) | {"se": program.design.response.se}
     for predictor, sites in zip(program.design.predictors, program.sites.predictors, strict=True):
         columns[f"offset of {predictor.parameter}"] = predictor.offset
-        columns.update(zip((site.name for site in sites.coefficients), predictor.matrix.T, strict=True))
-    for term, own in program.terms:
+        columns.update(zip((site.name for site in sites.coefficients), sites.column_of_each(predictor).T, strict=True))
+    for term, own in program.groups:
         columns |= {f"levels of {own.label}": term.levels, f"r_{own.label}": term.index}
         columns.update(zip((site.name for site in own.sds), term.matrix.T, strict=True))
     return columns

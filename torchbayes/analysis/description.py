@@ -98,8 +98,7 @@ def _coefficients(fit: Fit | None) -> list[str]:
     """Those of the mean's linear predictor, on whose scale the default ROPE is."""
     if fit is None or not fit.is_regression:
         return []
-    sites = fit.program.sites.predictors[0]
-    return [*sites.uncentred_names, *(site.name for site in sites.coefficients)]
+    return fit.program.sites.predictors[0].coefficient_names
 
 
 def _ropes(fit: Fit | None, names: list[str], rope: Any) -> dict[str, Bounds]:

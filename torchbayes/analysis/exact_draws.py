@@ -8,7 +8,7 @@ import torch
 
 from torchbayes.inference.nuts.fit import run_nuts
 from torchbayes.inference.nuts.runs import CHAINS, NutsRequest
-from torchbayes.inference.targets import PyroTarget, RegressionTarget, Target
+from torchbayes.inference.targets import PyroTarget, Target, regression_target
 from torchbayes.model import Program, PyroProgram
 from torchbayes.numerics.threads import serial_blas
 from torchbayes.results import Fit
@@ -18,7 +18,7 @@ FEWEST_DRAWS = 1000  # In each chain.
 
 def target_of(source: Program | PyroProgram) -> Target:
     if isinstance(source, Program):
-        return RegressionTarget(source, "compiled", torch.device("cpu"))
+        return regression_target(source, "auto", torch.device("cpu"))
     return PyroTarget(source)
 
 

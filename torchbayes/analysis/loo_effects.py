@@ -23,7 +23,6 @@ from torch import Tensor
 
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.model import Program
-from torchbayes.model.equations import scale_factor
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
 from torchbayes.results.prediction import pieces
@@ -36,8 +35,8 @@ _NODES = 5
 
 def level_sizes(program: Program) -> Integers:
     """(row, term): the number of rows in the row's level."""
-    sizes = np.empty((program.design.num_rows, len(program.terms)), np.intp)
-    for number, (term, _) in enumerate(program.terms):
+    sizes = np.empty((program.design.num_rows, len(program.groups)), np.intp)
+    for number, (term, _) in enumerate(program.groups):
         sizes[:, number] = np.bincount(term.index)[term.index]
     return sizes
 
@@ -49,15 +48,15 @@ def integrate_out(
 
     `chosen` is (row, term), and true for the effects to integrate out. `kept` is the weight that each row is left with.
     """
-    members = [_members(term.index) for term, _ in fit.program.terms]
+    members = [_members(term.index) for term, _ in fit.program.groups]
     alike = defaultdict(list)
     for row in np.flatnonzero(chosen.any(axis=1)):
         terms = tuple(np.flatnonzero(chosen[row]).tolist())
-        sharing = (other for term in terms for other in members[term][fit.program.terms[term][0].index[row]])
+        sharing = (other for term in terms for other in members[term][fit.program.groups[term][0].index[row]])
         cell = list(dict.fromkeys([row, *sharing]))
         alike[terms, len(cell)].append(cell)
     for (terms, size), cells in alike.items():
-        width = sum(len(fit.program.terms[term][0].coefficients) for term in terms)
+        width = sum(len(fit.program.groups[term][0].coefficients) for term in terms)
         # Far smaller than other chunks, since a dozen such arrays are at work together.
         for some in chunks(len(cells), 4 * fit.num_draws * size * width):
             batch = np.array(cells[some])
@@ -91,7 +90,7 @@ class _Cells:
         self.own, self.loadings = self._effects(fit, terms, rows)
         self.rest = etas | {name: etas[name] - _dot(each, self.own) for name, each in self.loadings.items()}
         self.parabolas = self._parabolas(etas)
-        is_normal = program.family.to_gaussian is not None and design.response.censoring is None
+        is_normal = program.sites.likelihood.is_normal(design.response)
         self.is_exact = is_normal and list(self.loadings) == ["mu"]
 
     def leave_out(self, kept: Tensor) -> tuple[Floats, Floats]:
@@ -105,8 +104,8 @@ class _Cells:
         parameters = [each.parameter for each in fit.program.design.predictors for _ in each.groups]
         standard, blocks = [], []
         for number in terms:
-            term, sites = fit.program.terms[number]
-            levels, scale = term.index[rows[:, 0]], scale_factor(sites, self.values)[:, 0]
+            term, sites = fit.program.groups[number]
+            levels, scale = term.index[rows[:, 0]], sites.scale_factor(self.values)[:, 0]
             effects = torch.from_numpy(fit.posterior.effects[number][:, :, levels]).flatten(0, 1)
             standard.append(torch.linalg.solve_triangular(scale, effects.mT, upper=False).mT)
             columns = term.matrix[rows] * (term.index[rows] == levels[:, None])[..., None]

@@ -3,14 +3,14 @@
 import math
 
 import numpy as np
+import torch
 from scipy import special
 
 from torchbayes.analysis.claims import Claim
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
 from torchbayes.model import Program
-from torchbayes.model.prior_draws import draw_site
-from torchbayes.model.sites import Site
 from torchbayes.numerics.arrays import Floats
+from torchbayes.parameters import Block
 from torchbayes.priors import Prior
 
 _PRIOR_DRAWS = 40_000
@@ -42,10 +42,10 @@ def log_bf01(program: Program, claim: Claim, draws: dict[str, Floats]) -> float:
     return log_bf01_from_draws(difference, claim.difference(_prior_draws(program, sites).__getitem__))
 
 
-def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Site]:
+def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Block]:
     needs = {name: [site] for site in program.sites for name in site.parameter_names}
-    for each in program.sites.predictors:
-        uncentred = [site for site, mean in zip(each.coefficients, each.centre, strict=True) if abs(mean) > 1e-12]
+    for each in (predictor.population for predictor in program.sites.predictors):
+        uncentred = [site for site, mean in zip(each.slopes, each.centre, strict=True) if abs(mean) > 1e-12]
         needs |= {name: [each.intercept, *uncentred] for name in each.uncentred_names if each.intercept}
     if effects := [name for name in names if name not in needs]:
         raise InputError(
@@ -55,11 +55,11 @@ def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Site]:
     return list(dict.fromkeys(site for name in names for site in needs[name]))
 
 
-def _prior_draws(program: Program, sites: list[Site]) -> dict[str, Floats]:
+def _prior_draws(program: Program, sites: list[Block]) -> dict[str, Floats]:
     """Sites are independent under the prior, so the others, which may be flat, are left at zero."""
     rng, names = np.random.default_rng(0), program.parameter_names
     values = program.site_values(np.zeros((_PRIOR_DRAWS, len(names))))
-    values |= {site.name: draw_site(site, _PRIOR_DRAWS, rng) for site in sites}
+    values |= {site.name: torch.from_numpy(site.draw(rng, (_PRIOR_DRAWS,))) for site in sites}
     return dict(zip(names, program.parameters(values).T, strict=True))
 
 
@@ -75,7 +75,7 @@ def _root(draws: Floats, difference: Floats) -> float | None:
     return 0.0 if abs(roots[low]) < tolerance else float(roots[low])
 
 
-def _log_bf01_of_site(site: Site, draws: Floats, value: float) -> float:
+def _log_bf01_of_site(site: Block, draws: Floats, value: float) -> float:
     """The prior's density is exact here, and the posterior's estimate respects the bounds."""
     prior = site.prior
     log_prior = float(prior.log_density(value))

@@ -133,7 +133,7 @@ def _cells(fit: Fit, prob: float) -> dict[tuple[str, str], str]:
     facts = {}
     if fit.is_regression:
         facts = {"Family": fit_heading(fit)["Family"], "Rows": f"{fit.program.design.num_rows:,}"}
-        facts |= {f"Levels of {term.group}": f"{len(term.levels):,}" for term, _ in fit.program.terms}
+        facts |= {f"Levels of {term.group}": f"{len(term.levels):,}" for term, _ in fit.program.groups}
     facts = {"Method": METHODS[fit.method], "Diagnostics": "ok" if fit.diagnostics.ok else "not ok"} | facts
     return cells | {(_MODEL, name): text for name, text in facts.items()}
 

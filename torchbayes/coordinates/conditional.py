@@ -30,7 +30,7 @@ from torchbayes.numerics.arrays import Floats
 class Stage:
     """One grouping factor. Its effects are ordered by coefficient, and within that by level."""
 
-    term: int  # Its number in `Program.terms`.
+    term: int  # Its number in `Program.groups`.
     start: int  # Of its effects, among its linear predictor's.
     precision: Floats  # A: (coefficient, coefficient, level)
     shift: Floats  # (effect,)
@@ -90,7 +90,7 @@ def effects_matrix(linear: Input) -> sparse.csr_array:
     """Z: (row, effect), with one entry for each row and coefficient."""
     num_rows, start = len(linear.offset), 0
     columns, values = [np.zeros((num_rows, 0), np.int32)], [np.zeros((num_rows, 0))]
-    for _, term in linear.terms:
+    for _, term in linear.groups:
         columns.append(start + term.index[:, None] + len(term.levels) * np.arange(len(term.coefficients)))
         values.append(term.matrix)
         start += len(term.levels) * len(term.coefficients)
@@ -118,7 +118,7 @@ def build_conditional(
     projection = matrix.T @ weighted_target
 
     raw, start = [], 0
-    for number, term in linear.terms:
+    for number, term in linear.groups:
         size, num_levels = len(term.coefficients), len(term.levels)
         own = slice(start, start + size * num_levels)
         rows = gram[own]

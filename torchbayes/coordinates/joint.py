@@ -18,7 +18,7 @@ The rows are in the postorder of the elimination tree (Liu 1990). Row i of L and
 of i's descendants, so that nested factors cost little more than their number of effects.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,15 +26,15 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from torchbayes.coordinates.conditional import Conditional, Stage, integrate_out
+from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
-from torchbayes.model.sites import Site
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.priors import Prior
 
 
 @dataclass(frozen=True, eq=False)
 class JointTerm:
-    term: int  # Its number in `Program.terms`.
+    term: int  # Its number in `Program.groups`.
     rows: Integers  # (level,): the row of its first coefficient. The others follow it.
     size: int  # The number of those.
     coordinate: int  # Where its effects start in a point, or -1 if it is only eliminated.
@@ -44,16 +44,17 @@ class JointTerm:
 class Coefficients:
     """The coordinates of θ that can move freely, as centre + basis δ. The thresholds move as one."""
 
+    linear: Input
     positions: Integers
     centre: Floats
     basis: Floats
     precision: Floats  # Q's diagonal,
     gradient: Floats  # and q.
-    # The change in γ for each δ, and for each of the `given` values of θ, such as a bounded coefficient.
-    directions: Floats
+    directions: Floats  # The change in γ for each δ.
+    # The numbers of the weights that depend on other coordinates, as a bounded coefficient does, and their values at
+    # the pilot. They are always taken with the free coordinates at their centre.
     given: Integers
     given_centre: Floats
-    given_directions: Floats
 
     @property
     def log_volume(self) -> float:
@@ -69,7 +70,7 @@ class JointBlock:
     is_scaled_by_sigma: bool
     firsts: Integers  # The column at which each row of L starts.
     gram: Floats  # S
-    shift: Floats  # b = shift - coupling (θ[given] - given_centre)
+    shift: Floats  # b = shift - coupling (weights[given] - given_centre)
     coupling: Floats
 
     @cached_property
@@ -80,38 +81,34 @@ class JointBlock:
         return int(40 * len(lengths) + 10 * lengths.sum() + (earlier[:-1] - earlier[self.firsts]).sum() // 3)
 
 
-def free_coefficients(
-    linear: Input, sites: Mapping[int, Site], point: Floats, values: Floats, anchor: int
-) -> Coefficients:
-    """`sites` are by position in θ. `point` is the pilot's θ unconstrained, and `values` the same constrained."""
-    own = [sites[at] for at in linear.columns]
-    free = [site for site in dict.fromkeys(own) if site.prior.is_unbounded]
-    moves = np.array([[site is each for each in free] for site in own], float).reshape(len(own), len(free))
-    firsts = np.array([own.index(site) for site in free], np.intp)
-    anchors = np.array([anchor if site.role == "thresholds" else 0 for site in free], np.intp)
-    stand_ins = [_normal_stand_in(site.prior, values[at]) for site, at in zip(own, linear.columns, strict=True)]
-    precision, gradient = np.reshape(stand_ins, (len(own), 2)).T @ moves
+def free_coefficients(linear: Input, coordinates: GlobalCoordinates, point: Floats) -> Coefficients:
+    """`point` is the pilot's θ."""
+    (values, _), free = coordinates.constrain(point), linear.free
+    stand_ins = [
+        np.sum([_normal_stand_in(block.prior, entry) for entry in np.ravel(values[block.name])], axis=0)
+        for block in free
+    ]
+    precision, gradient = np.reshape(stand_ins, (len(free), 2)).T
 
     # δ is whitened, so that collinear predictors cost no digits, and then turned to make Q diagonal.
-    prior_root = np.diag(np.sqrt(precision))
-    root = np.linalg.qr(np.vstack([linear.rotation @ moves / linear.unit, prior_root]), mode="r")
+    prior_root, directions = np.diag(np.sqrt(precision)), linear.free_directions
+    root = np.linalg.qr(np.vstack([directions / linear.unit, prior_root]), mode="r")
     whitening = solve_triangular(root, np.eye(len(free)))
     _, singular_values, turn = np.linalg.svd(prior_root @ whitening)
     basis = whitening @ turn.T
 
-    rest = np.eye(len(own)) - moves @ np.eye(len(own))[firsts + anchors]
-    is_given = rest.any(axis=0)
-    positions, given = linear.columns[firsts], linear.columns[is_given]
+    positions = np.array([coordinates.positions[block.name][0] for block in free], np.intp)
+    given = np.flatnonzero([not mover or mover[0].size > 1 for mover in linear.movers])
     return Coefficients(
+        linear,
         positions,
         point[positions],
         basis,
         singular_values**2,
         gradient @ basis,
-        linear.rotation @ moves @ basis,
+        directions @ basis,
         given,
-        values[given],
-        linear.rotation @ rest[:, is_given],
+        linear.weights(values)[given],
     )
 
 
@@ -165,7 +162,7 @@ def build_block(
         np.concatenate([firsts, np.zeros(num_free, np.intp)]),
         gram[np.ix_(order, order)],
         (rows[:, -1] - rows[:, fixed] @ at_pilot)[order],
-        (rows[:, fixed] @ coefficients.given_directions)[order],
+        (rows[:, fixed] @ coefficients.linear.rotation[:, coefficients.given])[order],
     )
 
 

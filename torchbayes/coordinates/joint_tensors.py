@@ -5,17 +5,20 @@ import torch
 from torch import Tensor
 
 from torchbayes.coordinates.joint import JointBlock
-from torchbayes.model.equations import Values, scale_factor
-from torchbayes.model.sites import Sites
+from torchbayes.coordinates.structure import Structure
 
 
 class JointTensors:
     """Maps between points that hold the block's ε, and points that hold its coefficients and each member's v."""
 
-    def __init__(self, block: JointBlock, sites: Sites, zero: Tensor) -> None:
-        own, size = block.coefficients, len(block.shift)
+    def __init__(self, block: JointBlock, structure: Structure, zero: Tensor) -> None:
+        own, size, sites = block.coefficients, len(block.shift), structure.program.sites
+        self.globals, self.linear = structure.coordinates, own.linear
         num_effects = size - len(own.positions)
-        self.terms, self.is_scaled_by_sigma = [sites.terms[each.term] for each in block.terms], block.is_scaled_by_sigma
+        self.terms, self.is_scaled_by_sigma = (
+            [sites.groups[each.term] for each in block.terms],
+            block.is_scaled_by_sigma,
+        )
         self.members = [each for each in block.terms if each.coordinate >= 0]
 
         def index(array: np.ndarray) -> Tensor:
@@ -33,6 +36,7 @@ class JointTensors:
         for each in block.terms:
             for a, b in np.ndindex(each.size, each.size):
                 sources[each.rows + a, each.rows + b], count = count, count + 1
+        self.positions = index(own.positions)
         self.sources, self.given = index(sources.ravel()), index(own.given)
         tensor = zero.new_tensor
         self.fixed_precision = tensor(np.diag(np.pad(own.precision, (num_effects, 0))))
@@ -42,9 +46,9 @@ class JointTensors:
         self.inverse_basis = tensor(np.linalg.inv(own.basis.T))
         self.log_volume = own.log_volume
 
-    def place(self, points: Tensor, values: Values, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        """From ε, with the log Jacobian. `parameters` are the `values` of θ as a vector."""
-        lower, mean, inverses = self._factorise(values, parameters)
+    def place(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """From ε, with the log Jacobian."""
+        lower, mean, _, inverses = self._factorise(points)
         noise = _put(torch.zeros_like(mean), self.rows, _take(points, self.coordinates))
         joint = torch.linalg.solve_triangular(lower.mT, (mean + noise)[..., None], upper=True)[..., 0]
         *effects, coefficients = _take(joint, self.rows).split(self.sizes, dim=-1)
@@ -56,33 +60,35 @@ class JointTensors:
         pieces.append(self.centre + coefficients @ self.basis)
         return _put(points, self.coordinates, torch.cat(pieces, dim=-1)), log_jacobian
 
-    def whiten(self, points: Tensor, values: Values, parameters: Tensor) -> Tensor:
+    def whiten(self, points: Tensor) -> Tensor:
         """The inverse of `place`."""
-        lower, mean, _ = self._factorise(values, parameters)
+        lower, mean, scales, _ = self._factorise(points)
         *standards, coefficients = _take(points, self.coordinates).split(self.sizes, dim=-1)
         pieces = [
-            (scale_factor(sites, values) @ own.unflatten(-1, (term.size, -1))).flatten(-2)
-            for term, sites, own in zip(self.members, self.terms, standards, strict=False)
+            (scale @ own.unflatten(-1, (term.size, -1))).flatten(-2)
+            for term, scale, own in zip(self.members, scales, standards, strict=False)
         ]
         pieces.append((coefficients - self.centre) @ self.inverse_basis)
         joint = _put(torch.zeros_like(mean), self.rows, torch.cat(pieces, dim=-1))
         return _put(points, self.coordinates, _take((joint[..., None, :] @ lower)[..., 0, :] - mean, self.rows))
 
-    def _factorise(self, values: Values, parameters: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """L, L⁻¹ (κ b + q), and each term's Λ⁻¹."""
-        inverses, entries = [], [parameters.new_zeros(*parameters.shape[:-1], 1)]
-        for sites in self.terms:
-            scale = scale_factor(sites, values)
+    def _factorise(self, points: Tensor) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
+        """L, L⁻¹ (κ b + q), and each term's Λ and Λ⁻¹."""
+        values, _ = self.globals.constrain(_put(points, self.positions, self.centre.expand(*points.shape[:-1], -1)))
+        scales = [sites.scale_factor(values) for sites in self.terms]
+        inverses, entries = [], [points.new_zeros(*points.shape[:-1], 1)]
+        for scale in scales:
             identity = torch.eye(scale.shape[-1], dtype=scale.dtype, device=scale.device)
             inverses.append(torch.linalg.solve_triangular(scale, identity, upper=False))
             entries.append((inverses[-1].mT @ inverses[-1]).flatten(-2))
         prior = self.fixed_precision + _take(torch.cat(entries, dim=-1), self.sources).unflatten(-1, self.gram.shape)
         kappa = values["sigma"][..., None] ** -2 if self.is_scaled_by_sigma else entries[0] + 1
         lower = torch.linalg.cholesky_ex(kappa[..., None] * self.gram + prior).L
-        score = (
-            kappa * (self.shift - (_take(parameters, self.given) - self.given_centre) @ self.coupling) + self.gradient
-        )
-        return lower, torch.linalg.solve_triangular(lower, score[..., None], upper=False)[..., 0], inverses
+        score = self.shift
+        if len(self.given):
+            score = score - (_take(self.linear.weights(values), self.given) - self.given_centre) @ self.coupling
+        mean = torch.linalg.solve_triangular(lower, (kappa * score + self.gradient)[..., None], upper=False)[..., 0]
+        return lower, mean, scales, inverses
 
 
 def _take(vectors: Tensor, places: Tensor) -> Tensor:

@@ -13,11 +13,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.distributions import Transform, constraints
 
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.ops import Value, expm1
+from torchbayes.numerics.special import LOG_2, softplus
 from torchbayes.priors import Prior
 
 # The low knee, as a share of the width of the posterior of an sd that is zero. Anything from 0.15 to 0.3 does as well.
@@ -28,6 +27,17 @@ _LOW_SHARE = 0.2
 class Knees:
     low: float
     high: float
+
+    def constrain(self, x: Value) -> tuple[Value, Value]:
+        """From t, as (..., 1), to the sd and the log Jacobian, in portable arithmetic."""
+        soft = softplus(x[..., 0])
+        angle = self.low / self.high * soft
+        rise, log_cosh = expm1(angle), angle + softplus(-2 * angle) - LOG_2
+        return self.high / 2 * rise * (1 + 1 / (1 + rise)), math.log(self.low) + log_cosh + x[..., 0] - soft
+
+    def unconstrain(self, sd: Floats) -> Floats:
+        soft = np.arcsinh(sd / self.high) * self.high / self.low
+        return (soft + np.log(-np.expm1(-soft)))[..., None]
 
 
 def find_knees(precisions: Floats, prior: Prior, mode: float) -> Knees | None:
@@ -44,28 +54,3 @@ def find_knees(precisions: Floats, prior: Prior, mode: float) -> Knees | None:
     high = smallest_error * np.sqrt(shares.sum() / (shares @ shares))
     narrowing = min(1, mode / width)
     return Knees(float(narrowing * _LOW_SHARE * width), float(narrowing * high))
-
-
-class KneeTransform(Transform):
-    """From t to the sd."""
-
-    domain, codomain, bijective = constraints.real, constraints.positive, True
-
-    def __init__(self, knees: Knees) -> None:
-        super().__init__()
-        self.knees, self.rate = knees, knees.low / knees.high
-
-    def _call(self, x: Tensor) -> Tensor:
-        return self.knees.high * (self.rate * _softplus(x)).sinh()
-
-    def _inverse(self, y: Tensor) -> Tensor:
-        softplus = (y / self.knees.high).asinh() / self.rate
-        return softplus + (-(-softplus).expm1()).log()
-
-    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        return math.log(self.knees.low) + (self.rate * _softplus(x)).cosh().log() - _softplus(-x)
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """Torch's own is cut off at 20, where it is still 2e-9 from x."""
-    return torch.logaddexp(x, torch.zeros_like(x))

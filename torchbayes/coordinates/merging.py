@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -9,22 +10,32 @@ import pandas as pd
 from torchbayes.families import Family
 from torchbayes.families.family import observed
 from torchbayes.formula.design import Design, Response
+from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats, Integers
 
 # With more distinct rows than this share, merging is not worth its cost.
 _WORTHWHILE = 0.9
 
 
-def merge_rows(design: Design, family: Family) -> Design:
-    """A design whose weighted log-likelihood equals the given one's, at every value of the parameters.
+def merge_rows(program: Program) -> Design:
+    """A design whose weighted log-likelihood equals the program's, at every value of the parameters.
+
+    Rows are merged only if every term says what it reads of a row.
 
     The order is shuffled: where neighbours share a group, each update of that group's gradient has to wait for the
     one before.
     """
-    response = design.response
+    design, family, likelihood = program.design, program.family, program.sites.likelihood
+    response, pairs = design.response, zip(program.sites.predictors, design.predictors, strict=True)
+    of_terms = [term.row_data(rows) for predictor, rows in pairs for term in predictor.terms]
+    declared = [columns for columns in of_terms if columns is not None]
+    if len(declared) < len(of_terms):
+        return design
     values, weights = observed(response), row_weights(response)
-    is_normal = family.to_gaussian is not None and response.censoring is None
-    cells = _cells(_columns(design, with_response=not is_normal), design.num_rows)
+    is_normal, offsets = likelihood.is_normal(response), [rows.offset for rows in design.predictors]
+    cells = _cells(
+        chain(*declared, offsets, likelihood.row_data(response), [] if is_normal else [values]), design.num_rows
+    )
     if cells is None:
         rows = np.arange(design.num_rows)
     elif is_normal:
@@ -61,19 +72,6 @@ def _two_points(cells: Integers, values: Floats, weights: Floats, family: Family
         family.from_gaussian(points),
         np.concatenate([totals, totals[varies]]),
     )
-
-
-def _columns(design: Design, *, with_response: bool) -> Iterator[np.ndarray]:
-    """Whatever the likelihood reads of a row."""
-    for predictor in design.predictors:
-        yield from predictor.matrix.T
-        yield predictor.offset
-        for term in predictor.groups:
-            yield term.index
-            yield from term.matrix.T
-    response = design.response
-    extras = (response.trials, response.se, response.censoring, response.upper)
-    yield from (column for column in (*extras, response.values if with_response else None) if column is not None)
 
 
 def _cells(columns: Iterator[np.ndarray], num_rows: int) -> Integers | None:

@@ -1,32 +1,18 @@
 """A regression with its structure worked out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
-import numpy as np
-
 from torchbayes.coordinates.conditional import Conditional, Stage
+from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import JointBlock
-from torchbayes.coordinates.knees import Knees
 from torchbayes.coordinates.merging import row_weights
-from torchbayes.coordinates.triangles import Triangle
 from torchbayes.families import Family
-from torchbayes.families.family import observed
 from torchbayes.formula.design import Design, Response
 from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats, Integers
-
-
-@dataclass(frozen=True)
-class Shear:
-    """intercept = its coordinate + log(typical - shift), which follows the narrow, curved ridge between the two."""
-
-    intercept: str  # The names of two sites.
-    shift: str
-    typical: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,42 +23,22 @@ class Structure:
     design: Design  # With equal rows merged.
     inputs: tuple[Input, ...]
     conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group terms.
-    knees: Mapping[str, Knees] = field(default_factory=dict)  # By site. An sd without them is on the log scale.
-    shear: Shear | None = None
-    triangles: tuple[Triangle, ...] = ()
+    coordinates: GlobalCoordinates
     blocks: tuple[JointBlock, ...] = ()  # Their ε takes the place of their coefficients and of their members' v.
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
         """Whether the log-likelihood is quadratic in the effects, with weights that θ only scales."""
-        response = self.design.response
-        return (
-            self.program.family.to_gaussian is not None
-            and len(self.design.predictors) == 1
-            and response.censoring is None
-            and not response.se_with_sigma
-        )
+        return self.program.sites.likelihood.is_quadratic(self.design.response)
 
     @property
     def is_scaled_by_sigma(self) -> bool:
         """Whether κ is 1/σ² in mu's conditional. Elsewhere it is 1."""
-        has_sigma = any(site.name == "sigma" for site in self.program.sites.auxiliary)
+        has_sigma = any(block.name == "sigma" for block in self.program.sites.likelihood.blocks)
         return has_sigma and self.program.family.scaled_by_sigma and self.design.response.se is None
 
     def scales_by_sigma(self, linear: Input) -> bool:
         return linear.parameter == "mu" and self.is_scaled_by_sigma
-
-    @cached_property
-    def anchor(self) -> int:
-        """The threshold that is a coordinate of its own, from which the others lie at log distances.
-
-        It is the middle one by rows. An outer one can be barely known, and the rest would have to bend around it.
-        """
-        response = self.program.design.response
-        if self.program.family.response_kind != "ordinal":
-            return 0
-        counts = np.bincount(observed(response).astype(np.intp) - 1, row_weights(response), len(response.levels))
-        return int(np.abs(np.cumsum(counts[:-1]) - counts.sum() / 2).argmin())
 
     @property
     def stages(self) -> list[Stage]:
@@ -85,12 +51,12 @@ class Structure:
 
     @property
     def num_globals(self) -> int:
-        return sum(site.size for site in self.program.sites)
+        return self.coordinates.size
 
     @property
     def num_scales(self) -> int:
         """The coordinates before the coefficients, which have no units."""
-        return sum(site.size for site in self.program.sites if site.role in ("auxiliary", "sd", "correlation"))
+        return sum(block.size for block in self.program.sites.scales)
 
     @property
     def ends(self) -> list[int]:

@@ -16,17 +16,17 @@ Without a correlation the triangle has a right angle. Its coordinates are log a 
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import logsigmoid
+from scipy import special
 
-from torchbayes.coordinates.inputs import positions
 from torchbayes.formula.design import GroupTerm
 from torchbayes.model import Program
-from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.ops import Value, log_sigmoid, stack
+from torchbayes.numerics.special import softplus
 
 # In a predictor's own sds. Nearer to zero than this, the sds and their correlation are as good as the triangle.
 _FAR = 3.0
@@ -39,34 +39,34 @@ class Triangle:
     correlation: int  # and of their correlation, or -1 if they have none.
     mean: float
 
-    def to_plain(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """To log sds and atanh cor, with the log Jacobian."""
+    def to_plain(self, points: Value) -> tuple[Value, Value]:
+        """To log sds and atanh cor, with the log Jacobian, in portable arithmetic."""
+        columns, log_mean = [points[..., at] for at in range(points.shape[-1])], math.log(abs(self.mean))
+        log_a, second = columns[self.intercept], columns[self.slope]
         if self.correlation < 0:
-            log_a, log_ratio = points[..., self.intercept], points[..., self.slope]
-            log_b = log_a + logsigmoid(-2 * log_ratio) / 2
-            return self._put(points, log_b, log_b + log_ratio - math.log(abs(self.mean))), torch.zeros_like(log_a)
-        log_a, log_x, balance = (points[..., at] for at in (self.intercept, self.slope, self.correlation))
-        log_y, log_z = log_a + logsigmoid(-2 * balance), log_a + logsigmoid(2 * balance)
-        log_b, log_c = log_x.logaddexp(log_z), log_x.logaddexp(log_y)
-        angle = (log_y + log_z - log_x - log_x.logaddexp(log_a)) / 2
-        plain = self._put(points, log_b, log_c - math.log(abs(self.mean)), math.copysign(1, self.mean) * angle)
-        return plain, logsigmoid(log_a - log_x)
+            log_b = columns[self.intercept] = log_a + log_sigmoid(-2 * second) / 2
+            columns[self.slope] = log_b + second - log_mean
+            return stack(columns), 0.0
+        log_x, log_odds = second, 2 * columns[self.correlation]
+        log_y, log_z = log_a + log_sigmoid(-log_odds), log_a + log_sigmoid(log_odds)
+        log_jacobian = log_sigmoid(log_a - log_x)
+        columns[self.intercept] = log_x + softplus(log_z - log_x)
+        columns[self.slope] = log_x + softplus(log_y - log_x) - log_mean
+        columns[self.correlation] = math.copysign(0.5, self.mean) * (log_y + log_z - log_x - log_a + log_jacobian)
+        return stack(columns), log_jacobian
 
-    def from_plain(self, points: Tensor) -> Tensor:
-        b, c = points[..., self.intercept].exp(), abs(self.mean) * points[..., self.slope].exp()
+    def from_plain(self, points: Floats) -> None:
+        """In place."""
+        b, c = np.exp(points[..., self.intercept]), abs(self.mean) * np.exp(points[..., self.slope])
         if self.correlation < 0:
-            return self._put(points, b.hypot(c).log(), (c / b).log())
-        angle = math.copysign(1, self.mean) * points[..., self.correlation]
+            points[..., self.intercept], points[..., self.slope] = np.log(np.hypot(b, c)), np.log(c / b)
+            return
+        log_odds = math.copysign(2, self.mean) * points[..., self.correlation]
         # y z and x (x + a), in forms that do not cancel as the correlation nears 1 or -1.
-        inner, outer, gap = b * c * torch.sigmoid(2 * angle), b * c * torch.sigmoid(-2 * angle), b - c
-        a = (gap**2 + 4 * inner).sqrt()
-        return self._put(points, a.log(), (2 * outer / (a + b + c)).log(), (gap / (2 * inner.sqrt())).asinh())
-
-    def _put(self, points: Tensor, *entries: Tensor) -> Tensor:
-        columns = list(points.unbind(-1))
-        for at, entry in zip((self.intercept, self.slope, self.correlation), entries, strict=False):
-            columns[at] = entry
-        return torch.stack(columns, dim=-1)
+        inner, outer, gap = b * c * special.expit(log_odds), b * c * special.expit(-log_odds), b - c
+        a = np.sqrt(gap**2 + 4 * inner)
+        points[..., self.intercept], points[..., self.slope] = np.log(a), np.log(2 * outer / (a + b + c))
+        points[..., self.correlation] = np.arcsinh(gap / (2 * np.sqrt(inner)))
 
 
 def distances_from_zero(term: GroupTerm) -> Floats:
@@ -76,10 +76,10 @@ def distances_from_zero(term: GroupTerm) -> Floats:
     return np.where(distances > _FAR, distances, 0)
 
 
-def find_triangles(program: Program) -> tuple[Triangle, ...]:
+def find_triangles(program: Program, where: Mapping[str, Integers]) -> tuple[Triangle, ...]:
     """For each group term that starts with an intercept: one for its farthest predictor, if that is far."""
-    where, triangles = positions(program), []
-    for term, sites in program.terms:
+    triangles = []
+    for term, sites in program.groups:
         if len(sites.sds) == 1 or not (term.matrix[:, 0] == 1).all():
             continue
         distances = distances_from_zero(term)
@@ -87,7 +87,7 @@ def find_triangles(program: Program) -> tuple[Triangle, ...]:
         sds, correlation = (sites.sds[0], sites.sds[farthest]), sites.correlations[0]
         if distances[farthest] and all((sd.prior.lower, sd.prior.upper) == (0, math.inf) for sd in sds):
             is_correlated = correlation and farthest < term.blocks[0]
-            pair = int(where[correlation][farthest * (farthest - 1) // 2]) if correlation and is_correlated else -1
+            pair = int(where[correlation.name][farthest * (farthest - 1) // 2]) if correlation and is_correlated else -1
             mean = float(term.matrix[:, farthest].mean())
-            triangles.append(Triangle(int(where[sds[0]][0]), int(where[sds[1]][0]), pair, mean))
+            triangles.append(Triangle(int(where[sds[0].name][0]), int(where[sds[1].name][0]), pair, mean))
     return tuple(triangles)

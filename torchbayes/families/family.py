@@ -18,7 +18,7 @@ from torchbayes.families.links import Link
 from torchbayes.families.moments import Estimate, Residuals, sample_sd
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Response
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value
+from torchbayes.numerics.ops import Value, exp, log
 from torchbayes.numerics.tails import Tails
 from torchbayes.priors import Prior
 
@@ -33,7 +33,7 @@ def observed(response: Response) -> Floats:
 
 @dataclass(frozen=True)
 class Auxiliary:
-    """A parameter beside the mean. Under a formula, its value is `lower + exp(linear predictor)`."""
+    """A parameter beside the mean."""
 
     name: str
     default_prior: Callable[["Family", Response], Prior]
@@ -45,6 +45,16 @@ class Auxiliary:
     # What the data say of it, so that a default prior can be widened where it would fight them.
     estimate: Callable[[Residuals], Estimate] | None = None
     is_precision: bool = False  # Whether its default fights small residuals, and not large ones.
+
+    def from_eta(self, eta: Value) -> Value:
+        return self.lower + exp(eta)
+
+    def to_eta(self, value: Value) -> Value:
+        return log(value - self.lower)
+
+    @property
+    def link_text(self) -> str:
+        return f"log({self.name}{f' - {self.lower:g}' * bool(self.lower)})"
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,15 @@ class GroupTerm:
 
 
 @dataclass(frozen=True, eq=False)
+class Special:
+    """The columns of a term that has parameters of its own."""
+
+    function: str  # "mo"
+    label: str  # "mo(Age)"
+    matrix: Floats  # (row, column)
+
+
+@dataclass(frozen=True, eq=False)
 class Predictor:
     """The linear predictor of one parameter of the family."""
 
@@ -38,10 +47,15 @@ class Predictor:
     matrix: Floats  # (row, coefficient), not centred, and without the intercept.
     offset: Floats  # (row,), zero where there is none.
     groups: tuple[GroupTerm, ...]  # One for each grouping factor, sorted by its name.
+    specials: tuple[Special, ...] = ()
+
+    def special(self, label: str) -> Special:
+        return next(each for each in self.specials if each.label == label)
 
     def take(self, rows: Integers | slice) -> Self:
         groups = tuple(term.take(rows) for term in self.groups)
-        return replace(self, matrix=self.matrix[rows], offset=self.offset[rows], groups=groups)
+        specials = tuple(replace(each, matrix=each.matrix[rows]) for each in self.specials)
+        return replace(self, matrix=self.matrix[rows], offset=self.offset[rows], groups=groups, specials=specials)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +72,12 @@ class Response:
     censoring: Floats | None = None  # The codes above.
     upper: Floats | None = None  # Given with `censoring`: an interval's upper end, and `values` elsewhere.
 
+    @property
+    def columns(self) -> dict[str, Floats]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
     def take(self, rows: Integers | slice) -> Self:
-        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        arrays = {name: column[rows] for name, column in self.columns.items()}
         return replace(self, **arrays)  # type: ignore[arg-type]
 
 

@@ -15,6 +15,7 @@ from torchbayes.formula.interpreter import CONSTANTS, Interpreter
 from torchbayes.formula.matrix import MatrixBuilder
 from torchbayes.formula.reader import Formula
 from torchbayes.formula.response import ResponseKind, encode_response
+from torchbayes.formula.specials import encode_special
 from torchbayes.formula.syntax import Name
 from torchbayes.formula.terms import INTERCEPT
 
@@ -162,7 +163,9 @@ class Encoder:
             names, matrix = builder.build(right.population)
             offset = sum(map(scope.numbers, right.offsets), np.zeros(scope.num_rows))
             terms = tuple(encode_group(group, term_scope, builder, allow_new) for group in right.groups if groups)
-            predictors.append(Predictor(right.parameter, right.population.has_intercept, names, matrix, offset, terms))
+            specials = tuple(encode_special(call, term_scope) for call in right.specials)
+            has_intercept = right.population.has_intercept
+            predictors.append(Predictor(right.parameter, has_intercept, names, matrix, offset, terms, specials))
         return Design(left, tuple(predictors), scope.data.index)
 
 

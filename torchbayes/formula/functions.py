@@ -30,7 +30,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(("trials", "se", "weights", "cens"), "It belongs after the response and a '|'."),
     "interaction": "Write a:b.",
     "Q": "Put the name in backticks.",
-    "mo": "For an ordered predictor, use ordered(x).",
+    "mo": "It must be a term of its own: not in an interaction, a group term or another function.",
     "Surv": "Write time | cens(censored).",
     "offset": "Add offset(x) to the formula as a term of its own.",
     "c": "A list can only follow %in% or levels =.",

@@ -7,6 +7,7 @@ from torchbayes.errors import FormulaError
 from torchbayes.formula.functions import FUNCTIONS, columns_in
 from torchbayes.formula.interpreter import bind
 from torchbayes.formula.response import ResponseFormula, read_response
+from torchbayes.formula.specials import SPECIALS, special_arguments
 from torchbayes.formula.syntax import MAX_LENGTH, Call, Chain, Name, Node, parse
 from torchbayes.formula.terms import INTERCEPT, Expander, Term, Terms, is_bar, term_name
 
@@ -39,10 +40,12 @@ class PredictorFormula:
     population: Terms
     offsets: tuple[Node, ...]
     groups: tuple[GroupFormula, ...]
+    specials: tuple[Call, ...]
 
     @property
     def population_columns(self) -> list[str]:
-        return _columns([*self.population.variables, *self.offsets])
+        arguments = (argument for call in self.specials for argument in special_arguments(call).values())
+        return _columns([*self.population.variables, *arguments, *self.offsets])
 
     @property
     def slope_columns(self) -> list[str]:
@@ -128,7 +131,7 @@ def _offset(call: Call) -> Node:
 
 def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormula:
     everything = expander.expand(node)
-    population, offsets = [], []
+    population, offsets, specials = [], [], []
     groups: dict[frozenset[Node], GroupFormula] = {}
     for term in everything.terms:
         match term:
@@ -138,6 +141,9 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
                     groups[frozenset(group.factors)] = GroupFormula(earlier.factors, earlier.slopes + group.slopes)
             case (Call(function="offset") as call,):
                 offsets.append(_offset(call))
+            case (Call() as call,) if call.function in SPECIALS:
+                _columns(special_arguments(call).values())
+                specials.append(call)
             case _:
                 population.append(term)
     return PredictorFormula(
@@ -145,6 +151,7 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
         _checked(replace(everything, terms=tuple(population))),
         tuple(offsets),
         tuple(sorted(groups.values(), key=lambda group: (group.name.casefold(), group.name))),
+        tuple(specials),
     )
 
 

@@ -13,9 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy import special
-from torch import Tensor
 
-from torchbayes.coordinates.maps import GlobalCoordinates
 from torchbayes.errors import InputError, check_choice, check_count, listing
 from torchbayes.inference.pilot.search import run_pilots
 from torchbayes.inference.run_size import RunSize
@@ -65,13 +63,12 @@ def fit_grid(program: Program, *, points: int | None, ranges: Ranges | None, dra
     rng = np.random.default_rng(sequence)
     drawn = grid[rng.choice(len(grid), draws, p=probability)] + width * (rng.random((draws, len(low))) - 0.5)
     values = posterior.site_values(drawn[None])
-    for site in program.sites:
-        if site.role == "thresholds":  # Jitter can swap two that lie within a cell of each other.
-            values[site.name] = values[site.name].sort().values
+    # Jitter can swap two thresholds that lie within a cell of each other.
+    tensors = {block.name: torch.from_numpy(block.nearest_allowed(values[block.name])) for block in program.sites}
     problems = _problems(posterior, low, high, probability.reshape(counts))
     return Fit(
         program,
-        Draws(program.parameter_names, program.parameters(values)),
+        Draws(program.parameter_names, program.parameters(tensors)),
         "grid",
         Diagnostics(problems),
         stopwatch.read(),
@@ -82,10 +79,12 @@ def fit_grid(program: Program, *, points: int | None, ranges: Ranges | None, dra
 
 def _bounds(program: Program) -> dict[str, tuple[float, float]]:
     """Of each parameter, in the order of the summary."""
-    if program.terms:
+    if program.groups:
         raise InputError("A grid cannot hold the effects of group terms. Use fit_nuts or fit_svi.")
+    if not program.sites.is_linear or any(block.size < len(block.parameter_names) for block in program.sites):
+        raise InputError("A grid cannot hold the parameters of a special term, such as mo(). Use fit_nuts or fit_svi.")
     priors = {name: site.prior for site in program.sites for name in site.parameter_names}
-    auxiliary = [site.name for site in program.sites.auxiliary]
+    auxiliary = [site.name for site in program.sites.likelihood.blocks]
     names = [name for name in priors if name not in auxiliary] + auxiliary
     if len(names) > _MOST_PARAMETERS:
         raise InputError(
@@ -125,7 +124,7 @@ class _Posterior:
 
     def __init__(self, program: Program, names: list[str]) -> None:
         pilot, *self.other_modes = run_pilots(program)
-        self.names, self._coordinates = names, GlobalCoordinates(pilot.structure)
+        self.names, self._coordinates = names, pilot.structure.coordinates
         self._density, self._geometry = pilot.density, pilot.geometry
         self._cost = 1 if pilot.structure.is_exact else 1 + pilot.structure.design.num_rows // 100
         self._columns = {site: [names.index(name) for name in site.parameter_names] for site in program.sites}
@@ -134,16 +133,14 @@ class _Posterior:
         gradients = (self._natural(steps) - self._natural(-steps)) / 0.02
         self.spread = 1 / np.linalg.norm(np.linalg.inv(gradients), axis=1)
 
-    def site_values(self, points: Floats) -> dict[str, Tensor]:
-        return {
-            site.name: torch.from_numpy(points[..., columns if site.role == "thresholds" else columns[0]])
-            for site, columns in self._columns.items()
-        }
+    def site_values(self, points: Floats) -> dict[str, Floats]:
+        return {block.name: block.from_reported(points[..., columns]) for block, columns in self._columns.items()}
 
     def log_density(self, points: Floats) -> Floats:
         """log p(x) = log p(θ) - log |dx/dθ|, for the unconstrained θ of the compiled density."""
         free = self._coordinates.unconstrain(self.site_values(points))
-        result = self._free_log_density(free.numpy()) - self._coordinates.constrain(free)[1].numpy()
+        with np.errstate(all="ignore"):
+            result = self._free_log_density(free) - self._coordinates.constrain(free)[1]
         return np.where(np.isfinite(result), result, -np.inf)
 
     def quantiles(self, share: float) -> Floats:
@@ -155,10 +152,11 @@ class _Posterior:
         return np.concatenate([self._density(free[some])[0] for some in chunks(len(free), self._cost)])
 
     def _natural(self, whitened: Floats) -> Floats:
-        values, _ = self._coordinates.constrain(torch.from_numpy(self._geometry.unwhiten(whitened)))
+        with np.errstate(all="ignore"):
+            values, _ = self._coordinates.constrain(self._geometry.unwhiten(whitened))
         points = np.empty_like(whitened)
         for site, columns in self._columns.items():
-            points[:, columns] = values[site.name].reshape(len(points), -1).numpy()
+            points[:, columns] = site.reported(values[site.name])
         return points
 
     def _weighted_sample(self) -> tuple[Floats, Floats]:

@@ -44,7 +44,7 @@ class RunSize:
 
         A run of the usual length is then never refused on their account, since it can be summarised without them.
         """
-        terms = source.terms if isinstance(source, Program) else ()
+        terms = source.groups if isinstance(source, Program) else ()
         num_parameters, num_draws = len(source.parameter_names), self._in_all(self.draws)
         num_effects = sum(len(term.levels) * len(term.coefficients) for term, _ in terms)
         if may_defer and num_draws <= _USUAL_DRAWS:

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from torchbayes.coordinates.maps import StructuredCoordinates
+from torchbayes.coordinates.merging import merge_rows
 from torchbayes.engines import Density, Geometry
 from torchbayes.engines.torch.traced import TorchDensity
-from torchbayes.errors import InputError, check_choice, warn
+from torchbayes.errors import InputError, check_choice, listing, warn
+from torchbayes.formula.design import Design
 from torchbayes.inference.modes.laplace import Mode
 from torchbayes.inference.modes.search import search_anywhere
 from torchbayes.inference.pilot.joining import LARGEST_BUDGET, join, joined_if_needed
@@ -22,7 +24,6 @@ from torchbayes.inference.pilot.pilot import Pilot
 from torchbayes.inference.pilot.search import run_pilots
 from torchbayes.model import Draws, Program, PyroProgram
 from torchbayes.model.draws import WORTH_DEFERRING, DeferredEffects
-from torchbayes.model.equations import scale_factor
 from torchbayes.model.pyro_state import isolated_pyro
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.summary import chunks
@@ -114,12 +115,7 @@ class RegressionTarget(Target):
 
     @cached_property
     def pyro(self) -> PyroProgram:  # type: ignore[override]
-        design = self.structure.design
-        program = PyroProgram(self.source.equations(design, self.device), self.device)
-        if design.response.censoring is not None:
-            # Most families find a tail probability by a quadrature with this many nodes.
-            program.cost += 64 * int(np.count_nonzero(design.response.censoring))
-        return program
+        return _pyro_program(self.source, self.structure.design, self.device)
 
     @cached_property
     def coordinates(self) -> StructuredCoordinates:
@@ -155,28 +151,17 @@ class RegressionTarget(Target):
         return Draws(self.source.parameter_names, parameters, DeferredEffects(effects, 1) if can_wait else effects())
 
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
-        program, start = self.source, 0
-        parameters = np.empty((1, count, len(program.parameter_names)))
-        effects = tuple(np.empty((1, count, len(term.levels), len(sites.sds))) for term, sites in program.terms)
-        for values in chunks:
-            some = slice(start, start := start + len(next(iter(values.values()))))
-            parameters[0, some] = program.parameters(values)
-            for whole, sites in zip(effects, program.sites.terms, strict=True):
-                whole[0, some] = (values[sites.standard_site] @ scale_factor(sites, values).mT).numpy(force=True)
-        return Draws(program.parameter_names, parameters, effects)
+        return self.source.draws_from_sites(chunks, count)
 
     def _points(self, draws: Draws, chosen: slice) -> Floats:
-        values = self.source.site_values(draws.values[:, chosen])
-        for effects, sites in zip(draws.effects, self.source.sites.terms, strict=True):
-            values[sites.standard_site] = torch.linalg.solve_triangular(
-                scale_factor(sites, values), torch.tensor(effects[:, chosen]).mT, upper=False
-            ).mT
-        return self.coordinates.unconstrain(values)[..., : self.density.size].numpy()
+        return self.coordinates.unconstrain(self.source.sites_of_draws(draws, chosen))[..., : self.density.size].numpy()
 
     def with_values(self, point: Floats, given: Mapping[str, object]) -> Floats:
         coordinates, count = self.coordinates.globals, self.structure.num_globals
         unjoined = torch.tensor(self.pilot.density.unjoin(point))
-        unjoined[:count] = coordinates.unconstrain(_override(coordinates.constrain(unjoined[:count])[0], given))
+        unjoined[:count] = torch.from_numpy(
+            coordinates.unconstrain(_override(coordinates.constrain(unjoined.clone())[0], given))
+        )
         return self.coordinates.join(unjoined).numpy()
 
 
@@ -232,7 +217,8 @@ class PyroTarget(Target):
         with isolated_pyro(), torch.no_grad():
             chunks = [self.pyro.constrain_batch(some)[0] for some in flat.split(self.pyro.batch_size)]
         draws = self.draws_from_sites(chunks, len(flat))
-        return Draws(draws.names, draws.values.reshape(*points.shape[:2], -1))
+        values, *effects = (each.reshape(*points.shape[:2], *each.shape[2:]) for each in (draws.values, *draws.effects))
+        return Draws(draws.names, values, tuple(effects))
 
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
         return Draws(self.pyro.parameter_names, np.concatenate([self.pyro.parameters(each) for each in chunks])[None])
@@ -246,6 +232,42 @@ class PyroTarget(Target):
         with isolated_pyro():
             values = _override(self.pyro.constrain(torch.tensor(point, device=self.pyro.device))[0], given)
             return self.pyro.unconstrain(values).numpy(force=True)
+
+
+class PlainRegressionTarget(PyroTarget):
+    """A regression with a term that only its Pyro model can run. It is fitted as any Pyro model is."""
+
+    def __init__(self, program: Program, device: torch.device) -> None:
+        super().__init__(_pyro_program(program, merge_rows(program), device))
+        self.source: Program = program
+
+    def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
+        return self.source.draws_from_sites(chunks, count)
+
+    def _points(self, draws: Draws, chosen: slice) -> Floats:
+        values = self.source.sites_of_draws(draws, chosen)
+        flat = {name: value.flatten(0, 1).to(self.pyro.device) for name, value in values.items()}
+        return self.pyro.map(self.pyro.unconstrain, flat).reshape(len(draws.values), -1, self.pyro.size)
+
+
+def regression_target(program: Program, engine: str, device: torch.device) -> Target:
+    """By the quickest way that every term has declared safe."""
+    if engine == "compiled" and device.type != "cpu":
+        raise InputError("The compiled engine runs only on the CPU. Use engine='torch', or device='cpu'.")
+    if program.sites.is_linear:
+        return RegressionTarget(program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device)
+    if engine == "compiled":
+        names = {type(term).__name__ for term in program.sites.terms if not term.is_linear}
+        raise InputError(f"The compiled engine cannot run the term {listing(sorted(names))}. Use engine='torch'.")
+    return PlainRegressionTarget(program, device)
+
+
+def _pyro_program(program: Program, design: Design, device: torch.device) -> PyroProgram:
+    result = PyroProgram(program.equations(design, device), device)
+    if design.response.censoring is not None:
+        # Most families find a tail probability by a quadrature with this many nodes.
+        result.cost += 64 * int(np.count_nonzero(design.response.censoring))
+    return result
 
 
 def _override(values: Values, given: Mapping[str, object]) -> Values:

@@ -11,7 +11,7 @@ import torch
 
 from torchbayes.errors import FormulaError, InputError
 from torchbayes.inference.run_size import RunSize
-from torchbayes.inference.targets import RegressionTarget, Target
+from torchbayes.inference.targets import Target, regression_target
 from torchbayes.interface.base import Model, warn_of_problems
 from torchbayes.interface.pyro_model import pyro_target
 from torchbayes.model import Program, build_program
@@ -150,18 +150,14 @@ class Regression(Model):
             moved = copy.copy(self)
             moved._device = device
             return pyro_target(moved.pyro_model, engine, device)
-        if engine == "compiled" and device.type != "cpu":
-            raise InputError("The compiled engine runs only on the CPU. Use engine='torch', or device='cpu'.")
-        return RegressionTarget(
-            self.program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device
-        )
+        return regression_target(self.program, engine, device)
 
     def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
         if self.is_overridden:
             return super()._target_with_room(size, engine, device)
         # The formula tells the size, so a refusal need not wait for the pilot fit.
-        is_normal = self.program.family.to_gaussian is not None
-        may_defer = (is_normal and len(self.program.terms) == 1) or (size.chains is None and device.type == "cpu")
+        is_normal = self.program.sites.likelihood.is_quadratic(self.program.design.response)
+        may_defer = (is_normal and len(self.program.groups) == 1) or (size.chains is None and device.type == "cpu")
         size.check_memory(self.program, may_defer=may_defer)
         return self._target(engine, device)
 
@@ -202,7 +198,7 @@ class MixedEffectsRegression(Regression):
 
     def _build(self, *arguments: Any, **options: Any) -> None:
         super()._build(*arguments, **options)
-        if not self.program.terms:
+        if not self.program.groups:
             raise FormulaError(
                 "A mixed-effects model needs a group term, such as `(1 | subject)`. Add one, or use Regression."
             )

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.model.program import Program
-from torchbayes.model.sites import PredictorSites, Site
+from torchbayes.parameters import Block
 from torchbayes.priors import Prior
+from torchbayes.terms import OrdinalPopulation
 
 
 def prior_table(program: Program) -> pd.DataFrame:
@@ -47,18 +48,15 @@ def equations_text(program: Program) -> str:
     if design.response.weights is not None:
         lines[0] += ", with each row's log-likelihood times its weight"
     links = {"mu": "mu" if family.link.name == "identity" else f"{family.link.name}(mu)"}
-    links |= {each.name: f"log({each.name}{f' - {each.lower:g}' * bool(each.lower)})" for each in family.auxiliary}
-    for predictor, sites in zip(design.predictors, program.sites.predictors, strict=True):
-        parts = _population_parts(predictor.coefficients, sites) + ["offset"] * bool(predictor.offset.any())
-        for term, own in zip(predictor.groups, sites.terms, strict=True):
-            for name in term.coefficients:
-                parts.append(f"r_{own.label}[{term.group},{name}]" + f" * {name}" * (name != "Intercept"))
-        left = links[predictor.parameter]
-        if sites.intercept and sites.intercept.role == "thresholds":
+    links |= {each.name: each.link_text for each in family.auxiliary}
+    for rows, predictor in zip(design.predictors, program.sites.predictors, strict=True):
+        left, parts = links[predictor.parameter], [part for term in predictor.terms for part in term.equation(rows)]
+        parts += ["offset"] * bool(rows.offset.any())
+        if isinstance(predictor.population, OrdinalPopulation):
             left, parts = "mu", parts or ["0"]
             lines.append(f"{family.link.name}(P({design.response.name} <= k)) = Intercept[k] - mu")
         lines.append(f"{left} = " + f"\n{' ' * len(left)} + ".join(parts))
-    for term, own in program.terms:
+    for term, own in program.groups:
         spread = f"sd_{own.label}" + f", cor_{own.label}" * any(own.correlations)
         lines.append(f"r_{own.label}[level] ~ Normal(0, {spread}), for {len(term.levels):,} levels")
     return "\n".join(lines)
@@ -76,19 +74,12 @@ def model_text(program: Program) -> str:
     return "\n".join([*top, "", equations_text(program), "", *priors])
 
 
-def _population_parts(names: tuple[str, ...], sites: PredictorSites) -> list[str]:
-    parts = [sites.intercept.name] if sites.intercept and sites.intercept.role == "intercept" else []
-    for name, site, mean in zip(names, sites.coefficients, sites.centre, strict=True):
-        column = f"({name} {'-+'[int(mean < 0)]} {abs(mean):.6g})" if abs(mean) > 1e-12 else name
-        parts.append(f"{site.name} * {column}")
-    return parts
-
-
-def _sites_by_parameter(program: Program) -> dict[str, Site]:
+def _sites_by_parameter(program: Program) -> dict[str, Block]:
     """In the order of the equations, so the intercepts come first."""
     sites = {name: site for site in program.sites for name in site.parameter_names}
     names = [name for name in program.parameter_names if name in sites]
-    names.sort(key=lambda name: sites[name].role not in ("intercept", "thresholds"))
+    intercepts = [predictor.population.intercept for predictor in program.sites.predictors]
+    names.sort(key=lambda name: sites[name] not in intercepts)
     return {name: sites[name] for name in names}
 
 

@@ -14,7 +14,7 @@ WORTH_DEFERRING = 1000
 class Draws:
     names: tuple[str, ...]  # Of every parameter but the group effects.
     values: Floats  # (chain, draw, parameter)
-    # (chain, draw, level, coefficient) for each of `Program.terms`. These can be gigabytes and are often
+    # (chain, draw, level, coefficient) for each of `Program.groups`. These can be gigabytes and are often
     # strided views: take slices of them, and make no whole copy.
     effects: Sequence[Floats] = ()
 

@@ -7,8 +7,9 @@ from torchbayes.errors import PriorError, listing
 from torchbayes.families import Family
 from torchbayes.families.family import observed
 from torchbayes.formula.design import Design
-from torchbayes.model.sites import Site, Sites
+from torchbayes.model.sites import Sites
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.parameters import Block, Ordered, Scalar
 
 _ROWS_PER_ROUND = 200
 _TOLERANCE = 1e-9
@@ -18,20 +19,21 @@ def check_flat_priors_are_safe(design: Design, family: Family, sites: Sites) -> 
     counts = [each > 0 for each in (design.response.weights, design.response.trials) if each is not None]
     rows = np.logical_and.reduce(counts) if counts else slice(None)
     for predictor, own in zip(design.predictors, sites.predictors, strict=True):
-        numbers = [k for k, site in enumerate(own.coefficients) if not site.prior.proper]
+        intercept = own.population.intercept
+        numbers = [k for k, block in enumerate(own.coefficients) if not block.prior.proper]
         flat = [own.coefficients[k] for k in numbers]
-        raw = predictor.matrix[rows][:, numbers]
-        columns = raw - raw.mean(axis=0) if own.intercept else raw
+        raw = own.column_of_each(predictor)[rows][:, numbers]
+        columns = raw - raw.mean(axis=0) if intercept else raw
         # Centring a constant column leaves only its rounding error.
         columns = np.where(np.abs(columns).max(axis=0) > 1e-14 * np.abs(raw).max(axis=0), columns, 0.0)
         columns = columns / np.maximum(np.sqrt((columns**2).mean(axis=0)), np.finfo(float).tiny)
         if flat:
             _check_rank(columns, flat, "b" if predictor.parameter == "mu" else f"b_{predictor.parameter}")
         if predictor.parameter == "mu":
-            _check_separation(columns, flat, own.intercept, design, family, rows)
+            _check_separation(columns, flat, intercept, design, family, rows)
 
 
-def _check_rank(columns: Floats, flat: list[Site], class_key: str) -> None:
+def _check_rank(columns: Floats, flat: list[Scalar], class_key: str) -> None:
     _, singular_values, directions = np.linalg.svd(np.linalg.qr(columns, mode="r"))
     rank = int((singular_values > _TOLERANCE * np.sqrt(len(columns))).sum())
     if rank < len(flat):
@@ -49,15 +51,15 @@ def _check_rank(columns: Floats, flat: list[Site], class_key: str) -> None:
 
 def _check_separation(
     columns: Floats,
-    flat: list[Site],
-    intercept: Site | None,
+    flat: list[Scalar],
+    intercept: Block | None,
     design: Design,
     family: Family,
     rows: slice | np.ndarray,
 ) -> None:
     """Look for a direction in which no row's likelihood ever falls (Albert and Anderson 1984)."""
     ends: np.ndarray
-    if intercept and intercept.role == "thresholds":
+    if isinstance(intercept, Ordered):
         # Thresholds around an empty category are held in order, and so split the rows as one would.
         categories, ranks = np.unique(observed(design.response)[rows], return_inverse=True)
         if not intercept.prior.proper and (categories[0] > 1 or categories[-1] <= intercept.size):

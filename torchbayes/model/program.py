@@ -1,6 +1,6 @@
 """A regression, fully specified: design, family and priors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,11 +13,15 @@ from torchbayes.errors import DataError, FormulaError, PriorError, listing, sugg
 from torchbayes.families import FAMILIES, Family, get_family
 from torchbayes.formula import Encoder, Formula, parse_formula
 from torchbayes.formula.design import Design, GroupTerm
+from torchbayes.model.assembly import build_sites, check_keys
+from torchbayes.model.draws import Draws
 from torchbayes.model.equations import Equations
 from torchbayes.model.identifiability import check_flat_priors_are_safe
-from torchbayes.model.sites import Sites, Source, TermSites, build_sites, check_keys
+from torchbayes.model.sites import Sites
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.parameters import PriorBook, Source, Values
 from torchbayes.priors import Prior, parse_prior
+from torchbayes.terms import GroupBlock
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,54 +33,65 @@ class Program:
     user_priors: Mapping[str, Prior]
 
     @property
-    def terms(self) -> tuple[tuple[GroupTerm, TermSites], ...]:
-        """The group terms of every linear predictor."""
+    def groups(self) -> tuple[tuple[GroupTerm, GroupBlock], ...]:
+        """Each group block, after its rows."""
         terms = (term for predictor in self.design.predictors for term in predictor.groups)
-        return tuple(zip(terms, self.sites.terms, strict=True))
+        return tuple(zip(terms, self.sites.groups, strict=True))
 
     @cached_property
     def parameter_names(self) -> tuple[str, ...]:
         """Every parameter but the group effects, in brms's order."""
-        predictors, terms = self.sites.predictors, self.sites.terms
-        sites = [
-            *(site for predictor in predictors for site in predictor.coefficients),
-            *(site for term in terms for site in term.sds),
-            *(site for term in terms for site in term.correlations),
-            *self.sites.auxiliary,
-            *(predictor.intercept for predictor in predictors),
+        sites, populations = self.sites, [predictor.population for predictor in self.sites.predictors]
+        blocks = [
+            *(block for population in populations for block in population.slopes),
+            *(block for predictor in sites.predictors for block in predictor.coefficients),
+            *sites.scales[len(sites.likelihood.blocks) :],
+            *sites.likelihood.blocks,
+            *(population.intercept for population in populations if population.intercept),
+            *sites,
         ]
-        uncentred = (name for predictor in predictors for name in predictor.uncentred_names)
-        return (*uncentred, *(name for site in sites if site for name in site.parameter_names))
+        uncentred = (name for population in populations for name in population.uncentred_names)
+        return (*uncentred, *(name for block in dict.fromkeys(blocks) for name in block.parameter_names))
 
     def effect_names(self, term_number: int) -> list[str]:
         """`r_Subject[308,Days]` and so on: level by level within each coefficient, as in brms."""
-        term, sites = self.terms[term_number]
+        term, sites = self.groups[term_number]
         return [f"r_{sites.label}[{level},{name}]" for name in term.coefficients for level in term.levels]
 
     def equations(self, design: Design | None = None, device: torch.device | str = "cpu") -> Equations:
         """The model's arithmetic on these rows; on the training rows by default."""
-        return Equations(self.family, self.sites, self.design if design is None else design, device)
+        return Equations(self.sites, self.design if design is None else design, device)
 
-    def parameters(self, values: Mapping[str, Tensor]) -> Floats:
-        """From the values of the sites, with any leading shape, to (..., parameter)."""
-        named = Equations.derived(self.sites, values)
-        for site in self.sites:
-            if site.role == "thresholds":
-                named.update(zip(site.parameter_names, values[site.name].unbind(-1), strict=True))
-            elif site.role != "correlation":
-                named[site.name] = values[site.name]
+    def parameters(self, values: Values) -> Floats:
+        """From the values of the blocks, as tensors with any leading shape, to (..., parameter)."""
+        named = {name: value for term in self.sites.terms for name, value in term.derived(values).items()}
+        for block in self.sites:
+            named.update(zip(block.parameter_names, block.reported(values[block.name]).unbind(-1), strict=True))
         return torch.stack([named[name] for name in self.parameter_names], dim=-1).numpy(force=True)
 
     def site_values(self, parameters: Floats) -> dict[str, Tensor]:
         """The inverse of `parameters`."""
-        columns = dict(zip(self.parameter_names, torch.tensor(parameters).unbind(-1), strict=True))
-        values = {}
-        for site in self.sites:
-            value = torch.stack([columns[name] for name in site.parameter_names], dim=-1)
-            if site.role == "correlation":
-                values[site.name] = correlation_factor(value, site.dimension)
-            else:
-                values[site.name] = value if site.role == "thresholds" else value[..., 0]
+        places = {name: number for number, name in enumerate(self.parameter_names)}
+        own = ((block, parameters[..., [places[name] for name in block.parameter_names]]) for block in self.sites)
+        return {block.name: torch.tensor(block.from_reported(columns)) for block, columns in own}
+
+    def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
+        """From `count` draws of the Pyro model's latent variables, as one chain."""
+        parameters, groups, start = np.empty((1, count, len(self.parameter_names))), self.sites.groups, 0
+        effects = tuple(np.empty((1, count, group.num_levels, len(group.sds))) for group in groups)
+        for values in chunks:
+            some = slice(start, start := start + len(next(iter(values.values()))))
+            parameters[0, some] = self.parameters(values)
+            for whole, group in zip(effects, groups, strict=True):
+                whole[0, some] = (values[group.standard_site] @ group.scale_factor(values).mT).numpy(force=True)
+        return Draws(self.parameter_names, parameters, effects)
+
+    def sites_of_draws(self, draws: Draws, chosen: slice) -> dict[str, Tensor]:
+        """The inverse of `draws_from_sites`, for some draws of each chain."""
+        values = self.site_values(draws.values[:, chosen])
+        for effects, group in zip(draws.effects, self.sites.groups, strict=True):
+            own = torch.tensor(effects[:, chosen]).mT
+            values[group.standard_site] = torch.linalg.solve_triangular(group.scale_factor(values), own, upper=False).mT
         return values
 
     def on_rows(self, rows: Integers) -> "Program":
@@ -87,15 +102,6 @@ class Program:
         """The same model, priors included, of other values of the response."""
         response = replace(self.design.response, values=np.asarray(values, float), censoring=None, upper=None)
         return replace(self, design=replace(self.design, response=response))
-
-
-def correlation_factor(pairs: Tensor, dimension: int) -> Tensor:
-    """The Cholesky factor of a correlation matrix, from its entries below the diagonal."""
-    rows, columns = torch.tril_indices(dimension, dimension, offset=-1)
-    matrix = torch.eye(dimension, dtype=pairs.dtype).repeat(*pairs.shape[:-1], 1, 1)
-    matrix[..., rows, columns] = matrix[..., columns, rows] = pairs
-    # A correlation can round to 1, which would leave the matrix singular.
-    return torch.linalg.cholesky(matrix + 1e-14 * torch.eye(dimension, dtype=pairs.dtype))
 
 
 def build_program(
@@ -123,7 +129,7 @@ def build_program(
     design = encoder.design
     chosen.check_response(design.response, design.row_labels)
     _check_design_suits_family(design, chosen)
-    sites = build_sites(design, chosen, user_priors, _parse_priors(defaults), sources or {})
+    sites = build_sites(design, chosen, PriorBook(user_priors, _parse_priors(defaults), sources or {}))
     if inherited:
         user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys}
     check_keys(user_priors, sites)

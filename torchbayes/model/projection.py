@@ -44,7 +44,10 @@ class Block:
 
 def population_block(predictor: Predictor, weights: Floats) -> Block:
     """With an intercept, which a rough fit can afford whether the model has one or not."""
-    return Block(np.column_stack([np.ones(len(weights)), predictor.matrix]), weights)
+    return Block(
+        np.column_stack([np.ones(len(weights)), predictor.matrix, *(each.matrix for each in predictor.specials)]),
+        weights,
+    )
 
 
 def least_squares(blocks: Sequence[Block], values: Floats, weights: Floats) -> Floats:

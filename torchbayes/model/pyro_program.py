@@ -14,7 +14,6 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from torchbayes.errors import DataError, InputError
-from torchbayes.model.equations import Values
 from torchbayes.model.pyro_state import default_device, isolated_pyro
 from torchbayes.model.trace_sites import (
     adds_to_density,
@@ -32,6 +31,7 @@ from torchbayes.model.trace_sites import (
 )
 from torchbayes.model.transforms import transform_to
 from torchbayes.numerics.arrays import Floats
+from torchbayes.parameters import Values
 
 _NUMBERS_PER_BATCH = 1_000_000
 

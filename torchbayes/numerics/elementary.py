@@ -206,3 +206,13 @@ def arccot(x: Lanes) -> Lanes:
     t = (value < 1).select(value, 1 / value)
     angle = t * _polynomial(2 * t * t - 1, _interpolant(_flattened_arctan, 20))
     return (value < 1).select(math.pi / 2 - angle, angle).depending_on((x, lambda: -1 / (1 + value * value)))
+
+
+def tanh(x: Lanes) -> Lanes:
+    drop = expm1(-2 * x.plain.apply("fabs"))
+    size = -drop / (2 + drop)
+    return (x < 0).select(-size, size).depending_on((x, lambda: 1 - size * size))
+
+
+def absolute(x: Lanes) -> Lanes:
+    return (x < 0).select(-x, x)

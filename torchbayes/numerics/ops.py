@@ -1,5 +1,7 @@
 """The portable operations. Arithmetic over these runs on torch tensors, NumPy arrays and compiled `Lanes`.
 
+That of a model's parameters also runs on the nodes of a `tape`, which has steps for only some, and none for `where`.
+
 Such code never branches on a value: it calls `where`. Torch sends a zero gradient down the side that was not
 chosen, and 0 · ∞ is NaN, so both sides must be finite. Clamp their arguments with `minimum` and `maximum`.
 """
@@ -12,7 +14,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from torchbayes.numerics import elementary, lanes
+from torchbayes.numerics import elementary, lanes, tape
 from torchbayes.numerics.lanes import Lanes
 
 # A tensor, an array, a float or `Lanes`.
@@ -26,7 +28,9 @@ def _portable(on_tensors: Operation, on_arrays: Operation, on_lanes: Operation) 
     def operation(x: Value) -> Value:
         if isinstance(x, torch.Tensor):
             return on_tensors(x)
-        return on_lanes(x) if isinstance(x, Lanes) else on_arrays(x)
+        if isinstance(x, Lanes):
+            return on_lanes(x)
+        return tape.record(on_lanes, on_arrays, x) if tape.is_recorded(x) else on_arrays(x)
 
     return operation
 
@@ -44,6 +48,7 @@ log = _portable(torch.log, np.log, elementary.log)
 log1p = _portable(torch.log1p, np.log1p, elementary.log1p)
 sqrt = _portable(torch.sqrt, np.sqrt, elementary.sqrt)
 log_sigmoid = _portable(torch.nn.functional.logsigmoid, special.log_expit, elementary.log_sigmoid)
+tanh = _portable(torch.tanh, np.tanh, elementary.tanh)
 log_ndtr = _portable(_log_ndtr_of_tensor, special.log_ndtr, elementary.log_ndtr)
 # These three are for x ≥ 0.
 lgamma = _portable(torch.lgamma, special.gammaln, elementary.lgamma)
@@ -76,7 +81,34 @@ def maximum(x: Value, limit: float) -> Value:
 
 def absolute(x: Value) -> Value:
     """|x| with derivative 1 at zero, so that a smooth function pieced together at zero keeps its gradient."""
-    return where(x < 0, -x, x)
+    return tape.record(elementary.absolute, abs, x) if tape.is_recorded(x) else where(x < 0, -x, x)
+
+
+def stack(values: Sequence[Value], axis: int = -1) -> Value:
+    """Along a new dimension, after broadcasting. This and the next two are not for `Lanes`."""
+    if isinstance(values[0], torch.Tensor):
+        return torch.stack(torch.broadcast_tensors(*values), dim=axis)
+    shapes = {np.shape(each) for each in values}
+    return np.stack(
+        values if len(shapes) == 1 else [np.broadcast_to(each, np.broadcast_shapes(*shapes)) for each in values], axis
+    )
+
+
+def concatenate(values: Sequence[Value], axis: int = -1) -> Value:
+    if len(values) == 1:
+        return values[0]
+    return torch.cat(list(values), dim=axis) if isinstance(values[0], torch.Tensor) else np.concatenate(values, axis)
+
+
+def pad(x: Value, *, before: int = 0, after: int = 0, value: float = 0.0) -> Value:
+    """Along the last dimension."""
+    if not (before or after):
+        return x
+    if isinstance(x, torch.Tensor):
+        return torch.nn.functional.pad(x, (before, after), value=value)
+    padded = np.full((*x.shape[:-1], before + x.shape[-1] + after), value, x.dtype)
+    padded[..., before : before + x.shape[-1]] = x
+    return padded
 
 
 def weighted_sum(function: Operation, scale: Value, nodes: Sequence[float], weights: Sequence[float]) -> Value:

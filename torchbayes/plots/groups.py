@@ -38,7 +38,7 @@ def group_effects(
     check_fit("fit", fit)
     check_flag("add_population", add_population)
     number, group = _find_term(fit, group)
-    term = fit.program.terms[number][0]
+    term = fit.program.groups[number][0]
     chosen = pick({name: column for column, name in enumerate(term.coefficients)}, coefficients)
     parameter = group.removeprefix(term.group).removeprefix("__")
     prefix, change = f"b_{parameter}_" if parameter else "b_", transform or np.asarray
@@ -61,7 +61,7 @@ def group_effects(
 
 
 def _find_term(fit: Fit, group: str | None) -> tuple[int, str]:
-    labels = [sites.label for sites in fit.program.sites.terms]
+    labels = [sites.label for sites in fit.program.sites.groups]
     if not labels:
         raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
     if group is None and len(labels) > 1:

@@ -10,12 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from scipy import special, stats
+from scipy import special
 
 from torchbayes.errors import InputError, PriorError
 from torchbayes.interface import Regression
 from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
+from torchbayes.parameters import Block, Correlation
 from torchbayes.plots.canvas import (
     BLUE,
     LINES,
@@ -87,27 +88,15 @@ def _marginal(prior: Prior) -> _Marginal:
     return _Marginal(str(prior), prior.quantile if prior.proper else None, is_bounded)
 
 
-def _correlation(prior: Prior, dimension: int) -> _Marginal:
-    """Under LKJ(η), (r + 1) / 2 is Beta(a, a) with a = η - 1 + d / 2 (Lewandowski et al. 2009)."""
-    shape = prior.arguments[0] - 1 + dimension / 2
-    return _Marginal(str(prior), stats.beta(shape, shape, loc=-1, scale=2).ppf, (True, True))
-
-
-def _threshold(prior: Prior, rank: int, count: int, shares: Floats) -> Floats:
-    """Thresholds are sorted draws of their prior. The k-th of n sorted uniforms is Beta(k, n + 1 - k)."""
-    return prior.quantile(stats.beta.ppf(shares, rank, count + 1 - rank))
+def _of_block(block: Block, number: int) -> _Marginal:
+    marginal = _marginal(block.prior)._replace(label=block.prior_text)
+    return marginal._replace(quantile=partial(block.prior_quantiles, number)) if block.prior.proper else marginal
 
 
 def _of_model(program: Program) -> dict[str, list[_Marginal]]:
-    found = {}
-    for site in program.sites:
-        for rank, name in enumerate(site.parameter_names, start=1):
-            if site.role == "correlation":
-                found[name] = _correlation(site.prior, site.dimension)
-            elif site.role == "thresholds" and site.prior.proper:
-                found[name] = _Marginal(f"{site.prior}, sorted", partial(_threshold, site.prior, rank, site.size))
-            else:
-                found[name] = _marginal(site.prior)
+    found = {
+        name: _of_block(block, number) for block in program.sites for number, name in enumerate(block.parameter_names)
+    }
     return {name: [found[name]] for name in program.parameter_names if name in found}
 
 
@@ -116,7 +105,9 @@ def _candidates(given: Any, bounds: tuple[float, float] | None) -> list[_Margina
     if bounds is not None and np.shape(bounds) != (2,):
         raise PriorError(f"bounds must be a pair such as (0, math.inf), not {bounds!r}.")
     return [
-        _correlation(prior, 2) if prior.kind == "lkj" else _marginal(prior.truncated(*bounds) if bounds else prior)
+        _of_block(Correlation("", ("",), prior, "user"), 0)
+        if prior.kind == "lkj"
+        else _marginal(prior.truncated(*bounds) if bounds else prior)
         for prior in parsed
     ]
 

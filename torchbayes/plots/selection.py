@@ -23,7 +23,7 @@ def select(source: Source, parameters: Names) -> dict[str, Floats]:
     quantities, chains = Quantities(source), _num_chains(source)
     names = quantities.names if parameters is None else quantities.all_names
     if parameters is None and quantities.fit and quantities.fit.is_regression:
-        intercepts = (each.intercept for each in quantities.fit.program.sites.predictors if each.intercept)
+        intercepts = filter(None, (each.population.intercept for each in quantities.fit.program.sites.predictors))
         centred = {name for site in intercepts for name in site.parameter_names}
         names = [name for name in names if name not in centred]
     return {name: quantities[name].reshape(chains, -1) for name in pick(dict.fromkeys(names), parameters)}

@@ -29,6 +29,9 @@ class Kind:
     arguments: tuple[str, ...]
     formulas: Formulas | None
     support: Callable[..., tuple[float, float]] = lambda *arguments: (-math.inf, math.inf)
+    # For a prior on a whole block, whose class in `parameters` has its density: what that holds, and the key for it.
+    block_class: tuple[str, str] | None = None
+    is_repeated: bool = False  # Whether its one argument can be given for each entry of the block.
 
 
 def _positive(*arguments: float) -> tuple[float, float]:
@@ -110,6 +113,6 @@ KINDS: dict[str, Kind] = {
     "lognormal": Kind(("mu", "sigma"), _LOGNORMAL, _positive),
     "uniform": Kind(("lower", "upper"), _UNIFORM, lambda lower, upper: (lower, upper)),
     "beta": Kind(("alpha", "beta"), _BETA, lambda alpha, beta: (0.0, 1.0)),
-    # A prior on a matrix: see `correlation`.
-    "lkj": Kind(("eta",), None, lambda eta: (-1.0, 1.0)),
+    "lkj": Kind(("eta",), None, lambda eta: (-1.0, 1.0), ("correlations", "cor")),
+    "dirichlet": Kind(("alpha",), None, lambda *alphas: (0.0, 1.0), ("a simplex", "simo"), is_repeated=True),
 }

@@ -52,6 +52,7 @@ class Prior:
         check_kind(self.kind)
         names = KINDS[self.kind].arguments
         usage = f"{self.kind}({', '.join(names)})"
+        names *= max(1, len(self.arguments)) if KINDS[self.kind].is_repeated else 1
         if len(self.arguments) != len(names):
             raise PriorError(
                 f"The prior {usage} takes {len(names)} argument{'s' * (len(names) != 1)}, "
@@ -75,9 +76,8 @@ class Prior:
         return f"{self.kind}({numbers})" if numbers else self.kind
 
     @property
-    def code(self) -> int:
-        """What `log_kernel_and_slope` knows this kind by."""
-        return list(KINDS).index(self.kind)
+    def block_class(self) -> tuple[str, str] | None:
+        return KINDS[self.kind].block_class
 
     @property
     def proper(self) -> bool:
@@ -150,7 +150,8 @@ class Prior:
     def _formulas(self) -> Formulas:
         formulas = KINDS[self.kind].formulas
         if formulas is None:
-            raise PriorError(f"{self} is a prior on a correlation matrix, so it suits only the class 'cor'.")
+            what, key = self.block_class or ("nothing", "")
+            raise PriorError(f"{self} is a prior for {what}, so it suits only the class {key!r}.")
         return formulas
 
     def _interior(self, x: Any) -> Any:

@@ -54,7 +54,7 @@ def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
         return
     if predictors := plottable_predictors(fit, "mu")[:_MAX_PREDICTORS]:
         yield "Conditional effects", partial(plots.effects, fit, predictors)
-    for sites in fit.program.sites.terms:
+    for sites in fit.program.sites.groups:
         yield f"Effects of {sites.label}", partial(plots.group_effects, fit, sites.label)
     yield "Priors" if fit.method == "prior" else "Priors against the posterior", partial(plots.priors, fit)
 

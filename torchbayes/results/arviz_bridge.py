@@ -63,7 +63,7 @@ def _parameters(fit: "Fit") -> tuple[dict[str, Any], dict[str, Any]]:
         name: (_SAMPLE, posterior.values[..., number]) for number, name in enumerate(posterior.names)
     }
     coordinates: dict[str, Any] = {}
-    for (term, sites), effects in zip(fit.program.terms, posterior.effects, strict=True):
+    for (term, sites), effects in zip(fit.program.groups, posterior.effects, strict=True):
         level, coefficient = _safe(f"{sites.label}__level"), _safe(f"{sites.label}__coefficient")
         variables[f"r_{sites.label}"] = ((*_SAMPLE, level, coefficient), effects)
         coordinates |= {level: list(term.levels), coefficient: list(term.coefficients)}

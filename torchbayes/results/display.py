@@ -48,15 +48,15 @@ def sections(fit: "Fit") -> dict[str, pd.DataFrame]:
     if not fit.is_regression:
         return {"Parameters": table}
     program, names = fit.program, {}
-    for term, sites in program.terms:
+    for term, sites in program.groups:
         own = (site for site in (*sites.sds, *sites.correlations) if site)
         title = f"Group-level effects of {sites.label} ({len(term.levels):,} levels)"
         names[title] = [name for site in own for name in site.parameter_names]
-    predictors = program.sites.predictors
-    names["Population-level effects"] = [
-        name for each in predictors for name in (*each.uncentred_names, *(site.name for site in each.coefficients))
-    ]
-    names["Family parameters"] = [site.name for site in program.sites.auxiliary]
+    names["Population-level effects"] = [name for each in program.sites.predictors for name in each.coefficient_names]
+    for special in (term for predictor in program.sites.predictors for term in predictor.others):
+        blocks = (block for block in special.blocks if block not in special.coefficients)
+        names.setdefault(special.section, []).extend(name for block in blocks for name in block.parameter_names)
+    names["Family parameters"] = [block.name for block in program.sites.likelihood.blocks]
     return {title: table.loc[rows] for title, rows in names.items() if rows}
 
 

@@ -95,7 +95,7 @@ class Fit:
         """A row for each (chain, draw); a column for each parameter, and for each effect of the chosen `groups`."""
         posterior, kept = self.posterior, self._factors(groups)
         names, blocks = list(posterior.names), [posterior.values]
-        for number, (term, _) in enumerate(self.program.terms if kept else ()):
+        for number, (term, _) in enumerate(self.program.groups if kept else ()):
             if term.group in kept:
                 names += self.program.effect_names(number)
                 blocks += list(np.moveaxis(posterior.effects[number], -1, 0))
@@ -109,12 +109,12 @@ class Fit:
 
     def group_effects(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
-        labels = [sites.label for sites in self.program.sites.terms]
+        labels = [sites.label for sites in self.program.sites.groups]
         if not labels:
             raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
         check_choice("group", group, labels)
         number = labels.index(group)
-        term = self.program.terms[number][0]
+        term = self.program.groups[number][0]
         index = pd.MultiIndex.from_product([term.levels, term.coefficients], names=["level", "coefficient"])
         draws = self.posterior.effects[number]
         return summarise(draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts")

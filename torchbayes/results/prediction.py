@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchbayes.formula.design import Design, GroupTerm
 from torchbayes.model import Draws, Program
-from torchbayes.model.equations import Equations, scale_factor
+from torchbayes.model.equations import Equations
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results.summary import chunks
 
@@ -30,12 +30,8 @@ class Piece(NamedTuple):
         return self.equations.response(self.values, self.etas).expand(shape)
 
     def linear(self, parameter: str) -> Tensor:
-        eta, sites = self.etas[parameter], self.equations.sites.predictors[0]
-        if parameter == "mu" and sites.intercept and sites.intercept.role == "thresholds":
-            # With no intercept to take up the centring, it is undone here, to match `b_Intercept[k]`.
-            eta = eta + sum(
-                self.values[site.name] * mean for site, mean in zip(sites.coefficients, sites.centre, strict=True)
-            )
+        predictor = next(each for each in self.equations.sites.predictors if each.parameter == parameter)
+        eta = predictor.population.as_reported(self.etas[parameter], self.values)
         return eta.expand(self.num_draws, -1)
 
     def parameter(self, name: str) -> Tensor:
@@ -43,7 +39,7 @@ class Piece(NamedTuple):
         family, eta = self.equations.family, self.linear(name)
         if name == "mu":
             return family.link.mean(eta)
-        return next(each.lower for each in family.auxiliary if each.name == name) + eta.exp()
+        return next(each for each in family.auxiliary if each.name == name).from_eta(eta)
 
     def log_likelihood(self) -> Tensor:
         """Times each row's weight, as in brms."""
@@ -71,21 +67,22 @@ def pieces(
         # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
         streams = (np.random.default_rng([*seed.generate_state(2), number, level]) for level in levels[len(known) :])
         noise = np.stack([each.standard_normal((len(chosen), effects.shape[-1])) for each in streams], axis=1)
-        scale = scale_factor(program.sites.terms[number], values)[:, 0]
+        scale = program.sites.groups[number].scale_factor(values)[:, 0]
         return torch.cat([effects, torch.from_numpy(noise) @ scale.mT], dim=1)
 
     for rows in chunks(design.num_rows, len(chosen) * max(1, len(design.response.levels))):
         part, predictors = design.take(rows), []
-        effects: list[Tensor] = []
+        effects = {}
         for predictor in part.predictors:
             terms = []
             for term in predictor.groups:
                 levels, index = np.unique(term.index, return_inverse=True)
-                effects.append(effects_of(terms_fitted.index((predictor.parameter, term.group)), term, levels))
+                number = terms_fitted.index((predictor.parameter, term.group))
+                effects[program.sites.groups[number].effects_site] = effects_of(number, term, levels)
                 terms.append(replace(term, index=index))
             predictors.append(replace(predictor, groups=tuple(terms)))
         equations = program.equations(replace(part, predictors=tuple(predictors)))
-        yield Piece(equations, values, equations.linear_predictors(values, effects), len(chosen))
+        yield Piece(equations, values, equations.linear_predictors(values | effects), len(chosen))
 
 
 def simulate(

@@ -56,7 +56,7 @@ def folds_of_rows(program: Program, k: int | None, rng: np.random.Generator) -> 
 
 def folds_of_groups(program: Program, k: int | None, group: Any, data: pd.DataFrame, rng: np.random.Generator) -> Folds:
     """`group` names a grouping factor or a column of `data`, or has a value for each row."""
-    terms = {term.group: term.index for term, _ in program.terms}
+    terms = {term.group: term.index for term, _ in program.groups}
     if isinstance(group, str):
         try:
             check_choice("group", group, list(dict.fromkeys([*terms, *map(str, data.columns)])))
@@ -80,7 +80,7 @@ def given_folds(program: Program, folds: Any) -> Folds:
     numbers, distinct = pd.factorize(_by_row(program, "folds", folds), sort=True)
     if len(distinct) < 2:
         raise InputError("folds must have at least two different labels.")
-    terms = sorted((term for term, _ in program.terms), key=lambda term: len(term.levels))
+    terms = sorted((term for term, _ in program.groups), key=lambda term: len(term.levels))
     whole = (
         term.group
         for term in terms

@@ -14,16 +14,16 @@ from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure, exact_weights_and_target
 from torchbayes.engines.native.density import NativeDensity, call_for_each
-from torchbayes.engines.native.joint_table import joint_workspace
+from torchbayes.engines.native.joint_table import JointTable
 from torchbayes.engines.native.kernels.joint import joint_density, joint_map
 from torchbayes.engines.native.kernels.likelihood import InputData, Quadratic
 from torchbayes.engines.native.kernels.matrices import split_matrix
-from torchbayes.engines.native.kernels.regression import RegressionData, regression_density
+from torchbayes.engines.native.kernels.regression import RegressionData, group_effects, regression_density
 from torchbayes.engines.native.kernels.stage import StageData
 from torchbayes.engines.native.level_table import LevelTable
-from torchbayes.engines.native.parameter_table import ParameterTable
+from torchbayes.engines.native.parameter_tape import ParameterTape
 from torchbayes.engines.native.row_table import row_table
-from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.native import Packed, addresses, zeros
 
 # Effects found in one call, between which Ctrl-C is heard.
@@ -35,9 +35,9 @@ class CompiledDensity(NativeDensity):
         self.structure = structure
         self.size = structure.num_sampled
         self.address = (joint_density() if structure.blocks else regression_density()).address
-        self._parameter_table = ParameterTable(structure)
+        self._recording, self._joint_table = ParameterTape.of(structure), structure.blocks and JointTable(structure)
         num_standardised = self.size - structure.num_globals
-        self._constant = self._parameter_table.log_constant - 0.5 * num_standardised * math.log(2 * math.pi)
+        self._constant = -0.5 * num_standardised * math.log(2 * math.pi)
         self._constant += sum(block.coefficients.log_volume for block in structure.blocks)
 
         self._starts = {
@@ -75,7 +75,7 @@ class CompiledDensity(NativeDensity):
             if not hasattr(of_thread, "workspace"):
                 of_thread.workspace = self._pack_model(finds_effects=True)
             np.random.default_rng(piece_seed).random(out=noise[piece])
-            call_for_each(regression_density().address, of_thread.workspace, points[piece], noise[piece])
+            call_for_each(group_effects().address, of_thread.workspace, points[piece], noise[piece])
 
         if self.structure.stages:
             with ThreadPoolExecutor(cores) as threads:
@@ -93,28 +93,24 @@ class CompiledDensity(NativeDensity):
 
     def workspace(self) -> Packed:
         model = self._pack_model(finds_effects=False)
-        if not self.structure.blocks:
-            return model
-        return joint_workspace(self.structure, self._parameter_table, regression_density().address, model)
+        return self._joint_table.workspace(regression_density().address, model) if self._joint_table else model
 
     def _pack_model(self, *, finds_effects: bool) -> Packed:
         structure = self.structure
-        parameters = self._parameter_table.workspace()
-        pairs = list(zip(structure.inputs, structure.conditionals, strict=True))
-        inputs = [
-            self._pack_input(*pair, parameters, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)
-        ]
+        tape = self._recording.workspace()
+        pairs = list(zip(structure.inputs, structure.conditionals, self._recording.weight_slots, strict=True))
+        inputs = [self._pack_input(*pair, tape, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)]
         rows = self._row_table.workspace(inputs) if self._row_table else None
         model = RegressionData(
             self.size,
             self._constant,
-            parameters.address,
+            tape.address,
+            self._recording.log_prior_slot,
             addresses(inputs),
             self._quadratic.address if self._quadratic else 0,
             rows.address if rows else 0,
-            finds_effects,
         )
-        return Packed(model, keep=(parameters, inputs, rows, self._quadratic))
+        return Packed(model, keep=(tape, inputs, rows, self._quadratic))
 
     @cached_property
     def _unmerged(self) -> LevelTable:
@@ -123,7 +119,7 @@ class CompiledDensity(NativeDensity):
         return LevelTable(stage) if self._level_tables[stage].is_merged else self._level_tables[stage]
 
     def _pack_input(
-        self, linear: Input, conditional: Conditional | None, parameters: Packed, finds_effects: bool
+        self, linear: Input, conditional: Conditional | None, slots: Integers, tape: Packed, finds_effects: bool
     ) -> Packed:
         num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
         integrated = self.structure.integrated
@@ -135,11 +131,11 @@ class CompiledDensity(NativeDensity):
             size = stage.shape[0]
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
             levels, tiles = table.workspace()
-            scale = self._parameter_table.scale_workspace(stage.term, parameters)
+            scale = self._recording.scale_workspace(stage.term, tape)
             data = StageData(
-                parameters=parameters.address,
+                tape=tape.address,
                 scale_factor=scale.address,
-                sigma=self._parameter_table.sigma if is_scaled else -1,
+                sigma=self._recording.sigma_slot if is_scaled else -1,
                 coordinate=-1 if stage is integrated else self._starts[stage],
                 all_effects=effects,
                 all_gradients=gradients,
@@ -151,7 +147,8 @@ class CompiledDensity(NativeDensity):
             )
             packed.append(Packed(data, keep=(tiles, scale)))
         whole = InputData(
-            columns=linear.columns,
+            slots=slots,
+            scratch=zeros(len(slots)),
             origin=linear.origin,
             rotation=np.ascontiguousarray(linear.rotation),
             stages=addresses(packed),
@@ -181,4 +178,4 @@ class CompiledDensity(NativeDensity):
         counts = row_weights(design.response)
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
         totals = float(weights @ target**2), counts.sum()
-        return Packed(Quadratic(*split_matrix(left, right), projection, *totals, self._parameter_table.sigma))
+        return Packed(Quadratic(*split_matrix(left, right), projection, *totals, self._recording.sigma_slot))

@@ -5,21 +5,31 @@ import numpy as np
 from torchbayes.coordinates.joint import JointBlock
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.kernels.joint import Block, Joint, Term
-from torchbayes.engines.native.parameter_table import ParameterTable
+from torchbayes.engines.native.parameter_tape import ParameterTape
+from torchbayes.numerics.arrays import Integers
 from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Packed, addresses, zeros
 
 
-def joint_workspace(structure: Structure, table: ParameterTable, density: int, model: Packed) -> Packed:
-    """One thread's `Joint`, around the regression's C function and that thread's `RegressionData`."""
-    parameters = table.workspace()
-    blocks = [_pack_block(block, table, parameters) for block in structure.blocks]
-    scratch = zeros(structure.num_sampled), zeros(structure.num_globals)
-    joint = Joint(density, model.address, parameters.address, addresses(blocks), *scratch)
-    return Packed(joint, keep=(model, parameters, blocks))
+class JointTable:
+    def __init__(self, structure: Structure) -> None:
+        owns = [block.coefficients for block in structure.blocks]
+        fixed = {int(at): float(centre) for own in owns for at, centre in zip(own.positions, own.centre, strict=True)}
+        self._structure, self._recording = structure, ParameterTape(structure, fixed)
+
+    def workspace(self, density: int, regression: Packed) -> Packed:
+        """One thread's `Joint`, around the regression's C function and that thread's `RegressionData`."""
+        structure, tape = self._structure, self._recording.workspace()
+        slots = dict(zip((linear.parameter for linear in structure.inputs), self._recording.weight_slots, strict=True))
+        blocks = [
+            _pack_block(block, self._recording, tape, slots[block.coefficients.linear.parameter])
+            for block in structure.blocks
+        ]
+        joint = Joint(density, regression.address, tape.address, addresses(blocks), zeros(structure.num_sampled))
+        return Packed(joint, keep=(regression, tape, blocks))
 
 
-def _pack_block(block: JointBlock, table: ParameterTable, parameters: Packed) -> Packed:
+def _pack_block(block: JointBlock, recording: ParameterTape, tape: Packed, slots: Integers) -> Packed:
     own, size = block.coefficients, len(block.shift)
     num_effects = size - len(own.positions)
     coordinates, terms = np.concatenate([np.full(num_effects, -1), own.positions]), []
@@ -27,7 +37,7 @@ def _pack_block(block: JointBlock, table: ParameterTable, parameters: Packed) ->
         if each.coordinate >= 0:
             rows = (each.rows + np.arange(each.size)[:, None]).ravel()
             coordinates[rows] = each.coordinate + np.arange(len(rows))
-        scale = table.scale_workspace(each.term, parameters)
+        scale = recording.scale_workspace(each.term, tape)
         scratch = zeros(each.size, each.size), zeros(each.size, each.size)
         terms.append(Packed(Term(scale.address, each.rows, each.coordinate, *scratch), keep=scale))
 
@@ -38,8 +48,8 @@ def _pack_block(block: JointBlock, table: ParameterTable, parameters: Packed) ->
     band = zeros(max((each.size for each in block.terms), default=1), len(columns))
     band[0, num_effects:size] = own.precision
     packed = Block(
-        parameters.address,
-        table.sigma if block.is_scaled_by_sigma else -1,
+        tape.address,
+        recording.sigma_slot if block.is_scaled_by_sigma else -1,
         addresses(terms),
         block.firsts,
         lefts,
@@ -47,7 +57,7 @@ def _pack_block(block: JointBlock, table: ParameterTable, parameters: Packed) ->
         gram,
         np.pad(block.shift, padding),
         coordinates,
-        own.given,
+        slots[own.given],
         own.given_centre,
         np.ascontiguousarray(np.pad(block.coupling.T, ((0, 0), padding))),
         own.centre,

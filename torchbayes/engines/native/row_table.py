@@ -44,7 +44,7 @@ class RowTable:
     def __init__(self, structure: Structure) -> None:
         family, response = structure.program.family, structure.design.response
         y = observed(response)
-        terms = [term for linear in structure.inputs for _, term in linear.terms]
+        terms = [term for linear in structure.inputs for _, term in linear.groups]
         leading = max(terms, key=lambda term: len(term.levels)).index if terms else None
         if leading is not None and len({len(term.levels) for term in terms}) > 1:
             leading = _shuffled_nearby(leading)
@@ -71,7 +71,7 @@ class RowTable:
         extras = (np.zeros(1) if column is None else column for column in (response.censoring, response.upper))
         response_columns = columns.add([y, family.known(response), row_weights(response), *extras])
         self._inputs = [input_fields(linear) for linear in structure.inputs]
-        self._terms = [[term_fields(term) for _, term in linear.terms] for linear in structure.inputs]
+        self._terms = [[term_fields(term) for _, term in linear.groups] for linear in structure.inputs]
         self._rows = (blocks, columns.cells(order), len(columns.varying), response_columns)
 
     def workspace(self, inputs: list[Packed]) -> Packed:

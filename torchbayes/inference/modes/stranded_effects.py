@@ -14,7 +14,6 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import listing
 from torchbayes.families.family import observed
 from torchbayes.model import Draws, Program, PyroProgram
-from torchbayes.model.equations import scale_factor
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results.prediction import pieces
 
@@ -55,7 +54,7 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
 
     Both are (quantile, level).
     """
-    design, (term, sites) = program.design, program.terms[number]
+    design, (term, sites) = program.design, program.groups[number]
     parts = list(pieces(program, draws, design, chosen=chosen, seed=np.random.SeedSequence(0)))
     etas = {name: torch.cat([part.linear(name) for part in parts], dim=1) for name in parts[0].etas}
     values, equations = parts[0].values, program.equations(design.without_groups())
@@ -66,7 +65,7 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
         own = torch.from_numpy(shifts)
         rows = equations.response(values, etas | {"mu": etas["mu"] + own[:, index]}).log_prob(y)
         moved = torch.cat([effects[..., :1] + own[..., None], effects[..., 1:]], dim=-1)
-        standard = torch.linalg.solve_triangular(scale_factor(sites, values)[:, 0], moved.mT, upper=False)
+        standard = torch.linalg.solve_triangular(sites.scale_factor(values)[:, 0], moved.mT, upper=False)
         return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
 
     residuals = pd.Series(program.family.working_response(design.response) - etas["mu"].mean(0).numpy())

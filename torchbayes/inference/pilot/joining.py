@@ -4,13 +4,10 @@ from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
-import torch
 from scipy.sparse.csgraph import connected_components
 
 from torchbayes.coordinates.conditional import Conditional
-from torchbayes.coordinates.inputs import positions
 from torchbayes.coordinates.joint import JointBlock, build_block, free_coefficients
-from torchbayes.coordinates.maps import GlobalCoordinates
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
@@ -73,21 +70,19 @@ def _overlaps(conditional: Conditional) -> bool:
 def join(pilot: Pilot, budget: float) -> Pilot | None:
     """The pilot with the largest joint blocks that the budget allows. None if there are none."""
     structure, point = pilot.structure, pilot.geometry.centre[: pilot.structure.num_globals]
-    coordinates = GlobalCoordinates(structure)
-    values, _ = coordinates.constrain(torch.tensor(point))
-    parameters, scales = coordinates.vector(values).numpy(), term_scales(structure, values)
-    sites = {int(each): site for site, at in positions(structure.program).items() for each in at}
+    values, _ = structure.coordinates.constrain(point)
+    scales = term_scales(structure, values)
 
     blocks, conditionals, start = [], list(structure.conditionals), structure.num_globals
     for number, (linear, conditional) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
         if not conditional:
             continue
-        coefficients = free_coefficients(linear, sites, point, parameters, structure.anchor)
+        coefficients = free_coefficients(linear, structure.coordinates, point)
         for num_members, eliminates_last in _plans(conditional, len(coefficients.positions)):
             block = build_block(
                 conditional,
                 coefficients,
-                linear.coefficients(parameters),
+                linear.coefficients(values),
                 scales,
                 num_members=num_members,
                 eliminates_last=eliminates_last,

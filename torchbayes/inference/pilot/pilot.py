@@ -13,7 +13,6 @@ from torch import Tensor
 
 from torchbayes.coordinates.conditional import Conditional, build_conditional, effects_matrix
 from torchbayes.coordinates.inputs import Input
-from torchbayes.coordinates.maps import GlobalCoordinates
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure, exact_weights_and_target
 from torchbayes.engines.density import Density, Geometry
@@ -22,8 +21,8 @@ from torchbayes.families.family import observed
 from torchbayes.inference.modes.laplace import Mode, find_mode
 from torchbayes.inference.modes.search import is_one_hill
 from torchbayes.inference.pilot.start import cautious_guess, sigma_tilt
-from torchbayes.model.equations import Values, scale_factor
 from torchbayes.numerics.arrays import Floats
+from torchbayes.parameters import Values
 
 _ROUNDS = 8
 # The root mean square move of θ, in posterior sds, below which another round is not worth its time.
@@ -137,10 +136,10 @@ def _with_effects(geometry: Geometry, size: int) -> Geometry:
 def term_scales(structure: Structure, values: Values) -> list[Floats]:
     """Each term's √κ Λ."""
     roots = {
-        number: _root_kappa(structure, linear, values) for linear in structure.inputs for number, _ in linear.terms
+        number: _root_kappa(structure, linear, values) for linear in structure.inputs for number, _ in linear.groups
     }
-    terms = structure.program.sites.terms
-    return [roots[number] * scale_factor(term, values).numpy() for number, term in enumerate(terms)]
+    terms = structure.program.sites.groups
+    return [roots[number] * term.scale_factor(values) for number, term in enumerate(terms)]
 
 
 def _root_kappa(structure: Structure, linear: Input, values: Values) -> float:
@@ -152,8 +151,7 @@ class Approximator:
 
     def __init__(self, structure: Structure) -> None:
         self.bare = replace(structure, conditionals=(None,) * len(structure.inputs))
-        self._coordinates = GlobalCoordinates(structure)
-        self._matrices = {linear: effects_matrix(linear) for linear in structure.inputs if linear.terms}
+        self._matrices = {linear: effects_matrix(linear) for linear in structure.inputs if linear.groups}
         if self._matrices and not structure.is_exact:
             self._equations = structure.program.equations(structure.design)
 
@@ -165,8 +163,7 @@ class Approximator:
         bare = self.bare
         if not self._matrices:
             return bare
-        values, _ = self._coordinates.constrain(torch.tensor(point))
-        parameters = self._coordinates.vector(values).numpy()
+        values, _ = bare.coordinates.constrain(point)
         root_kappas = {linear: _root_kappa(bare, linear, values) for linear in self._matrices}
         scales = term_scales(bare, values)
 
@@ -177,19 +174,17 @@ class Approximator:
             fitted, spreads = {}, {}
             for linear, conditional in zip(bare.inputs, previous.conditionals, strict=True):
                 if linear.parameter:
-                    fitted[linear] = self._fitted(linear, conditional, parameters, scales, effects)
-                if linear.terms:
+                    fitted[linear] = self._fitted(linear, conditional, values, scales, effects)
+                if linear.groups:
                     spreads[linear] = _row_spread(linear, conditional, scales, root_kappas[linear])
             etas = {str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()}
-            if (site := bare.program.sites.predictors[0].intercept) and site.role == "thresholds":
-                etas["mu"] += values[site.name].mean()
-            parabolas = {}
+            parabolas, tensors = {}, {name: torch.tensor(value) for name, value in values.items()}
             for linear, spread in spreads.items():
-                gradient, curvature = self._expected_derivatives(values, etas, str(linear.parameter), spread)
+                gradient, curvature = self._expected_derivatives(tensors, etas, str(linear.parameter), spread)
                 kappa = root_kappas[linear] ** 2
                 parabolas[linear] = (curvature / kappa, (curvature * fitted[linear] + gradient) / kappa)
         conditionals = (
-            build_conditional(linear, self._matrices[linear], *parabolas[linear], scales) if linear.terms else None
+            build_conditional(linear, self._matrices[linear], *parabolas[linear], scales) if linear.groups else None
             for linear in bare.inputs
         )
         return replace(bare, conditionals=tuple(conditionals))
@@ -198,18 +193,18 @@ class Approximator:
         self,
         linear: Input,
         conditional: Conditional | None,
-        parameters: Floats,
+        values: Values,
         scales: list[Floats],
         effects: list[Floats] | None,
     ) -> Floats:
         """The linear predictor, less its offset."""
-        coefficients = linear.coefficients(parameters)
+        coefficients = linear.coefficients(values)
         fitted = coefficients @ linear.basis
         if conditional is None:
             return fitted
         if effects is None:
             return fitted + self._matrices[linear] @ conditional.means(coefficients, scales)
-        return fitted + self._matrices[linear] @ np.concatenate([effects[k].T.ravel() for k, _ in linear.terms])
+        return fitted + self._matrices[linear] @ np.concatenate([effects[k].T.ravel() for k, _ in linear.groups])
 
     def _expected_derivatives(
         self, values: dict[str, Tensor], etas: dict[str, Tensor], parameter: str, spread: Floats
@@ -233,7 +228,7 @@ class Approximator:
 def _row_spread(linear: Input, conditional: Conditional | None, scales: list[Floats], root_kappa: float) -> Floats:
     """The sd of each row's linear predictor under q, given θ."""
     variance = np.full(len(linear.offset), (1e-3 * linear.unit) ** 2)
-    for stage, (_, term) in zip(conditional.stages if conditional else (), linear.terms, strict=False):
+    for stage, (_, term) in zip(conditional.stages if conditional else (), linear.groups, strict=False):
         covariances = stage.covariances(scales[stage.term]) / root_kappa**2
         for a, b in np.ndindex(*covariances.shape[1:]):
             variance += term.matrix[:, a] * covariances[term.index, a, b] * term.matrix[:, b]

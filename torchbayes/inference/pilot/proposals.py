@@ -1,21 +1,21 @@
 """Starts for the search of a regression's modes. Each kind answers one way in which a second mode comes about."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
-from torchbayes.coordinates.inputs import positions
-from torchbayes.coordinates.maps import GlobalCoordinates
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.triangles import distances_from_zero
 from torchbayes.engines.density import Density
 from torchbayes.inference.modes.search import Start
 from torchbayes.inference.pilot.pilot import Pilot
-from torchbayes.inference.pilot.start import guess_from_data, prior_conflicts, unconstrain, within_bounds
+from torchbayes.inference.pilot.start import guess_from_data, point_of
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.roots import triangular_root
+from torchbayes.parameters import Values
 
 # Group sds as multiples of the typical residual: effects that are all but fixed, and all but absent.
 _LARGE, _SMALL = 100.0, 0.01
@@ -27,74 +27,71 @@ _SMALLEST_SCALE = 1e-3  # Of the typical residual. A subset fits its own rows ex
 
 
 class Proposals:
-    """Values of θ are as `guess_from_data` gives them. There are no starts where one mode is certain."""
+    """There are no starts where one mode is certain."""
 
     def __init__(self, first: Pilot) -> None:
         structure = self.structure = first.structure
-        self.where, self.guess = positions(structure.program), guess_from_data(structure)
-        self.rng, coordinates = np.random.default_rng(0), GlobalCoordinates(structure)
-        self.at_mode = coordinates.vector(coordinates.constrain(torch.tensor(first.geometry.head().centre))[0]).numpy()
-        self.sds = [int(at[0]) for site, at in self.where.items() if site.role == "sd"]
+        self.guess, self.rng = guess_from_data(structure), np.random.default_rng(0)
+        self.at_mode, _ = structure.coordinates.constrain(first.geometry.centre)
+        self.sds = [sd.name for sd in structure.program.sites.sds]
         is_concave = structure.program.family.is_log_concave and len(structure.design.predictors) == 1
         self.has_subsets = not is_concave and len(structure.inputs[0].basis) > 0
 
-    def of_groups_and_priors(self) -> Iterator[Start]:
-        return chain(self._of_groups(), self._of_priors())
+    def of_terms_and_priors(self) -> Iterator[Start]:
+        return chain(self._of_groups(), self._of_distant_predictors(), self._of_linear_terms(), self._of_priors())
+
+    def of_single_sds(self) -> Iterator[Start]:
+        for name in self.sds if len(self.sds) > 1 else ():
+            for own, others in ((_LARGE, _SMALL), (_SMALL, _LARGE)):
+                yield self._start(self._sds_times(others) | {name: own * self.guess[name]})
 
     def _of_groups(self) -> Iterator[Start]:
         """A predictor can act in one way within groups and in another between them (Welham and Thompson 2009)."""
-        if self.sds:
-            yield from (self._start(self._with_sds(self.guess, factor), self.sds) for factor in (_LARGE, _SMALL))
-        yield from self._of_distant_predictors()
-
-    def of_single_sds(self) -> Iterator[Start]:
-        for at in self.sds if len(self.sds) > 1 else ():
-            for own, others in ((_LARGE, _SMALL), (_SMALL, _LARGE)):
-                values = self._with_sds(self.guess, others)
-                values[at] = own * self.guess[at]
-                yield self._start(values, self.sds)
+        return (self._start(self._sds_times(factor)) for factor in (_LARGE, _SMALL) if self.sds)
 
     def _of_distant_predictors(self) -> Iterator[Start]:
         """Slopes on a predictor far from zero can vary only if the intercepts at zero vary vastly more, to match."""
-        values, held = self.guess.copy(), []
-        for term, sites in self.structure.program.terms:
+        sds: dict[str, Floats] = {}
+        correlations: dict[str, Floats] = {}
+        for term, group in self.structure.program.groups:
             if not distances_from_zero(term).any():
                 continue
             # Effects that are independent for orthogonal columns of the design, each as large as the first guess's.
-            sds, lengths = [int(self.where[sd][0]) for sd in sites.sds], np.linalg.norm(term.matrix, axis=0)
             # The ridge is for columns that are zero or collinear.
-            columns = np.vstack([term.matrix / np.where(lengths > 0, lengths, 1), 1e-6 * np.eye(len(sds))])
+            lengths = np.linalg.norm(term.matrix, axis=0)
+            columns = np.vstack([term.matrix / np.where(lengths > 0, lengths, 1), 1e-6 * np.eye(len(lengths))])
             root = np.linalg.inv(np.linalg.qr(columns, mode="r"))
-            lengths = np.linalg.norm(root, axis=1)
-            values[sds], correlations = self.guess[sds] * lengths, root @ root.T / np.outer(lengths, lengths)
-            held += sds
-            for end, size, site in zip(np.cumsum(term.blocks), term.blocks, sites.correlations, strict=True):
-                if site:
-                    own = correlations[end - size : end, end - size : end]
-                    values[self.where[site]] = own[np.tril_indices(size, -1)]
-                    held += self.where[site].tolist()
-        for factor in (1.0, 0.3) if held else ():
-            scaled = values.copy()
-            scaled[self.sds] *= factor
-            yield self._start(scaled, held)
+            stretches = np.linalg.norm(root, axis=1)
+            sds |= {sd.name: by * self.guess[sd.name] for sd, by in zip(group.sds, stretches, strict=True)}
+            runs = np.split(root / stretches[:, None], np.cumsum(term.blocks))
+            correlations |= {
+                block.name: triangular_root(run) for block, run in zip(group.correlations, runs, strict=False) if block
+            }
+        for factor in (1.0, 0.3) if sds else ():
+            yield self._start({name: factor * sd for name, sd in sds.items()} | correlations)
+
+    def _of_linear_terms(self) -> Iterator[Start]:
+        for linear in self.structure.inputs:
+            for term, weights in linear.by_term(linear.origin):
+                yield from map(self._start, term.other_starts(weights))
 
     def _of_priors(self) -> Iterator[Start]:
         """Where a prior and the data disagree either can win, while a dispersion or the groups take up the slack."""
-        conflicts = prior_conflicts(self.structure, self.guess) | prior_conflicts(self.structure, self.at_mode)
-        places = list(conflicts)
-        if not places:
+        by_priors = {
+            block.name: side
+            for block in self.structure.coordinates.blocks
+            for values in (self.guess, self.at_mode)
+            if (side := block.prior_side(values[block.name])) is not None
+        }
+        if not by_priors:
             return
-        from_priors = self.guess.copy()
-        from_priors[places] = list(conflicts.values())
-        for values, other in ((self.guess, from_priors), (from_priors, self.guess)):
-            if self.sds and values is from_priors:
-                yield from (self._start(self._with_sds(values, by), [*places, *self.sds]) for by in (_LARGE, _SMALL))
-            else:
-                yield self._start(values, places)
-            for at in self.rng.permutation(places)[:_MOST_CONFLICTS] if len(places) > 1 else ():
-                mixed = values.copy()
-                mixed[at] = other[at]
-                yield self._start(mixed, places)
+        by_data = {name: self.guess[name] for name in by_priors}
+        yield self._start(by_data)
+        for factor in (_LARGE, _SMALL) if self.sds else (1.0,):
+            yield self._start(self._sds_times(factor) | by_priors)
+        for name in self.rng.permutation(list(by_priors))[:_MOST_CONFLICTS] if len(by_priors) > 1 else ():
+            yield self._start(by_data | {name: by_priors[name]})
+            yield self._start(by_priors | {name: by_data[name]})
 
     def of_subsets(self, density: Density, count: int) -> Iterator[Start]:
         """Unless the log-likelihood is concave, a fit can follow some rows and give up on the rest.
@@ -106,58 +103,57 @@ class Proposals:
             return
         structure, linear = self.structure, self.structure.inputs[0]
         family, response = structure.program.family, structure.design.response
-        target, weights = family.working_response(response) - linear.offset, row_weights(response)
+        target, counts = family.working_response(response) - linear.offset, row_weights(response)
         coefficients = np.vstack(
             [
-                _least_squares(linear.basis, target, self._rows(weights, (_SUBSETS // 2, size)))
+                _least_squares(linear.basis, target, self._rows(counts, (_SUBSETS // 2, size)))
                 for size in (len(linear.basis), 2 * len(linear.basis) + 4)
             ]
         )[self.rng.permutation(_SUBSETS)]
-        values = np.tile(self.guess, (_SUBSETS, 1))
-        values[:, linear.columns] += coefficients @ np.linalg.pinv(linear.rotation, rcond=1e-14).T
-        rows = self._rows(weights, _ROWS_FOR_SCALE)
-        self._fit_dispersion(values, target[rows] - coefficients @ linear.basis[:, rows])
-        points = unconstrain(structure, within_bounds(structure, values))
+        weights = linear.origin + coefficients @ np.linalg.pinv(linear.rotation, rcond=1e-14).T
+        rows, fitted = self._rows(counts, _ROWS_FOR_SCALE), linear.start(weights)
+        points = point_of(
+            structure, self.guess | fitted | self._dispersion(target[rows] - coefficients @ linear.basis[:, rows])
+        )
         heights = [density(self._with_effects(points[some]))[0] for some in np.array_split(range(_SUBSETS), 8)]
         ranks = np.argsort(-np.nan_to_num(np.concatenate(heights), nan=-np.inf))
         for number in dict.fromkeys([*ranks[:count], *range(count)]):
-            yield Start(self._with_effects(points[number]), linear.columns.tolist(), frozen=self.sds)
-        yield from self._of_majorities(values[ranks[0]], target - coefficients[ranks[0]] @ linear.basis)
+            yield Start(self._with_effects(points[number]), self._positions(fitted), self._positions(self.sds))
+        yield from self._of_majorities(linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ linear.basis)
 
-    def _of_majorities(self, values: Floats, residuals: Floats) -> Iterator[Start]:
+    def _of_majorities(self, fitted: Values, residuals: Floats) -> Iterator[Start]:
         """Each level of a factor follows the larger cluster of its own rows, and in a tie the lower or the higher."""
         structure = self.structure
-        for (number, term), end in zip(structure.inputs[0].terms, structure.ends, strict=False):
-            by_level = pd.Series(residuals).groupby(term.index)
+        for (number, term), end in zip(structure.inputs[0].groups, structure.ends, strict=False):
+            by_level, name = (
+                pd.Series(residuals).groupby(term.index),
+                structure.program.sites.groups[number].sds[0].name,
+            )
             for tie in ("lower", "higher") if (term.matrix[:, 0] == 1).all() else ():
                 medians = by_level.quantile(0.5, tie).reindex(range(len(term.levels)), fill_value=0).to_numpy()
-                own, at = values.copy(), self.where[structure.program.sites.terms[number].sds[0]]
-                own[at] = max(np.sqrt(np.mean(medians**2)), _SMALL * own[at][0])
-                self._fit_dispersion(own, residuals - medians[term.index])
-                point = self._start(own, []).point
-                point[end - term.matrix.shape[1] * len(medians) :][: len(medians)] = medians / own[at]
-                yield Start(point, frozen=self.sds)
+                sd = max(np.sqrt(np.mean(medians**2)), _SMALL * self.guess[name])
+                point = self._start({**fitted, name: sd} | self._dispersion(residuals - medians[term.index])).point
+                point[end - term.matrix.shape[1] * len(medians) :][: len(medians)] = medians / sd
+                yield Start(point, frozen=self._positions(self.sds))
 
-    def _fit_dispersion(self, values: Floats, residuals: Floats) -> None:
-        """To the cluster of rows with the smallest residuals, under tails heavy enough for the rest."""
+    def _dispersion(self, residuals: Floats) -> dict[str, Any]:
+        """That of the cluster of rows with the smallest residuals, under tails heavy enough for the rest."""
         scales = np.quantile(np.abs(residuals), _CLUSTER, axis=-1) / _CLUSTER_QUANTILE
-        for site, at in self.where.items() if self.structure.is_scaled_by_sigma else ():
-            if site.name == "sigma":
-                values[..., at[0]] = np.maximum(scales, _SMALLEST_SCALE * self.structure.inputs[0].unit)
-            elif site.name == "nu":
-                values[..., at[0]] = 1.5
+        values = {"sigma": np.maximum(scales, _SMALLEST_SCALE * self.structure.inputs[0].unit), "nu": 1.5}
+        return values if self.structure.is_scaled_by_sigma else {}
 
-    def _rows(self, weights: Floats, shape: int | tuple[int, int]) -> Integers:
-        return self.rng.choice(len(weights), shape, p=weights / weights.sum())
+    def _rows(self, counts: Floats, shape: int | tuple[int, int]) -> Integers:
+        return self.rng.choice(len(counts), shape, p=counts / counts.sum())
 
-    def _with_sds(self, values: Floats, factor: float) -> Floats:
-        values = values.copy()
-        values[self.sds] = factor * self.guess[self.sds]
-        return values
+    def _sds_times(self, factor: float) -> dict[str, Any]:
+        return {name: factor * self.guess[name] for name in self.sds}
 
-    def _start(self, values: Floats, held: list[int]) -> Start:
-        point = unconstrain(self.structure, within_bounds(self.structure, values))
-        return Start(self._with_effects(point), sorted(set(held)))
+    def _start(self, held: Values) -> Start:
+        """The first guess, but for these values."""
+        return Start(self._with_effects(point_of(self.structure, {**self.guess, **held})), self._positions(held))
+
+    def _positions(self, names: Iterable[str]) -> list[int]:
+        return [int(at) for name in names for at in self.structure.coordinates.positions.get(name, ())]
 
     def _with_effects(self, points: Floats) -> Floats:
         padding = np.zeros((*points.shape[:-1], self.structure.num_sampled - points.shape[-1]))

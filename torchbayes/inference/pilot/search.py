@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import build_inputs
 from torchbayes.coordinates.merging import merge_rows
 from torchbayes.coordinates.structure import Structure
@@ -27,9 +28,11 @@ _HOPELESS, _HOPELESS_PER_COORDINATE = 30.0, 3.0
 
 def run_pilots(program: Program) -> list[Pilot]:
     """One for each mode that may matter, the main one first. They share their coordinates for θ."""
-    design = merge_rows(program.design, program.family)
+    design = merge_rows(program)
     inputs = build_inputs(program, design)
-    bare = Structure(program, design, inputs, (None,) * len(inputs), triangles=find_triangles(program))
+    plain = GlobalCoordinates(tuple(program.sites))
+    coordinates = replace(plain, triangles=find_triangles(program, plain.positions))
+    bare = Structure(program, design, inputs, (None,) * len(inputs), coordinates)
     approximator = Approximator(bare)
     pilots = _search(approximator, settle(approximator, first_guess(bare)))
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
@@ -58,7 +61,7 @@ def _search(approximator: Approximator, first: Pilot) -> list[Pilot]:
                 # The two differ in their effects.
                 pilots[pilots.index(twin)] = pilot
 
-    explore(own, proposals.of_groups_and_priors())
+    explore(own, proposals.of_terms_and_priors())
     explore(for_subsets, proposals.of_subsets(for_subsets.density, _SUBSETS))
     if len(pilots) > 1:
         # A posterior that has shown a second mode may have a third.

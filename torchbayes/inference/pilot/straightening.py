@@ -3,60 +3,56 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
-from torchbayes.coordinates.inputs import positions
-from torchbayes.coordinates.knees import Knees, KneeTransform, find_knees
-from torchbayes.coordinates.maps import GlobalCoordinates
+from torchbayes.coordinates.global_map import GlobalCoordinates, Shear
+from torchbayes.coordinates.knees import Knees, find_knees
 from torchbayes.coordinates.merging import row_weights
-from torchbayes.coordinates.structure import Shear, Structure
+from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.families.family import observed
 from torchbayes.formula.design import OBSERVED
 from torchbayes.inference.pilot.pilot import Pilot
-from torchbayes.model.equations import Values
+from torchbayes.parameters import Values
+
+_STEP = 1e-3  # In posterior sds.
 
 
 def straighten(pilots: list[Pilot]) -> list[Pilot]:
     """From the plain coordinates to those with the knees and the shear that suit the first pilot."""
-    structure, geometry = pilots[0].structure, pilots[0].geometry
-    values, _ = GlobalCoordinates(structure).constrain(torch.tensor(geometry.centre[: structure.num_globals]))
+    structure = pilots[0].structure
+    values, _ = structure.coordinates.constrain(pilots[0].geometry.centre)
     knees, shear = _find_knees(structure, values), _find_shear(structure, values)
-    return [_carry_over(pilot, knees, shear) for pilot in pilots] if knees or shear else pilots
+    if not (knees or shear):
+        return pilots
+    straight = replace(structure.coordinates, knees=knees, shear=shear)
+    return [_carry_over(pilot, straight) for pilot in pilots]
 
 
-def _carry_over(pilot: Pilot, knees: dict[str, Knees], shear: Shear | None) -> Pilot:
-    """The geometry is carried over to first order."""
-    structure, geometry = pilot.structure, pilot.geometry
-    plain = GlobalCoordinates(structure)
-    where = {site.name: int(at[0]) for site, at in positions(structure.program).items()}
-    values, _ = plain.constrain(torch.tensor(geometry.centre[: structure.num_globals]))
+def _carry_over(pilot: Pilot, coordinates: GlobalCoordinates) -> Pilot:
+    """The geometry is carried over to first order, by central differences. Only the scales and the intercept change."""
+    old, geometry = pilot.structure.coordinates, pilot.geometry
     centre, dense_scale = geometry.centre.copy(), geometry.dense_scale.copy()
-    for name, own in knees.items():
-        transform, sd = KneeTransform(own), values[name]
-        centre[where[name]] = moved = transform.inv(sd)
-        dense_scale[where[name]] *= float(sd / transform.log_abs_det_jacobian(moved, sd).exp())
-    if shear:
-        shift, at = values[shear.shift], where[shear.shift]
-        to_shift = plain.transforms[[site.name for site in plain.sites].index(shear.shift)]
-        derivative = to_shift.log_abs_det_jacobian(shift.new_tensor(centre[at]), shift).exp() / (shear.typical - shift)
-        centre[where[shear.intercept]] -= float((shear.typical - shift).log())
-        dense_scale[where[shear.intercept]] += float(derivative) * dense_scale[at]
-    structure = replace(structure, knees=knees, shear=shear)
+    steps = _STEP * np.vstack([np.zeros(old.size), dense_scale.T, -dense_scale.T])
+    moved = coordinates.unconstrain(old.constrain(centre[: old.size] + steps)[0])
+    changed = [*coordinates.knees, *([coordinates.shear.intercept] if coordinates.shear else [])]
+    own = [old.positions[name][0] for name in changed]
+    above, below = np.split(moved[1:, own], 2)
+    centre[own], dense_scale[own] = moved[0, own], (above - below).T / (2 * _STEP)
+    structure = replace(pilot.structure, coordinates=coordinates)
     mode = replace(pilot.mode, geometry=Geometry(centre, dense_scale, geometry.scale))
     return Pilot(structure, CompiledDensity(structure), mode)
 
 
 def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
-    knees, where = {}, positions(structure.program)
-    sides = {at for triangle in structure.triangles for at in (triangle.intercept, triangle.slope)}
+    knees, where = {}, structure.coordinates.positions
+    sides = {at for triangle in structure.coordinates.triangles for at in (triangle.intercept, triangle.slope)}
     for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True):
         kappa = float(values["sigma"]) ** -2 if structure.scales_by_sigma(linear) else 1.0
         for stage in conditional.stages if conditional else ():
-            for number, site in enumerate(structure.program.sites.terms[stage.term].sds):
+            for number, site in enumerate(structure.program.sites.groups[stage.term].sds):
                 found = find_knees(kappa * stage.precision[number, number], site.prior, float(values[site.name]))
-                if found and where[site][0] not in sides:
+                if found and where[site.name][0] not in sides:
                     knees[site.name] = found
     return knees
 
@@ -65,8 +61,8 @@ def _find_shear(structure: Structure, values: Values) -> Shear | None:
     """log(typical - shift) gets the derivative that the mean of log(y - shift) has at the pilot's shift."""
     program, response = structure.program, structure.design.response
     name = next((each.name for each in program.family.auxiliary if each.is_shift), "")
-    intercept = program.sites.predictors[0].intercept
-    if name not in values or not intercept or np.isfinite([intercept.prior.lower, intercept.prior.upper]).any():
+    intercept = program.sites.predictors[0].population.intercept
+    if name not in values or not intercept or not intercept.is_movable:
         return None
     shift = float(values[name])
     # A censored row can lie below the shift, and says little of it.

@@ -70,10 +70,10 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     smaller = structure.smaller_effects
     moves: list[Move] = []
     reach, dense_scale = smaller[-1] + 1 if smaller else num_globals, laplace.dense_scale
-    if structure.stages and not structure.blocks and 0 < len(structure.inputs[0].columns) <= _MOST_SPREAD:
+    if structure.stages and not structure.blocks and 0 < len(structure.inputs[0].origin) <= _MOST_SPREAD:
         moves.append(SpreadMove(coordinates, centre, dense_scale))
     if smaller:
-        moves.append(low_rank := LowRankMove(target.pilot.density, laplace, reach, coordinates.globals.zero, cores))
+        moves.append(low_rank := LowRankMove(target.pilot.density, laplace, reach, coordinates.zero, cores))
         dense_scale = low_rank.global_scale
 
     count, num_shaping, num_learnt = _flexibility(structure, program)
@@ -114,8 +114,8 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
     sampled = slice(structure.num_sampled)
     noise[:, sampled] = torch.from_numpy(target.pilot.geometry.unwhiten(noise[:, sampled].numpy()))
     values, _ = coordinates.constrain(noise)
-    effects = (values[sites.standard_site].flatten(1) for sites in target.source.sites.terms)
-    points = torch.cat([coordinates.globals.unconstrain(values), *effects], dim=-1).numpy()
+    effects = (values[sites.standard_site].flatten(1) for sites in target.source.sites.groups)
+    points = torch.cat([torch.from_numpy(coordinates.globals.unconstrain(values)), *effects], dim=-1).numpy()
     centre = points.mean(axis=0)
     if kind == "fullrank":
         geometry = Geometry(centre, triangular_root((points - centre).T) / np.sqrt(len(points)), np.zeros(0))

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from torchbayes.coordinates.maps import StructuredCoordinates
-from torchbayes.model.equations import scale_factor
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.roots import triangular_root
 
@@ -28,8 +27,8 @@ class SpreadMove:
 
     def __init__(self, coordinates: StructuredCoordinates, centre: Floats, scale: Floats) -> None:
         """`centre` is the pilot's θ, and `scale` a square root of its covariance."""
-        sites, zero = coordinates.structure.program.sites, coordinates.globals.zero
-        self.globals, self.terms = coordinates.globals, sites.terms
+        sites, zero = coordinates.structure.program.sites, coordinates.zero
+        self.globals, self.terms = coordinates.globals, sites.groups
         self.own = slice(coordinates.structure.num_scales, len(centre))
         # With the scales first, the last block of a triangular root is that of the conditional covariance.
         root = triangular_root(scale)[self.own, self.own]
@@ -43,7 +42,7 @@ class SpreadMove:
         shrinkage = _LARGEST_SHARE / max(_LARGEST_SHARE, float(torch.linalg.eigvalsh(explained)[-1]))
         self.products = [(shrinkage * each).to(zero) for each in products]
         self.rest = (torch.eye(len(root), dtype=zero.dtype) - shrinkage * explained).to(zero)
-        self.inverse_scales = [torch.linalg.inv(scale_factor(term, values)[0]).to(zero) for term in self.terms]
+        self.inverse_scales = [torch.linalg.inv(term.scale_factor(values)[0]).to(zero) for term in self.terms]
         self.centre, self.root = zero.new_tensor(centre[self.own]), zero.new_tensor(root)
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,7 +50,7 @@ class SpreadMove:
         values, _ = self.globals.constrain(points[:, : self.own.stop])
         covariance = self.rest
         for term, inverse, products in zip(self.terms, self.inverse_scales, self.products, strict=True):
-            change = inverse @ scale_factor(term, values)
+            change = inverse @ term.scale_factor(values)
             covariance = covariance + torch.tensordot(change @ change.mT, products)
         factor = torch.linalg.cholesky_ex(covariance).L
         whitened = torch.linalg.solve_triangular(self.root, (points[:, self.own] - self.centre).T, upper=False).T

@@ -120,7 +120,7 @@ def _write(arrays: ArrayStore, fit: Fit) -> Description:
             "log_likelihood": optional("pyro/log_likelihood", log_likelihood, "draw", "observation"),
         }
     manifest |= {"regression": write_regression(arrays, fit.source), "effects": []}
-    for number, ((term, _), effects) in enumerate(zip(fit.source.terms, posterior.effects, strict=True)):
+    for number, ((term, _), effects) in enumerate(zip(fit.source.groups, posterior.effects, strict=True)):
         labels = {"level": term.levels, "coefficient": term.coefficients}
         manifest["effects"].append(arrays.put(f"effects{number}/values", effects, (*_DRAW, *labels), **labels))
     return manifest
@@ -152,7 +152,7 @@ def _read(arrays: ArrayStore, manifest: Description) -> Fit:
 
 
 def _check_draws(posterior: Draws, source: Program | SavedModel) -> None:
-    names, terms = (source.parameter_names, source.terms) if isinstance(source, Program) else (posterior.names, ())
+    names, terms = (source.parameter_names, source.groups) if isinstance(source, Program) else (posterior.names, ())
     leading = posterior.values.shape[:2]
     expected = [(*leading, len(names)), *((*leading, len(t.levels), len(t.coefficients)) for t, _ in terms)]
     if posterior.names != names or [each.shape for each in (posterior.values, *posterior.effects)] != expected:

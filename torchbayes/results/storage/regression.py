@@ -92,8 +92,8 @@ def _names(program: Program) -> dict[str, list[Any]]:
     return {
         "parameters": list(program.parameter_names),
         "response categories": list(program.design.response.levels),
-        "group levels": [list(term.levels) for term, _ in program.terms],
-        "group coefficients": [list(term.coefficients) for term, _ in program.terms],
+        "group levels": [list(term.levels) for term, _ in program.groups],
+        "group coefficients": [list(term.coefficients) for term, _ in program.groups],
     }
 
 
@@ -102,7 +102,7 @@ def _coding(program: Program) -> Floats:
     design = program.design
     blocks: list[np.ndarray] = [observed(design.response)]
     blocks += [block for each in design.predictors for block in (each.offset, each.matrix)]
-    blocks += [block for term, _ in program.terms for block in (term.index, term.matrix)]
+    blocks += [block for term, _ in program.groups for block in (term.index, term.matrix)]
     rows = np.arange(_ROWS_CHECKED) * design.num_rows // _ROWS_CHECKED
     return np.column_stack([np.concatenate([each[rows], abs(each).mean(axis=0)[None]]) for each in blocks])
 

@@ -18,8 +18,14 @@ from typing import Any, NamedTuple
 from numba.core import cgutils
 
 from torchbayes.engines.native.density import SIGNATURE
-from torchbayes.engines.native.kernels.parameters import Parameters, constrain, pull_back
-from torchbayes.engines.native.kernels.scale import ScaleFactor, build_scale, find_kappa, kappa_backward, scale_backward
+from torchbayes.engines.native.kernels.scale import (
+    ScaleFactor,
+    find_kappa,
+    read_scale,
+    return_kappa_gradient,
+    return_scale_gradient,
+)
+from torchbayes.engines.native.kernels.tape import Tape, run_backward, run_forward
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, emitted, load, vector_at
 from torchbayes.numerics.vectors import add, assign, dot, fill
@@ -28,16 +34,15 @@ from torchbayes.numerics.vectors import add, assign, dot, fill
 class Joint(NamedTuple):
     density: int  # The regression's C function,
     model: int  # and the address of its `RegressionData`.
-    parameters: int  # A `Parameters` of this struct's own.
+    tape: int  # A `Tape` of this struct's own.
     blocks: Words
     # Workspace.
     inner_point: Vector
-    parameter_gradient: Vector
 
 
 class Block(NamedTuple):
-    parameters: int
-    sigma: int  # Its position if κ = 1/σ², or -1 if κ = 1.
+    tape: int
+    sigma: int  # Its slot if κ = 1/σ², or -1 if κ = 1.
     terms: Words
     # Row i of a triangle has entries in the columns from firsts[i] to i. Zeros pad it to whole vectors, from the column
     # lefts[i] on, and it lies between starts[i] and starts[i + 1]. Vectors over the rows are padded likewise.
@@ -47,7 +52,7 @@ class Block(NamedTuple):
     gram: Vector
     shift: Vector
     coordinates: Words  # Of each row's ε, or -1 if it has none.
-    given: Words
+    given: Words  # Slots.
     given_centre: Vector
     coupling: Matrix  # (given, row)
     centre: Vector  # Of the coefficients, which are the last rows.
@@ -78,13 +83,11 @@ def _joint_density(address: int, point_pointer: Any, gradient_pointer: Any) -> f
     own = load(Joint, address)
     point, gradient = vector_at(point_pointer, len(own.inner_point)), vector_at(gradient_pointer, len(own.inner_point))
     total = _place_blocks(address, point, own.inner_point) + call(own.density, (own.model, own.inner_point, gradient))
-    # The priors are the regression's to add. Here θ only shapes the map.
-    fill(load(Parameters, own.parameters).gradients, 0.0)
-    fill(own.parameter_gradient, 0.0)
     for number in range(len(own.blocks)):
-        _backward(own.blocks[number], gradient, own.parameter_gradient)
-    pull_back(own.parameters, own.parameter_gradient)
-    add(gradient[: len(own.parameter_gradient)], 1.0, own.parameter_gradient)
+        _backward(own.blocks[number], gradient)
+    run_backward(own.tape)
+    tape = load(Tape, own.tape)
+    add(gradient[: tape.num_inputs], 1.0, tape.gradients[1:])
     return total
 
 
@@ -97,7 +100,7 @@ def _joint_map(address: int, point_pointer: Any, inner_pointer: Any) -> float:
 def _place_blocks(address: int, point: Vector, inner_point: Vector) -> float:
     """Returns the log Jacobian, but for the constant of the coefficients' basis."""
     own, total = load(Joint, address), 0.0
-    constrain(own.parameters, point, own.parameter_gradient)
+    run_forward(own.tape, point)
     assign(inner_point, 1.0, point)
     for number in range(len(own.blocks)):
         terms = load(Block, own.blocks[number]).terms
@@ -114,7 +117,7 @@ def _place_blocks(address: int, point: Vector, inner_point: Vector) -> float:
 def _set_precision(block_address: int, address: int) -> None:
     """Find Ω, and put Ω' Ω into Q for each level."""
     own, band = load(Term, address), load(Block, block_address).band
-    build_scale(own.scale)
+    read_scale(own.scale)
     scale, inverse, size = load(ScaleFactor, own.scale).scale, own.inverse, len(own.inverse)
     for i in range(size):
         fill(inverse[i], 0.0)
@@ -134,7 +137,7 @@ def _set_precision(block_address: int, address: int) -> None:
 def _factorise(address: int) -> None:
     """With h the next row of κ S + Q, that of L is l = K h, and that of K is (-l' K, 1) / √(h[i] - l' l)."""
     own = load(Block, address)
-    kappa, entries, sums = find_kappa(own.parameters, own.sigma), own.scratch[0], own.scratch[1]
+    kappa, entries, sums = find_kappa(own.tape, own.sigma), own.scratch[0], own.scratch[1]
     for i in range(len(own.firsts)):
         row, left = own.inverse[own.starts[i] : own.starts[i + 1]], own.lefts[i]
         assign(entries[left : left + len(row)], kappa, own.gram[own.starts[i] :])
@@ -177,7 +180,7 @@ def _multiply(address: int, vector: Vector, product: Vector) -> None:
 def _place(address: int, point: Vector) -> float:
     """Find g from the point's ε, and put the coefficients there. Returns log |K| of the rows that have an ε."""
     own, total = load(Block, address), 0.0
-    values, kappa = load(Parameters, own.parameters).values, find_kappa(own.parameters, own.sigma)
+    values, kappa = load(Tape, own.tape).values, find_kappa(own.tape, own.sigma)
     assign(own.score, kappa, own.shift)
     for k in range(len(own.given)):
         add(own.score, -kappa * (values[own.given[k]] - own.given_centre[k]), own.coupling[k])
@@ -211,7 +214,7 @@ def _standardise(block_address: int, address: int, point: Vector) -> float:
 
 
 @compiled
-def _backward(address: int, gradient: Vector, parameter_gradient: Vector) -> None:
+def _backward(address: int, gradient: Vector) -> None:
     """Turn the gradient by the coefficients and by v into ε̄, and add to the gradients of θ."""
     own = load(Block, address)
     for term in range(len(own.terms)):
@@ -226,14 +229,14 @@ def _backward(address: int, gradient: Vector, parameter_gradient: Vector) -> Non
             gradient[own.coordinates[i]] = own.y_gradient[i]
 
     log_kappa_gradient = _find_band_gradient(address)
-    score_gradient, kappa = own.scratch[0], find_kappa(own.parameters, own.sigma)
+    score_gradient, kappa = own.scratch[0], find_kappa(own.tape, own.sigma)
     for k in range(len(own.given)):
-        load(Parameters, own.parameters).gradients[own.given[k]] -= kappa * dot(own.coupling[k], score_gradient)
+        load(Tape, own.tape).gradients[own.given[k]] -= kappa * dot(own.coupling[k], score_gradient)
     for distance in range(len(own.band)):
         log_kappa_gradient -= (2 if distance else 1) * dot(own.band[distance], own.band_gradient[distance])
-    kappa_backward(own.parameters, own.sigma, log_kappa_gradient + dot(own.score, score_gradient))
+    return_kappa_gradient(own.tape, own.sigma, log_kappa_gradient + dot(own.score, score_gradient))
     for term in range(len(own.terms)):
-        _back_to_scale(address, own.terms[term], parameter_gradient)
+        _back_to_scale(address, own.terms[term])
 
 
 @compiled
@@ -284,7 +287,7 @@ def _find_band_gradient(address: int) -> float:
 
 
 @compiled
-def _back_to_scale(block_address: int, address: int, parameter_gradient: Vector) -> None:
+def _back_to_scale(block_address: int, address: int) -> None:
     """Ω̄ += 2 Ω Q̄ over the levels, and Λ̄ = -Ω' Ω̄ Ω'."""
     own, band_gradient = load(Term, address), load(Block, block_address).band_gradient
     size, gradient = len(own.inverse), load(ScaleFactor, own.scale).gradient
@@ -300,7 +303,7 @@ def _back_to_scale(block_address: int, address: int, parameter_gradient: Vector)
             gradient[i, j] = 0.0
             for k in range(i, size):
                 gradient[i, j] -= own.inverse[k, i] * dot(own.inverse[j, : j + 1], own.inverse_gradient[k])
-    scale_backward(own.scale, parameter_gradient)
+    return_scale_gradient(own.scale)
 
 
 @cache

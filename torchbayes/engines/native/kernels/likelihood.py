@@ -10,7 +10,7 @@ from torchbayes.engines.native.kernels.matrices import (
     subtract_dense_product,
     subtract_sparse_product,
 )
-from torchbayes.engines.native.kernels.parameters import Parameters
+from torchbayes.engines.native.kernels.tape import Tape
 from torchbayes.engines.native.row_kernel import BLOCK
 from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Indices, Matrix, Vector, WordMatrix, Words, call, compiled, inlined, load
@@ -20,10 +20,11 @@ from torchbayes.numerics.vectors import add, assign, dot, fill
 class InputData(NamedTuple):
     """See `coordinates.inputs.Input`."""
 
-    columns: Words
+    slots: Words  # Of its weights, on the tape.
     origin: Vector
     rotation: Matrix
     stages: Words
+    scratch: Vector  # For each weight.
     # Workspace: γ and then each sampled stage's u, and the gradients of the log density by them.
     effects: Vector
     gradients: Vector
@@ -72,14 +73,14 @@ class Quadratic(NamedTuple):
     projection: Vector
     squares: float
     total_weight: float
-    sigma: int  # Its position in θ, or -1 where the standard errors are known.
+    sigma: int  # Its slot, or -1 where the standard errors are known.
 
 
 @compiled
-def quadratic_log_likelihood(address: int, input_address: int, parameters_address: int) -> float:
+def quadratic_log_likelihood(address: int, input_address: int, tape_address: int) -> float:
     own, linear = load(Quadratic, address), load(InputData, input_address)
-    parameters = load(Parameters, parameters_address)
-    sigma = parameters.values[own.sigma] if own.sigma >= 0 else 1.0
+    tape = load(Tape, tape_address)
+    sigma = tape.values[own.sigma] if own.sigma >= 0 else 1.0
     kappa, gradients = 1 / (sigma * sigma), linear.gradients
     assign(gradients, 1.0, own.projection)
     subtract_dense_product(gradients, own.dense_gram, linear.effects)
@@ -87,7 +88,7 @@ def quadratic_log_likelihood(address: int, input_address: int, parameters_addres
     squares = own.squares - dot(own.projection, linear.effects) - dot(gradients, linear.effects)
     assign(gradients, kappa, gradients)
     if own.sigma >= 0:
-        parameters.gradients[own.sigma] += (kappa * squares - own.total_weight) / sigma
+        tape.gradients[own.sigma] += (kappa * squares - own.total_weight) / sigma
     return -own.total_weight * math.log(sigma) - 0.5 * kappa * squares
 
 

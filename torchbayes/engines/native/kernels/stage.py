@@ -23,7 +23,7 @@ from numba.core import cgutils
 
 from torchbayes.engines.native.kernels import matrices
 from torchbayes.engines.native.kernels.matrices import DenseColumns, SparseColumns
-from torchbayes.engines.native.kernels.scale import build_scale, find_kappa, kappa_backward, scale_backward
+from torchbayes.engines.native.kernels.scale import find_kappa, read_scale, return_kappa_gradient, return_scale_gradient
 from torchbayes.numerics import elementary
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, strides
 from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load, matrix_at
@@ -34,9 +34,9 @@ _PIVOTS_PER_LOG = 16 * WIDTH
 
 
 class StageData(NamedTuple):
-    parameters: int  # The address of the `Parameters`.
+    tape: int  # The address of the `Tape`.
     scale_factor: int  # And of the `ScaleFactor`.
-    sigma: int  # Its position if κ = 1/σ², or -1 if κ = 1.
+    sigma: int  # Its slot if κ = 1/σ², or -1 if κ = 1.
     coordinate: int  # Where ε starts in the point, or -1 if the stage is integrated out.
     shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
     coupling: SparseColumns  # Its dense columns are in the tiles.
@@ -107,8 +107,8 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
             _start_back_from_effects(address, tile, gradient)
         log_kappa_gradient += _finish_back(address, tile)
     matrices.subtract_transposed_sparse_product(own.all_gradients, own.coupling, own.score)
-    kappa_backward(own.parameters, own.sigma, log_kappa_gradient)
-    scale_backward(own.scale_factor, gradient)
+    return_kappa_gradient(own.tape, own.sigma, log_kappa_gradient)
+    return_scale_gradient(own.scale_factor)
     return total
 
 
@@ -116,7 +116,7 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
 def _prepare(address: int) -> None:
     """Find Λ, and the part of b that is not found by tile."""
     own = load(StageData, address)
-    build_scale(own.scale_factor)
+    read_scale(own.scale_factor)
     assign(own.score, 1.0, own.shift)
     matrices.subtract_sparse_product(own.score, own.coupling, own.all_effects)
 
@@ -133,7 +133,7 @@ def _condition(stage_address: int, address: int) -> float:
 def _factorise(stage_address: int, address: int) -> float:
     """Given b, find L and w. Returns -log |L|."""
     stage, own = load(StageData, stage_address), load(Tile, address)
-    size, kappa = len(own.w), find_kappa(stage.parameters, stage.sigma)
+    size, kappa = len(own.w), find_kappa(stage.tape, stage.sigma)
     for i in range(size):
         _combine(own.w[i], kappa, stage.scale, i, own.score, 0)
         for b in range(size):
@@ -214,7 +214,7 @@ def _start_back_from_effects(stage_address: int, address: int, gradient: Vector)
 def _finish_back(stage_address: int, address: int) -> float:
     """Find s̄ and b̄, and add to Λ̄ and the gradients of what b is coupled to. Returns the gradient by log κ."""
     stage, own = load(StageData, stage_address), load(Tile, address)
-    size, kappa, log_kappa_gradient = len(own.w), find_kappa(stage.parameters, stage.sigma), 0.0
+    size, kappa, log_kappa_gradient = len(own.w), find_kappa(stage.tape, stage.sigma), 0.0
     _solve_transposed(own.factor, own.s_gradient)
     for i in range(size):
         for j in range(i + 1):

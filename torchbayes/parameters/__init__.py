@@ -1,0 +1,10 @@
+"""Blocks of parameters: one class for each kind of constraint, and the choice of their priors."""
+
+from torchbayes.parameters.assignment import PriorBook
+from torchbayes.parameters.block import Block, Source, Values
+from torchbayes.parameters.correlation import Correlation
+from torchbayes.parameters.ordered import Ordered
+from torchbayes.parameters.scalar import Scalar
+from torchbayes.parameters.simplex import Simplex
+
+__all__ = ["Block", "Correlation", "Ordered", "PriorBook", "Scalar", "Simplex", "Source", "Values"]
