@@ -23,6 +23,7 @@ from numba.extending import intrinsic, register_jitable
 from numba.np.numpy_support import as_dtype
 from numpy.typing import NDArray
 
+from torchbayes.numerics.array_layout import check_array_layout
 from torchbayes.numerics.code_cache import CodeCache, tell
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -74,6 +75,7 @@ def c_function(function: Callable[..., Any], signature: Any) -> Any:
     A call through `.ctypes` releases the GIL. The cache notices a change in the function's module, and in all that
     this imports from the package. A closure may hold only constants that `repr` spells out in full.
     """
+    check_array_layout()
     with _COMPILING, event.install_listener("numba:run_pass", _Notice(function.__name__)):
         started = time.perf_counter()
         result: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
