@@ -48,3 +48,6 @@ def test_a_flat_prior_gives_no_prior_draws(parallel):
         Predictive(model, num_samples=2, parallel=parallel)(None)
     with pytest.raises(PriorError, match="flat prior has no draws"):
         model()
+    # These are the very handlers under which MCMC probes a model.
+    with pytest.raises(PriorError, match="flat prior has no draws"), pyro.poutine.block():
+        pyro.poutine.trace(model).get_trace()

@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,16 +11,33 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
+from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.ops import Value
 from torchbayes.numerics.seeding import generator_from_torch
-
-if TYPE_CHECKING:
-    from torchbayes.priors.prior import Prior
 
 # Where Pyro samples a site only to learn its shape or to find a start: two modules and a function.
 _PROBES = frozenset({"pyro.infer.autoguide.initialization", "pyro.infer.inspect", "_guess_max_plate_nesting"})
 
 
-class PriorDistribution(TorchDistribution):
+class ScalarPrior(Protocol):
+    """What a distribution needs of a `Prior`."""
+
+    @property
+    def lower(self) -> float: ...
+    @property
+    def upper(self) -> float: ...
+    @property
+    def proper(self) -> bool: ...
+    @property
+    def log_constant(self) -> float: ...
+    def log_kernel(self, x: Value) -> Value: ...
+    def sample(self, rng: np.random.Generator, size: tuple[int, ...]) -> Floats: ...
+
+
+PriorType = TypeVar("PriorType", bound=ScalarPrior)
+
+
+class PriorDistribution(TorchDistribution, Generic[PriorType]):
     """Independent copies of a prior, in float64.
 
     A flat prior has no draws, yet Pyro's samplers and guides sample every site while they set up. They get an
@@ -29,7 +46,7 @@ class PriorDistribution(TorchDistribution):
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, prior: "Prior", device: torch.device, batch_shape: Sequence[int] = ()) -> None:
+    def __init__(self, prior: PriorType, device: torch.device, batch_shape: Sequence[int] = ()) -> None:
         self.prior = prior
         self.device = device
         super().__init__(torch.Size(batch_shape), validate_args=False)
@@ -44,7 +61,7 @@ class PriorDistribution(TorchDistribution):
             return constraints.interval(lower, upper) if math.isfinite(upper) else constraints.greater_than(lower)
         return constraints.less_than(upper) if math.isfinite(upper) else constraints.real
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "PriorDistribution":
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "PriorDistribution[PriorType]":
         return PriorDistribution(self.prior, self.device, batch_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -63,6 +80,7 @@ class PriorDistribution(TorchDistribution):
 
 
 def _pyro_is_probing() -> bool:
-    # Pyro tells a distribution nothing of why it is sampled, so only the call stack can.
+    # Only the call stack can tell. MCMC probes under the same handlers as a user's blocked trace, which must be
+    # refused, and a NaN in place of a draw fails the model's own checks. If Pyro renames a probe, it gets the error.
     callers = (frame for frame, _ in traceback.walk_stack(None))
     return any(_PROBES & {frame.f_globals.get("__name__"), frame.f_code.co_name} for frame in callers)
