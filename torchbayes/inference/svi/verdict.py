@@ -3,6 +3,7 @@
 Pareto k-hat cannot do it: light tails make it large for accurate guides. Nor can importance sampling, whose
 weights collapse once there are many group effects. Short chains estimate the true means and intervals in any
 dimension (as in Wang, Kasprzak and Huggins 2023), and run only until the verdict is clear.
+This module is their schedule, and `decision` says what each round shows.
 """
 
 import math
@@ -22,12 +23,12 @@ from torchbayes.inference.nuts.several_modes import (
     laplace_shares,
     weigh,
 )
+from torchbayes.inference.svi.decision import decide
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws
 from torchbayes.model.draws import DeferredEffects
 from torchbayes.numerics.arrays import Floats
-from torchbayes.results.agreement import Gaps, Limits, gaps, limits_for, marginals
-from torchbayes.results.diagnostics import varying
+from torchbayes.results.agreement import limits_for
 
 _FIRST_DRAWS = (80, 1000)  # In each chain: for the dearest gradients, and for the cheapest.
 # Gradients, times the target's cost, that the next round must not pass. Short chains can fail a good guide by
@@ -37,9 +38,6 @@ _ROUNDS, _GROWTH = 6, 1.5
 _EFFECTS_PER_TERM = 16
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
 _SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
-# In Monte Carlo errors beyond a limit: surely outside, surely inside, and outside on the final evidence.
-_OUTSIDE, _INSIDE, _FINAL = 4.0, -2.5, 0.5
-_MAX_R_HAT, _MIN_ESS, _MAX_DIVERGENT_SHARE = 1.05, 100, 0.02
 
 
 def other_modes(targets: Sequence[Target], *, seed: np.random.SeedSequence, cores: int) -> list[str]:
@@ -67,12 +65,7 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     if not np.isfinite(approximate).all():
         return ["Some of the guide's draws are not finite. Use fit_nuts."]
     limits = limits_for(target.source.family.name if isinstance(target, RegressionTarget) else None)
-    rng, geometry = np.random.default_rng(for_starts), target.geometry
-    starts = dispersed_starts(target.density, geometry, CHAINS, rng)
-    if not isinstance(target, RegressionTarget):
-        # Half of the chains start at the guide, which may be all that is known of the mass. The rest do not.
-        geometry = _geometry_of(target, draws)
-        starts[: CHAINS // 2] = dispersed_starts(target.density, geometry, CHAINS, rng)[: CHAINS // 2]
+    geometry, starts = _starts(target, draws, np.random.default_rng(for_starts))
     chains = Chains(target.density, geometry, starts, NutsOptions(0.85, 9, cores), seed=for_chains)
     affordable = _BUDGET / 1000 / target.cost
     chains.warm_up(int(np.clip(affordable, target.shortest_warmup, target.default_warmup)))
@@ -88,24 +81,24 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
         kept.append(watched(target.draws(run.points, seed=round_seed, cores=cores))[1])
         diverging.append(run.statistics["diverging"].ravel())
         probe = np.concatenate(kept, axis=1)
-        moving, length = varying(probe), round((_GROWTH - 1) * probe.shape[1])
-        truth = marginals(probe[..., moving], is_markov=True)
-        found = gaps(marginals(approximate[..., moving], is_markov=False), truth, limits)
-        has_mixed = (truth.r_hat <= _MAX_R_HAT).all() and (truth.ess >= _MIN_ESS).all()
-        is_clear = has_mixed and not _INSIDE < found.excess.max() < _OUTSIDE
-        would_pass = has_mixed and found.excess.max() <= _FINAL
-        if is_clear or _GROWTH * chains.num_gradients * target.cost > (budget if would_pass else _BUDGET_BEFORE_ALARM):
+        decision = decide(names, approximate, probe, np.concatenate(diverging), limits)
+        allowed = budget if decision.is_within_limits else _BUDGET_BEFORE_ALARM
+        if decision.is_clear or _GROWTH * chains.num_gradients * target.cost > allowed:
             break
-        is_short = is_short and bool(has_mixed or number == 0)
+        length = round((_GROWTH - 1) * probe.shape[1])
+        is_short = is_short and (decision.has_mixed or number == 0)
+    return decision.problems
 
-    if has_mixed and found.excess.max() > _FINAL:
-        return [_describe(np.array(names, dtype=object)[moving], found, limits)]
-    if not has_mixed or np.concatenate(diverging).mean() > _MAX_DIVERGENT_SHARE:
-        return [
-            "The guide's accuracy is unverified: the short Markov chains that check it did not explore the "
-            "posterior reliably. Run fit_nuts, and compare the two with compare_fits."
-        ]
-    return []
+
+def _starts(target: Target, draws: Draws, rng: np.random.Generator) -> tuple[Geometry, Floats]:
+    """The chains' first scales and points."""
+    geometry = target.geometry
+    starts = dispersed_starts(target.density, geometry, CHAINS, rng)
+    if not isinstance(target, RegressionTarget):
+        # Half of the chains start at the guide, which may be all that is known of the mass. The rest do not.
+        geometry = _geometry_of(target, draws)
+        starts[: CHAINS // 2] = dispersed_starts(target.density, geometry, CHAINS, rng)[: CHAINS // 2]
+    return geometry, starts
 
 
 def _quarter_turn_depth(step_size: float) -> int:
@@ -134,17 +127,3 @@ def _geometry_of(target: Target, draws: Draws) -> Geometry:
     points = target.points(draws.first(200))[0]
     spread = np.where(points.std(axis=0) > 0, points.std(axis=0), 0.1)
     return Geometry(points.mean(axis=0), np.zeros((0, 0)), spread).with_dense(len(target.geometry.dense_scale))
-
-
-def _describe(names: np.ndarray, found: Gaps, limits: Limits) -> str:
-    worst = [number for number in np.argsort(-found.excess) if found.excess[number] > _FINAL]
-    faults = [
-        f"{names[number]} (mean off by {found.shift[number]:+.2f} sd, "
-        f"interval {found.width_ratio[number]:.2f} times as wide)"
-        for number in worst[:3]
-    ]
-    others = f" and {len(worst) - 3} more" * (len(worst) > 3)
-    return (
-        f"The guide does not match the posterior for {', '.join(faults)}{others}; the limits are {limits.shift} sd "
-        f"and a factor of {limits.width}. Use fit_nuts."
-    )

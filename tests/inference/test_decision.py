@@ -1,0 +1,81 @@
+"""The decision on a guide, from plain arrays. The posterior is a standard normal."""
+
+import numpy as np
+import pytest
+
+from torchbayes.inference.svi.decision import decide
+from torchbayes.results.agreement import LIMITS, STRICT_LIMITS
+
+NAMES = list("abcde")
+
+
+def normal(seed, length=4000):
+    return np.random.default_rng(seed).normal(size=(4, length, len(NAMES)))
+
+
+def decided(guide, chains, *, divergent_share=0.0, limits=STRICT_LIMITS):
+    return decide(NAMES, guide, chains, np.arange(1000) < 1000 * divergent_share, limits)
+
+
+def test_an_exact_guide_clearly_passes():
+    assert decided(normal(0), normal(1)) == (True, True, True, [])
+
+
+@pytest.mark.parametrize(
+    ("shift", "factor", "text"),
+    [(0.5, 1, "mean off by +0.50 sd"), (-0.5, 1, "mean off by -0.50 sd"), (0, 0.6, "0.60 times"), (0, 2, "2.00 times")],
+)
+def test_a_wrong_guide_clearly_fails_by_name(shift, factor, text):
+    guide = normal(0)
+    guide[..., 1] = shift + factor * guide[..., 1]
+    decision = decided(guide, normal(0))
+    assert decision.is_clear
+    assert not decision.is_within_limits
+    (problem,) = decision.problems
+    assert "posterior for b (" in problem
+    assert text in problem
+
+
+def test_the_limits_are_the_callers():
+    guide, chains = normal(0) + 0.225, normal(0)
+    assert not decided(guide, chains).is_within_limits
+    assert decided(guide, chains, limits=LIMITS).is_within_limits
+
+
+@pytest.mark.parametrize(("errors_beyond", "passes"), [(-1, True), (0.25, True), (2, False)])
+def test_a_guide_near_a_limit_needs_longer_chains(errors_beyond, passes):
+    chains = normal(0)
+    decision = decided(chains + STRICT_LIMITS.shift + errors_beyond * np.sqrt(2 / chains[..., 0].size), chains)
+    assert not decision.is_clear
+    assert decision.is_within_limits == (not decision.problems) == passes
+
+
+def test_the_three_worst_are_named_and_the_rest_counted():
+    (problem,) = decided(normal(0) + np.array([1, 2, 16, 8, 4]), normal(0)).problems
+    assert problem.index(" c (") < problem.index(" d (") < problem.index(" e (") < problem.index("and 2 more")
+
+
+@pytest.mark.parametrize(
+    "chains",
+    [normal(1) + np.arange(4)[:, None, None], normal(1, length=10), np.ones((4, 500, len(NAMES)))],
+    ids=["apart", "short", "stuck"],
+)
+@pytest.mark.parametrize("shift", [0, 10])
+def test_chains_that_have_not_mixed_neither_pass_a_guide_nor_blame_it(chains, shift):
+    decision = decided(normal(0) + shift, chains)
+    assert (decision.has_mixed, decision.is_within_limits, decision.is_clear) == (False, False, False)
+    assert "unverified" in decision.problems[0]
+
+
+def test_divergences_withhold_a_pass_but_not_a_failure():
+    assert not decided(normal(0), normal(1), divergent_share=0.01).problems
+    assert "unverified" in decided(normal(0), normal(1), divergent_share=0.03).problems[0]
+    assert "does not match" in decided(normal(0) + 1, normal(1), divergent_share=0.03).problems[0]
+
+
+def test_a_constant_is_left_out_and_the_names_stay_in_step():
+    guide, chains = normal(0), normal(1)
+    guide[..., 0] = chains[..., 0] = 1
+    assert not decided(guide, chains).problems
+    guide[..., 3] += 1
+    assert "posterior for d (" in decided(guide, chains).problems[0]
