@@ -1,11 +1,14 @@
 """The judge of the study of several modes, held to exact answers, and its verdict, held to draws that are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
+from experiments.modes.cases import brms_priors, opposed_slopes
 from experiments.modes.judge import SHARES, judge
 from experiments.modes.posterior import Problem, log_densities, parameters, posterior_of
 from experiments.modes.verdict import worst_check
@@ -60,6 +63,32 @@ def test_the_verdict_passes_exact_draws_whose_interval_leaps_between_modes(metho
     upper_ends = np.quantile(samples[..., 0], 0.975, axis=(1, 2))
     assert upper_ends.min() < VALLEY < upper_ends.max()
     assert max(worst_check(draws, answer, method, "gaussian") for draws in samples).excess < 1
+
+
+def share_of_large_sd(problem):
+    """By a grid over sigma and the sd. With flat coefficients and equal groups, sums of squares are all that matter."""
+    rows = problem.data[["x", "y"]] - problem.data[["x", "y"]].mean()
+    between = rows.groupby(problem.data["g"]).transform("mean").to_numpy()
+    within, num_groups = rows.to_numpy() - between, problem.data["g"].nunique()
+    sigma, sd = np.meshgrid(np.geomspace(0.2, 2, 300), np.geomspace(1e-5, 1e3, 960))
+    of_means = sigma**2 + len(rows) / num_groups * sd**2
+    (xx, xy), (_, yy) = np.multiply.outer(within.T @ within, sigma**-2) + np.multiply.outer(
+        between.T @ between, 1 / of_means
+    )
+    log_mass = -(len(rows) - num_groups) * np.log(sigma) - (num_groups - 1) / 2 * np.log(of_means)
+    log_mass -= (np.log(xx) + yy - xy**2 / xx) / 2
+    scale = float(problem.priors["sigma"].split(",")[-1].strip(" )"))
+    log_mass += sum(stats.t.logpdf(each, 3, scale=scale) + np.log(each) for each in (sigma, sd))
+    return special.softmax(log_mass)[sd > 1].sum()
+
+
+def test_the_judge_weighs_the_slope_within_groups_against_the_one_between_them():
+    problem = opposed_slopes(np.random.default_rng(0), dial=0.19).problem
+    problem = replace(problem, priors=brms_priors(problem) | {"Intercept": "flat"})
+    answer, exact = judge(problem), share_of_large_sd(problem)
+    assert 0.1 < exact < 0.9
+    found = 1 - np.interp(1, answer.quantiles[:, -1], SHARES)
+    assert abs(found - exact) < 4.5 * np.interp(1 - exact, SHARES, answer.share_errors[:, -1])
 
 
 PRIORS = {

@@ -1,4 +1,4 @@
-"""Data sets aimed at several modes. A data set's number is its seed, and the kinds take turns.
+"""Data sets aimed at several modes. A data set's number is its seed, and gives its kind.
 
 Each kind has a dial, such as the distance of a prior from the data, that moves the mass from one explanation of the
 data to another. For three data sets in five it is set at random. For the others it is set near the tipping point, by
@@ -18,6 +18,7 @@ from experiments.modes.search import find_modes
 
 Rng = np.random.Generator
 PREDICTORS = ("x", "x2", "x3")
+SETS_PER_KIND = 60
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,20 @@ def far_predictor(rng: Rng, dial: float, *, group_term: str) -> Case:
     )
 
 
+def opposed_slopes(rng: Rng, dial: float) -> Case:
+    """Either the slope is the one between groups and they hardly differ, or it is the opposite one within them and
+    they are far apart. The dial is the sd of x within groups."""
+    g = np.repeat(np.arange(num_groups := rng.integers(6, 11)), rows := rng.integers(8, 31))
+    within_sd = _between(0.04, 0.2, dial)
+    between, within = rng.normal(0, 3, num_groups)[g], rng.normal(0, within_sd, len(g))
+    y = 2 * between - 2 * within + rng.normal(0, 0.4, len(g))
+    return Case(
+        _problem(pd.DataFrame({"y": y, "x": between + within, "g": g}), "gaussian", {}),
+        f"{num_groups} groups of {rows}, sd of x within them {within_sd:.2g}",
+        lambda mode: mode["sd_g__Intercept"] > 1,
+    )
+
+
 KINDS: dict[str, Callable[[Rng, float], Case]] = {
     "leverage": partial(leverage, has_groups=False),
     "leverage_groups": partial(leverage, has_groups=True),
@@ -150,11 +165,23 @@ KINDS: dict[str, Callable[[Rng, float], Case]] = {
     "prior_groups": partial(far_prior, on=("Intercept", "b_x"), has_groups=True),
     "far_correlated": partial(far_predictor, group_term="(x | g)"),
     "far_uncorrelated": partial(far_predictor, group_term="(x || g)"),
+    "opposed_slopes": opposed_slopes,
 }
+STUDY_SIZE = SETS_PER_KIND * len(KINDS)
+# These kinds take turns. Each later one has a run of numbers to itself, so that adding one changes no data set.
+_KINDS_IN_TURN = 9
+
+
+def _place(number: int) -> tuple[int, int]:
+    """Which kind it is, and which of that kind's data sets. The pattern repeats after each whole study."""
+    number %= STUDY_SIZE
+    if number < _KINDS_IN_TURN * SETS_PER_KIND:
+        return number % _KINDS_IN_TURN, number // _KINDS_IN_TURN
+    return divmod(number, SETS_PER_KIND)
 
 
 def kind_of(number: int) -> str:
-    return list(KINDS)[number % len(KINDS)]
+    return list(KINDS)[_place(number)[0]]
 
 
 def generate(number: int) -> Case:
@@ -162,7 +189,7 @@ def generate(number: int) -> Case:
         return KINDS[kind_of(number)](np.random.default_rng([number, 0]), dial)
 
     rng = np.random.default_rng([number, 1])
-    if number // len(KINDS) % 5 < 3:
+    if _place(number)[1] % 5 < 3:
         return at(rng.random())
     wanted, low, high = rng.uniform(-3, 3), 0.0, 1.0
     for _ in range(10):

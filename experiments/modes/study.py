@@ -1,6 +1,6 @@
 """Whether a fit is ever wrong while it says that it is ok, on data sets that are aimed at several modes.
 
-    python -m experiments.modes.study [--method nuts svi] [--kind KIND ...] [--first 0] [--count 540] [--only N ...]
+    python -m experiments.modes.study [--method nuts svi] [--kind KIND ...] [--first 0] [--count 600] [--only N ...]
 
 `cases` makes the data, `judge` finds each posterior with no code of torchbayes's, and `verdict` defines "wrong".
 The judge's answers are kept in the output folder, by data and priors. After changing the judge, delete them and this
@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 import torchbayes as tb
-from experiments.modes.cases import KINDS, generate, kind_of
+from experiments.modes.cases import KINDS, STUDY_SIZE, generate, kind_of
 from experiments.modes.judge import Answer, judge
 from experiments.modes.posterior import Problem
 from experiments.modes.verdict import worst_check
@@ -100,7 +100,7 @@ def main() -> int:
     parser.add_argument("--method", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--kind", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--count", type=int, default=540)
+    parser.add_argument("--count", type=int, default=STUDY_SIZE)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="these data sets, with their modes")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "output" / "modes")
     options = parser.parse_args()
