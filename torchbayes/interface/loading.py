@@ -12,4 +12,4 @@ def load(path: str | PathLike[str]) -> Fit:
     Raises:
         FitFileError: If the file is missing, cut short, damaged, not a fit, or of a newer format.
     """
-    return read(path)
+    return Fit(**vars(read(path)))

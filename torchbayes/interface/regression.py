@@ -21,6 +21,7 @@ from torchbayes.model.prior_draws import draw_from_prior
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Diagnostics, Fit
+from torchbayes.results.notebook import model_html
 
 Formula = str | Sequence[str]
 Priors = Mapping[str, object] | None
@@ -119,8 +120,6 @@ class Regression(Model):
         return model_text(self.program)
 
     def _repr_html_(self) -> str:
-        from torchbayes.results.notebook import model_html
-
         return model_html(self.program)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,15 +4,13 @@ import math
 import re
 import warnings
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchbayes.numerics.arrays import Floats
-
-if TYPE_CHECKING:
-    from torchbayes.results.fit import Fit
+from torchbayes.results.record import FitRecord
 
 _SAMPLE = ("chain", "draw")
 _ELEMENT = re.compile(r"(.+)\[(\d+(?:,\d+)*)\]", re.DOTALL)
@@ -30,7 +28,7 @@ def _is_before_version_1() -> bool:
     return _arviz().__version__.startswith("0.")
 
 
-def to_arviz(fit: "Fit", *, log_likelihood: bool) -> Any:
+def to_arviz(fit: FitRecord, log_likelihood: Floats | None) -> Any:
     """A `/` in a name becomes the division slash `∕`, and a name that a dimension has gains a `_`."""
     import xarray as xr
 
@@ -41,8 +39,8 @@ def to_arviz(fit: "Fit", *, log_likelihood: bool) -> Any:
         name = fit.program.design.response.name if fit.is_regression else "observed"
         rows = {"row": _row_labels(fit, len(fit.observed))}
         groups["observed_data"] = ({name: ("row", fit.observed)}, rows)
-        if log_likelihood and fit.method != "prior":
-            values = fit.log_lik().reshape(*fit.posterior.values.shape[:2], -1)
+        if log_likelihood is not None:
+            values = log_likelihood.reshape(*fit.posterior.values.shape[:2], -1)
             groups["log_likelihood"] = ({name: ((*_SAMPLE, "row"), values)}, rows)
 
     sample = dict(zip(_SAMPLE, map(np.arange, fit.posterior.values.shape), strict=False))
@@ -54,7 +52,7 @@ def to_arviz(fit: "Fit", *, log_likelihood: bool) -> Any:
     return _arviz().InferenceData(**datasets) if _is_before_version_1() else xr.DataTree.from_dict(datasets)
 
 
-def _parameters(fit: "Fit") -> tuple[dict[str, Any], dict[str, Any]]:
+def _parameters(fit: FitRecord) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each variable with its dimensions, and each dimension's labels."""
     posterior = fit.posterior
     if not fit.is_regression:
@@ -90,7 +88,7 @@ def _sites(names: tuple[str, ...], values: Floats) -> tuple[dict[str, Any], dict
     return variables, coordinates
 
 
-def _row_labels(fit: "Fit", count: int) -> np.ndarray:
+def _row_labels(fit: FitRecord, count: int) -> np.ndarray:
     labels = fit.program.design.row_labels if fit.is_regression else pd.RangeIndex(count)
     return labels.to_numpy() if labels.is_unique and labels.nlevels == 1 else np.arange(count)
 

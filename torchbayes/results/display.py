@@ -1,17 +1,14 @@
 """A fit as text."""
 
 import math
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from torchbayes.model.description import heading
-
-if TYPE_CHECKING:
-    from torchbayes.results.fit import Fit
+from torchbayes.results.record import FitRecord
 
 
-def fit_text(fit: "Fit") -> str:
+def fit_text(fit: FitRecord) -> str:
     parts = ["\n".join(f"{label + ':':<9}{text}" for label, text in fit_heading(fit).items())]
     tables = {title: formatted(table) for title, table in sections(fit).items()}
     lines = iter(pd.concat(tables.values()).rename_axis(None).to_string().splitlines())
@@ -22,7 +19,7 @@ def fit_text(fit: "Fit") -> str:
     return "\n\n".join(parts)
 
 
-def fit_heading(fit: "Fit") -> dict[str, str]:
+def fit_heading(fit: FitRecord) -> dict[str, str]:
     """The model and the method, as labelled lines."""
     chains, draws = fit.posterior.values.shape[:2]
     settings = fit.settings
@@ -40,7 +37,7 @@ def fit_heading(fit: "Fit") -> dict[str, str]:
     return model | {"Method": f"{method} ({fit.seconds:.2f} s)"} | modes
 
 
-def sections(fit: "Fit") -> dict[str, pd.DataFrame]:
+def sections(fit: FitRecord) -> dict[str, pd.DataFrame]:
     """The summary under brms's headings. The centred intercept is left out, as there."""
     table = fit.summary().drop(columns="mcse")
     if fit.method != "nuts":

@@ -1,7 +1,7 @@
 """One class for the result of every method."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, Literal
 
@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import InputError, check_choice, check_count, check_flag, check_probability
-from torchbayes.families.family import observed
 from torchbayes.formula.design import Design
-from torchbayes.model import Draws, Program, PyroProgram
+from torchbayes.model import Program, PyroProgram
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.results.arviz_bridge import to_arviz
 from torchbayes.results.categories import has_named_categories, in_own_values
-from torchbayes.results.diagnostics import Diagnostics
+from torchbayes.results.display import fit_text
 from torchbayes.results.group_choice import (
     Groups,
     NewLevels,
@@ -25,22 +25,17 @@ from torchbayes.results.group_choice import (
     keeps_all,
     with_factors,
 )
+from torchbayes.results.notebook import fit_html
 from torchbayes.results.prediction import Piece, join, pieces, simulate
+from torchbayes.results.record import FitRecord, SavedModel
+from torchbayes.results.storage import save
 from torchbayes.results.summary import ESTIMATES, estimates, summarise
 
-Method = Literal["nuts", "svi", "grid", "prior"]
-
-
-@dataclass(frozen=True, eq=False)
-class SavedModel:
-    """What a saved fit keeps of a Pyro model: no code, only its observations and their log-likelihood."""
-
-    observed: Floats | None
-    log_likelihood: Floats | None  # (draw, observation)
+__all__ = ["Fit", "SavedModel"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(FitRecord):
     """Draws from a model, by NUTS, by SVI, from a grid or from the prior.
 
     Attributes:
@@ -54,43 +49,6 @@ class Fit:
         grid: For a grid, one row for each point: the parameters, and its `probability`.
     """
 
-    source: Program | PyroProgram | SavedModel
-    posterior: Draws
-    method: Method
-    diagnostics: Diagnostics
-    seconds: float
-    settings: Mapping[str, str | int | float]
-    sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict)
-    guide: Callable[..., Any] | None = None
-    elbo: Floats | None = None
-    grid: pd.DataFrame | None = None
-
-    @property
-    def program(self) -> Program:
-        """The regression that was fitted."""
-        if not isinstance(self.source, Program):
-            raise InputError(
-                "This needs the fit of a regression, with a formula and data; this one is of a Pyro model. "
-                "Work from fit.draws(), or use pyro.infer.Predictive."
-            )
-        return self.source
-
-    @property
-    def is_regression(self) -> bool:
-        return isinstance(self.source, Program)
-
-    @property
-    def num_draws(self) -> int:
-        """Over all chains."""
-        return self.posterior.values[..., 0].size
-
-    @property
-    def observed(self) -> Floats | None:
-        """The response that was fitted, as `predict` codes it."""
-        if isinstance(self.source, Program):
-            return in_own_values(self.source, observed(self.source.design.response))
-        return self.source.observed
-
     def draws(self, *, groups: Groups = True) -> pd.DataFrame:
         """A row for each (chain, draw); a column for each parameter, and for each effect of the chosen `groups`."""
         posterior, kept = self.posterior, self._factors(groups)
@@ -101,11 +59,6 @@ class Fit:
                 blocks += list(np.moveaxis(posterior.effects[number], -1, 0))
         index = pd.MultiIndex.from_product(map(range, posterior.values.shape[:2]), names=["chain", "draw"])
         return pd.DataFrame(np.concatenate(blocks, axis=-1).reshape(len(index), -1), index, names, copy=False)
-
-    def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
-        """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
-        index = pd.Index(self.posterior.names, name="parameter")
-        return summarise(self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
 
     def group_effects(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
@@ -220,25 +173,21 @@ class Fit:
 
     def to_arviz(self, *, log_likelihood: bool = True) -> Any:
         """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since."""
-        from torchbayes.results.arviz_bridge import to_arviz
-
         check_flag("log_likelihood", log_likelihood)
-        return to_arviz(self, log_likelihood=log_likelihood)
+        has_likelihood = self.observed is not None and self.method != "prior"
+        return to_arviz(self, self.log_lik() if log_likelihood and has_likelihood else None)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one netCDF file, which `torchbayes.load` reads. A failed save leaves an older file whole."""
-        from torchbayes.results.storage import save
-
-        save(self, path)
+        source = self.source
+        if isinstance(source, PyroProgram):
+            source = SavedModel(source.observed, None if source.observed is None else self.log_lik())
+        save(replace(self, source=source), path)
 
     def __repr__(self) -> str:
-        from torchbayes.results.display import fit_text
-
         return fit_text(self)
 
     def _repr_html_(self) -> str:
-        from torchbayes.results.notebook import fit_html
-
         return fit_html(self)
 
     def _parameters(self) -> Floats:

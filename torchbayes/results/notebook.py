@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 from html import escape
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from torchbayes.model import Program
 from torchbayes.model.description import equations_text, heading, prior_table
 from torchbayes.results.display import fit_heading, formatted, sections
-
-if TYPE_CHECKING:
-    from torchbayes.results.fit import Fit
+from torchbayes.results.record import FitRecord
 
 _LEFT = 'style="text-align: left"'
 
@@ -21,12 +18,12 @@ def model_html(program: Program) -> str:
     return _block(labelled_html(heading(program)), equations, table_html({"Priors": prior_table(program)}))
 
 
-def fit_html(fit: "Fit") -> str:
+def fit_html(fit: FitRecord) -> str:
     problems = (f"<p><strong>Problem:</strong> {escape(each)}</p>" for each in fit.diagnostics.problems)
     return _block(labelled_html(fit_heading(fit)), summary_html(fit), *problems)
 
 
-def summary_html(fit: "Fit") -> str:
+def summary_html(fit: FitRecord) -> str:
     return table_html({title: formatted(table) for title, table in sections(fit).items()})
 
 

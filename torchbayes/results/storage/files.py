@@ -12,7 +12,7 @@ import numpy as np
 from torchbayes.errors import FitFileError, InputError
 from torchbayes.model import Draws, Program
 from torchbayes.results.diagnostics import Diagnostics
-from torchbayes.results.fit import Fit, SavedModel
+from torchbayes.results.record import FitRecord, SavedModel
 from torchbayes.results.storage.arrays import ArrayStore
 from torchbayes.results.storage.regression import read_regression, write_regression
 from torchbayes.results.storage.tables import Description, TableWriter, read_table
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _DRAW = ("chain", "draw")
 
 
-def save(fit: Fit, path: str | PathLike[str]) -> None:
+def save(fit: FitRecord, path: str | PathLike[str]) -> None:
     target = _as_path(path).resolve()
     if not target.parent.is_dir():
         raise InputError(f"There is no folder {str(target.parent)!r} to save the fit in. Create it first.")
@@ -48,7 +48,7 @@ def save(fit: Fit, path: str | PathLike[str]) -> None:
         ) from error
 
 
-def read(path: str | PathLike[str]) -> Fit:
+def read(path: str | PathLike[str]) -> FitRecord:
     import h5netcdf
 
     source, name = _as_path(path), repr(str(path))
@@ -92,7 +92,7 @@ def _check_version(version: Any) -> None:
         )
 
 
-def _write(arrays: ArrayStore, fit: Fit) -> Description:
+def _write(arrays: ArrayStore, fit: FitRecord) -> Description:
     def optional(path: str, array: np.ndarray | None, *dimensions: str) -> Description | None:
         return None if array is None else arrays.put(path, array, dimensions)
 
@@ -112,21 +112,19 @@ def _write(arrays: ArrayStore, fit: Fit) -> Description:
         "log_ratios": optional("svi/log_ratios", diagnostics.log_ratios, "draw"),
         "grid": None if fit.grid is None else TableWriter(arrays, "grid").table(fit.grid),
     }
-    if not isinstance(fit.source, Program):
-        observed = fit.observed
-        log_likelihood = None if observed is None else fit.log_lik()
+    if isinstance(fit.source, SavedModel):
         return manifest | {
-            "observed": optional("pyro/observed", observed, "observation"),
-            "log_likelihood": optional("pyro/log_likelihood", log_likelihood, "draw", "observation"),
+            "observed": optional("pyro/observed", fit.source.observed, "observation"),
+            "log_likelihood": optional("pyro/log_likelihood", fit.source.log_likelihood, "draw", "observation"),
         }
-    manifest |= {"regression": write_regression(arrays, fit.source), "effects": []}
-    for number, ((term, _), effects) in enumerate(zip(fit.source.groups, posterior.effects, strict=True)):
+    manifest |= {"regression": write_regression(arrays, fit.program), "effects": []}
+    for number, ((term, _), effects) in enumerate(zip(fit.program.terms, posterior.effects, strict=True)):
         labels = {"level": term.levels, "coefficient": term.coefficients}
         manifest["effects"].append(arrays.put(f"effects{number}/values", effects, (*_DRAW, *labels), **labels))
     return manifest
 
 
-def _read(arrays: ArrayStore, manifest: Description) -> Fit:
+def _read(arrays: ArrayStore, manifest: Description) -> FitRecord:
     def optional(key: str) -> np.ndarray | None:
         return None if manifest[key] is None else arrays.get(manifest[key])
 
@@ -138,7 +136,7 @@ def _read(arrays: ArrayStore, manifest: Description) -> Fit:
     effects = tuple(map(arrays.get, manifest.get("effects", ())))
     posterior = Draws(tuple(manifest["parameters"]), arrays.get(manifest["values"]), effects)
     _check_draws(posterior, source)
-    return Fit(
+    return FitRecord(
         source,
         posterior,
         manifest["method"],

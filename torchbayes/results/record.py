@@ -1,0 +1,73 @@
+"""What a fit holds. Printing, saving and the bridge to ArviZ need no more, so `Fit` can call on them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.errors import InputError
+from torchbayes.families.family import observed
+from torchbayes.model import Draws, Program, PyroProgram
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results.categories import in_own_values
+from torchbayes.results.diagnostics import Diagnostics
+from torchbayes.results.summary import summarise
+
+Method = Literal["nuts", "svi", "grid", "prior"]
+
+
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    """What a saved fit keeps of a Pyro model: no code, only its observations and their log-likelihood."""
+
+    observed: Floats | None
+    log_likelihood: Floats | None  # (draw, observation)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FitRecord:
+    """The attributes of a `Fit`, which describes them, and their summary."""
+
+    source: Program | PyroProgram | SavedModel
+    posterior: Draws
+    method: Method
+    diagnostics: Diagnostics
+    seconds: float
+    settings: Mapping[str, str | int | float]
+    sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    guide: Callable[..., Any] | None = None
+    elbo: Floats | None = None
+    grid: pd.DataFrame | None = None
+
+    @property
+    def program(self) -> Program:
+        """The regression that was fitted."""
+        if not isinstance(self.source, Program):
+            raise InputError(
+                "This needs the fit of a regression, with a formula and data; this one is of a Pyro model. "
+                "Work from fit.draws(), or use pyro.infer.Predictive."
+            )
+        return self.source
+
+    @property
+    def is_regression(self) -> bool:
+        return isinstance(self.source, Program)
+
+    @property
+    def num_draws(self) -> int:
+        """Over all chains."""
+        return self.posterior.values[..., 0].size
+
+    @property
+    def observed(self) -> Floats | None:
+        """The response that was fitted, as `predict` codes it."""
+        if isinstance(self.source, Program):
+            return in_own_values(self.source, observed(self.source.design.response))
+        return self.source.observed
+
+    def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
+        """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
+        index = pd.Index(self.posterior.names, name="parameter")
+        return summarise(self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
