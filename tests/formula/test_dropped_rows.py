@@ -57,4 +57,4 @@ def test_a_dropped_row_without_a_finite_value_is_left_out_and_is_no_error(encode
 
 
 def test_no_dropped_value_is_kept_unless_a_summary_read_it(encoder):
-    assert encoder("y ~ log(x) + offset(scale(z))", DATA).dropped_values is None
+    assert encoder("y ~ log(x) + offset(scale(z))", DATA).dropped.values is None

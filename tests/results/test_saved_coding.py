@@ -67,14 +67,33 @@ def test_a_fit_comes_back_with_all_that_it_learnt(model, loaded):
 
 
 def test_of_the_dropped_rows_only_what_a_summary_read_is_saved(loaded):
-    assert loaded.program.encoder.dropped_values.to_dict() == {"x": {28: 8, 29: 9}}
+    assert loaded.program.encoder.dropped.values.to_dict() == {"x": {28: 8, 29: 9}}
 
 
 def test_a_model_of_the_saved_rows_is_the_same_model(model, loaded):
-    again = model_of(loaded).update(data=loaded.program.encoder.data_with_dropped())
+    again = model_of(loaded).update()
     assert_frame_equal(again.prior_summary(), model.prior_summary())
     assert again.program.effect_names(0) == model.program.effect_names(0)
     assert_array_equal(again.program.design.predictors[0].matrix, model.program.design.predictors[0].matrix)
+
+
+@pytest.mark.parametrize("formula", ["y ~ poly(x, 2)", "y ~ scale(x) + w"])
+def test_updates_of_a_loaded_model_count_and_place_the_dropped_rows(formula, tmp_path):
+    data = pd.DataFrame({"y": [1, np.nan, 2, 4, np.nan, 3, 7], "x": [0.0, 9, 1, 3, 8, 2, 5], "c": 0})
+    data["w"] = [2, 1, 4, np.nan, 1, 5, 3]  # As an upper end it may be missing, and as a predictor it may not.
+    model = tb.Regression("y | cens(c, w) ~ scale(x)", data, priors={"b": "normal(0, 1)"})
+    loaded = model_of(saved_again(model.sample_prior(draws=3), tmp_path))
+    ours, theirs = (each.update(formula="y ~ x").update(formula=formula).program.encoder for each in (loaded, model))
+    assert_allclose(ours.design.predictors[0].matrix, theirs.design.predictors[0].matrix, rtol=1e-12)
+    assert_frame_equal(ours.data, theirs.data)
+    assert_array_equal(ours.dropped_positions, theirs.dropped_positions)
+    assert (ours.dropped_rows, ours.dropped_columns) == (theirs.dropped_rows, theirs.dropped_columns)
+    assert loaded.update(data=data.dropna()).program.encoder.dropped_rows == 0
+
+
+def test_a_new_summary_of_a_loaded_model_counts_the_rows_that_the_file_has(loaded):
+    matrix = model_of(loaded).update(formula="y ~ scale(x + log(id))").program.design.predictors[0].matrix
+    assert_allclose([matrix.mean(), matrix.std(ddof=1)], [0, 1], atol=1e-12)
 
 
 def test_refits_of_a_loaded_fit_are_those_of_its_model(model, loaded):

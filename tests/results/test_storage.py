@@ -247,7 +247,7 @@ def test_a_damaged_draw(fit, path):
 
 def test_a_foreign_or_newer_file(path):
     with h5netcdf.File(path, "r+") as file:
-        file.attrs["torchbayes_format"] = 2
+        file.attrs["torchbayes_format"] = 3
     with pytest.raises(tb.FitFileError, match=r"newer.*Upgrade"):
         tb.load(path)
     xr.Dataset({"x": ("row", [1, 2])}).to_netcdf(path, engine="h5netcdf")

@@ -1,7 +1,8 @@
 """Turns a formula and a table into a design, and new tables into designs that match it."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from dataclasses import replace
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import pandas as pd
@@ -9,15 +10,18 @@ import pandas as pd
 from torchbayes.errors import DataError, DataWarning, check_choice, listing, suggestion, warn
 from torchbayes.formula.contrasts import usable_contrasts
 from torchbayes.formula.design import Design, Predictor
+from torchbayes.formula.dropped import Dropped
 from torchbayes.formula.functions import FUNCTIONS
 from torchbayes.formula.groups import encode_group
 from torchbayes.formula.interpreter import CONSTANTS, Interpreter
+from torchbayes.formula.learned import Learned
 from torchbayes.formula.matrix import MatrixBuilder
 from torchbayes.formula.reader import Formula
 from torchbayes.formula.response import ResponseKind, encode_response
 from torchbayes.formula.specials import encode_special
 from torchbayes.formula.syntax import Name
 from torchbayes.formula.terms import INTERCEPT
+from torchbayes.numerics.arrays import Integers
 
 
 class Encoder:
@@ -28,16 +32,14 @@ class Encoder:
 
     Args:
         keep_listed: Whether an ordinal response keeps categories that the formula lists and no row has.
-        dropped_values: To rebuild an encoder from its `data`, its attribute of this name.
+        dropped: Where `data` are the kept rows of another encoder, the rows that it left out.
 
     Attributes:
         design: The kept rows as arrays.
         data: A copy of the used columns and the kept rows, with their index labels. Its `attrs` hold the
             stored contrasts that apply.
-        dropped_rows: How many rows were left out for missing values.
-        dropped_positions: Where those rows were in the table; empty if a saved file does not say.
-        dropped_columns: The columns that those values were in.
-        dropped_values: The dropped rows of the columns that summaries read; None if they read none.
+        learned: All that the formula took from the data, and that codes any other rows.
+        dropped: The rows that were left out for missing values, with the values that summaries read.
         predictor_columns: What terms, group slopes, offsets, `trials()` and `se()` read.
         group_columns: What the grouping factors read.
         response_columns: What the response, `weights()` and `cens()` read.
@@ -56,53 +58,61 @@ class Encoder:
         *,
         response_kind: ResponseKind,
         keep_listed: bool = True,
-        dropped_values: pd.DataFrame | None = None,
+        dropped: Dropped | None = None,
     ) -> None:
         check_choice("response_kind", response_kind, get_args(ResponseKind))
         _check_table(data, "data")
-        self.formula = formula
-        self.response_kind = response_kind
-        self.keep_listed = keep_listed
-
-        def columns(*parts: Iterable[str]) -> tuple[str, ...]:
-            names = (name for part in parts for name in part)
-            return tuple(dict.fromkeys(name for name in names if name in data or name not in CONSTANTS))
-
-        left, right = formula.response, formula.predictors
-        self._population_columns = columns(*(x.population_columns for x in right), left.predictor_columns)
-        self.predictor_columns = columns(self._population_columns, *(x.slope_columns for x in right))
-        self.group_columns = columns(*(x.group_columns for x in right))
-        self._observed_columns = columns(left.observed_columns)
-        self.response_columns = columns(self._observed_columns, left.upper_columns)
-
-        used = _select(data, columns(self.response_columns, self.predictor_columns, self.group_columns))
+        self._set_formula(formula, response_kind, data)
+        used = _select(data, self.response_columns + self.predictor_columns + self.group_columns)
         _check_reserved_name(formula, data)
-        complete = columns(self._observed_columns, self.predictor_columns, self.group_columns)
-        missing, self.dropped_columns = _missing(used, complete)
-        self.dropped_rows, self.dropped_positions = int(missing.sum()), np.flatnonzero(missing)
+        missing, columns = _missing(used, self._observed_columns + self.predictor_columns + self.group_columns)
         if missing.all():
             raise DataError(
-                f"No rows are left: each has a missing value in {listing(self.dropped_columns)}. "
+                f"No rows are left: each has a missing value in {listing(columns)}. "
                 "Fill them in, or leave the emptiest column out of the formula."
             )
-        kept, dropped = (used[~missing], used[missing]) if self.dropped_rows else (used, dropped_values)
+        kept = used[~missing] if columns else used
+        dropped = (dropped or Dropped()).and_also(used, missing, columns)
         self.data = _own_copy(kept)
         if contrasts := usable_contrasts(kept, self.predictor_columns):
             self.data.attrs["contrasts"] = contrasts
 
         scope = Interpreter(self.data, FUNCTIONS)
-        terms = Interpreter(self.data, FUNCTIONS, dropped=dropped, contrasts=contrasts)
-        self.design = self._design(scope, terms, response=True, groups=True, allow_new=False)
-        self._states = scope.state, terms.state
-        self.dropped_values = None
-        if dropped is not None and terms.summarised:
-            self.dropped_values = _own_copy(dropped[list(terms.summarised)].dropna(how="all"))
-        if self.dropped_rows:
+        terms = Interpreter(self.data, FUNCTIONS, dropped=dropped.values, contrasts=contrasts)
+        self.design = self._design(scope, terms, keep_listed=keep_listed)
+        self.learned = Learned(scope.state, terms.state)
+        counted = None
+        if dropped.values is not None and terms.summarised:
+            counted = _own_copy(dropped.values[list(terms.summarised)].dropna(how="all"))
+        self.dropped = replace(dropped, values=counted)
+        if columns:
             warn(
-                f"Dropped {self.dropped_rows:,} of {len(data):,} rows for missing values in "
-                f"{listing(self.dropped_columns, limit=20)}.",
+                f"Dropped {missing.sum():,} of {len(data):,} rows for missing values in {listing(columns, limit=20)}.",
                 DataWarning,
             )
+
+    @classmethod
+    def restored(
+        cls, formula: Formula, response_kind: ResponseKind, data: pd.DataFrame, learned: Learned, dropped: Dropped
+    ) -> Self:
+        """The encoder that had these attributes. It learns nothing: its rows are coded as new ones are."""
+        encoder = object.__new__(cls)
+        encoder._set_formula(formula, response_kind, data)
+        encoder.data, encoder.learned, encoder.dropped = data, learned, dropped
+        encoder.design = encoder.encode(data, response=True)
+        return encoder
+
+    @property
+    def dropped_rows(self) -> int:
+        return self.dropped.count
+
+    @property
+    def dropped_positions(self) -> Integers:
+        return self.dropped.positions
+
+    @property
+    def dropped_columns(self) -> tuple[str, ...]:
+        return self.dropped.columns
 
     def encode(
         self,
@@ -123,7 +133,7 @@ class Encoder:
         _check_table(newdata, "newdata")
         needed = self.predictor_columns + self.group_columns if groups else self._population_columns
         used = _select(newdata, needed + self.response_columns if response else needed)
-        scope, terms = (Interpreter(used, FUNCTIONS, state) for state in self._states)
+        scope, terms = (Interpreter(used, FUNCTIONS, state) for state in self.learned)
         missing, columns = _missing(used, needed + self._observed_columns if response else needed)
         if columns:
             raise DataError(
@@ -132,30 +142,35 @@ class Encoder:
             )
         return self._design(scope, terms, response=response, groups=groups, allow_new=new_levels == "sample")
 
-    def data_with_dropped(self) -> pd.DataFrame:
-        """`data` and then `dropped_values`, so that another model of this table gets the same summaries."""
-        if self.dropped_values is None:
-            return self.data
-        # Gaps would turn whole numbers into floats, which merges long identifiers.
-        nullable = {name: column.convert_dtypes() for name, column in self.data.items() if column.dtype.kind in "biu"}
-        table = pd.concat([self.data.assign(**nullable), self.dropped_values])
-        table.attrs = self.data.attrs
-        return table
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the design, which can be far larger than the data.
+        return self.restored, (self.formula, self.response_kind, self.data, self.learned, self.dropped)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        options = {name: getattr(self, name) for name in ("response_kind", "keep_listed", "dropped_values")}
-        return self.formula, self.data, options, self.dropped_rows, self.dropped_positions, self.dropped_columns
+    def _set_formula(self, formula: Formula, response_kind: ResponseKind, data: pd.DataFrame) -> None:
+        def columns(*parts: Iterable[str]) -> tuple[str, ...]:
+            names = (name for part in parts for name in part)
+            return tuple(dict.fromkeys(name for name in names if name in data or name not in CONSTANTS))
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        formula, data, options, *dropped = state
-        vars(self).update(vars(Encoder(formula, data, **options)))
-        self.dropped_rows, self.dropped_positions, self.dropped_columns = dropped
+        self.formula, self.response_kind = formula, response_kind
+        left, right = formula.response, formula.predictors
+        self._population_columns = columns(*(x.population_columns for x in right), left.predictor_columns)
+        self.predictor_columns = columns(self._population_columns, *(x.slope_columns for x in right))
+        self.group_columns = columns(*(x.group_columns for x in right))
+        self._observed_columns = columns(left.observed_columns)
+        self.response_columns = columns(self._observed_columns, left.upper_columns)
 
     def _design(
-        self, scope: Interpreter, term_scope: Interpreter, *, response: bool, groups: bool, allow_new: bool
+        self,
+        scope: Interpreter,
+        term_scope: Interpreter,
+        *,
+        response: bool = True,
+        groups: bool = True,
+        allow_new: bool = False,
+        keep_listed: bool = True,
     ) -> Design:
         left = encode_response(
-            self.formula.response, self.response_kind, scope, observed=response, keep_listed=self.keep_listed
+            self.formula.response, self.response_kind, scope, observed=response, keep_listed=keep_listed
         )
         builder = MatrixBuilder(term_scope)
         predictors = []

@@ -46,6 +46,9 @@ class Factor:
         recode[order] = np.arange(len(order))
         return replace(self, codes=recode[self.codes], levels=tuple(self.levels[i] for i in order))
 
+    def without_rows(self) -> Self:
+        return replace(self, codes=np.empty(0, dtype=np.intp))
+
     def without_unused(self) -> Self:
         return self.with_levels(np.flatnonzero(np.bincount(self.codes)))
 

@@ -1,7 +1,5 @@
 """Group terms: which level each row has, and the columns that its effects multiply."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from torchbayes.errors import DataError, FormulaError, listing
@@ -12,25 +10,19 @@ from torchbayes.formula.matrix import MatrixBuilder, repeated
 from torchbayes.formula.reader import GroupFormula
 from torchbayes.numerics.arrays import Integers
 
-
-@dataclass(frozen=True, eq=False)
-class _Levels:
-    """The levels of a grouping factor in the training data."""
-
-    labels: tuple[str, ...]
-    factors: list[Factor]
-    positions: dict[tuple[int, ...], int]  # By the codes of the factors.
+# Of the training data: each level's label, the factors, and the levels' codes in those as (factor, level).
+_Levels = tuple[tuple[str, ...], tuple[Factor, ...], Integers]
 
 
 def encode_group(group: GroupFormula, scope: Interpreter, builder: MatrixBuilder, allow_new: bool) -> GroupTerm:
-    factors = [scope.factor(node) for node in group.factors]
+    key, factors = ("group", *group.factors), [scope.factor(node) for node in group.factors]
     if scope.training:
         for node, factor in zip(group.factors, factors, strict=True):
             scope.refuse_spoilt_numbers(node, factor, are_labels=True)
         index, found = combinations([factor.codes for factor in factors])
-        levels = scope.learn(("group", group.factors), lambda: _training_levels(group, factors, found))
+        levels = scope.learn(key, lambda: _training_levels(group, factors, found))
     else:
-        levels = scope.state["group", group.factors]
+        levels = scope.recall(key)
         index = _index(group, factors, levels, scope, allow_new)
 
     coefficients: list[str] = []
@@ -48,7 +40,7 @@ def encode_group(group: GroupFormula, scope: Interpreter, builder: MatrixBuilder
             f"Group {group.name!r} has {listing(twice)} in more than one term. Join the terms, as in "
             "(x + z | g), or leave out the later intercepts, as in (x | g) + (0 + z | g)."
         )
-    return GroupTerm(group.name, levels.labels, tuple(coefficients), tuple(blocks), index, np.hstack(columns))
+    return GroupTerm(group.name, levels[0], tuple(coefficients), tuple(blocks), index, np.hstack(columns))
 
 
 def _training_levels(group: GroupFormula, factors: list[Factor], found: list[tuple[int, ...]]) -> _Levels:
@@ -62,7 +54,7 @@ def _training_levels(group: GroupFormula, factors: list[Factor], found: list[tup
             f"Group {group.name!r} has only one level, {labels[0]!r}, so nothing varies across it. "
             "Remove its term from the formula."
         )
-    return _Levels(tuple(labels), factors, {codes: i for i, codes in enumerate(found)})
+    return tuple(labels), tuple(factor.without_rows() for factor in factors), np.array(found, dtype=np.intp).T
 
 
 def _parts(factors: list[Factor], codes: tuple[int, ...]) -> list[str]:
@@ -72,20 +64,22 @@ def _parts(factors: list[Factor], codes: tuple[int, ...]) -> list[str]:
 def _index(
     group: GroupFormula, factors: list[Factor], levels: _Levels, scope: Interpreter, allow_new: bool
 ) -> Integers:
+    labels, known_factors, known_codes = levels
     codes = []
-    for node, factor, known in zip(group.factors, factors, levels.factors, strict=True):
+    for node, factor, known in zip(group.factors, factors, known_factors, strict=True):
         matched = match_levels(factor, known, node.text)
         codes.append(np.where(matched < 0, len(known.levels) + np.arange(len(matched)), matched)[factor.codes])
     index, found = combinations(codes)
-    positions = np.array([levels.positions.get(combination, -1) for combination in found], dtype=np.intp)
+    position = dict(zip(zip(*known_codes.tolist(), strict=True), range(len(labels)), strict=True))
+    positions = np.array([position.get(combination, -1) for combination in found], dtype=np.intp)
     unseen = positions < 0
     if unseen.any() and not allow_new:
         _, own = combinations([factor.codes[unseen[index]] for factor in factors])
-        labels = [":".join(_parts(factors, combination)) for combination in own]
+        new = [":".join(_parts(factors, combination)) for combination in own]
         raise DataError(
-            f"Group {group.name!r} has levels that the model never saw: {listing(labels)} "
+            f"Group {group.name!r} has levels that the model never saw: {listing(new)} "
             f"({scope.rows(unseen[index])}). Pass new_levels='sample' to draw effects for them, or "
             "groups=False to leave group effects out."
         )
-    positions[unseen] = len(levels.labels) + np.arange(unseen.sum())
+    positions[unseen] = len(labels) + np.arange(unseen.sum())
     return positions[index]

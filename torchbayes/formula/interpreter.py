@@ -14,6 +14,7 @@ from pandas.api.types import infer_dtype
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
 from torchbayes.formula.contrasts import StoredContrasts, with_stored_contrasts
 from torchbayes.formula.factors import Factor, factorize, label_of, match_levels, stray_cells
+from torchbayes.formula.learned import State, key_text
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node, Unary
 from torchbayes.numerics.arrays import Floats
 
@@ -115,7 +116,7 @@ class Interpreter:
         self,
         data: pd.DataFrame,
         functions: Functions,
-        state: dict[Hashable, Any] | None = None,
+        state: State | None = None,
         *,
         dropped: pd.DataFrame | None = None,
         contrasts: StoredContrasts | None = None,
@@ -126,6 +127,7 @@ class Interpreter:
         self.state = {} if state is None else state
         self.summarised: dict[str, None] = {}  # The columns whose dropped rows have been counted.
         self._functions, self._dropped, self._contrasts = functions, dropped, contrasts or {}
+        self._called = ""  # The name in the formula of the function that this interpreter was handed to.
 
     def on_rows(self, mask: np.ndarray) -> "Interpreter":
         """The same interpreter, on part of the table."""
@@ -134,13 +136,22 @@ class Interpreter:
         return part
 
     def learn(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """What `compute` gave on the training data."""
-        if key in self.state:
-            return self.state[key]
-        learnt = compute()
-        if self.training:
-            self.state[key] = learnt
-        return learnt
+        """What `compute` gave on the training data. A saved fit stores it, so it must be a value that `State` allows.
+
+        The key is a word, or a tuple of a word and the expressions and numbers that the result depends on. A
+        function in place of the word stands for the name that the formula calls it by.
+        """
+        if isinstance(key, tuple) and callable(key[0]):
+            key = (self._called, *key[1:])
+        if self.training and (text := key_text(key)) not in self.state:
+            self.state[text] = compute()
+        return self.recall(key)
+
+    def recall(self, key: Hashable) -> Any:
+        """What was learned under this key."""
+        if (text := key_text(key)) not in self.state:
+            raise DataError(f"The model has not learned {text} from its data, and cannot code rows without it.")
+        return self.state[text]
 
     def value(self, node: Node) -> Value:
         """Numbers may be NaN or infinite here, since `ifelse` can still discard them."""
@@ -161,8 +172,9 @@ class Interpreter:
                 case Chain() if OPERATORS.issuperset(node.operators):
                     return self._chain(node)
                 case Call() if node.function in self._functions:
-                    function = self._functions[node.function]
-                    return function(self, **bind(node, function))
+                    function, scope = self._functions[node.function], copy(self)
+                    scope._called = node.function
+                    return function(scope, **bind(node, function))
         known = suggestion(node.function, self._functions) if isinstance(node, Call) else ""
         raise FormulaError(f"{node.text!r} uses a function or operator that is not supported.{known}")
 
@@ -188,9 +200,10 @@ class Interpreter:
     def numbers_to_summarise(self, node: Node, columns: Iterable[str]) -> Floats:
         """`numbers`, and then those of the dropped rows in which the node, a function of `columns`, is finite."""
         kept = self.numbers(node)
-        if self._dropped is None:
+        names = [name for name in dict.fromkeys(columns) if name in self.data]
+        if self._dropped is None or not all(name in self._dropped for name in names):
             return kept
-        rows = self._dropped[[name for name in dict.fromkeys(columns) if name in self._dropped]]
+        rows = self._dropped[names]
         for name in rows.columns[rows.dtypes == np.dtype(object)]:
             if not factorize(self.data[name]).is_text:  # A stray word among numbers counts as missing.
                 rows = rows.assign(**{name: pd.to_numeric(rows[name], errors="coerce")})
@@ -227,7 +240,7 @@ class Interpreter:
 
     def aligned(self, node: Node, factor: Factor) -> Factor:
         """The factor with the levels and contrasts that it had in training, and no others."""
-        known = self.learn(("levels", node), lambda: factor)
+        known = self.learn(("levels", node), factor.without_rows)
         found = match_levels(factor, known, node.text)
         codes = found[factor.codes]
         if (codes < 0).any():

@@ -145,7 +145,7 @@ def _spelt_numbers(factor: Factor) -> Floats | None:
 def _binary(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
     value = scope.value(node)
     if scope.state.get("categories"):
-        factor = scope.aligned(node, scope.factor(node, value))
+        factor = scope.aligned(node, _with_declared_pair(node, scope.factor(node, value), scope))
         return factor.codes.astype(np.float64), factor.levels
     numbers = _spelt_numbers(value) if isinstance(value, Factor) else value
     if isinstance(value, Factor) and numbers is None and scope.training:
@@ -157,15 +157,20 @@ def _binary(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
     return numbers, ()
 
 
+def _with_declared_pair(node: Node, factor: Factor, scope: Interpreter) -> Factor:
+    """Two declared categories say which is the event, even where only one of them occurs."""
+    column = scope.data.get(node.name) if isinstance(node, Name) else None
+    if len(factor.listed) == 2:
+        return factor.with_listed()
+    if column is not None and is_categorical(column) and len(column.cat.categories) == 2:
+        codes = column.cat.codes.to_numpy(dtype=np.intp)
+        return replace(factor, codes=codes, levels=tuple(map(str, column.cat.categories)))
+    return factor
+
+
 def _two_levels(node: Node, factor: Factor, scope: Interpreter) -> Factor:
     scope.refuse_spoilt_numbers(node, factor)
-    column = scope.data.get(node.name) if isinstance(node, Name) else None
-    # Two declared categories say which is the event, even where only one of them occurs.
-    if len(factor.listed) == 2:
-        factor = factor.with_listed()
-    elif column is not None and is_categorical(column) and len(column.cat.categories) == 2:
-        codes = column.cat.codes.to_numpy(dtype=np.intp)
-        factor = replace(factor, codes=codes, levels=tuple(map(str, column.cat.categories)))
+    factor = _with_declared_pair(node, factor, scope)
     if len(factor.levels) != 2 or len({level.strip().casefold() for level in factor.levels}) != 2:
         raise DataError(
             f"A binary response needs two different levels, but {node.text!r} has {listing(factor.levels)}. "

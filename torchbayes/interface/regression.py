@@ -10,6 +10,8 @@ import pandas as pd
 import torch
 
 from torchbayes.errors import FormulaError, InputError
+from torchbayes.formula import Encoder, parse_formula
+from torchbayes.formula.dropped import Dropped
 from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.targets import Target, regression_target
 from torchbayes.interface.base import Model, warn_of_problems
@@ -37,6 +39,9 @@ class Regression(Model):
         priors: By parameter name or class, such as `{"b": "normal(0, 1)"}`. The rest get brms's defaults.
     """
 
+    program: Program
+    _dropped: Dropped | None = None  # Rows of the user's table that `data` lacks, in a model from a fit.
+
     def __init__(
         self,
         formula: Formula,
@@ -49,9 +54,10 @@ class Regression(Model):
 
     @staticmethod
     def from_program(program: Program) -> "Regression":
-        """The model of a fit's `program`."""
+        """The model of a fit's `program`. Its `data` are the rows and columns that were fitted."""
         model = object.__new__(Regression)
         model.program, model.data, model._device = program, program.encoder.data, torch.device("cpu")
+        model._dropped = program.encoder.dropped
         return model
 
     def pyro_model(self) -> None:
@@ -69,6 +75,7 @@ class Regression(Model):
         Otherwise they are kept, but for those that the new formula has no use for.
         """
         program, updated = self.program, copy.copy(self)
+        updated._dropped = self._dropped if data is None else None
         updated._build(
             program.encoder.formula.texts if formula is None else formula,
             self.data if data is None else data,
@@ -135,7 +142,11 @@ class Regression(Model):
         *,
         inherited: bool = False,
     ) -> None:
-        self.program = build_program(formula, data, family=family, link=link, priors=priors, inherited=inherited)
+        rows: pd.DataFrame | Encoder = data
+        if self._dropped is not None:
+            kind = self.program.family.response_kind
+            rows = Encoder(parse_formula(formula), data, response_kind=kind, dropped=self._dropped)
+        self.program = build_program(formula, rows, family=family, link=link, priors=priors, inherited=inherited)
         # Every column, since `update` may bring in others. From pandas 3 on, a copy shares memory until written to.
         self.data = data.copy(deep=int(pd.__version__.split(".")[0]) < 3)
         self._device = torch.device("cpu")

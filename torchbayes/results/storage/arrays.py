@@ -21,12 +21,12 @@ class ArrayStore:
 
     def __init__(self, file: Any = None) -> None:
         self.file = file
-        self._variables: list[_Variable] = []
+        self._variables: dict[str, _Variable] = {}
 
     @property
     def num_bytes(self) -> int:
         """Of all that was put."""
-        return sum(each.array.nbytes for each in self._variables)
+        return sum(each.array.nbytes for each in self._variables.values())
 
     def put(
         self, path: str, array: np.ndarray, dimensions: Sequence[str] | None = None, **labels: Sequence[str]
@@ -35,16 +35,21 @@ class ArrayStore:
 
         `labels`, by dimension, become coordinates. They are for other programs, and are not read back.
         """
-        self._variables.append(_Variable(path, array, dimensions, labels))
+        self._variables[path] = _Variable(path, array, dimensions, labels)
         return {"path": path, "dtype": array.dtype.name}
 
     def write(self, file: Any) -> Iterator[None]:
         """Write one chunk at a time, so that a strided view is never copied whole, and yield after each."""
-        for variable in self._variables:
+        for variable in self._variables.values():
             yield from _write_variable(file, *variable)
 
     def get(self, reference: Mapping[str, str]) -> np.ndarray:
-        return self.file[reference["path"]][...].astype(reference["dtype"], copy=False)
+        """An array that was put, or else the file's."""
+        path, dtype = reference["path"], np.dtype(reference["dtype"])
+        if dtype.kind not in "biufmM":
+            raise TypeError(f"{path} is not said to hold numbers")
+        array = self._variables[path].array if path in self._variables else self.file[path][...]
+        return array.astype(dtype, copy=False)
 
 
 def _write_variable(

@@ -13,12 +13,14 @@ from torchbayes.errors import FitFileError, InputError
 from torchbayes.model import Draws, Program
 from torchbayes.results.diagnostics import Diagnostics
 from torchbayes.results.record import FitRecord, SavedModel
+from torchbayes.results.storage import format1
 from torchbayes.results.storage.arrays import ArrayStore
 from torchbayes.results.storage.regression import read_regression, write_regression
 from torchbayes.results.storage.tables import Description, TableWriter, read_table
 from torchbayes.results.storage.writing import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_UPGRADES = {1: format1.upgrade}  # Each leads from its format to the next.
 _DRAW = ("chain", "draw")
 
 
@@ -56,8 +58,12 @@ def read(path: str | PathLike[str]) -> FitRecord:
         raise FitFileError(f"There is no file {name}. Check the path.")
     try:
         with h5netcdf.File(source, "r") as file:
-            _check_version(file.attrs.get("torchbayes_format"))
-            return _read(ArrayStore(file), json.loads(file.attrs["manifest"]))
+            version = file.attrs.get("torchbayes_format")
+            _check_version(version)
+            arrays, manifest = ArrayStore(file), json.loads(file.attrs["manifest"])
+            for older in range(version, FORMAT_VERSION):
+                manifest = _UPGRADES[older](arrays, manifest)
+            return _read(arrays, manifest)
     except InputError as error:
         raise FitFileError(f"Cannot load {name}. {error}") from error
     except PermissionError:

@@ -1,4 +1,4 @@
-"""A regression, saved as its formula, data and priors, and rebuilt from those."""
+"""A regression, saved as its formula, data, priors and what it learned from the data, and rebuilt from those."""
 
 import math
 from typing import Any
@@ -9,10 +9,12 @@ from torchbayes.errors import FitFileError, InputError
 from torchbayes.families import get_family
 from torchbayes.families.family import observed
 from torchbayes.formula import Encoder, parse_formula
+from torchbayes.formula.dropped import Dropped
 from torchbayes.model import Program, build_program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.priors import Prior
 from torchbayes.results.storage.arrays import ArrayStore
+from torchbayes.results.storage.learned import read_learned, write_learned
 from torchbayes.results.storage.tables import Description, TableWriter, read_table
 
 _ROWS_CHECKED = 20
@@ -27,40 +29,33 @@ def write_regression(arrays: ArrayStore, program: Program) -> Description:
             "This fit is of other rows or responses than its model's data, so a file could not rebuild it. "
             "Make a model of the data that were fitted, and save a fit of that."
         )
-    dropped = encoder.dropped_values
     return {
         "formula": encoder.formula.texts,
         "family": program.family.name,
         "link": program.family.link.name,
         "priors": {key: _describe_prior(prior) for key, prior in program.user_priors.items()},
         # For every site, so that a version in which a key reaches fewer sites still gets each one's prior.
-        "default_priors": {site.name: _describe_prior(site.prior) for site in program.sites},
-        "prior_sources": {site.name: site.source for site in program.sites},
+        "sites": {site.name: {"prior": _describe_prior(site.prior), "source": site.source} for site in program.sites},
         "data": TableWriter(arrays, "data").table(encoder.data),
-        "dropped_rows": encoder.dropped_rows,
-        "dropped_positions": encoder.dropped_positions.tolist(),
-        "dropped_columns": encoder.dropped_columns,
-        "dropped_values": None if dropped is None else TableWriter(arrays, "dropped").table(dropped),
-        "contrasts": encoder.data.attrs.get("contrasts"),
-        "keeps_listed_categories": encoder.keep_listed,
+        "contrasts": encoder.data.attrs.get("contrasts", {}),
+        "dropped": _describe_dropped(arrays, encoder.dropped),
+        "learned": write_learned(arrays, encoder.learned),
         "names": _names(program),
         "coding": arrays.put("checks/coding", _coding(program)),
     }
 
 
 def read_regression(arrays: ArrayStore, description: Description) -> Program:
-    priors: dict[str, Any] = {
-        kind: {key: _read_prior(**prior) for key, prior in description[kind].items()}
-        for kind in ("priors", "default_priors")
-    }
+    sites = description["sites"]
+    defaults: dict[str, Any] = {name: _read_prior(**site["prior"]) for name, site in sites.items()}
     program = build_program(
         description["formula"],
         _read_encoder(arrays, description),
         family=description["family"],
         link=description["link"],
-        priors=priors["priors"],
-        defaults=priors["default_priors"],
-        sources=description.get("prior_sources") or dict.fromkeys(description["default_priors"], "default"),
+        priors={key: _read_prior(**prior) for key, prior in description["priors"].items()},
+        defaults=defaults,
+        sources={name: site["source"] for name, site in sites.items()},
     )
     for kind, names in _names(program).items():
         if names != description["names"][kind]:
@@ -73,19 +68,28 @@ def read_regression(arrays: ArrayStore, description: Description) -> Program:
 
 
 def _read_encoder(arrays: ArrayStore, description: Description) -> Encoder:
-    """A file that lacks one of the optional keys was coded without what that key holds."""
-    data, dropped = read_table(arrays, description["data"]), description.get("dropped_values")
-    data.attrs["contrasts"] = description.get("contrasts")
-    encoder = Encoder(
+    data = read_table(arrays, description["data"])
+    if description["contrasts"]:
+        data.attrs["contrasts"] = description["contrasts"]
+    return Encoder.restored(
         parse_formula(description["formula"]),
+        get_family(description["family"]).response_kind,
         data,
-        response_kind=get_family(description["family"]).response_kind,
-        keep_listed=description.get("keeps_listed_categories", False),
-        dropped_values=None if dropped is None else read_table(arrays, dropped),
+        read_learned(arrays, description["learned"]),
+        _read_dropped(arrays, **description["dropped"]),
     )
-    encoder.dropped_rows, encoder.dropped_columns = description["dropped_rows"], tuple(description["dropped_columns"])
-    encoder.dropped_positions = np.array(description.get("dropped_positions", []), np.intp)
-    return encoder
+
+
+def _describe_dropped(arrays: ArrayStore, dropped: Dropped) -> Description:
+    values = None if dropped.values is None else TableWriter(arrays, "dropped").table(dropped.values)
+    return vars(dropped) | {"positions": dropped.positions.tolist(), "values": values}
+
+
+def _read_dropped(
+    arrays: ArrayStore, count: int, positions: list[int], columns: list[str], values: Description | None
+) -> Dropped:
+    table = None if values is None else read_table(arrays, values)
+    return Dropped(count, np.array(positions, np.intp), tuple(columns), table)
 
 
 def _names(program: Program) -> dict[str, list[Any]]:
