@@ -27,10 +27,6 @@ LAYERS = [
     {"numerics", "datasets", "readers"},
     {"errors"},
 ]
-KNOWN_CIRCLES = [
-    {"torchbayes.priors.distribution", "torchbayes.priors.prior"},
-    {"torchbayes.families.distribution", "torchbayes.families.family"},
-]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 
@@ -87,7 +83,7 @@ def import_circles(sources):
 
 def test_there_is_no_import_circle():
     sources = {module_name(path): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
-    assert [circle for circle in import_circles(sources) if circle not in KNOWN_CIRCLES] == []
+    assert not list(import_circles(sources))
 
 
 def test_a_hidden_circle_is_found():

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -15,10 +15,7 @@ from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, where
 from torchbayes.numerics.seeding import generator_from_torch
-from torchbayes.numerics.tails import log_between
-
-if TYPE_CHECKING:
-    from torchbayes.families.family import Family
+from torchbayes.numerics.tails import Tails, log_between
 
 
 class Row(NamedTuple):
@@ -33,7 +30,19 @@ class Row(NamedTuple):
         return Row(function(self.eta), tuple(map(function, self.auxiliary)), known)
 
 
-def log_censored(family: "Family", y: Value, row: Row, censoring: Value, upper: Value | None) -> Value:
+class Formulas(Protocol):
+    """What a distribution needs of its `Family`."""
+
+    discrete: ClassVar[bool]
+
+    def log_density(self, y: Value, row: Row) -> Value: ...
+    def log_tails(self, y: Value, row: Row) -> Tails: ...
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats: ...
+    def mean(self, row: Row) -> Tensor: ...
+    def variance(self, row: Row) -> Tensor: ...
+
+
+def log_censored(family: Formulas, y: Value, row: Row, censoring: Value, upper: Value | None) -> Value:
     """As in brms: log P(Y ≤ y) on the left, log P(Y > y) on the right, and log P(y < Y ≤ upper)."""
     start = family.log_tails(y, row)
     one_sided = where(censoring == LEFT_CENSORED, start.below, start.above)
@@ -50,7 +59,7 @@ class FamilyDistribution(TorchDistribution):
 
     def __init__(
         self,
-        family: "Family",
+        family: Formulas,
         row: Row,
         censoring: Tensor | None = None,
         upper: Tensor | None = None,

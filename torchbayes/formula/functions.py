@@ -78,10 +78,10 @@ def _to_summarise(scope: Interpreter, x: Node) -> Floats:
     return scope.numbers_to_summarise(x, columns_in(x))
 
 
-def _statistic(function: Callable[[Floats], Any]) -> Callable[..., Value]:
+def _statistic(name: str, function: Callable[[Floats], Any]) -> Callable[..., Value]:
     def of_training_data(scope: Interpreter, x: Node, *, na_rm: Node = TRUE) -> Value:
         flag(na_rm)  # Missing values are left out either way, where R would make every row missing.
-        return np.asarray(scope.learn((function, x), lambda: function(_to_summarise(scope, x))))
+        return np.asarray(scope.learn((name, x), lambda: function(_to_summarise(scope, x))))
 
     return of_training_data
 
@@ -246,11 +246,11 @@ FUNCTIONS: Functions = {
     "pmax": _pairwise(np.maximum),
     "ifelse": _ifelse,
     "as.numeric": _as_numeric,
-    "mean": _statistic(np.mean),
-    "median": _statistic(np.median),
-    "sd": _statistic(lambda x: _root_mean_square(x - x.mean())),
-    "min": _statistic(np.min),
-    "max": _statistic(np.max),
+    "mean": _statistic("mean", np.mean),
+    "median": _statistic("median", np.median),
+    "sd": _statistic("sd", lambda x: _root_mean_square(x - x.mean())),
+    "min": _statistic("min", np.min),
+    "max": _statistic("max", np.max),
     "scale": _scale,
     "center": _center,
     "poly": _poly,

@@ -127,7 +127,6 @@ class Interpreter:
         self.state = {} if state is None else state
         self.summarised: dict[str, None] = {}  # The columns whose dropped rows have been counted.
         self._functions, self._dropped, self._contrasts = functions, dropped, contrasts or {}
-        self._called = ""  # The name in the formula of the function that this interpreter was handed to.
 
     def on_rows(self, mask: np.ndarray) -> "Interpreter":
         """The same interpreter, on part of the table."""
@@ -138,11 +137,8 @@ class Interpreter:
     def learn(self, key: Hashable, compute: Callable[[], T]) -> T:
         """What `compute` gave on the training data. A saved fit stores it, so it must be a value that `State` allows.
 
-        The key is a word, or a tuple of a word and the expressions and numbers that the result depends on. A
-        function in place of the word stands for the name that the formula calls it by.
+        The key is a word, or a tuple of a word and the expressions and numbers that the result depends on.
         """
-        if isinstance(key, tuple) and callable(key[0]):
-            key = (self._called, *key[1:])
         if self.training and (text := key_text(key)) not in self.state:
             self.state[text] = compute()
         return self.recall(key)
@@ -172,9 +168,8 @@ class Interpreter:
                 case Chain() if OPERATORS.issuperset(node.operators):
                     return self._chain(node)
                 case Call() if node.function in self._functions:
-                    function, scope = self._functions[node.function], copy(self)
-                    scope._called = node.function
-                    return function(scope, **bind(node, function))
+                    function = self._functions[node.function]
+                    return function(self, **bind(node, function))
         known = suggestion(node.function, self._functions) if isinstance(node, Call) else ""
         raise FormulaError(f"{node.text!r} uses a function or operator that is not supported.{known}")
 

@@ -46,7 +46,7 @@ def run_svi(
     """The draws, the fitted guide, the ELBO at each step, and the diagnostics."""
     for_torch, for_batches, for_verdict, for_draws = seed.spawn(4)
     if request.batch_size is not None and not isinstance(target, RegressionTarget):
-        raise InputError("batch_size needs a regression, whose rows are known. Leave it out for a Pyro model.")
+        raise InputError("batch_size needs a regression whose terms are all linear. Leave it out for any other model.")
     targets = target.at_modes(CHAINS)
     target, program = targets[0], target.pyro
 

@@ -25,7 +25,7 @@ from torchbayes.inference.nuts.several_modes import (
 )
 from torchbayes.inference.svi.decision import decide
 from torchbayes.inference.targets import RegressionTarget, Target
-from torchbayes.model import Draws
+from torchbayes.model import Draws, Program
 from torchbayes.model.draws import DeferredEffects
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.agreement import limits_for
@@ -64,7 +64,7 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     names, approximate = watched(draws)
     if not np.isfinite(approximate).all():
         return ["Some of the guide's draws are not finite. Use fit_nuts."]
-    limits = limits_for(target.source.family.name if isinstance(target, RegressionTarget) else None)
+    limits = limits_for(target.source.family.name if isinstance(target.source, Program) else None)
     geometry, starts = _starts(target, draws, np.random.default_rng(for_starts))
     chains = Chains(target.density, geometry, starts, NutsOptions(0.85, 9, cores), seed=for_chains)
     affordable = _BUDGET / 1000 / target.cost
@@ -114,7 +114,7 @@ def _watched(target: Target, draws: Draws, *, with_effects: bool) -> tuple[list[
     """Every global parameter, and an even spread of each term's effects."""
     names, blocks = list(draws.names), [draws.values]
     for number, effects in enumerate(draws.effects if with_effects else ()):
-        assert isinstance(target, RegressionTarget)
+        assert isinstance(target.source, Program)
         every = target.source.effect_names(number)
         chosen = np.unique(np.linspace(0, len(every) - 1, _EFFECTS_PER_TERM).astype(int))
         coefficients, levels = np.divmod(chosen, effects.shape[2])

@@ -124,7 +124,7 @@ def _write(arrays: ArrayStore, fit: FitRecord) -> Description:
             "log_likelihood": optional("pyro/log_likelihood", fit.source.log_likelihood, "draw", "observation"),
         }
     manifest |= {"regression": write_regression(arrays, fit.program), "effects": []}
-    for number, ((term, _), effects) in enumerate(zip(fit.program.terms, posterior.effects, strict=True)):
+    for number, ((term, _), effects) in enumerate(zip(fit.program.groups, posterior.effects, strict=True)):
         labels = {"level": term.levels, "coefficient": term.coefficients}
         manifest["effects"].append(arrays.put(f"effects{number}/values", effects, (*_DRAW, *labels), **labels))
     return manifest
