@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import torchbayes as tb
 from tests.simulate import assert_same_posterior, chains_of, dataset, left_side
-from torchbayes.engines import traced
+from torchbayes.engines.torch import traced
 from torchbayes.families import FAMILIES
 from torchbayes.inference.svi.built_in import GUIDES, build_guide
 from torchbayes.inference.targets import RegressionTarget

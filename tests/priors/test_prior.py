@@ -113,7 +113,7 @@ def test_a_prior_with_no_mass_on_the_range_is_refused():
 
 
 def test_lkj_is_not_a_prior_on_one_number():
-    with pytest.raises(PriorError, match="correlation matrix"):
+    with pytest.raises(PriorError, match="prior for correlations"):
         parse_prior("lkj(2)").log_density(0.5)
 
 

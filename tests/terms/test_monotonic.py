@@ -80,7 +80,7 @@ def test_new_data_also_after_saving(fit, tmp_path):
 
 def test_it_is_printed_tested_and_plotted(fit):
     assert "Monotonic simplex parameters:" in str(fit)
-    assert tb.hypothesis(fit, "`bsp_mo(dose)` > 0")["probability"].item() > 0.99
+    assert tb.hypothesis(fit, "`bsp_mo(dose)` > 0").probability > 0.99
     assert tb.contrast(fit, {"dose": 6}, {"dose": 4})["mean"].item() == pytest.approx(
         2 * fit.draws()["bsp_mo(dose)"].mean()
     )

@@ -73,12 +73,11 @@ class Input:
 def build_inputs(program: Program, design: Design) -> tuple[Input, ...]:
     """mu's linear predictor, and then those of the family's other parameters."""
     family, response = program.family, design.response
-    numbers, definitions = iter(range(len(program.groups))), {each.name: each for each in family.auxiliary}
-    linear = {}
+    numbers, linear = iter(range(len(program.groups))), {}
     for rows, predictor in zip(design.predictors, program.sites.predictors, strict=True):
         floor, target = None, family.working_response(response)
-        if definition := definitions.get(predictor.parameter):
-            floor = definition.lower
+        if predictor.parameter != "mu":
+            floor = (definition := family.definition(predictor.parameter)).lower
             target = np.full(design.num_rows, definition.to_eta(definition.initial(family, response)))
         groups = [(next(numbers), term) for term in rows.groups]
         groups.sort(key=lambda pair: len(pair[1].levels) * len(pair[1].coefficients))

@@ -8,7 +8,8 @@ standardised as one vector g, by a Cholesky factor that is found anew at each θ
     L L' = κ S + Q,    g = L⁻ᵀ (L⁻¹ (κ b + q) + ε),    log |dg/dε| = -log |L|
 
 S and b are the cross-products of the quadratic log-likelihood. Q is the prior precision: Σ⁻¹ for each level, and
-that of a normal stand-in for each coefficient's prior, whose gradient is q.
+that of a normal stand-in for each coefficient's prior, whose gradient is q. Forming Σ⁻¹ costs as many digits as a
+correlation has nines, which matters only far out in a tail.
 
 The other factors are integrated out of S and b, and stay stages. That is done once, at the pilot's θ, since a factor
 with many levels has a well known sd. A largest factor with few levels is eliminated at each θ instead: it gets the

@@ -11,6 +11,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import constraints
 
+from torchbayes.families.links import Link
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, where
@@ -33,7 +34,12 @@ class Row(NamedTuple):
 class Formulas(Protocol):
     """What a distribution needs of its `Family`."""
 
+    equation: ClassVar[str]
     discrete: ClassVar[bool]
+    mu_range: ClassVar[tuple[float, float]]
+
+    @property
+    def link(self) -> Link: ...
 
     def log_density(self, y: Value, row: Row) -> Value: ...
     def log_tails(self, y: Value, row: Row) -> Tails: ...

@@ -121,6 +121,9 @@ class Family(ABC):
         given = response.se if response.trials is None else response.trials
         return np.zeros(1 if response.values is None else len(response.values)) if given is None else given
 
+    def definition(self, name: str) -> Auxiliary:
+        return next(each for each in self.auxiliary if each.name == name)
+
     @property
     def is_log_concave(self) -> bool:
         return self.link.name in self.concave_links

@@ -46,7 +46,7 @@ class _Assembler:
     def parameter(self, definition: Auxiliary) -> DistributionalParameter:
         name, response = definition.name, self.response
         if any(predictor.parameter == name for predictor in self.design.predictors):
-            return Modelled(name, definition)
+            return Modelled(name, self.family)
         if name == "sigma" and response.se is not None and not response.se_with_sigma:
             return Absent(name)
         default, bounds = (
@@ -88,7 +88,7 @@ class _Assembler:
             default = self.family.default_intercept_prior(self.response, offset=float(predictor.offset.mean()))
             widen = partial(widened_location, estimates=self.rough.intercept(), spread=lambda: self.rough.eta_spread)
             return self.book.block(Scalar, "Intercept", default, widen=widen)
-        definition = next(each for each in self.family.auxiliary if each.name == predictor.parameter)
+        definition = self.family.definition(predictor.parameter)
         default = definition.default_intercept_prior(self.family, self.response)
         widen = partial(widened_location, estimates=self.rough.auxiliary_intercept(definition, predictor.groups))
         # On a logarithm, the tails of a t are weak in any unit, so no rough fit is needed.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchbayes.families import Auxiliary, Family
+from torchbayes.families import Family
 from torchbayes.families.family import observed
 from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats
@@ -68,10 +68,10 @@ class Modelled(DistributionalParameter):
     """From a formula, through its link."""
 
     name: str
-    definition: Auxiliary
+    family: Family
 
     def value(self, values: Values, etas: Values) -> Tensor:
-        return self.definition.from_eta(etas[self.name])
+        return self.family.definition(self.name).from_eta(etas[self.name])
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +120,9 @@ class Likelihood:
 
     def within_bounds_of(self, response: Response) -> "Likelihood":
         """With each constant parameter's prior cut where this response would make it impossible."""
-        definitions = {each.name: each for each in self.family.auxiliary}
 
         def bounded(parameter: Constant) -> Constant:
-            definition = definitions[parameter.name]
+            definition = self.family.definition(parameter.name)
             prior = parameter.block.prior.truncated(definition.lower, definition.upper(response))
             return replace(parameter, block=replace(parameter.block, prior=prior))
 

@@ -39,7 +39,7 @@ class Piece(NamedTuple):
         family, eta = self.equations.family, self.linear(name)
         if name == "mu":
             return family.link.mean(eta)
-        return next(each for each in family.auxiliary if each.name == name).from_eta(eta)
+        return family.definition(name).from_eta(eta)
 
     def log_likelihood(self) -> Tensor:
         """Times each row's weight, as in brms."""

@@ -30,13 +30,12 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
             group, sizes = program.sites.groups[number], np.sqrt((term.matrix**2).mean(axis=0))
             guess |= {sd.name: 0.5 * linear.unit / (size or 1) for sd, size in zip(group.sds, sizes, strict=True)}
             guess |= {block.name: np.eye(block.dimension) for block in group.correlations if block}
-    definitions = {each.name: each for each in program.family.auxiliary}
     for block in program.sites.likelihood.blocks:
         is_residual_sd = block.name == "sigma" and structure.is_exact
         guess[block.name] = np.asarray(
             structure.inputs[0].unit
             if is_residual_sd
-            else definitions[block.name].initial(program.family, program.design.response)
+            else program.family.definition(block.name).initial(program.family, program.design.response)
         )
     return allowed(structure, guess)
 
