@@ -30,6 +30,14 @@ def test_the_figures_are_arvizs(draws):
     assert found.ess_tail[0] == pytest.approx(float(az.ess(draws, method="tail", prob=(0.05, 0.95))), rel=1e-3)
 
 
+def test_a_parameters_figures_do_not_depend_on_its_neighbours():
+    """Slow and quick ones, with ties that reach from one's highest draw to the next one's lowest."""
+    quick, slow = autoregressive(0.1), autoregressive(0.97)
+    draws = np.stack([np.minimum(quick, 0.5), np.maximum(slow, 0.5), quick, np.full_like(quick, 0.5), slow.round()])
+    alone = np.hstack([convergence(each[None]) for each in draws])
+    np.testing.assert_allclose(convergence(draws), alone, rtol=1e-9)
+
+
 def test_the_ess_of_an_autoregression():
     assert ess_mean(autoregressive(0.5, 4, 50_000)[None])[0] == pytest.approx(200_000 / 3, rel=0.05)
 

@@ -82,7 +82,7 @@ def check_nuts(
 
 def varying(draws: Floats) -> np.ndarray:
     """Which parameters to check. One that is constant while others move is so by the model's definition."""
-    moves = draws.min(axis=(0, 1)) != draws.max(axis=(0, 1))
+    moves = (draws != draws[0, 0]).any(axis=0).any(axis=0)
     return moves if moves.any() else ~moves
 
 
