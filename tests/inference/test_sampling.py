@@ -96,6 +96,35 @@ def test_a_wall_gives_divergences_and_is_never_crossed():
     assert_moments(found.points[..., 0], np.sqrt(2 / np.pi), 1 - 2 / np.pi)
 
 
+def test_a_run_can_be_cut_short_at_a_divergence_and_only_then():
+    wall = Function(1, lambda x: (np.where(x[:, 0] > 0, -0.5 * x[:, 0] ** 2, np.nan), -x))
+    cut = run(wall, warmup=50, draws=1, max_depth=5)[0].sample(200, until_divergence=True)
+    assert cut.points.shape[1] == cut.statistics["lp"].shape[1] < 200
+    assert cut.statistics["diverging"].any()
+    whole, in_parts = (
+        run(normal(np.zeros(2), np.eye(2)), warmup=50, draws=1)[0].sample(47, until_divergence=each)
+        for each in (False, True)
+    )
+    np.testing.assert_allclose(in_parts.points, whole.points, atol=1e-9)
+
+
+def test_a_geometry_that_is_not_triangular_keeps_its_covariance_and_its_starts():
+    rng = np.random.default_rng(0)
+    root, starts, asked = rng.normal(size=(19, 19)), rng.normal(size=(4, 19)), []
+    exact = normal(np.zeros(19), root @ root.T)
+    density = Function(19, lambda x: asked.append(x.copy()) or exact(x))
+    geometry, options = Geometry(np.zeros(19), root, np.zeros(0)), NutsOptions(0.8, 10, 1)
+    found = Chains(density, geometry, starts, options, seed=np.random.SeedSequence(0)).sample(20)
+    np.testing.assert_allclose(asked[0], starts)
+    assert found.statistics["acceptance_rate"].min() > 1 - 1e-9
+
+
+def test_a_normal_of_one_dimension_is_never_left_after_a_single_step():
+    _, found = run(normal(np.zeros(1), np.eye(1)), warmup=50, draws=1000)
+    assert found.statistics["n_steps"].min() == 3
+    assert_moments(found.points[..., 0], 0, 1)
+
+
 def test_the_tree_stops_at_its_greatest_depth():
     _, found = run(normal(np.zeros(2), 1e6 * np.eye(2)), warmup=0, draws=5, max_depth=3)
     assert (found.statistics["n_steps"] == 7).all()

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.roots import triangular_root
 
 # As shares of the warm-up. The metric is renewed after each window but the last, which settles the step size.
 _WINDOW_ENDS = (0.04, 0.08, 0.14, 0.22, 0.42, 0.75, 1.0)
@@ -58,10 +59,10 @@ def diagonal_rescaling(position_variance: Floats, gradient_variance: Floats) -> 
 
 
 def dense_rescaling(positions: Floats, gradients: Floats) -> Floats:
-    """S such that y = S y' whitens further, from (draw, coordinate) arrays.
+    """A lower triangular S such that y = S y' whitens further, from (draw, coordinate) arrays.
 
     S S' is the geometric mean of cov(y) and the inverse of cov(gradient): with A = cov(gradient) and
-    B = cov(y), S = A^(-1/2) (A^(1/2) B A^(1/2))^(1/4). It is diagonal while the draws are too few for more.
+    B = cov(y) = C C', it is C (C' A C)^(-1/2) C'. It is diagonal while the draws are too few for more.
     """
     count, size = positions.shape
     with np.errstate(over="ignore", invalid="ignore"):  # A chain far out in a tail can have a huge gradient.
@@ -71,14 +72,15 @@ def dense_rescaling(positions: Floats, gradients: Floats) -> Floats:
         return np.diag(diagonal)
     # The ridge keeps the old metric in directions that the draws did not explore.
     ridge = np.eye(size) * 1e-3 * size / count
-    position_covariance = np.cov(positions / diagonal, rowvar=False) + ridge
-    gradient_covariance = np.cov(gradients * diagonal, rowvar=False) + ridge
-    root, inverse_root = _powers(gradient_covariance, 0.5, -0.5)
-    (middle,) = _powers(root @ position_covariance @ root, 0.25)
-    return diagonal[:, None] * (inverse_root @ middle)
-
-
-def _powers(matrix: Floats, *exponents: float) -> list[Floats]:
-    values, vectors = np.linalg.eigh(matrix)
+    try:
+        root = np.linalg.cholesky(_covariance(positions / diagonal) + ridge)
+    except np.linalg.LinAlgError:  # Chains that are far apart, beside which the ridge is rounded away.
+        return np.diag(diagonal)
+    values, vectors = np.linalg.eigh(root.T @ (_covariance(gradients * diagonal) + ridge) @ root)
     values = np.maximum(values, 1e-14 * values[-1])
-    return [(vectors * values**exponent) @ vectors.T for exponent in exponents]
+    return diagonal[:, None] * triangular_root(root @ vectors * values**-0.25)
+
+
+def _covariance(draws: Floats) -> Floats:
+    centred = draws - draws.mean(axis=0)
+    return centred.T @ centred / (len(draws) - 1)

@@ -1,6 +1,8 @@
 """Runs NUTS chains on a density: warm-up, then draws."""
 
 import ctypes
+import math
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -13,10 +15,15 @@ from torchbayes.inference.nuts import adaptation
 from torchbayes.inference.nuts.kernel import CURRENT, STATE, STATISTICS, Chain, Drive, sampler
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.native import Packed, addresses
+from torchbayes.numerics.roots import triangular_root
+from torchbayes.numerics.triangles import strip_ends
 
 # Doubles between one chain's numbers and the next's, so that two threads never write to one cache line.
 _PADDING = 16
 _POLL_SECONDS = 0.1
+_EVERY_STEP = 2**62
+# The shares of a run at which it is looked at, if a divergence would end it.
+_CHECKPOINTS = (0.1, 0.25, 0.5, 0.75, 1.0)
 _OVER_TRANSITIONS: dict[str, Callable[..., np.ndarray]] = {"n_steps": np.sum, "tree_depth": np.max, "diverging": np.any}
 
 
@@ -52,7 +59,8 @@ class Chains:
         self.num_gradients = 0
         self._finished_iterations = 0
         self._centre = np.array(geometry.centre)
-        self._dense_scale = np.array(geometry.dense_scale.T, order="C")
+        self._dense_scale = np.array(_lower_triangular(geometry.dense_scale).T, order="C")
+        self._strip_ends = strip_ends(self._dense_scale)
         self._scale = np.array(geometry.scale)
         self._generators = [np.random.PCG64(each) for each in seed.spawn(self.num_chains)]
         self._states = np.zeros((self.num_chains, 2), STATE)[:, :1]
@@ -60,14 +68,14 @@ class Chains:
         self._states["log_step"] = self._first_log_step = np.log(min(1, 3 * size**-0.25))
         self._queries, self._answers = self._allocate(size), self._allocate(size)
         self._positions, self._gradients = self._allocate(4, size), self._allocate(4, size)
-        self._positions[:, CURRENT] = geometry.whiten(starts)
+        self._positions[:, CURRENT] = self.geometry.whiten(starts)
+        self._noise = self._allocate(size + size % 2)
         self._momenta = self._allocate(2, size)
         self._stacks = [self._allocate(options.max_depth + 2, size) for _ in range(3)]
         self._moments = self._allocate(4, len(self._scale))
-        self._traces = [self._allocate(0, len(self._dense_scale))] * 2
         self._stop = np.zeros(1, np.int64)
-        if isinstance(density, NativeDensity):
-            self._workspaces = [density.workspace() for _ in range(self.num_chains)]
+        self._steps_between_polls = 1
+        self._workspaces = [density.workspace() for _ in starts] if isinstance(density, NativeDensity) else []
 
     @property
     def geometry(self) -> Geometry:
@@ -79,6 +87,7 @@ class Chains:
 
     def warm_up(self, num_iterations: int, max_depth: int | None = None) -> None:
         lengths, max_depth = adaptation.window_lengths(num_iterations), self._depth(max_depth)
+        self._prepare(max(lengths, default=0), is_adapting=True)
         for number, length in enumerate(lengths, start=1):
             if number == len(lengths):
                 self._adapt(length, max_depth, is_settling=number > 1)
@@ -102,7 +111,8 @@ class Chains:
         for _ in range(adaptation.MOST_APPROACHES):
             log_densities = self._adapt(length, self._depth(adaptation.APPROACH_DEPTH))
             last, size = log_densities[:, -1], self.density.size
-            squares = np.hstack([np.einsum("cij,cij->cj", self._traces[1], self._traces[1]), self._moments[:, 3]])
+            gradients = self._traces[1][:, :length]
+            squares = np.hstack([np.einsum("cij,cij->cj", gradients, gradients), self._moments[:, 3]])
             masses, best = adaptation.rough_log_masses(last, squares), last.argmax()
             behind = adaptation.stragglers(last, size) & adaptation.stragglers(masses, size)
             change = self._renew_metric(length)
@@ -112,30 +122,39 @@ class Chains:
 
     def _adapt(self, length: int, max_depth: int, *, is_settling: bool = False) -> Floats:
         """Run one window. Returns the log density, as (chain, iteration)."""
-        states, statistics = self._states, self._allocate(length, len(STATISTICS))
-        self._traces = [self._allocate(length, len(self._dense_scale)) for _ in range(2)]
+        states = self._states
         states["log_step_start"] = states["log_step_mean"] = states["log_step"]
         states["mean_shortfall"] = self._moments[:] = 0
         states["damping"] = adaptation.SETTLING_DAMPING if is_settling else adaptation.DAMPING
-        self._run(self._pack(self._allocate(0, 0), statistics, max_depth), statistics, is_adapting=True)
+        self._run(0, length, max_depth)
         states["log_step"] = states["log_step_mean"]
-        return statistics[..., STATISTICS.index("lp")]
+        return self._statistics[:, :length, STATISTICS.index("lp")]
 
-    def sample(self, num_draws: int, max_depth: int | None = None) -> Run:
-        points = np.empty((self.num_chains, num_draws, self.density.size))
-        statistics = np.empty((self.num_chains, num_draws, len(STATISTICS)))
-        self._run(self._pack(points, statistics, self._depth(max_depth)), statistics, is_adapting=False)
-        self._finished_iterations += num_draws * self.num_chains
+    def sample(self, num_draws: int, max_depth: int | None = None, *, until_divergence: bool = False) -> Run:
+        """With `until_divergence`, the run is cut short soon after its first divergence."""
+        points, done = self._prepare(num_draws, is_adapting=False), 0
+        for share in _CHECKPOINTS if until_divergence else (1,):
+            start, done = done, math.ceil(share * num_draws)
+            self._run(start, done, self._depth(max_depth))
+            statistics = self._statistics[:, :done]
+            if statistics[..., STATISTICS.index("diverging")].any():
+                break
+        self._finished_iterations += done * self.num_chains
+        # The draws are the caller's now, to be freed with the run.
+        del self._drive
         kinds = {"tree_depth": int, "n_steps": int, "diverging": bool}
         named: dict[str, np.ndarray] = {
             name: statistics[..., k].astype(kinds.get(name, float)) for k, name in enumerate(STATISTICS)
         }
-        return Run(points, named)
+        return Run(points[:, :done], named)
 
-    def sample_thinned(self, num_draws: int, stride: int) -> Run:
-        """Every `stride`-th draw. Its steps, depth and divergence are those of all transitions since the last."""
+    def sample_thinned(self, num_draws: int, stride: int, *, until_divergence: bool = False) -> Run:
+        """Every `stride`-th draw. Its steps, depth and divergence are those of all transitions since the last.
+
+        Only a run that keeps every draw is cut short.
+        """
         if stride == 1:
-            return self.sample(num_draws)
+            return self.sample(num_draws, until_divergence=until_divergence)
         points, pieces = np.empty((self.num_chains, num_draws, self.density.size)), []
         for some in filter(len, np.array_split(np.arange(num_draws), stride)):
             run = self.sample(stride * len(some))
@@ -150,58 +169,71 @@ class Chains:
     def _renew_metric(self, length: int) -> float:
         """Returns the largest factor by which a scale changed."""
         count, num_dense = length * self.num_chains, len(self._dense_scale)
-        positions, gradients = (trace.reshape(count, num_dense) for trace in self._traces)
-        dense = adaptation.dense_rescaling(positions, gradients)
+        positions, gradients = (trace[:, :length].reshape(count, num_dense) for trace in self._traces)
         means = self._moments.sum(axis=0) / count
         diagonal = adaptation.diagonal_rescaling(means[1] - means[0] ** 2, means[3] - means[2] ** 2)
-        self._dense_scale[:] = dense.T @ self._dense_scale
-        self._scale *= diagonal
         current = self._positions[:, CURRENT]
-        current[:, :num_dense] = np.linalg.solve(dense, current[:, :num_dense].T).T
+        self._scale *= diagonal
         current[:, num_dense:] /= diagonal
+        dense = adaptation.dense_rescaling(positions, gradients)
+        if np.count_nonzero(dense) > num_dense:
+            self._dense_scale[:] = dense.T @ self._dense_scale
+            self._strip_ends[:] = strip_ends(self._dense_scale)
+            current[:, :num_dense] = np.linalg.solve(dense, current[:, :num_dense].T).T
+        else:
+            self._dense_scale *= np.diag(dense)[:, None]
+            current[:, :num_dense] /= np.diag(dense)
         # The narrowest direction limits the step, so where it has been stretched the step can grow.
-        factors = np.concatenate([np.abs(np.diag(dense)), diagonal])
+        factors = np.concatenate([np.diag(dense), diagonal])
         narrowest = factors.min()
         if narrowest < 0.3:
             steps = self._states["log_step"]
             steps[:] = np.minimum(steps - np.log(narrowest), self._first_log_step)
         return float(max(factors.max(), 1 / narrowest))
 
-    def _run(self, chains: list[Packed], statistics: Floats, *, is_adapting: bool) -> None:
-        states, length = self._states, statistics.shape[1]
-        states["iteration"] = states["has_gradient"] = 0
-        states["num_iterations"], states["is_adapting"] = length, is_adapting
+    def _run(self, start: int, end: int, max_depth: int) -> None:
+        """Fill these rows of the records."""
+        if start == end:
+            return
+        states = self._states
+        states["iteration"], states["num_iterations"] = start, end
+        states["has_gradient"], states["max_depth"] = 0, max_depth
         self._queries[:] = self.geometry.unwhiten(self._positions[:, CURRENT])
-        if isinstance(self.density, NativeDensity):
-            self._run_on_threads(chains, self.density.address)
+        if not self._workspaces:
+            self._run_in_batches()
+        elif min(self.options.cores, self.num_chains) == 1:
+            self._run_on_this_thread()
         else:
-            self._run_in_batches(chains)
+            self._run_on_threads()
         self._report()
-        self.num_gradients += int(statistics[..., STATISTICS.index("n_steps")].sum())
+        self.num_gradients += int(self._statistics[:, start:end, STATISTICS.index("n_steps")].sum())
 
-    def _run_on_threads(self, chains: list[Packed], density: int) -> None:
-        drives = [
-            Packed(Drive(addresses([chain]), np.zeros(1), density, workspace.address, self._stop))
-            for chain, workspace in zip(chains, self._workspaces, strict=True)
-        ]
-        drive_chain = sampler()
-        # Even one core gets a thread, so that this one stays free to hear Ctrl-C.
+    def _run_on_this_thread(self) -> None:
+        """In spells that are short enough to hear Ctrl-C between them."""
+        for number in range(self.num_chains):
+            started = time.perf_counter()
+            while sampler()(self._drive.address, number, number + 1, self._steps_between_polls):
+                if time.perf_counter() - started < _POLL_SECONDS / 4:
+                    self._steps_between_polls *= 2
+                self._report()
+                started = time.perf_counter()
+
+    def _run_on_threads(self) -> None:
+        move, drive = sampler(), self._drive.address
         with ThreadPoolExecutor(min(self.options.cores, self.num_chains)) as threads:
             try:
-                pending = {threads.submit(drive_chain, drive.address) for drive in drives}
+                pending = {threads.submit(move, drive, k, k + 1, _EVERY_STEP) for k in range(self.num_chains)}
                 while pending := wait(pending, timeout=_POLL_SECONDS).not_done:
                     self._report()
             except BaseException:
                 self._stop[0] = True
                 raise
 
-    def _run_in_batches(self, chains: list[Packed]) -> None:
-        log_densities = np.zeros(self.num_chains)
-        drive = Packed(Drive(addresses(chains), log_densities, 0, 0, self._stop))
-        advance_all, calls = sampler(), 0
+    def _run_in_batches(self) -> None:
+        move, drive, calls = sampler(), self._drive, 0
         while True:
-            log_densities[:], self._answers[:] = self.density(self._queries)
-            if not advance_all(drive.address):
+            drive.struct.log_densities[:], self._answers[:] = self.density(self._queries)
+            if not move(drive.address, 0, self.num_chains, 1):
                 return
             if (calls := calls + 1) % 16 == 0:
                 self._report()
@@ -209,31 +241,42 @@ class Chains:
     def _report(self) -> None:
         self.on_progress(self._finished_iterations + int(self._states["iteration"].sum()))
 
-    def _pack(self, draws: Floats, statistics: Floats, max_depth: int) -> list[Packed]:
+    def _prepare(self, length: int, *, is_adapting: bool) -> Floats:
+        """Make room for the records of so many iterations, and lay the chains out for the kernel. Returns the draws."""
+        self._states["is_adapting"] = is_adapting
+        self._statistics = self._allocate(length, len(STATISTICS))
+        self._traces = [self._allocate(length if is_adapting else 0, len(self._dense_scale)) for _ in range(2)]
+        draws = np.empty((self.num_chains, 0 if is_adapting else length, self.density.size))
         own = [
-            *(self._queries, self._answers, self._positions, self._gradients, self._momenta),
-            *(*self._stacks, *self._traces, self._moments, draws, statistics),
+            *(self._noise, self._queries, self._answers, self._positions, self._gradients, self._momenta),
+            *(*self._stacks, *self._traces, self._moments, draws, self._statistics),
         ]
-        return [
+        chains = [
             Packed(
                 Chain(
                     self._states[number],
-                    max_depth,
                     self.options.target_accept,
                     _function_address(generator.ctypes.next_double),
                     generator.ctypes.state_address,
-                    self._centre,
-                    self._dense_scale,
-                    self._scale,
+                    *(self._centre, self._dense_scale, self._strip_ends, self._scale),
                     *(array[number] for array in own),
                 )
             )
             for number, generator in enumerate(self._generators)
         ]
+        density = self.density.address if isinstance(self.density, NativeDensity) else 0
+        drive = Drive(addresses(chains), np.zeros(self.num_chains), density, addresses(self._workspaces), self._stop)
+        self._drive = Packed(drive, keep=chains)
+        return draws
 
     def _allocate(self, *shape: int) -> Floats:
-        size = int(np.prod(shape))
+        size = math.prod(shape)
         return np.zeros((self.num_chains, size + _PADDING))[:, :size].reshape(self.num_chains, *shape)
+
+
+def _lower_triangular(root: Floats) -> Floats:
+    """A root of the same covariance. It differs by a rotation of y, which NUTS does not notice."""
+    return triangular_root(root) if np.triu(root, 1).any() else root
 
 
 def _function_address(function: object) -> int:

@@ -4,8 +4,8 @@ A chain never calls the density. It leaves a point in `query`; whoever drives it
 into `answer` and calls `advance` with the log density. So the same code serves a compiled loop on one thread
 and a batched call on a GPU, where each chain is at its own place in its own tree.
 
-The chain moves in whitened coordinates y, with x = centre + T y and unit mass. T is dense in its leading
-block and diagonal after it.
+The chain moves in whitened coordinates y, with x = centre + T y and unit mass. T is lower triangular in its
+leading block and diagonal after it.
 
 The posterior is nearly standard normal in y, so the integrator is one that follows that density exactly. With
 momentum p and gradient g, a step of size h is
@@ -29,8 +29,9 @@ import numba
 import numpy as np
 from numba import types
 
+from torchbayes.numerics import triangles
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, inlined, load
-from torchbayes.numerics.vectors import dot
+from torchbayes.numerics.vectors import dot, uniform_to_normal
 
 DIVERGENT_ENERGY = 1000.0
 # Three such steps pass the half turn at which a trajectory ends. Larger ones save nothing, and near π go nowhere.
@@ -42,6 +43,7 @@ STATE = np.dtype(
     [
         ("iteration", "i8"),  # Within the current run.
         ("num_iterations", "i8"),
+        ("max_depth", "i8"),
         ("is_adapting", "i8"),
         ("has_gradient", "i8"),  # Whether `current` has one; it does not when a run begins.
         ("log_step", "f8"),
@@ -77,13 +79,14 @@ CURRENT, CANDIDATE = 2, 3
 
 class Chain(NamedTuple):
     state: Annotated[Any, numba.from_dtype(STATE)[::1]]  # One record.
-    max_depth: int
     target_accept: float
     next_uniform: int  # A NumPy bit generator's C function,
     generator: int  # and its state.
     centre: Vector
-    dense_scale: Matrix  # The transpose of T's leading block.
+    dense_scale: Matrix  # The transpose of T's leading block,
+    strip_ends: Words  # and where its rows end.
     scale: Vector  # T's diagonal after that block.
+    noise: Vector  # Room for a momentum, of even length.
     query: Vector
     answer: Vector
     positions: Matrix
@@ -134,12 +137,11 @@ def advance(address: int, log_density: float) -> bool:
 def _begin_trajectory(address: int) -> None:
     chain = load(Chain, address)
     state = chain.state[0]
+    for i in range(len(chain.noise)):
+        chain.noise[i] = _uniform(chain)
+    uniform_to_normal(chain.noise)
     momentum = chain.summed[0]
-    for i in range(0, len(momentum), 2):
-        # Box and Muller's pair of normal draws.
-        radius, angle = math.sqrt(-2 * math.log(1 - _uniform(chain))), 2 * math.pi * _uniform(chain)
-        momentum[min(i + 1, len(momentum) - 1)] = radius * math.sin(angle)
-        momentum[i] = radius * math.cos(angle)
+    _copy(chain.noise[: len(momentum)], momentum)
     for side in range(2):
         _copy(momentum, chain.momenta[side])
         _copy(chain.positions[CURRENT], chain.positions[side])
@@ -163,7 +165,6 @@ def _begin_subtree(address: int) -> None:
     state = chain.state[0]
     state.side = _uniform(chain) < 0.5
     state.leaves = state.top = 0
-    state.subtree_weight = -math.inf
     _copy(chain.momenta[1 - state.side], chain.first[0])
     _copy(chain.momenta[state.side], chain.last[0])
 
@@ -186,11 +187,11 @@ def _add_leaf(address: int, log_density: float) -> bool:
     weight = state.first_energy - energy
     if not (weight > -DIVERGENT_ENERGY and weight < math.inf):
         return False
-    state.summed_acceptance += math.exp(min(weight, 0.0))
+    state.summed_acceptance += math.exp(weight) if weight < 0 else 1.0
 
     # Keeping each leaf with its share of the weight so far picks one in proportion to its weight.
-    state.subtree_weight = _log_add(state.subtree_weight, weight)
-    if _uniform(chain) < math.exp(weight - state.subtree_weight):
+    state.subtree_weight, share = _join(state.subtree_weight, weight) if state.leaves else (weight, 1.0)
+    if share == 1 or _uniform(chain) < share:
         _copy(chain.positions[state.side], chain.positions[CANDIDATE])
         _copy(gradient, chain.gradients[CANDIDATE])
         state.candidate_lp, state.candidate_energy = log_density, energy
@@ -211,31 +212,32 @@ def _grow(address: int) -> bool:
     # The n-th leaf completes one subtree for each time that 2 divides n.
     count = state.leaves
     while count % 2 == 0:
-        if not _merge(address):
+        if not _merge(address, count == state.leaves):
             return False
         count //= 2
     if state.leaves < 1 << state.depth:
         return True
 
     # The new half is favoured, which moves the chain further (Betancourt 2017, appendix A.3.2).
-    if _uniform(chain) < math.exp(state.subtree_weight - state.weight):
+    state.weight, share = _join(state.weight, state.subtree_weight)
+    if _uniform(chain) * (1 - share) < share:
         _copy(chain.positions[CANDIDATE], chain.positions[CURRENT])
         _copy(chain.gradients[CANDIDATE], chain.gradients[CURRENT])
         state.current_lp, state.current_energy = state.candidate_lp, state.candidate_energy
-    state.weight = _log_add(state.weight, state.subtree_weight)
     state.depth += 1
-    if not _merge(address) or state.depth == chain.max_depth:
+    if not _merge(address, state.depth == 1) or state.depth == state.max_depth:
         return False
     _begin_subtree(address)
     return True
 
 
 @compiled
-def _merge(address: int) -> bool:
+def _merge(address: int, is_pair: bool) -> bool:
     """Join the top two subtrees. False on a U-turn.
 
     As in Stan, the test is made on the whole, and on each half with the nearest point of the other, which
-    catches a turn that falls between the halves.
+    catches a turn that falls between the halves. A pair of points is not tested: in a few dimensions a single step
+    often passes a turning point, and to stop there would leave the chain where it was.
     """
     chain = load(Chain, address)
     state = chain.state[0]
@@ -243,16 +245,19 @@ def _merge(address: int) -> bool:
     old, new = state.top, state.top + 1
     old_first, old_last, old_sum = chain.first[old], chain.last[old], chain.summed[old]
     new_first, new_last, new_sum = chain.first[new], chain.last[new], chain.summed[new]
-    a = b = c = d = e = f = 0.0
-    for i in range(len(old_sum)):
-        whole, early, late = old_sum[i] + new_sum[i], old_sum[i] + new_first[i], old_last[i] + new_sum[i]
-        a, b = a + whole * old_first[i], b + whole * new_last[i]
-        c, d = c + early * old_first[i], d + early * new_first[i]
-        e, f = e + late * old_last[i], f + late * new_last[i]
+    goes_on = True
+    if not is_pair:
+        a = b = c = d = e = f = 0.0
+        for i in range(len(old_sum)):
+            whole, early, late = old_sum[i] + new_sum[i], old_sum[i] + new_first[i], old_last[i] + new_sum[i]
+            a, b = a + whole * old_first[i], b + whole * new_last[i]
+            c, d = c + early * old_first[i], d + early * new_first[i]
+            e, f = e + late * old_last[i], f + late * new_last[i]
+        goes_on = a > 0 and b > 0 and c > 0 and d > 0 and e > 0 and f > 0
     for i in range(len(old_sum)):
         old_sum[i] += new_sum[i]
     _copy(new_last, old_last)
-    return a > 0 and b > 0 and c > 0 and d > 0 and e > 0 and f > 0
+    return goes_on
 
 
 @compiled
@@ -295,12 +300,7 @@ def _unwhiten(address: int, position: Vector, point: Vector) -> None:
     """x = centre + T y"""
     chain = load(Chain, address)
     num_dense = len(chain.dense_scale)
-    for i in range(num_dense):
-        point[i] = 0.0
-    for j in range(num_dense):
-        column, weight = chain.dense_scale[j], position[j]
-        for i in range(num_dense):
-            point[i] += column[i] * weight
+    triangles.multiply_transposed(chain.dense_scale, chain.strip_ends, position, point)
     point_tail, position_tail = point[num_dense:], position[num_dense:]
     for i in range(len(point_tail)):
         point_tail[i] = chain.scale[i] * position_tail[i]
@@ -314,8 +314,7 @@ def _whiten_gradient(address: int, gradient: Vector) -> None:
     """d/dy = T' d/dx"""
     chain = load(Chain, address)
     num_dense = len(chain.dense_scale)
-    for j in range(num_dense):
-        gradient[j] = dot(chain.dense_scale[j], chain.answer)
+    triangles.multiply(chain.dense_scale, chain.strip_ends, chain.answer, gradient)
     gradient_tail, answer_tail = gradient[num_dense:], chain.answer[num_dense:]
     for i in range(len(gradient_tail)):
         gradient_tail[i] = chain.scale[i] * answer_tail[i]
@@ -333,12 +332,14 @@ def _uniform(chain: Chain) -> float:
     return call(chain.next_uniform, (chain.generator,))
 
 
-@compiled
-def _log_add(a: float, b: float) -> float:
-    return max(a, b) + math.log1p(math.exp(-abs(a - b)))
+@inlined
+def _join(old: float, new: float) -> tuple[float, float]:
+    """From the logarithms of two weights, that of their sum, and the new one's share of it."""
+    ratio = math.exp(-abs(old - new))
+    return max(old, new) + math.log(1 + ratio), (1.0 if new > old else ratio) / (1 + ratio)
 
 
-@compiled
+@inlined
 def _copy(source: Vector, target: Vector) -> None:
     for i in range(len(source)):
         target[i] = source[i]
@@ -349,30 +350,30 @@ class Drive(NamedTuple):
 
     chains: Words
     log_densities: Vector  # The answers for a batch.
-    density: int  # Or, if not 0, a C function `double (model, point, gradient)` to call until the run is over,
-    model: int
-    stop: Words  # or until another thread sets this flag.
+    density: int  # Or, if not 0, a C function `double (model, point, gradient)` to call, with each chain's model,
+    models: Words
+    stop: Words  # unless another thread sets this flag.
 
 
-def _sampler(address: int) -> int:
-    """The number of chains whose run goes on."""
+def _sampler(address: int, first: int, end: int, most_steps: int) -> int:
+    """Move the chains from `first` up to `end`. Returns the number of them whose run goes on."""
     drive = load(Drive, address)
     running = 0
-    for number in range(len(drive.chains)):
+    for number in range(first, end):
         chain = load(Chain, drive.chains[number])
         goes_on = chain.state[0].iteration < chain.state[0].num_iterations
-        while goes_on and not drive.stop[0]:
+        for _ in range(most_steps):
+            if not goes_on or drive.stop[0]:
+                break
             log_density = drive.log_densities[number]
             if drive.density:
-                log_density = call(drive.density, (drive.model, chain.query, chain.answer))
+                log_density = call(drive.density, (drive.models[number], chain.query, chain.answer))
             goes_on = advance(drive.chains[number], log_density)
-            if not drive.density:
-                break
         running += goes_on
     return running
 
 
 @cache
 def sampler() -> Any:
-    """The C function that takes the address of a `Drive`."""
-    return c_function(_sampler, types.int64(types.int64)).ctypes
+    """`_sampler` as a C function."""
+    return c_function(_sampler, types.int64(*[types.int64] * 4)).ctypes

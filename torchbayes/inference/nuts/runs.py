@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from torchbayes.engines import Density
-from torchbayes.inference.nuts.chains import Chains, NutsOptions, dispersed_starts
+from torchbayes.inference.nuts.chains import Chains, NutsOptions, Run, dispersed_starts
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws
 from torchbayes.numerics.arrays import Floats
@@ -25,7 +25,7 @@ CHAINS = 4
 # The metric is known by the time that a run is made again, so its warm-up is short.
 _REPEATED_WARMUP = 100
 # Where this many diverge even with small steps, the cause is a wall that smaller ones will not mend.
-_HOPELESS_SHARE = 0.005
+_HIGH_RATE, _HOPELESS_SHARE = 0.99, 0.005
 # The step that good coordinates allow a regression, that at which others are weighed, and that at which they are taken
 # at any price. The warm-up that shows it has shallow trees, to show it soon.
 _GOOD_STEP, _SMALL_STEP, _BAD_STEP, _TRIAL_DEPTH = 0.8, 0.4, 0.15, 7
@@ -71,16 +71,17 @@ class Runner:
     def sample(self, target: Target) -> Sample:
         """With every remedy."""
         chains = self.start(target, max_depth=_TRIAL_DEPTH if isinstance(target, RegressionTarget) else None)
-        step, sample = chains.step_size if self.request.warmup else math.inf, None
+        step = chains.step_size if self.request.warmup else math.inf
         other = target.in_other_coordinates() if step < _SMALL_STEP else None
         # A draw costs about the gradient's cost over the step size.
         if not (other and (step < _BAD_STEP or other.cost / _GOOD_STEP < target.cost / step)):
-            sample = self.draw(target, chains)
-            other = (other or target.in_other_coordinates()) if self._needs_remedy(sample) else None
-        if other:
-            self.bar.set_postfix_str("again in other coordinates")
-            target, chains, sample = other, self.start(other), None
-        return self.persist(target, chains, sample)
+            sample = self._attempt(target, chains)
+            if sample and not self._needs_remedy(sample):
+                return sample
+            if not (other := other or target.in_other_coordinates()):
+                return self._remedy(target, chains, sample)
+        self.bar.set_postfix_str("again in other coordinates")
+        return self.persist(other, self.start(other))
 
     def start(
         self, target: Target, density: Density | None = None, starts: Floats | None = None, max_depth: int | None = None
@@ -103,37 +104,54 @@ class Runner:
         chains.warm_up(request.warmup, max_depth)
         return chains
 
-    def draw(self, target: Target, chains: Chains, stride: int = 1) -> Sample:
+    def draw(self, target: Target, chains: Chains) -> Sample:
+        self._expect(self.request.draws)
+        return self._checked_sample(target, chains, chains.sample(self.request.draws), stride=1)
+
+    def persist(self, target: Target, chains: Chains, sample: Sample | None = None) -> Sample:
+        """With the remedies that keep the coordinates. `sample` is the chains' first, if it has been drawn."""
+        return self._remedy(target, chains, sample or self._attempt(target, chains))
+
+    def _remedy(self, target: Target, chains: Chains, sample: Sample | None) -> Sample:
+        """From a first attempt."""
+        request, stride = self.request, 1
+        while not sample or self._needs_remedy(sample):
+            share = sample.statistics["diverging"].mean() / stride if sample else 1
+            is_hopeless = chains.options.target_accept >= _HIGH_RATE and share > _HOPELESS_SHARE
+            if share and not is_hopeless and (rate := self._next_rate(target, chains)):
+                self.bar.set_postfix_str(f"divergences: again with target_accept={rate}")
+                chains.options = replace(chains.options, target_accept=rate)
+                self._expect((warmup := min(request.warmup, _REPEATED_WARMUP)) + stride * request.draws)
+                chains.warm_up(warmup)
+            elif sample and not share and (longer := _longer_stride(target, sample, stride)) > stride:
+                self.bar.set_postfix_str(f"slow mixing: again, keeping 1 draw in {(stride := longer)}")
+            elif sample:
+                break
+            sample = self._attempt(target, chains, stride)
+        return sample
+
+    def _attempt(self, target: Target, chains: Chains, stride: int = 1) -> Sample | None:
+        """None if the run diverged and is sure to be made again, in which case it is neither finished nor checked."""
+        has_remedy = chains.options.target_accept < _HIGH_RATE and self._next_rate(target, chains) is not None
+        self._expect(stride * self.request.draws)
+        run = chains.sample_thinned(self.request.draws, stride, until_divergence=has_remedy)
+        if has_remedy and run.statistics["diverging"].any():
+            return None
+        return self._checked_sample(target, chains, run, stride)
+
+    def _next_rate(self, target: Target, chains: Chains) -> float | None:
+        if self.request.target_accept is not None or not self.request.warmup:
+            return None
+        return next((rate for rate in target.accept_rates if rate > chains.options.target_accept), None)
+
+    def _checked_sample(self, target: Target, chains: Chains, run: Run, stride: int) -> Sample:
         request, rate = self.request, chains.options.target_accept
-        self._expect(stride * request.draws)
-        run = chains.sample_thinned(request.draws, stride)
         points = run.points.copy() if self.keeps_points else None
         draws = target.draws(run.points, seed=self.seed.spawn(1)[0], cores=request.cores)
         diagnostics = check_nuts(
             *checked(target, draws), run.statistics, max_depth=request.max_treedepth, target_accept=rate
         )
         return Sample(draws, run.statistics, diagnostics, {"target_accept": float(rate), "thin": stride}, points)
-
-    def persist(self, target: Target, chains: Chains, sample: Sample | None = None) -> Sample:
-        """With the remedies that keep the coordinates. `sample` is the chains' first, if it has been drawn."""
-        request, stride = self.request, 1
-        rates = iter(target.accept_rates[1:] if request.target_accept is None else ())
-        while True:
-            sample = sample or self.draw(target, chains, stride)
-            if not self._needs_remedy(sample):
-                return sample
-            share = sample.statistics["diverging"].mean() / stride
-            is_hopeless = chains.options.target_accept >= 0.99 and share > _HOPELESS_SHARE
-            if share and not is_hopeless and (rate := next(rates, None)):
-                self.bar.set_postfix_str(f"divergences: again with target_accept={rate}")
-                chains.options = replace(chains.options, target_accept=rate)
-                self._expect((warmup := min(request.warmup, _REPEATED_WARMUP)) + stride * request.draws)
-                chains.warm_up(warmup)
-            elif not share and (longer := _longer_stride(target, sample, stride)) > stride:
-                self.bar.set_postfix_str(f"slow mixing: again, keeping 1 draw in {(stride := longer)}")
-            else:
-                return sample
-            sample = None
 
     def _needs_remedy(self, sample: Sample) -> bool:
         """A short run is not ok whatever is done, so it gets a remedy only for divergences."""
@@ -157,15 +175,21 @@ def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
     """Every global parameter and, of each term's sampled effects, those on which the chains agree least."""
     names, blocks = list(draws.names), [draws.values]
     if isinstance(target, RegressionTarget) and draws.values.shape[1] >= 4:
-        half = draws.values.shape[1] // 2
         for stage in target.structure.stages:
             if stage is not target.structure.integrated:
-                flat = draws.effects[stage.term].swapaxes(-1, -2).reshape(*draws.values.shape[:2], -1)
-                pieces = (flat[:, : 2 * half, some] for some in chunks(flat.shape[-1], flat[..., 0].size))
-                r_hat = np.concatenate(
-                    [plain_r_hat(np.moveaxis(each.reshape(-1, half, each.shape[-1]), -1, 0)) for each in pieces]
-                )
-                worst = np.argsort(r_hat)[-_EFFECTS_CHECKED:]
-                names += [target.source.effect_names(stage.term)[number] for number in worst]
-                blocks.append(flat[..., worst])
+                effects = draws.effects[stage.term]
+                r_hat = _split_r_hat(effects.reshape(*effects.shape[:2], -1)).reshape(effects.shape[2:])
+                # Their names go by coefficient, and then by level.
+                worst = np.argsort(r_hat.T, axis=None)[-_EFFECTS_CHECKED:]
+                coefficients, levels = np.divmod(worst, len(r_hat))
+                effect_names = target.source.effect_names(stage.term)
+                names += [effect_names[number] for number in worst]
+                blocks.append(effects[:, :, levels, coefficients])
     return names, np.concatenate(blocks, axis=-1)
+
+
+def _split_r_hat(draws: Floats) -> Floats:
+    """From (chain, draw, parameter)."""
+    half = draws.shape[1] // 2
+    pieces = (draws[:, : 2 * half, some] for some in chunks(draws.shape[-1], draws[..., 0].size))
+    return np.concatenate([plain_r_hat(np.moveaxis(each.reshape(-1, half, each.shape[-1]), -1, 0)) for each in pieces])
