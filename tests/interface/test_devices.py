@@ -14,9 +14,9 @@ import torchbayes as tb
 from tests.simulate import assert_same_posterior, chains_of, dataset, left_side
 from torchbayes.engines.torch import traced
 from torchbayes.families import FAMILIES
+from torchbayes.inference.svi import fit as svi_fit
 from torchbayes.inference.svi.built_in import GUIDES, build_guide
 from torchbayes.inference.targets import RegressionTarget
-from torchbayes.interface import svi_fit
 from torchbayes.model.pyro_state import isolated_pyro
 
 META = torch.device("meta")

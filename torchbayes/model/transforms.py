@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 from torch.distributions.transforms import CorrCholeskyTransform
 
-from torchbayes.numerics.triangular import correlation_factor
+from torchbayes.numerics.correlations import correlation_factor
 
 
 def transform_to(support: constraints.Constraint) -> Transform:

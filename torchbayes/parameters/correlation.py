@@ -11,8 +11,8 @@ from torch.distributions import constraints
 
 from torchbayes.errors import PriorError
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.correlations import correlation_factor
 from torchbayes.numerics.ops import Value, log, stack
-from torchbayes.numerics.triangular import correlation_factor
 from torchbayes.parameters.block import Block
 from torchbayes.priors import Prior
 

@@ -16,7 +16,7 @@ from torchbayes.inference.nuts.kernel import CURRENT, STATE, STATISTICS, Chain, 
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.native import Packed, addresses
 from torchbayes.numerics.roots import triangular_root
-from torchbayes.numerics.triangles import strip_ends
+from torchbayes.numerics.triangular import strip_ends
 
 # Doubles between one chain's numbers and the next's, so that two threads never write to one cache line.
 _PADDING = 16

@@ -29,7 +29,7 @@ import numba
 import numpy as np
 from numba import types
 
-from torchbayes.numerics import triangles
+from torchbayes.numerics import triangular
 from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, inlined, load
 from torchbayes.numerics.vectors import dot, uniform_to_normal
 
@@ -300,7 +300,7 @@ def _unwhiten(address: int, position: Vector, point: Vector) -> None:
     """x = centre + T y"""
     chain = load(Chain, address)
     num_dense = len(chain.dense_scale)
-    triangles.multiply_transposed(chain.dense_scale, chain.strip_ends, position, point)
+    triangular.multiply_transposed(chain.dense_scale, chain.strip_ends, position, point)
     point_tail, position_tail = point[num_dense:], position[num_dense:]
     for i in range(len(point_tail)):
         point_tail[i] = chain.scale[i] * position_tail[i]
@@ -314,7 +314,7 @@ def _whiten_gradient(address: int, gradient: Vector) -> None:
     """d/dy = T' d/dx"""
     chain = load(Chain, address)
     num_dense = len(chain.dense_scale)
-    triangles.multiply(chain.dense_scale, chain.strip_ends, chain.answer, gradient)
+    triangular.multiply(chain.dense_scale, chain.strip_ends, chain.answer, gradient)
     gradient_tail, answer_tail = gradient[num_dense:], chain.answer[num_dense:]
     for i in range(len(gradient_tail)):
         gradient_tail[i] = chain.scale[i] * answer_tail[i]

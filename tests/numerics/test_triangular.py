@@ -2,7 +2,7 @@ import numba
 import numpy as np
 import pytest
 
-from torchbayes.numerics.triangles import multiply, multiply_transposed, strip_ends
+from torchbayes.numerics.triangular import multiply, multiply_transposed, strip_ends
 
 
 @numba.njit
