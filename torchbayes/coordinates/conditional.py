@@ -15,7 +15,7 @@ Standardising effects this way follows Tan (2021, arXiv 1805.07267); integrating
 Lai, Sheldon and Domke (2024, arXiv 2410.24079).
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -60,7 +60,7 @@ class Conditional:
     gram: sparse.csr_array  # Z'WZ
     fixed_gram: Floats  # Z'WX
     projection: Floats  # Z'Wt
-    basis_products: Floats  # X'W (X, t)
+    basis_products: Callable[[], Floats]  # X'W (X, t), which only a joint block needs.
 
     def non_centred(self, num_stages: int) -> "Conditional":
         """With the prior for the conditional of the first stages, whose coordinates are then the model's own."""
@@ -125,7 +125,10 @@ def build_conditional(
         precision = _diagonal_blocks(rows, start, size, num_levels)
         raw.append(Stage(number, start, precision, projection[own], fixed_gram[own], rows[:, :start].tocsc()))
         start = own.stop
-    basis_products = np.column_stack([(linear.basis * weights) @ linear.basis.T, linear.basis @ weighted_target])
+
+    def basis_products() -> Floats:
+        return np.column_stack([(linear.basis * weights) @ linear.basis.T, linear.basis @ weighted_target])
+
     conditional = Conditional(tuple(raw), gram, fixed_gram, projection, basis_products)
     if len(raw) < 2:
         return conditional
@@ -138,7 +141,7 @@ def integrate_out(conditional: Conditional, num_kept: int, scales: Sequence[Floa
     count = later[0].start if later else len(conditional.projection)
     fixed = np.column_stack([conditional.fixed_gram, conditional.projection])
     top = np.hstack([conditional.gram[:count, :count].toarray(), fixed[:count]])
-    products = np.vstack([top, np.hstack([fixed[:count, :-1].T, conditional.basis_products])])
+    products = np.vstack([top, np.hstack([fixed[:count, :-1].T, conditional.basis_products()])])
     if later:
         links = sparse.hstack([conditional.gram[count:, :count], fixed[count:]], format="csr")
         if len(later) == 1:

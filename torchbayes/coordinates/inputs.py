@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
-from scipy.linalg import lstsq
+from scipy.linalg import lstsq, solve_triangular
 
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.formula.design import Design, GroupTerm, Predictor
@@ -21,8 +21,11 @@ from torchbayes.model.likelihood import RowInput
 from torchbayes.model.sites import LinearPredictor
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, concatenate
+from torchbayes.numerics.orthogonal import thin_qr
 from torchbayes.parameters import Block, Values
 from torchbayes.terms import LinearTerm
+
+_CLEARLY_INDEPENDENT = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,12 @@ class Input:
     def free_directions(self) -> Floats:
         """The change in γ as each of those moves by one."""
         return self.rotation[:, [bool(each) for each in self.movers]] * [each[1] for each in self.movers if each]
+
+    @cached_property
+    def square_rotation(self) -> Floats:
+        square = np.zeros((len(self.origin),) * 2)
+        square[: len(self.rotation)] = self.rotation
+        return square
 
     def coefficients(self, values: Values) -> Floats:
         """γ, from arrays."""
@@ -97,24 +106,31 @@ def _plain(given: RowInput) -> Input:
 
 def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts: Floats, *, is_mean: bool) -> Input:
     terms = predictor.linear_terms
-    matrix = np.hstack([np.zeros((len(target), 0)), *(term.columns(rows) for term in terms)])
-    roots = np.sqrt(counts)
-    basis, rotation = np.linalg.qr(matrix * roots[:, None])
+    matrix = concatenate([term.columns(rows) for term in terms]) if terms else np.zeros((len(target), 0))
+    roots, is_weighted = np.sqrt(counts), (counts != 1).any()
+    basis, rotation = thin_qr(matrix * roots[:, None] if is_weighted else matrix)
     lengths = np.linalg.norm(rotation, axis=0)
     lengths[lengths == 0] = 1
     origin = np.zeros(matrix.shape[1])
     # The second pass mends the rounding of the first, which matters where the response is far from zero.
     for _ in range(2 if len(origin) else 0):
-        projection = (roots * (target - rows.offset - matrix @ origin)) @ basis
-        origin = origin + lstsq(rotation / lengths, projection, cond=1e-9, lapack_driver="gelsy")[0] / lengths
+        projection = basis @ (roots * (target - rows.offset - matrix @ origin))
+        origin = origin + _solve(rotation / lengths, projection) / lengths
     offset = rows.offset + matrix @ origin
     unit = float(np.sqrt(np.average((target - offset) ** 2, weights=counts)))
     if not (is_mean and unit > 1e-13 * np.abs(target).max()):
         unit = 1.0
-    basis = np.ascontiguousarray(basis.T / roots)
+    basis = np.ascontiguousarray(basis / roots if is_weighted else basis)
     return Input(
         partial(_weights, terms), origin, rotation, basis, offset, predictor.parameter, tuple(terms), unit=unit
     )
+
+
+def _solve(triangle: Floats, right_side: Floats) -> Floats:
+    """The shortest solution, where columns of length one are collinear."""
+    if len(triangle) == triangle.shape[1] and np.abs(triangle.diagonal()).min() > _CLEARLY_INDEPENDENT:
+        return solve_triangular(triangle, right_side, check_finite=False)
+    return lstsq(triangle, right_side, cond=1e-9)[0]
 
 
 def _weights(terms: Sequence[LinearTerm], values: Values) -> Value:

@@ -9,6 +9,7 @@ from torchbayes.families.family import observed
 from torchbayes.formula.design import Design
 from torchbayes.model.sites import Sites
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.orthogonal import gram_root
 from torchbayes.parameters import Block, Ordered, Scalar
 
 _ROWS_PER_ROUND = 200
@@ -22,11 +23,12 @@ def check_flat_priors_are_safe(design: Design, family: Family, sites: Sites) -> 
         intercept = own.population.intercept
         numbers = [k for k, block in enumerate(own.coefficients) if not block.prior.proper]
         flat = [own.coefficients[k] for k in numbers]
-        raw = own.column_of_each(predictor)[rows][:, numbers]
-        columns = raw - raw.mean(axis=0) if intercept else raw
+        columns = own.column_of_each(predictor)[rows].take(numbers, axis=1)
+        means = columns.mean(axis=0)
+        columns -= means if intercept else 0
+        sizes = np.sqrt(np.einsum("ij,ij->j", columns, columns) / len(columns))
         # Centring a constant column leaves only its rounding error.
-        columns = np.where(np.abs(columns).max(axis=0) > 1e-14 * np.abs(raw).max(axis=0), columns, 0.0)
-        columns = columns / np.maximum(np.sqrt((columns**2).mean(axis=0)), np.finfo(float).tiny)
+        columns /= np.where(sizes > 1e-14 * np.abs(means), sizes, np.inf)
         if flat:
             _check_rank(columns, flat, "b" if predictor.parameter == "mu" else f"b_{predictor.parameter}")
         if predictor.parameter == "mu":
@@ -34,6 +36,8 @@ def check_flat_priors_are_safe(design: Design, family: Family, sites: Sites) -> 
 
 
 def _check_rank(columns: Floats, flat: list[Scalar], class_key: str) -> None:
+    if gram_root(columns) is not None:
+        return
     _, singular_values, directions = np.linalg.svd(np.linalg.qr(columns, mode="r"))
     rank = int((singular_values > _TOLERANCE * np.sqrt(len(columns))).sum())
     if rank < len(flat):

@@ -25,6 +25,7 @@ from torchbayes.engines.native.parameter_tape import ParameterTape
 from torchbayes.engines.native.row_table import row_table
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.native import Packed, addresses, zeros
+from torchbayes.numerics.triangular import strip_ends
 
 # Effects found in one call, between which Ctrl-C is heard.
 _EFFECTS_PER_CALL = 1_000_000
@@ -150,7 +151,10 @@ class CompiledDensity(NativeDensity):
             slots=slots,
             scratch=zeros(len(slots)),
             origin=linear.origin,
-            rotation=np.ascontiguousarray(linear.rotation),
+            rotation=linear.square_rotation,
+            strip_ends=strip_ends(linear.square_rotation),
+            num_fixed=num_fixed,
+            rotated=zeros(len(slots)),
             stages=addresses(packed),
             effects=effects,
             gradients=gradients,
@@ -161,15 +165,17 @@ class CompiledDensity(NativeDensity):
         structure = self.structure
         family, design, linear = structure.program.family, structure.design, structure.inputs[0]
         weights, target = exact_weights_and_target(family, design.response, linear)
-        left, projection = (linear.basis * weights) @ linear.basis.T, linear.basis @ (weights * target)
-        right = sparse.csc_array((len(left), 0))
-        if (conditional := structure.conditionals[0]) and (count := conditional.stages[-1].start):
+        num_fixed, conditional = len(linear.basis), structure.conditionals[0]
+        count = conditional.stages[-1].start if conditional else 0
+        # The basis is orthonormal under the rows' weights, unless standard errors have changed those.
+        num_orthonormal = num_fixed if design.response.se is None else 0
+        own = np.zeros((num_fixed, 0)) if num_orthonormal else (linear.basis * weights) @ linear.basis.T
+        left, right, projection = own, sparse.csc_array((num_fixed, 0)), linear.basis @ (weights * target)
+        if conditional and count:
             mixed = conditional.fixed_gram[:count]
-            left, projection = (
-                np.vstack([left, mixed]),
-                np.concatenate([projection, conditional.projection[:count]]),
-            )
+            left = np.vstack([own if own.size else np.zeros((num_fixed, num_fixed)), mixed])
             right = sparse.vstack([sparse.csr_array(mixed.T), conditional.gram[:count, :count]], format="csc")
+            projection = np.concatenate([projection, conditional.projection[:count]])
 
         # What is left of the log-likelihood at a perfect fit with κ = 1: the normalisers and the Jacobian.
         se = None if design.response.se is None else torch.tensor(design.response.se)
@@ -178,4 +184,6 @@ class CompiledDensity(NativeDensity):
         counts = row_weights(design.response)
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
         totals = float(weights @ target**2), counts.sum()
-        return Packed(Quadratic(*split_matrix(left, right), projection, *totals, self._recording.sigma_slot))
+        return Packed(
+            Quadratic(num_orthonormal, *split_matrix(left, right), projection, *totals, self._recording.sigma_slot)
+        )

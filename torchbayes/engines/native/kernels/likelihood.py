@@ -22,9 +22,12 @@ class InputData(NamedTuple):
 
     slots: Words  # Of its weights, on the tape.
     origin: Vector
-    rotation: Matrix
+    rotation: Matrix  # Square: with more weights than rows, its last rows are zero.
+    strip_ends: Words
+    num_fixed: int  # The length of γ.
     stages: Words
-    scratch: Vector  # For each weight.
+    scratch: Vector  # Two vectors over the weights.
+    rotated: Vector
     # Workspace: γ and then each sampled stage's u, and the gradients of the log density by them.
     effects: Vector
     gradients: Vector
@@ -68,6 +71,7 @@ class TermRows(NamedTuple):
 class Quadratic(NamedTuple):
     """Σ w (t - D g)² = squares - 2 g' projection + g' gram g, where g is γ and the effects that are sampled."""
 
+    num_orthonormal: int  # The gram matrix is the sum of an identity of this size, and the next two.
     dense_gram: DenseColumns
     sparse_gram: SparseColumns
     projection: Vector
@@ -83,6 +87,7 @@ def quadratic_log_likelihood(address: int, input_address: int, tape_address: int
     sigma = tape.values[own.sigma] if own.sigma >= 0 else 1.0
     kappa, gradients = 1 / (sigma * sigma), linear.gradients
     assign(gradients, 1.0, own.projection)
+    add(gradients[: own.num_orthonormal], -1.0, linear.effects)
     subtract_dense_product(gradients, own.dense_gram, linear.effects)
     subtract_sparse_product(gradients, own.sparse_gram, linear.effects)
     squares = own.squares - dot(own.projection, linear.effects) - dot(gradients, linear.effects)

@@ -8,7 +8,8 @@ from torchbayes.engines.native.kernels.likelihood import InputData, quadratic_lo
 from torchbayes.engines.native.kernels.stage import StageData, backward, place
 from torchbayes.engines.native.kernels.tape import Tape, run_backward, run_forward
 from torchbayes.numerics.native import Words, c_function, compiled, load, matrix_at, vector_at
-from torchbayes.numerics.vectors import add, assign, dot, fill, uniform_to_normal
+from torchbayes.numerics.triangular import multiply, multiply_transposed
+from torchbayes.numerics.vectors import assign, fill, uniform_to_normal
 
 
 class RegressionData(NamedTuple):
@@ -81,16 +82,16 @@ def _rotate(address: int, tape_address: int) -> None:
     fill(own.gradients, 0.0)
     for j in range(len(own.slots)):
         own.scratch[j] = values[own.slots[j]] - own.origin[j]
-    for k in range(len(own.rotation)):
-        own.effects[k] = dot(own.scratch[k:], own.rotation[k, k:])
+    multiply(own.rotation, own.strip_ends, own.scratch, own.rotated)
+    assign(own.effects[: own.num_fixed], 1.0, own.rotated)
 
 
 @compiled
 def _rotate_back(address: int, tape_address: int) -> None:
     own, gradients = load(InputData, address), load(Tape, tape_address).gradients
-    fill(own.scratch, 0.0)
-    for k in range(len(own.rotation)):
-        add(own.scratch[k:], own.gradients[k], own.rotation[k, k:])
+    fill(own.rotated, 0.0)
+    assign(own.rotated[: own.num_fixed], 1.0, own.gradients)
+    multiply_transposed(own.rotation, own.strip_ends, own.rotated, own.scratch)
     for j in range(len(own.slots)):
         gradients[own.slots[j]] += own.scratch[j]
 
