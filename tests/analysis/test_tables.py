@@ -26,6 +26,18 @@ def test_models_share_rows(known_noise, reading_fit):
     assert "80% interval" in str(found)
 
 
+def test_a_special_terms_section_follows_the_coefficients():
+    data = pd.DataFrame({"y": np.arange(6.0), "k": [1, 2, 3] * 2, "g": [1, 2] * 3})
+    fits = {
+        formula: tb.Regression(formula, data, priors={"b": "normal(0, 1)"}).sample_prior(draws=20, seed=1)
+        for formula in ("y ~ k + (1 | g)", "y ~ mo(k)")
+    }
+    frame = tb.table(fits).frame
+    titles = [title.split()[0] for title in frame.index.unique("section")]
+    assert titles == ["Population-level", "Monotonic", "Group-level", "Family", "Model"]
+    assert (frame.loc["Monotonic simplex parameters"] != "").to_numpy().tolist() == [[False, True]] * 2
+
+
 def test_html_keeps_text_as_text(awkward):
     page = BeautifulSoup(awkward._repr_html_(), "html.parser")
     assert not page.find_all(["script", "b"])

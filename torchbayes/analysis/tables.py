@@ -109,17 +109,19 @@ def table(fits: Mapping[str, Fit], *, prob: float = 0.95) -> Table:
     for name, fit in fits.items():
         check_fit(repr(name), fit)
     columns = [_cells(fit, prob) for fit in fits.values()]
-    order = ["Population", "Group", "Family", "Parameters", _MODEL]
-    keys = sorted(
-        dict.fromkeys(key for column in columns for key in column),
-        key=lambda key: (order.index(re.split("[ -]", key[0])[0]), key[0]),
-    )
+    keys = sorted(dict.fromkeys(key for column in columns for key in column), key=lambda key: _place(key[0]))
     frame = pd.DataFrame(
         [[column.get(key, "") for column in columns] for key in keys],
         pd.MultiIndex.from_tuples(keys, names=["section", "parameter"]),
         [str(name) for name in fits],
     )
     return Table(frame, f"Mean [{100 * prob:g}% interval]")
+
+
+def _place(title: str) -> tuple[int, str]:
+    """A special term names its own section, which comes after the population-level effects."""
+    places = {"Population": 0, "Group": 2, "Family": 3, "Parameters": 4, _MODEL: 5}
+    return places.get(re.split("[ -]", title)[0], 1), title
 
 
 def _cells(fit: Fit, prob: float) -> dict[tuple[str, str], str]:
