@@ -85,7 +85,7 @@ def test_it_is_printed_tested_and_plotted(fit):
         2 * fit.draws()["bsp_mo(dose)"].mean()
     )
     assert len(tb.plots.effects(fit).axes) == 1
-    assert "simo_mo(dose)[2]\ndirichlet(2, 1)" in [axes.get_title() for axes in tb.plots.priors(fit).axes]
+    assert "simo_mo(dose)[2]\ndirichlet(2, 1)" in [axes.get_xlabel() for axes in tb.plots.priors(fit).axes]
 
 
 def test_prior_draws():
