@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import torchbayes as tb
 from tests.simulate import assert_same_posterior, chains_of, dataset
@@ -87,3 +88,19 @@ def test_a_grid_follows_the_shear_of_a_shifted_lognormal():
     model = tb.Regression("y ~ 1", data, "shifted_lognormal")
     exact, grid = model.fit_nuts(**QUIET).draws()["Intercept"], model.fit_grid(seed=1).draws()["Intercept"]
     assert grid.mean() == pytest.approx(exact.mean(), abs=0.15 * exact.std())
+
+
+def test_more_coefficients_than_rows_get_the_exact_posterior_of_sigma():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(20, 40))).add_prefix("x")
+    columns, formula = data.to_numpy(), "y ~ 0 + " + " + ".join(data)
+    data["y"] = columns @ rng.normal(0, 0.3, 40) + rng.normal(size=20)
+    model = tb.Regression(formula, data, priors={"b": "normal(0, 0.3)", "sigma": "exponential(1)"})
+    fit = model.fit_nuts(**QUIET)
+    assert fit.diagnostics.ok
+
+    grid = np.linspace(0.002, 8, 2000)
+    covariances = (0.3**2 * columns @ columns.T + sigma**2 * np.eye(20) for sigma in grid)
+    weights = np.exp(-grid) * [stats.multivariate_normal(cov=each).pdf(data["y"]) for each in covariances]
+    row = fit.summary().loc["sigma"]
+    assert abs(row["mean"] - np.average(grid, weights=weights)) < 4 * row["sd"] / np.sqrt(row["ess_bulk"])

@@ -9,7 +9,7 @@ from zero nor nearly collinear predictors cost them any digits.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 
 import numpy as np
 from scipy.linalg import lstsq, solve_triangular
@@ -106,7 +106,7 @@ def _plain(given: RowInput) -> Input:
 
 def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts: Floats, *, is_mean: bool) -> Input:
     terms = predictor.linear_terms
-    matrix = concatenate([term.columns(rows) for term in terms]) if terms else np.zeros((len(target), 0))
+    matrix = reduce(partial(np.append, axis=1), [term.columns(rows) for term in terms] or [np.zeros((len(target), 0))])
     roots, is_weighted = np.sqrt(counts), (counts != 1).any()
     basis, rotation = thin_qr(matrix * roots[:, None] if is_weighted else matrix)
     lengths = np.linalg.norm(rotation, axis=0)

@@ -37,8 +37,12 @@ class Geometry:
         return np.concatenate([np.linalg.norm(self.dense_scale, axis=1), self.scale])
 
     def unwhiten(self, whitened: Floats) -> Floats:
+        return self.centre + self.stretch(whitened)
+
+    def stretch(self, whitened: Floats) -> Floats:
+        """T y"""
         head, tail = self._split(whitened)
-        return self.centre + np.concatenate([head @ self.dense_scale.T, tail * self.scale], axis=-1)
+        return np.concatenate([head @ self.dense_scale.T, tail * self.scale], axis=-1)
 
     def whiten(self, points: Floats) -> Floats:
         head, tail = self._split(points - self.centre)

@@ -1,4 +1,4 @@
-"""Keeps the linear-algebra libraries' thread pools out of small work.
+"""Shares work among threads, and keeps the linear-algebra libraries' own thread pools out of small work.
 
 Their threads spin for a while after each call. That takes cores from the chains, and on a busy machine makes a
 product of two tiny matrices a hundred times slower. The limits are the process's, so of several threads the first
@@ -7,10 +7,11 @@ in notes what to restore.
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -18,6 +19,15 @@ from threadpoolctl import ThreadpoolController
 _LOCK = threading.Lock()
 _DEPTHS: Counter[object] = Counter()
 _ORIGINAL: dict[str, Any] = {}
+Result = TypeVar("Result")
+
+
+def in_threads(cores: int, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
+    """As `map`. One core or one call gets no new thread, which would cost more than a small call does."""
+    if min(cores, len(arguments[0])) <= 1:
+        return list(map(function, *arguments))
+    with ThreadPoolExecutor(cores) as threads:
+        return list(threads.map(function, *arguments))
 
 
 @contextmanager

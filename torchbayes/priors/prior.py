@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -165,8 +165,8 @@ class Prior:
         """The tails of the whole distribution at the two bounds."""
         start, end = KINDS[self.kind].support(*self.arguments)
         return (
-            self._log_tails(np.float64(self.lower)) if self.lower > start else Tails(-np.inf, 0.0),
-            self._log_tails(np.float64(self.upper)) if self.upper < end else Tails(0.0, -np.inf),
+            _tails_at(self.kind, self.arguments, self.lower) if self.lower > start else Tails(-np.inf, 0.0),
+            _tails_at(self.kind, self.arguments, self.upper) if self.upper < end else Tails(0.0, -np.inf),
         )
 
     @cached_property
@@ -212,3 +212,11 @@ def check_kind(name: str) -> None:
 
 def flat() -> Prior:
     return Prior("flat")
+
+
+@lru_cache(maxsize=256)
+def _tails_at(kind: str, arguments: tuple[float, ...], bound: float) -> Tails:
+    """A model's many sds cut one distribution at one bound, and a tail can take a quadrature."""
+    formulas = KINDS[kind].formulas
+    assert formulas is not None
+    return formulas.log_tails(np.float64(bound), *np.array(arguments))

@@ -8,7 +8,8 @@ import numpy as np
 
 from torchbayes.errors import listing
 from torchbayes.numerics.arrays import Floats
-from torchbayes.results.convergence import convergence
+from torchbayes.numerics.threads import in_threads
+from torchbayes.results.convergence import Convergence, convergence
 from torchbayes.results.pareto_smoothing import smooth_weights
 from torchbayes.results.summary import chunks
 
@@ -16,6 +17,7 @@ from torchbayes.results.summary import chunks
 MAX_R_HAT, MIN_ESS, MIN_BFMI = 1.01, 400, 0.3
 # Deep trees only waste time, so a few are let pass.
 MAX_SATURATED_SHARE = 0.01
+_COPIES = 8  # Arrays as large as the draws that a check holds at once.
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,10 @@ def check_nuts(
     *,
     max_depth: int,
     target_accept: float,
+    cores: int = 1,
 ) -> Diagnostics:
     """`draws` are (chain, draw, parameter)."""
-    problems = _check_mixing(np.array(names, dtype=object), draws)
+    problems = _check_mixing(np.array(names, dtype=object), draws, cores)
     count = statistics["diverging"].size
     if divergences := int(statistics["diverging"].sum()):
         remedy = "Raise target_accept, or set" if target_accept < 0.99 else "Set"
@@ -86,18 +89,23 @@ def varying(draws: Floats) -> np.ndarray:
     return moves if moves.any() else ~moves
 
 
-def mixing(draws: Floats) -> tuple[np.ndarray, Floats, Floats]:
+def mixing(draws: Floats, cores: int = 1) -> tuple[np.ndarray, Floats, Floats]:
     """The numbers of the parameters to check, their R-hat, and the smaller of their bulk and tail ESS."""
     checked = np.flatnonzero(varying(draws))
-    pieces = (np.moveaxis(draws[..., checked[some]], -1, 0) for some in chunks(len(checked), draws[..., 0].size))
-    r_hat, bulk, tail = np.hstack([convergence(np.ascontiguousarray(piece)) for piece in pieces])
+
+    def of_some(some: slice) -> Convergence:
+        return convergence(np.ascontiguousarray(np.moveaxis(draws[..., checked[some]], -1, 0)))
+
+    # Small pieces stay in the processor's cache.
+    pieces = list(chunks(len(checked), _COPIES * draws[..., 0].size))
+    r_hat, bulk, tail = np.hstack(in_threads(cores, of_some, pieces))
     return checked, r_hat, np.minimum(bulk, tail)
 
 
-def _check_mixing(names: np.ndarray, draws: Floats) -> list[str]:
+def _check_mixing(names: np.ndarray, draws: Floats, cores: int) -> list[str]:
     if draws.shape[1] < 4:
         return ["The chains are too short to check. Raise draws."]
-    (checked, r_hat, ess), problems = mixing(draws), []
+    (checked, r_hat, ess), problems = mixing(draws, cores), []
     # Written so that NaN, which a frozen chain gives, fails.
     if (is_bad := ~(r_hat <= MAX_R_HAT)).any():
         problems.append(

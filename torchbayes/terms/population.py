@@ -35,8 +35,11 @@ class Population(LinearTerm):
         return tuple((block, 1.0) for block in self.blocks)
 
     def columns(self, rows: Predictor) -> Floats:
-        centred = rows.matrix - self.centre
-        return np.column_stack([np.ones(len(centred)), centred]) if self.intercept else centred
+        first = int(self.intercept is not None)
+        columns = np.empty((len(rows.matrix), first + len(self.slopes)), order="F")
+        columns[:, :first] = 1
+        np.subtract(rows.matrix, self.centre, out=columns[:, first:])
+        return columns
 
     def column_of_each(self, rows: Predictor) -> Floats:
         return rows.matrix

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +24,7 @@ from torchbayes.engines.native.parameter_tape import ParameterTape
 from torchbayes.engines.native.row_table import row_table
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.native import Packed, addresses, zeros
+from torchbayes.numerics.threads import in_threads
 from torchbayes.numerics.triangular import strip_ends
 
 # Effects found in one call, between which Ctrl-C is heard.
@@ -79,8 +79,7 @@ class CompiledDensity(NativeDensity):
             call_for_each(group_effects().address, of_thread.workspace, points[piece], noise[piece])
 
         if self.structure.stages:
-            with ThreadPoolExecutor(cores) as threads:
-                list(threads.map(find, pieces, seed.spawn(len(pieces))))
+            in_threads(cores, find, pieces, seed.spawn(len(pieces)))
         effects = {}
         for stage, start in self._starts.items():
             flat = noise[..., :count] if stage is integrated else points[..., start : start + len(stage.shift)]

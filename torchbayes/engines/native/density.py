@@ -2,7 +2,6 @@
 
 import ctypes
 from abc import abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from numba import types
 from torchbayes.engines.density import Density
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.native import Packed, c_function, call, vector_at
+from torchbayes.numerics.threads import in_threads
 
 SIGNATURE = types.float64(types.int64, types.CPointer(types.float64), types.CPointer(types.float64))
 
@@ -39,9 +39,8 @@ class NativeDensity(Density):
         if cores == 1:
             return call_for_each(function, workspaces[0], points, results), results
         workspaces += [self.workspace() for _ in range(cores - len(workspaces))]
-        with ThreadPoolExecutor(cores) as threads:
-            shares = (np.array_split(each, cores) for each in (points, results))
-            return np.concatenate(list(threads.map(partial(call_for_each, function), workspaces, *shares))), results
+        shares = (np.array_split(each, cores) for each in (points, results))
+        return np.concatenate(in_threads(cores, partial(call_for_each, function), workspaces, *shares)), results
 
 
 def call_for_each(function: int, workspace: Packed, points: Floats, results: Floats) -> Floats:

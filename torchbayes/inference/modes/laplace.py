@@ -115,8 +115,9 @@ def times_hessian(
         steps = np.zeros((len(some), size))
         steps[:, rows] = _DIFFERENCE_STEP * some
         with np.errstate(all="ignore"):
-            gradients = geometry.whiten_gradient(density(geometry.unwhiten(np.vstack([-steps, steps])))[1])[:, columns]
-            products.append((gradients[: len(some)] - gradients[len(some) :]) / (2 * _DIFFERENCE_STEP))
+            steps = geometry.stretch(steps)
+            changes = density(geometry.centre - steps)[1] - density(geometry.centre + steps)[1]
+            products.append(geometry.whiten_gradient(changes)[:, columns] / (2 * _DIFFERENCE_STEP))
     return np.vstack(products)
 
 

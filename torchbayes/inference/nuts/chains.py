@@ -75,7 +75,12 @@ class Chains:
         self._moments = self._allocate(4, len(self._scale))
         self._stop = np.zeros(1, np.int64)
         self._steps_between_polls = 1
-        self._workspaces = [density.workspace() for _ in starts] if isinstance(density, NativeDensity) else []
+        self._workspaces: list[Packed] = []
+        if isinstance(density, NativeDensity):
+            # Chains that take turns on one thread share a workspace.
+            self._workspaces = (
+                [density.workspace() for _ in starts] if options.cores > 1 else [density.workspace()] * len(starts)
+            )
 
     @property
     def geometry(self) -> Geometry:

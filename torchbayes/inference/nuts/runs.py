@@ -149,7 +149,11 @@ class Runner:
         points = run.points.copy() if self.keeps_points else None
         draws = target.draws(run.points, seed=self.seed.spawn(1)[0], cores=request.cores)
         diagnostics = check_nuts(
-            *checked(target, draws), run.statistics, max_depth=request.max_treedepth, target_accept=rate
+            *checked(target, draws),
+            run.statistics,
+            max_depth=request.max_treedepth,
+            target_accept=rate,
+            cores=request.cores,
         )
         return Sample(draws, run.statistics, diagnostics, {"target_accept": float(rate), "thin": stride}, points)
 

@@ -6,9 +6,10 @@ from itertools import combinations
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from torchbayes.coordinates.conditional import Conditional
+from torchbayes.coordinates.conditional import Conditional, build_conditional, effects_matrix
+from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import JointBlock, build_block, free_coefficients
-from torchbayes.coordinates.structure import Structure
+from torchbayes.coordinates.structure import Structure, exact_weights_and_target
 from torchbayes.engines.density import Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import distance
@@ -74,8 +75,8 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
     scales = term_scales(structure, values)
 
     blocks, conditionals, start = [], list(structure.conditionals), structure.num_globals
-    for number, (linear, conditional) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
-        if not conditional:
+    for number, (linear, of_groups) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
+        if not (conditional := of_groups or _of_coefficients_alone(structure, linear)):
             continue
         coefficients = free_coefficients(linear, structure.coordinates, point)
         for num_members, eliminates_last in _plans(conditional, len(coefficients.positions)):
@@ -91,7 +92,7 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
             )
             if block.cost <= budget + structure.cost:
                 blocks.append(block)
-                conditionals[number] = conditional.non_centred(num_members)
+                conditionals[number] = of_groups and of_groups.non_centred(num_members)
                 break
         start += len(conditional.projection)
     if not blocks:
@@ -101,8 +102,18 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
     return at_mode(density, guess) if np.isfinite(density(guess.centre[None])[0][0]) else None
 
 
+def _of_coefficients_alone(structure: Structure, linear: Input) -> Conditional | None:
+    """With about as many coefficients as rows, sigma ranges so widely that they follow it down a funnel."""
+    if not (structure.is_exact and structure.scales_by_sigma(linear)):
+        return None
+    weights, target = exact_weights_and_target(structure.program.family, structure.design.response, linear)
+    return build_conditional(linear, effects_matrix(linear), weights, weights * target, [])
+
+
 def _plans(conditional: Conditional, num_coefficients: int) -> list[tuple[int, bool]]:
     """The number of member stages and whether the last is eliminated, from the best to the cheapest."""
+    if not conditional.stages:
+        return [(0, False)] if 0 < num_coefficients <= _MOST_ROWS else []
     *smaller, last = conditional.stages
     total, plans = len(conditional.projection), []
     if last.shape[1] <= _LEVELS_WORTH_ELIMINATING and total + num_coefficients <= _MOST_ROWS:

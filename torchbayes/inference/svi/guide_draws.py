@@ -1,7 +1,6 @@
 """Fresh draws from a fitted guide. Call these functions inside `isolated_pyro`."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import numpy as np
@@ -13,7 +12,7 @@ from torchbayes.inference.svi.elbo import Particles, PyroFunction
 from torchbayes.inference.svi.guide import Guide, even_normals, fresh_noise
 from torchbayes.model.trace_sites import Latent
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.threads import serial_torch
+from torchbayes.numerics.threads import in_threads, serial_torch
 
 # Numbers that the model may work through to find log p - log q, and the fewest and most draws that get it.
 _RATIO_BUDGET, _RATIO_COUNTS = 3_000_000, (64, 2048)
@@ -80,6 +79,5 @@ class PointDraws:
                 noise[:, : linked.shape[1]] = linked
                 points[some] = self._guide.shape(noise)[0].numpy()
 
-        with ThreadPoolExecutor(cores) as threads:
-            list(threads.map(fill, self._chunks, self._seeds))
+        in_threads(cores, fill, self._chunks, self._seeds)
         return points
