@@ -149,7 +149,7 @@ def test_a_shift_for_each_of_many_small_groups_starts_below_every_response():
         assert draws[name].mean() == pytest.approx(truth, abs=4 * draws[name].std())
 
 
-@pytest.mark.parametrize("seed", [8, 9, 10])
+@pytest.mark.parametrize("seed", [8, 9, 10, 18])
 def test_counts_whose_groups_differ_by_orders_of_magnitude(seed):
     """In these data, one Newton step from a common mean takes the largest group's mean to just short of overflow."""
     rng, groups = np.random.default_rng(seed), np.repeat(np.arange(200), 2)
@@ -157,6 +157,17 @@ def test_counts_whose_groups_differ_by_orders_of_magnitude(seed):
     data = pd.DataFrame({"g": groups, "x": x, "y": rng.poisson(np.exp(effects[groups] + 0.3 * x - 1))})
     sd = tb.Regression("y ~ x + (1 | g)", data, "poisson").fit_nuts(**QUIET).draws()["sd_g__Intercept"]
     assert sd.mean() == pytest.approx(3, abs=4 * sd.std())
+
+
+@pytest.mark.filterwarnings("ignore:.*diverged:torchbayes.DiagnosticWarning")  # The posterior touches the wall.
+def test_a_least_squares_line_that_leaves_the_range_of_the_link_is_no_start():
+    """A line through 1 / y is negative in some rows, where the mean of a gamma cannot be."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, 300)
+    y = rng.gamma(2, 1 / (2 * (0.02 + 3 * x)))
+    draws = tb.Regression("y ~ x", pd.DataFrame({"x": x, "y": y}), "gamma", link="inverse").fit_nuts(**QUIET).draws()
+    for name, truth in {"b_Intercept": 0.02, "b_x": 3, "shape": 2}.items():
+        assert draws[name].mean() == pytest.approx(truth, abs=4 * draws[name].std())
 
 
 @pytest.mark.parametrize(
