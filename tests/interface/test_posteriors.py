@@ -185,3 +185,17 @@ def test_a_dispersion_does_not_collapse_where_effects_could_fit_small_groups_exa
     draws = fit.draws(groups=False)
     for name, truth in truths.items():
         assert draws[name].mean() == pytest.approx(truth, abs=4 * draws[name].std())
+
+
+def test_sigma_does_not_collapse_with_as_many_coefficients_as_rows():
+    """With the coefficients integrated out y is normal, so a grid over sigma gives its moments."""
+    rng, names = np.random.default_rng(0), [f"x{number}" for number in range(20)]
+    matrix = rng.normal(size=(20, 20))
+    y = matrix @ rng.normal(size=20) + rng.normal(size=20)
+    sigma = np.linspace(0.005, 4.995, 500)
+    covariances = matrix @ matrix.T + sigma[:, None, None] ** 2 * np.eye(20)
+    weights = np.exp([stats.multivariate_normal(cov=each).logpdf(y) for each in covariances] - sigma**2 / 2)
+    data, priors = pd.DataFrame(matrix, columns=names).assign(y=y), {"b": "normal(0, 1)", "sigma": "normal(0, 1)"}
+    fit = tb.LinearRegression(f"y ~ 0 + {' + '.join(names)}", data, priors=priors).fit_nuts(**QUIET)
+    assert fit.diagnostics.ok
+    assert_moments(chains_of(fit, "sigma"), *moments(weights, sigma=sigma)["sigma"])
