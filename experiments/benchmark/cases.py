@@ -19,6 +19,8 @@ class Case:
     priors: dict = field(default_factory=dict)
     # The quickest of the peer's settings on this case: see `run.py --parts tune`.
     peer: dict = field(default_factory=dict)
+    # For simulated data: the true sd of each grouping term, where those are not just the groups with an sd of 0.5.
+    sds: dict = field(default_factory=dict)
 
     @property
     def response(self):
@@ -35,6 +37,7 @@ def _priors(intercept, b, sd, sigma=None):
     return priors | ({"sigma": f"normal(0, {sigma})"} if sigma else {})
 
 
+_SURVEY_SDS = {"state": 0.3, "eth": 0.5, "age": 0.05, "educ": 0.1, "sex:eth": 0.05, "educ:age": 0.05, "educ:eth": 0.1}
 LARGE = {
     f"{family}{suffix}": (family, f"y ~ x + z + ({effects} | g)")
     for suffix, effects in {"": "1", "_slopes": "x"}.items()
@@ -108,6 +111,16 @@ CASES = {
         {"patient": 59},
         {"zAge": 23, "zBase": 39, "Trt": 2},
     ),
+    "survey": Case(
+        "",
+        "y ~ x + " + " + ".join(f"(1 | {term})" for term in _SURVEY_SDS),
+        "bernoulli",
+        5000,
+        {"state": 50, "eth": 4, "age": 6, "educ": 5, "sex": 2},
+        {"x": 10**9},
+        _priors((0, 2.5), 1, 1),
+        sds=_SURVEY_SDS,
+    ),
     "pupil": Case("pupil", "p_size ~ c_load", "gaussian", 41, {}, {"c_load": 6}),
     **{
         name: Case(
@@ -131,7 +144,7 @@ SCALE = [
     *("insteval", "insteval_ordinal", "gaussian_100k", "gaussian_million"),
     *("bernoulli_100k", "bernoulli_slopes_100k", "bernoulli_million"),
 ]
-COUNTS = ["cbpp", "epilepsy_poisson"]
+OTHERS = ["cbpp", "epilepsy_poisson", "survey"]
 
 
 def load(case, folder):
@@ -149,9 +162,12 @@ def _simulate(case):
     eta = 0.3 * data.sum(axis=1).to_numpy()
     for group, count in case.groups.items():
         data[group] = index = rng.permutation(case.rows) % count
-        eta = eta + rng.normal(0, 0.5, count)[index]
+        eta = eta + (not case.sds) * rng.normal(0, 0.5, count)[index]
         for name in case.predictors:
             eta += (f"({name} | {group})" in case.formula) * rng.normal(0, 0.2, count)[index] * data[name].to_numpy()
+    for term, sd in case.sds.items():
+        cells = data.groupby(term.split(":")).ngroup().to_numpy()
+        eta = eta + rng.normal(0, sd, cells.max() + 1)[cells]
     data["size"] = 15 if case.family == "binomial" else 1
     draw = {
         "gaussian": lambda: rng.normal(eta),

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from cases import CASES, COUNTS, HEADLINE, LARGE, SCALE
+from cases import CASES, HEADLINE, LARGE, OTHERS, SCALE
 from workers import Workers, set_up_peer
 
 OUTPUT = Path(__file__).parents[1] / "output"
@@ -176,7 +176,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="the folder of the cases' CSV files")
     parser.add_argument("--parts", nargs="+", choices=[*parts, "tune"], default=parts)
-    parser.add_argument("--cases", nargs="+", choices=HEADLINE + COUNTS, default=HEADLINE + COUNTS)
+    parser.add_argument("--cases", nargs="+", choices=HEADLINE + OTHERS, default=HEADLINE + OTHERS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cores", type=int, default=min(4, os.cpu_count()))
     parser.add_argument("--peer-python", default="python3.12")
