@@ -113,7 +113,8 @@ class _Blurred(Density):
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         above, below = self.density(points + self.offset), self.density(points - self.offset)
-        return (above[0] + below[0] + self.offset @ self.offset) / 2, (above[1] + below[1]) / 2
+        with np.errstate(invalid="ignore"):  # Far out, the two gradients can be infinite in opposite ways.
+            return (above[0] + below[0] + self.offset @ self.offset) / 2, (above[1] + below[1]) / 2
 
 
 def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
