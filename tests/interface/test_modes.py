@@ -9,6 +9,8 @@ import torch
 from scipy import special, stats
 
 import torchbayes as tb
+from experiments.modes.cases import generate
+from experiments.modes.study import answer_to, outcome
 from tests.simulate import assert_moments, chains_of
 from torchbayes.engines import Geometry
 from torchbayes.inference.modes.laplace import Mode
@@ -224,6 +226,14 @@ def test_a_slope_within_groups_that_opposes_the_one_between_them(method):
     fit = getattr(tb.Regression("y ~ x + (1 | g)", data), f"fit_{method}")(**QUIET)
     slope = fit.draws()["b_x"]
     assert slope.mean() == pytest.approx(stats.linregress(centred["x"], centred["y"]).slope, abs=slope.std())
+
+
+@pytest.mark.parametrize("seed", [1, 3, 7])
+def test_a_small_mode_beyond_a_shallow_valley_gets_its_share(seed, tmp_path_factory):
+    """Chains can cross this valley, but so seldom that most runs never do."""
+    problem = generate(505).problem
+    result = outcome(problem, answer_to(problem, tmp_path_factory.getbasetemp()), "nuts", seed)
+    assert result["ok"] and not result["wrong"]
 
 
 def test_too_many_modes_are_not_ok():

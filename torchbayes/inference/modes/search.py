@@ -92,7 +92,8 @@ def _valley_depth(heights: Floats) -> float:
 def is_one_hill(first: tuple[Density, Mode], second: tuple[Density, Mode]) -> bool:
     """Whether two modes are so alike in shape, and their valley so shallow, that a chain moves freely between them.
 
-    Each comes with a density in its own coordinates, which understates the heights far from it.
+    Each comes with a density in its own coordinates, which understates the heights far from it. Crossings are as rare
+    as the smaller mode's share times e^-depth (Kramers 1940), so the less its mass, the shallower the valley must be.
     """
     heads = [mode.shared for _, mode in (first, second)]
     stretches = np.linalg.svd(heads[0].whitening() @ heads[1].dense_scale, compute_uv=False)
@@ -101,7 +102,8 @@ def is_one_hill(first: tuple[Density, Mode], second: tuple[Density, Mode]) -> bo
         points = np.tile(mode.geometry.centre, (len(line), 1))
         points[:, : line.shape[1]] = line
         heights.append(density(points)[0])
-    return bool(np.abs(np.log(stretches)).max() < math.log(_ALIKE) and _valley_depth(np.fmax(*heights)) < _PASSABLE)
+    deepest = max(_SHALLOW_VALLEY, _PASSABLE - abs(first[1].log_mass - second[1].log_mass))
+    return bool(np.abs(np.log(stretches)).max() < math.log(_ALIKE) and _valley_depth(np.fmax(*heights)) < deepest)
 
 
 def distance(first: Mode, second: Mode) -> float:
