@@ -233,7 +233,8 @@ def test_a_small_mode_beyond_a_shallow_valley_gets_its_share(seed, tmp_path_fact
     """Chains can cross this valley, but so seldom that most runs never do."""
     problem = generate(505).problem
     result = outcome(problem, answer_to(problem, tmp_path_factory.getbasetemp()), "nuts", seed)
-    assert result["ok"] and not result["wrong"]
+    assert result["ok"]
+    assert not result["wrong"]
 
 
 def test_too_many_modes_are_not_ok():
