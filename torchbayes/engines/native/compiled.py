@@ -148,7 +148,8 @@ class CompiledDensity(NativeDensity):
             packed.append(Packed(data, keep=(tiles, scale)))
         whole = InputData(
             slots=slots,
-            scratch=zeros(len(slots)),
+            changes=zeros(len(slots)),
+            change_gradients=zeros(len(slots)),
             origin=linear.origin,
             rotation=linear.square_rotation,
             strip_ends=strip_ends(linear.square_rotation),

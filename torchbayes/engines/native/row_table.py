@@ -7,6 +7,7 @@ once for a row, and levels that are near in memory are near in the table.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,8 +17,9 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.kernels.likelihood import InputRows, Rows, TermRows
 from torchbayes.engines.native.row_kernel import BLOCK, row_kernel
+from torchbayes.engines.native.sparse_columns import FEWEST_COLUMNS, SplitColumns, split_columns
 from torchbayes.families.family import observed
-from torchbayes.formula.design import OBSERVED, GroupTerm
+from torchbayes.formula.design import OBSERVED, Design, GroupTerm
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Indices, Packed, addresses, zeros
@@ -58,10 +60,20 @@ class RowTable:
         blocks, order, slots = _cut_into_blocks(runs)
         columns = _Columns()
 
-        def input_fields(linear: Input) -> tuple[int, Integers, Floats, bool, float]:
-            offset, centre = _offset_and_centre(linear)
-            basis = columns.add(linear.basis, _BASIS_ROUNDING)
-            return columns.add([offset])[0], basis, centre, linear.floor is not None, linear.floor or 0.0
+        def input_fields(linear: Input, split: SplitColumns | None) -> tuple[Any, ...]:
+            if split:
+                offset, centre, common = linear.offset, np.zeros(len(split.dense)), split.common
+                dense, places = columns.add(split.dense), split.dense_places
+            else:
+                (offset, centre), common = _offset_and_centre(linear), np.zeros(0)
+                dense, places = columns.add(linear.basis, _BASIS_ROUNDING), np.arange(len(linear.basis))
+            link = linear.floor is not None, linear.floor or 0.0
+            return columns.add([offset])[0], dense, places, centre, common, *link
+
+        def exception_fields(split: SplitColumns) -> Iterator[tuple[Integers, bool, Indices]]:
+            """A row's exceptions are looked up as its group effects are."""
+            for values, places in zip(split.values, split.places, strict=True):
+                yield columns.add([values]), False, places[order].astype(np.uint32)
 
         def term_fields(term: GroupTerm) -> tuple[Integers, bool, Indices]:
             is_by_slot = leading is not None and _is_nested(leading, term.index)
@@ -70,9 +82,12 @@ class RowTable:
         # The leading fields of each struct, which all threads share. Censoring is not read where there is none.
         extras = (np.zeros(1) if column is None else column for column in (response.censoring, response.upper))
         response_columns = columns.add([y, family.known(response), row_weights(response), *extras])
-        self._inputs = [input_fields(linear) for linear in structure.inputs]
+        splits = [_split(linear, structure.design) for linear in structure.inputs]
+        self._inputs = list(map(input_fields, structure.inputs, splits))
+        self._exceptions = [split and list(exception_fields(split)) for split in splits]
         self._terms = [[term_fields(term) for _, term in linear.groups] for linear in structure.inputs]
-        self._rows = (blocks, columns.cells(order), len(columns.varying), response_columns)
+        (ones,) = columns.add([np.ones(1)])
+        self._rows = (blocks, columns.cells(order), len(columns.varying), response_columns, ones)
 
     def workspace(self, inputs: list[Packed]) -> Packed:
         """The `Rows` that work on one thread's `InputData`, each of which keeps its stages."""
@@ -82,8 +97,13 @@ class RowTable:
                 Packed(TermRows(*fields, stage.struct.effects, stage.struct.gradients))
                 for fields, stage in zip(self._terms[number], linear.keep, strict=True)
             ]
-            scratch = (linear.struct.effects, linear.struct.gradients, values[number], gradients[number])
-            own = InputRows(*self._inputs[number], addresses(terms), *scratch)
+            coefficients = linear.struct.effects, linear.struct.gradients
+            if (exceptions := self._exceptions[number]) is not None:
+                coefficients = linear.struct.changes, linear.struct.change_gradients
+                terms += [Packed(TermRows(*fields, *(each[None] for each in coefficients))) for fields in exceptions]
+            own = InputRows._make(
+                (*self._inputs[number], addresses(terms), *coefficients, values[number], gradients[number])
+            )
             packed.append(Packed(own, keep=terms))
         return Packed(Rows(*self._rows, addresses(packed)), keep=packed)
 
@@ -115,6 +135,14 @@ class _Columns:
             cells[number : end : len(self.varying)] = column[order].reshape(-1, BLOCK)
         cells[end:].T[:] = self._constants[::-1]
         return cells
+
+
+def _split(linear: Input, design: Design) -> SplitColumns | None:
+    """The orthonormal basis is dense, so sparse columns are taken as they are: basis' γ = X δ."""
+    if not linear.terms or len(linear.origin) < FEWEST_COLUMNS:
+        return None
+    rows = next(each for each in design.predictors if each.parameter == linear.parameter)
+    return split_columns(np.hstack([term.columns(rows) for term in linear.terms]))
 
 
 def _offset_and_centre(linear: Input) -> tuple[Floats, Floats]:

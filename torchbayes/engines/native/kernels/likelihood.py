@@ -26,7 +26,9 @@ class InputData(NamedTuple):
     strip_ends: Words
     num_fixed: int  # The length of γ.
     stages: Words
-    scratch: Vector  # Two vectors over the weights.
+    # Workspace over the weights: δ = weights - origin, the gradients by δ that do not pass through γ, and scratch.
+    changes: Vector
+    change_gradients: Vector
     rotated: Vector
     # Workspace: γ and then each sampled stage's u, and the gradients of the log density by them.
     effects: Vector
@@ -41,19 +43,22 @@ class Rows(NamedTuple):
     # which are numbered from -1 down.
     cells: Matrix
     num_varying: int
-    response: Words  # The columns of y, known, weights, censoring and upper.
+    response: Words  # The columns of y, known, weights, censoring and upper,
+    ones: int  # and one of ones.
     inputs: Words  # The address of each `InputRows`.
 
 
 class InputRows(NamedTuple):
     offset: int  # A column,
-    basis: Words  # and one for each basis vector.
-    centre: Vector  # Added to γ.
+    columns: Words  # and the dense ones,
+    places: Words  # with the place of each one's coefficient,
+    centre: Vector  # and what is added to that.
+    common: Vector  # See `SplitColumns`. Empty where all columns are dense.
     is_logarithm: int
     floor: float
     terms: Words  # The address of each `TermRows`.
-    # Workspace: those of the `InputData`, and this input's line of the row kernel's.
-    effects: Vector
+    # Workspace: γ or δ with its gradients, and this input's line of the row kernel's.
+    coefficients: Vector
     gradients: Vector
     row_values: Vector
     row_gradients: Vector
@@ -63,7 +68,7 @@ class TermRows(NamedTuple):
     columns: Words  # One for each coefficient.
     is_by_slot: int
     levels: Indices  # For each slot, or else for each row.
-    # Workspace: those of the `StageData`.
+    # Workspace: those of the `StageData`, or else δ and its gradients.
     effects: Matrix
     gradients: Matrix
 
@@ -144,8 +149,11 @@ def _gather(address: int, block: int, input_address: int) -> None:
     count = rows.blocks[block, 1]
     values = own.row_values[: (count + WIDTH - 1) & -WIDTH]
     assign(values, 1.0, rows.cells[_line(address, block, own.offset)])
-    for k in range(len(own.basis)):
-        add(values, own.centre[k] + own.effects[k], rows.cells[_line(address, block, own.basis[k])])
+    for k in range(len(own.columns)):
+        coefficient = own.centre[k] + own.coefficients[own.places[k]]
+        add(values, coefficient, rows.cells[_line(address, block, own.columns[k])])
+    if len(own.common):
+        add(values, dot(own.common, own.coefficients), rows.cells[_line(address, block, rows.ones)])
     for number in range(len(own.terms)):
         term = load(TermRows, own.terms[number])
         depth, start = _depth_and_start(address, block, term.is_by_slot)
@@ -165,8 +173,10 @@ def _scatter(address: int, block: int, input_address: int) -> None:
         for i in range(count):
             gradients[i] *= own.row_values[i] - own.floor
     fill(gradients[count:], 0.0)
-    for k in range(len(own.basis)):
-        own.gradients[k] += dot(gradients, rows.cells[_line(address, block, own.basis[k])])
+    for k in range(len(own.columns)):
+        own.gradients[own.places[k]] += dot(gradients, rows.cells[_line(address, block, own.columns[k])])
+    if len(own.common):
+        add(own.gradients, dot(gradients, rows.cells[_line(address, block, rows.ones)]), own.common)
     for number in range(len(own.terms)):
         term = load(TermRows, own.terms[number])
         depth, start = _depth_and_start(address, block, term.is_by_slot)

@@ -81,8 +81,8 @@ def _rotate(address: int, tape_address: int) -> None:
     own, values = load(InputData, address), load(Tape, tape_address).values
     fill(own.gradients, 0.0)
     for j in range(len(own.slots)):
-        own.scratch[j] = values[own.slots[j]] - own.origin[j]
-    multiply(own.rotation, own.strip_ends, own.scratch, own.rotated)
+        own.changes[j], own.change_gradients[j] = values[own.slots[j]] - own.origin[j], 0.0
+    multiply(own.rotation, own.strip_ends, own.changes, own.rotated)
     assign(own.effects[: own.num_fixed], 1.0, own.rotated)
 
 
@@ -91,9 +91,10 @@ def _rotate_back(address: int, tape_address: int) -> None:
     own, gradients = load(InputData, address), load(Tape, tape_address).gradients
     fill(own.rotated, 0.0)
     assign(own.rotated[: own.num_fixed], 1.0, own.gradients)
-    multiply_transposed(own.rotation, own.strip_ends, own.rotated, own.scratch)
+    # δ is not needed again, so its memory takes the product.
+    multiply_transposed(own.rotation, own.strip_ends, own.rotated, own.changes)
     for j in range(len(own.slots)):
-        gradients[own.slots[j]] += own.scratch[j]
+        gradients[own.slots[j]] += own.changes[j] + own.change_gradients[j]
 
 
 @cache
