@@ -237,6 +237,13 @@ def test_a_small_mode_beyond_a_shallow_valley_gets_its_share(seed, tmp_path_fact
     assert not result["wrong"]
 
 
+def test_the_lower_of_two_clusters_is_found_where_the_best_subsets_all_follow_the_other(tmp_path):
+    problem = generate(773).problem
+    result = outcome(problem, answer_to(problem, tmp_path), "nuts", seed=1)
+    assert result["ok"]
+    assert not result["wrong"]
+
+
 def test_too_many_modes_are_not_ok():
     with pytest.warns(tb.DiagnosticWarning, match="too many modes"):
         pyro_model(lambda w: 30 * (3 * w).cos(), 10.0)[0].fit_nuts(draws=100, warmup=100, **QUIET)

@@ -97,7 +97,8 @@ class Proposals:
         """Unless the log-likelihood is concave, a fit can follow some rows and give up on the rest.
 
         Fits to a few random rows find such modes (Rousseeuw and Van Driessen 2006). `count` of them are the highest of
-        many, and as many again are taken as they come. The density's effects must be non-centred.
+        many, as many again are taken as they come, and some more are the good fits that are least like those. The
+        density's effects must be non-centred.
         """
         if not self.has_subsets:
             return
@@ -117,7 +118,8 @@ class Proposals:
         )
         heights = [density(self._with_effects(points[some]))[0] for some in np.array_split(range(_SUBSETS), 8)]
         ranks = np.argsort(-np.nan_to_num(np.concatenate(heights), nan=-np.inf))
-        for number in dict.fromkeys([*ranks[:count], *range(count)]):
+        unlike = _least_alike(coefficients, ranks[:count], ranks[: _SUBSETS // 2], count // 2 + 1)
+        for number in dict.fromkeys([*ranks[:count], *range(count), *unlike]):
             yield Start(self._with_effects(points[number]), self._positions(fitted), self._positions(self.sds))
         yield from self._of_majorities(linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ linear.basis)
 
@@ -158,6 +160,15 @@ class Proposals:
     def _with_effects(self, points: Floats) -> Floats:
         padding = np.zeros((*points.shape[:-1], self.structure.num_sampled - points.shape[-1]))
         return np.concatenate([points, padding], axis=-1)
+
+
+def _least_alike(coefficients: Floats, chosen: Integers, candidates: Integers, count: int) -> list[int]:
+    """Each is the candidate farthest from all before it (Gonzalez 1985). The highest fits tend to share a mode."""
+    taken = list(chosen)
+    for _ in range(count):
+        gaps = np.linalg.norm(coefficients[candidates, None] - coefficients[taken], axis=-1).min(axis=1)
+        taken.append(candidates[gaps.argmax()])
+    return taken[len(chosen) :]
 
 
 def _least_squares(basis: Floats, target: Floats, subsets: Integers) -> Floats:
