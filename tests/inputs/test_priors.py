@@ -53,7 +53,7 @@ def test_the_torch_engine_follows_tight_priors_too():
     priors = {key: prior for key, (prior, *_) in TIGHT.items()}
     model = tb.Regression("y ~ x + (x | g)", dataset(), priors=priors)
     with no_diagnostic_warnings():  # So short a run has a noisy R-hat.
-        fit = fit_by(model, engine="torch", draws=200, warmup=100)
+        fit = fit_by(model, engine="torch", draws=500, warmup=100)
     for _, name, mean, sd in TIGHT.values():
         assert_posterior(fit, name, mean, sd)
 

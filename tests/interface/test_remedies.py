@@ -10,6 +10,7 @@ from scipy import stats
 
 import torchbayes as tb
 from tests.simulate import assert_same_posterior, chains_of, dataset
+from torchbayes.inference.nuts import runs
 from torchbayes.inference.targets import RegressionTarget
 
 QUIET = {"seed": 1, "progress": False}
@@ -59,7 +60,15 @@ def test_a_bad_warm_up_changes_the_coordinates(monkeypatch):
     monkeypatch.setattr("torchbayes.inference.pilot.search._search", lambda approximator, first: [first])
     joined = survey().fit_nuts(**QUIET)
     monkeypatch.setattr("torchbayes.inference.pilot.joining.needs_joining", lambda structure: False)
+    # The stages take steps of about 0.5 here, which by default is poor but passable.
+    for limit in ("_SMALL_STEP", "_BAD_STEP"):
+        monkeypatch.setattr(runs, limit, 0.7)
+    started, start = [], runs.Runner.start
+    monkeypatch.setattr(
+        runs.Runner, "start", lambda self, target, **options: started.append(target) or start(self, target, **options)
+    )
     fit = survey().fit_nuts(seed=2, progress=False)
+    assert [len(target.structure.blocks) for target in started] == [0, 1]
     assert fit.diagnostics.ok
     assert gradients_per_effective_draw(fit) < 30
     for name in ["Intercept", "sd_a:b__Intercept", "r_a[1,Intercept]"]:
