@@ -118,7 +118,7 @@ CASES = {
         5000,
         {"state": 50, "eth": 4, "age": 6, "educ": 5, "sex": 2},
         {"x": 10**9},
-        _priors((0, 2.5), 1, 1),
+        {"b": "normal(0, 1)", "sd": "normal(0, 1)"},
         sds=_SURVEY_SDS,
     ),
     "pupil": Case("pupil", "p_size ~ c_load", "gaussian", 41, {}, {"c_load": 6}),
