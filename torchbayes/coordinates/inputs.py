@@ -9,7 +9,7 @@ from zero nor nearly collinear predictors cost them any digits.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.linalg import lstsq, solve_triangular
@@ -106,7 +106,7 @@ def _plain(given: RowInput) -> Input:
 
 def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts: Floats, *, is_mean: bool) -> Input:
     terms = predictor.linear_terms
-    matrix = reduce(partial(np.append, axis=1), [term.columns(rows) for term in terms] or [np.zeros((len(target), 0))])
+    matrix = columns_of(terms, rows)
     roots, is_weighted = np.sqrt(counts), (counts != 1).any()
     basis, rotation = thin_qr(matrix * roots[:, None] if is_weighted else matrix)
     lengths = np.linalg.norm(rotation, axis=0)
@@ -131,6 +131,12 @@ def _solve(triangle: Floats, right_side: Floats) -> Floats:
     if len(triangle) == triangle.shape[1] and np.abs(triangle.diagonal()).min() > _CLEARLY_INDEPENDENT:
         return solve_triangular(triangle, right_side, check_finite=False)
     return lstsq(triangle, right_side, cond=1e-9)[0]
+
+
+def columns_of(terms: Sequence[LinearTerm], rows: Predictor) -> Floats:
+    """(row, weight). A lone term's are not copied, which a wide model would notice."""
+    parts = [term.columns(rows) for term in terms]
+    return parts[0] if len(parts) == 1 else np.hstack([np.zeros((len(rows.offset), 0)), *parts])
 
 
 def _weights(terms: Sequence[LinearTerm], values: Values) -> Value:

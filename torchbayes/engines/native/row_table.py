@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from torchbayes.coordinates.inputs import Input
+from torchbayes.coordinates.inputs import Input, columns_of
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.kernels.likelihood import InputRows, Rows, TermRows
@@ -142,7 +142,7 @@ def _split(linear: Input, design: Design) -> SplitColumns | None:
     if not linear.terms or len(linear.origin) < FEWEST_COLUMNS:
         return None
     rows = next(each for each in design.predictors if each.parameter == linear.parameter)
-    return split_columns(np.hstack([term.columns(rows) for term in linear.terms]))
+    return split_columns(columns_of(linear.terms, rows))
 
 
 def _offset_and_centre(linear: Input) -> tuple[Floats, Floats]:
