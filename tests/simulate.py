@@ -1,5 +1,7 @@
 """Small data sets for every family, and checks with tolerances from Monte Carlo error."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import torch
@@ -9,7 +11,9 @@ from torchbayes.inference.pilot.search import run_pilots
 from torchbayes.results.convergence import ess_mean
 
 # Chosen so that every family is well identified by a few hundred rows.
-AUXILIARY = {"sigma": 0.5, "nu": 6.0, "shape": 4.0, "ndt": 0.5, "beta": 0.7, "phi": 12.0}
+AUXILIARY = {"sigma": 0.5, "nu": 6.0, "shape": 4.0, "ndt": 0.5, "beta": 0.7, "phi": 12.0, "alpha": 3.0, "kappa": 4.0}
+AUXILIARY |= {"quantile": 0.3, "bs": 2.0, "bias": 0.4, "zi": 0.2, "hu": 0.2, "zoi": 0.2, "coi": 0.6, "disc": 1.0}
+BASELINE = [0.2, 0.2, 0.2, 0.2, 0.2, 0.0, 0.4, 1.0]  # A Cox model's shares and knots.
 THRESHOLDS = [-1.0, 0.2, 1.3]
 
 
@@ -32,18 +36,30 @@ def predictors(rows, seed=0):
 
 
 def dataset(family="gaussian", rows=120, *, seed=0, group_sd=0.4):
-    """eta = 0.3 + 0.4 x + an effect of g. An ordinal model has THRESHOLDS in place of the 0.3."""
+    """eta = 0.3 + 0.4 x + an effect of g. An ordinal model has THRESHOLDS in place of the 0.3.
+
+    Of three categories in no order, the second has that eta and the third has -eta.
+    """
     data, chosen, rng = predictors(rows, seed), get_family(family), np.random.default_rng(seed + 1)
     eta = 0.4 * data["x"].to_numpy() + rng.normal(0, group_sd, 8)[data["g"]]
-    if chosen.response_kind == "ordinal":
+    if chosen.name == "cumulative":
         return data.assign(y=1 + np.searchsorted(THRESHOLDS, eta + rng.logistic(size=rows)))
-    parameters = [torch.tensor(AUXILIARY[each.name], dtype=torch.float64) for each in chosen.auxiliary]
+    given = [each.as_input(AUXILIARY[each.name]) for each in chosen.auxiliary] + BASELINE * bool(chosen.shares)
+    if chosen.response_kind == "ordinal":
+        eta, given = eta - 0.3, [*given, THRESHOLDS]
+    eta, parameters = torch.tensor(eta + 0.3), [torch.tensor(each, dtype=torch.float64) for each in given]
     known = torch.tensor(data["n"].to_numpy(float)) if "trials" in chosen.required_additions else None
-    return data.assign(y=chosen.distribution(torch.tensor(eta + 0.3), parameters, known=known).draw(rng))
+    chosen = replace(chosen, is_signed=True) if chosen.name == "wiener" else chosen
+    y = chosen.distribution((eta, -eta) if chosen.has_several_means else eta, parameters, known=known).draw(rng)
+    if chosen.has_columns:
+        return data.assign(y1=y[:, 0], y2=y[:, 1], y3=y[:, 2])
+    return data.assign(y=np.abs(y), choice=y > 0) if chosen.name == "wiener" else data.assign(y=y)
 
 
 def left_side(family):
-    return "y | trials(n)" if "trials" in get_family(family).required_additions else "y"
+    chosen = get_family(family)
+    additions = {"trials": " | trials(n)", "dec": " | dec(choice)"}
+    return ("cbind(y1, y2, y3)" if chosen.has_columns else "y") + "".join(map(additions.get, chosen.required_additions))
 
 
 def run_pilot(program):

@@ -73,12 +73,10 @@ def suggestion(name: object, valid: Iterable[str]) -> str:
     return f" Did you mean {by_folded_name[nearest[0]]!r}?" if nearest else ""
 
 
-def check_choice(option: str, value: object, valid: Collection[str]) -> None:
+def check_choice(option: str, value: object, valid: Collection[str], *, limit: int = 20) -> None:
     """Refuse a value that is not one of the valid names."""
     if not isinstance(value, str) or value not in valid:
-        raise InputError(
-            f"Unknown {option} {value!r}.{suggestion(value, valid)} Choose from {listing(valid, limit=20)}."
-        )
+        raise InputError(f"Unknown {option} {value!r}.{suggestion(value, valid)} Choose from {listing(valid, limit)}.")
 
 
 def check_flag(option: str, value: object) -> None:

@@ -102,6 +102,19 @@ def test_every_family(family, groups):
         ("gaussian", ["y ~ f + (1 | g)", "sigma ~ f + (1 | g) + (1 | h)"]),
         ("student", ["y ~ x", "nu ~ z", "sigma ~ (x | g)"]),
         ("negbinomial", ["y ~ x + offset(z)", "shape ~ f"]),
+        ("gaussian", "y | trunc(lb = -3, ub = 5 + z) + cens(c) ~ x + (1 | g)"),
+        ("zero_inflated_poisson", ["y | trunc(ub = 30) + cens(c) ~ x", "zi ~ z + (1 | g)"]),
+        ("zero_inflated_beta_binomial", "y | trials(n + 1) + cens(c) ~ x"),
+        ("hurdle_gamma", ["y ~ x + (1 | g)", "hu ~ (1 | h)", "shape ~ z"]),
+        ("wiener", ["y | dec(choice) ~ x", "bs ~ f", "bias ~ (1 | g)"]),
+        ("cox", "y | cens(c) + trunc(lb = y / 2) ~ x + (1 | g)"),
+        ("asym_laplace", ["y ~ x + (1 | g)", "quantile = 0.25"]),
+        ("cumulative", ["y | thres(gr = f) ~ x + (1 | g)", "disc ~ 0 + z"]),
+        ("cumulative", "y ~ x + cs(z) + (1 | g)"),
+        ("sratio", "y ~ x + cs(z + f) + (1 | g)"),
+        ("acat", "y | thres(gr = f) ~ x + (1 | g)"),
+        ("categorical", ["y ~ x + (1 | g)", "mu3 ~ z + (z | h)"]),
+        ("dirichlet", ["cbind(y1, y2, y3) ~ x", "phi ~ z + (1 | g)"]),
     ],
 )
 def test_additions_and_distributional_formulas(family, formula):
@@ -116,6 +129,8 @@ def test_points_far_in_the_tails(family):
     for pilot in (staged, join(staged, budget=100_000)):
         points = points_near_the_mode(pilot, 4, sds=10)
         where, extremes = pilot.structure.coordinates.positions, np.tile(pilot.geometry.centre, (2, 1))
+        first = model.program.sites.groups[0]
+        where = {"sd_g__x": where[first.sds[1].name], "L_g": where[first.correlations[0].name]}
         extremes[0, where["sd_g__x"]], extremes[1, where["L_g"]] = -25, [5, -5, 3]
         if pilot.structure.blocks:
             # A joint block inverts the covariance, and so loses digits as that nears singular.

@@ -1,93 +1,118 @@
 import pickle
+from dataclasses import replace
+from functools import partial
 
+import mpmath as mp
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import special, stats
+from scipy import integrate, special, stats
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.families.cases import DEFAULT_LINK, EVERY_LINK, THRESHOLDS, Case, censorable, each, make_case
+from tests.families.cases import DEFAULT_LINK, EVERY_LINK, Case, each, make_case, with_tails
+from tests.families.oracles import log_density, log_probability_between, oracle
 from torchbayes.errors import InputError
 from torchbayes.families import FAMILIES, get_family
+from torchbayes.numerics.tails import skew_normal_tails
+
+HAVE_NO_VARIANCE = ("cox", "von_mises", "wiener")
 
 
-def cumulative(case):
-    below = case.family.link.mean(THRESHOLDS - case.eta[:, None])
-    return np.diff(below, prepend=0, append=1)
-
-
-# From mu, the known number and the auxiliary parameters.
-IN_SCIPY = {
-    "gaussian": lambda mu, se, sigma: stats.norm(mu, np.hypot(sigma, se)),
-    "lognormal": lambda mu, _, sigma: stats.lognorm(sigma, scale=np.exp(mu)),
-    "bernoulli": lambda mu, _: stats.bernoulli(mu),
-    "binomial": lambda mu, trials: stats.binom(trials.astype(int), mu),
-    "poisson": lambda mu, _: stats.poisson(mu),
-    "negbinomial": lambda mu, _, shape: stats.nbinom(shape, shape / (shape + mu)),
-    "student": lambda mu, se, sigma, nu: stats.t(nu, mu, np.hypot(sigma, se)),
-    "shifted_lognormal": lambda mu, _, sigma, ndt: stats.lognorm(sigma, ndt, np.exp(mu)),
-    "exgaussian": lambda mu, _, sigma, beta: stats.exponnorm(beta / sigma, mu - beta, sigma),
-    "gamma": lambda mu, _, shape: stats.gamma(shape, scale=mu / shape),
-    "beta": lambda mu, _, phi: stats.beta(mu * phi, (1 - mu) * phi),
-}
-NOT_ORDINAL = [family for family in EVERY_LINK if family.response_kind != "ordinal"]
-ORDINAL = [family for family in EVERY_LINK if family.response_kind == "ordinal"]
-
-
-def in_scipy(case):
-    return IN_SCIPY[case.family.name](case.family.link.mean(case.eta), case.known, *case.parameters)
-
-
-def log_density(reference, y):
-    return reference.logpmf(y) if hasattr(reference.dist, "pmf") else reference.logpdf(y)
-
-
-@each(NOT_ORDINAL)
-def test_density_and_moments_match_scipy(family):
+@each(EVERY_LINK)
+def test_density_and_moments_match_the_oracle(family):
     case = make_case(family)
-    reference = in_scipy(case)
-    assert_allclose(case.log_prob().detach(), log_density(reference, case.y), rtol=1e-11, atol=1e-13)
-    assert_allclose(case.distribution().mean.detach(), reference.mean(), rtol=1e-12)
-    assert_allclose(case.distribution().variance.detach(), reference.var(), rtol=1e-12)
+    reference = oracle(case)
+    assert_allclose(case.log_prob().detach(), log_density(reference, case.y), rtol=1e-11, atol=1e-12)
+    if family.name != "von_mises":
+        assert_allclose(
+            case.distribution().mean.detach(),
+            reference.mean(),
+            rtol=1e-12 if family.name not in HAVE_NO_VARIANCE else 1e-9,
+        )
+    if family.name not in HAVE_NO_VARIANCE:
+        assert_allclose(case.distribution().variance.detach(), reference.var(), rtol=1e-12)
 
 
-@each(ORDINAL)
-def test_ordinal_probabilities_are_differences_of_the_link(family):
-    case = make_case(family, 60)
-    assert set(case.y) == {1, 2, 3, 4, 5}
-    assert_allclose(case.distribution().mean.detach(), cumulative(case), rtol=1e-9, atol=1e-15)
-    assert_allclose(case.log_prob().detach().exp(), cumulative(case)[range(60), case.y.astype(int) - 1])
-
-
-@each(censorable(NOT_ORDINAL))
-def test_censored_rows_match_scipy(family):
+@each(with_tails(EVERY_LINK))
+def test_censored_rows_match_the_oracle(family):
     case = make_case(family, censored=True)
-    reference, y = in_scipy(case), case.y
-    choices = [reference.cdf(y), np.exp(log_density(reference, y)), reference.sf(y)]
-    choices.append(reference.cdf(case.upper) - reference.cdf(y))
-    expected = np.log(np.choose(case.censoring.astype(int) + 1, choices))
+    reference, y = oracle(case), case.y
+    with np.errstate(divide="ignore"):
+        choices = [reference.logcdf(y), log_density(reference, y), reference.logsf(y)]
+        expected = np.choose(
+            case.censoring.astype(int) + 1, [*choices, log_probability_between(reference, y, case.upper)]
+        )
     assert_allclose(case.log_prob().detach(), expected, rtol=1e-9, atol=1e-10)
     rows = torch.tensor(np.flatnonzero(case.censoring))
     assert_allclose(case.log_prob(censored_rows=rows).detach(), expected, rtol=1e-9, atol=1e-10)
 
 
-@each([family for family in censorable(DEFAULT_LINK) if family.response_kind != "ordinal"])
+@each(with_tails(DEFAULT_LINK))
 @pytest.mark.parametrize("code", [-1, 0, 1])
-def test_far_tails_match_scipy_with_finite_gradients(family, code):
+def test_far_tails_match_the_oracle_with_finite_gradients(family, code):
     case = make_case(family, 4)
+    if "trials" in family.additions:
+        case.y = np.minimum(case.y, case.known - 1)
     case.eta = case.eta + np.array([-12, -5, 5, 12]) * (0.45 if family.link.name == "log" else 1)
-    case.censoring, reference = np.full(4, float(code)), in_scipy(case)
-    expected = [reference.logcdf(case.y), log_density(reference, case.y), reference.logsf(case.y)][code + 1]
+    case.censoring, reference = np.full(4, float(code)), oracle(case)
+    expected = [reference.logcdf, partial(log_density, reference), reference.logsf][code + 1](case.y)
     inputs = case.tensors()
     actual = case.log_prob(*inputs)
-    assert_allclose(actual.detach(), expected, rtol=1e-9, atol=1e-12)
+    # These oracles take one tail from the other, or integrate it roughly.
+    is_rough = code and any(name in family.name for name in ("beta_binomial", "skew_normal", "hurdle", "zero"))
+    is_known = np.isfinite(expected) & (expected > -16 if is_rough else True)
+    assert_allclose(actual.detach()[is_known], expected[is_known], rtol=1e-7 if is_rough else 1e-9, atol=1e-12)
+    assert actual.isfinite().all()
     assert all(slope.isfinite().all() for slope in torch.autograd.grad(actual.sum(), inputs))
+
+
+@pytest.mark.parametrize("alpha", [-300, -4, -0.01, 0, 0.5, 30])
+def test_skew_normal_tails_are_accurate_on_the_short_side_and_the_long(alpha):
+    z = np.array([-9, -1, -1e-3, 0, 0.02, 2, 9])
+
+    def exact(start, side):
+        reach = 1 / (1 + abs(start) * (1 + alpha**2 * (side * alpha < 0)))
+        points = sorted({start + side * reach * step for step in (0, 0.1, 1, 4, 16, 64)} | {start + side * 20})
+        at_start = mp.npdf(start) * mp.ncdf(alpha * start)
+        return mp.log(2 * at_start * mp.quad(lambda t: mp.npdf(t) * mp.ncdf(alpha * t) / at_start, points))
+
+    below, above = skew_normal_tails(np.float64(alpha), z)
+    expected = [float(exact(each, -1 if each < 0 else 1)) for each in z]
+    assert_allclose(np.where(z < 0, below, above), expected, rtol=1e-8)
+
+
+def test_the_first_passage_density_is_accurate_at_all_times():
+    times, bias = np.array([1e-3, 0.05, 0.39, 0.41, 3, 200]), 0.9
+
+    def exact(t):
+        terms = (k * mp.exp(-((k * mp.pi) ** 2) * t / 2) * mp.sin(k * mp.pi * bias) for k in range(1, 700))
+        return float(mp.log(mp.pi * mp.fsum(terms)))
+
+    with mp.workdps(250):
+        expected = [exact(mp.mpf(each)) for each in times]
+    assert_allclose(simple_case("wiener", 0, [1, 0, bias], times).log_prob().detach(), expected, rtol=1e-11)
+
+
+@pytest.mark.parametrize("drift", [-40, -1, 0, 5e-4, 2e-3, 3])
+def test_wiener_draws_follow_the_density_at_each_end(drift):
+    case, count = simple_case("wiener", drift, [1.5, 0.2, 0.7], 1), 20_000
+    signed = replace(case, family=replace(case.family, is_signed=True))
+    draws = signed.distribution().expand((count, 1)).draw(np.random.default_rng(0))[:, 0]
+    times = 0.2 + np.append(0, np.geomspace(1e-4, 30, 4000))
+    lower, upper = (
+        replace(case, y=times, known=np.full(1, end)).log_prob().detach().exp().numpy() for end in (0.0, 1.0)
+    )
+    places, heights = np.append(-times[::-1], times), np.append(lower[::-1], upper)
+    below = integrate.cumulative_trapezoid(heights, places, initial=0)
+    assert_allclose(below[-1], 1, rtol=1e-4)
+    assert_allclose(case.distribution().mean.item(), np.trapezoid(np.abs(places) * heights, places), rtol=1e-4)
+    assert stats.kstest(draws, lambda x: np.interp(x, places, below)).pvalue > 1e-4
 
 
 @each(DEFAULT_LINK)
 def test_gradients_match_finite_differences(family):
-    case = make_case(family, 5, censored="cens" in family.additions)
+    case = make_case(family, 5, censored=family.has_tails)
     assert torch.autograd.gradcheck(case.log_prob, case.tensors(), atol=1e-6, rtol=1e-5)
 
 
@@ -112,8 +137,14 @@ def simple_case(name, eta, parameters, y, *, link=None, known=0.0, censoring=Non
         (simple_case("shifted_lognormal", 0.0, [1.0, 2.0], 1), -np.inf),
         (simple_case("shifted_lognormal", 0.0, [1.0, 2.0], 1, censoring=1), 0.0),
         (simple_case("beta", -60.0, [1.0], 0.5, link="probit"), special.log_ndtr(-60) + np.log(2)),
-        (simple_case("cumulative", 800.0, [[0.0, 1.0]], 2), -800 + np.log(np.e - 1)),
-        (simple_case("cumulative", -800.0, [[0.0, 1.0]], 2), -801 + np.log(np.e - 1)),
+        (simple_case("beta_binomial", 0.0, [1e18], 3, known=9), stats.binom(9, 0.5).logpmf(3)),
+        (simple_case("von_mises", 0.0, [1e12], 1e-6), stats.norm(0, 1e-6).logpdf(1e-6)),
+        (simple_case("von_mises", 0.0, [1e-12], 2), -np.log(2 * np.pi)),
+        (simple_case("hurdle_poisson", -50.0, [0.0], 1), np.log(0.5)),
+        (simple_case("hurdle_negbinomial", -50.0, [2.0, 0.0], 1), np.log(0.5)),
+        (simple_case("zero_inflated_poisson", 0.0, [60.0], 1), -61),
+        (simple_case("hurdle_gamma", -1.0, [1.0, 0.0], 0, link="identity"), np.log(0.5)),
+        (simple_case("wiener", 0.0, [1.0, 2.0, 0.5], 1), -np.inf),
     ],
     ids=lambda value: value.family.name if isinstance(value, Case) else "",
 )
@@ -130,21 +161,24 @@ def test_a_student_tail_has_its_slope_at_the_centre():
 @each([f for f in EVERY_LINK if f.link.name == "identity" and f.mu_range[0] == 0])
 @pytest.mark.parametrize("censored", [False, True])
 def test_an_invalid_mean_never_gives_a_finite_density_or_a_draw(family, censored):
-    case = make_case(family, 60, censored=censored and "cens" in family.additions)
+    case = make_case(family, 60, censored=censored and family.has_tails)
     case.eta = np.resize([-0.3, -4, 1.2] if family.mu_range[1] == 1 else [-0.3, -4], 60)
-    assert not (case.log_prob() > -np.inf).any()
+    # A row at a hurdle does not depend on mu.
+    is_at_hurdle = np.isin(case.y, (0, 1) if "zero_one" in family.name else 0) & any(
+        each.is_separate for each in family.auxiliary
+    )
+    assert not (case.log_prob() > -np.inf)[~is_at_hurdle].any()
     assert np.isnan(case.distribution().draw(np.random.default_rng(0))).all()
 
 
-@each([*DEFAULT_LINK, *ORDINAL[1:]])
+@each(DEFAULT_LINK)
 def test_draws_have_the_stated_mean_and_variance(family):
     distribution, count = make_case(family, 3).distribution(), 40_000
     draws = distribution.expand((count, 3)).draw(np.random.default_rng(1))
     mean = distribution.mean.detach().numpy()
-    if family.response_kind == "ordinal":
-        errors = [(draws[..., None] == np.arange(1, 6)) - mean]
-    else:
-        errors = [draws - mean, (draws - mean) ** 2 - distribution.variance.detach().numpy()]
+    errors = [np.sin(draws - mean) if family.name == "von_mises" else draws - mean]
+    if family.name not in HAVE_NO_VARIANCE:
+        errors.append((draws - mean) ** 2 - distribution.variance.detach().numpy())
     for error in errors:
         assert np.all(np.abs(error.mean(0)) <= 4.5 * np.maximum(error.std(0), 0.005) / np.sqrt(count))
 
@@ -170,7 +204,7 @@ def test_counts_can_be_drawn_at_the_rates_that_wide_priors_give():
 @each(DEFAULT_LINK)
 @pytest.mark.filterwarnings("error")
 def test_log_prob_batches_traces_and_stays_on_its_device(family):
-    case = make_case(family, censored="cens" in family.additions)
+    case = make_case(family, censored=family.has_tails)
     rows = None if case.censoring is None else np.flatnonzero(case.censoring)
 
     def total(eta, *parameters):
@@ -189,7 +223,7 @@ def test_log_prob_batches_traces_and_stays_on_its_device(family):
 
 @each(DEFAULT_LINK)
 def test_parameters_without_a_row_dimension_broadcast(family):
-    case = make_case(family, censored="cens" in family.additions)
+    case = make_case(family, censored=family.has_tails)
     case.parameters = [np.repeat(x.min(0, keepdims=True), 13, 0) for x in case.parameters]
     eta, *parameters = case.tensors()
     rows = None if case.censoring is None else torch.tensor(np.flatnonzero(case.censoring))
@@ -217,4 +251,26 @@ def test_unknown_names_get_the_nearest_one():
         get_family("bernouli")
     with pytest.raises(InputError, match=r"poisson link 'logit'.*Did you mean 'log'"):
         get_family("poisson", "logit")
-    assert_array_equal([get_family(name).link.name for name in FAMILIES], [f.links[0] for f in DEFAULT_LINK])
+    assert_array_equal([get_family(name).link.name for name in FAMILIES], [f.links[0] for f in FAMILIES.values()])
+
+
+@each(with_tails(DEFAULT_LINK))
+def test_draws_follow_the_tails(family):
+    case, count = make_case(family, 3), 4000
+    draws = case.distribution().expand((count, 3)).draw(rng := np.random.default_rng(2))
+    reference = oracle(case)
+    below = np.exp(reference.logcdf(draws))
+    atoms = np.where(family.discrete | (draws == 0), np.exp(log_density(reference, draws)), 0)
+    assert stats.kstest((below - rng.random(draws.shape) * atoms).ravel(), "uniform").pvalue > 1e-4
+
+
+@pytest.mark.parametrize("name", ["inverse.gaussian", "com_poisson", "hurdle_cumulative", "frechet"])
+def test_a_family_that_only_brms_has_is_not_mistaken_for_another(name):
+    with pytest.raises(InputError, match=f"brms has the family '{name}', but") as caught:
+        get_family(name)
+    assert "Did you mean" not in str(caught.value)
+
+
+def test_brms_s_other_spellings_are_taken():
+    names = [get_family(each).name for each in ("Gamma", "Beta", "normal", "zi_poisson", "hu_gamma")]
+    assert names == ["gamma", "beta", "gaussian", "zero_inflated_poisson", "hurdle_gamma"]

@@ -22,6 +22,8 @@ MEANS = {
     "sqrt": lambda x: x * x,
     "softplus": softplus,
     "squareplus": lambda x: (x + mp.sqrt(x * x + 4)) / 2,
+    "logm1": lambda x: 1 + mp.exp(x),
+    "tan_half": lambda x: 2 * mp.atan(x),
     "logit": logistic,
     "probit": mp.ncdf,
     "probit_approx": lambda x: logistic(0.07056 * x**3 + 1.5976 * x),
@@ -58,7 +60,7 @@ def test_log_complement_and_its_slope_are_accurate_far_out(name):
 
 @pytest.mark.parametrize("name", LINKS)
 def test_forward_inverts_the_mean(name):
-    link, means = LINKS[name], np.array([1e-9, 0.2, 0.5, 0.9])
+    link, means = LINKS[name], np.array([1e-9, 0.2, 0.5, 0.9]) + (name == "logm1")
     eta = link.forward(means)
     assert_allclose(link.mean(eta), means, rtol=1e-12)
     assert_allclose(link.mean(torch.tensor(eta)), means, rtol=1e-12)

@@ -35,17 +35,21 @@ def response(values, levels=(), **additions):
         ("binomial", response([1, 3, 3], trials=[3, 3, 3], censoring=[1, 1, 0]), "right-censored"),
         ("beta", response([0.5, 1, 0.2]), "between 0 and 1"),
         ("beta", response([0.5, 0, 0.2]), "between 0 and 1"),
+        ("hurdle_gamma", response([0, -1, 2]), "0, or else above 0"),
+        ("zero_inflated_beta", response([0, 1, 0.2]), "0, or else strictly between"),
+        ("zero_one_inflated_beta", response([0, 1.5, 1]), "0 or 1, or else"),
+        ("zero_inflated_poisson", response([0, 0.5, 2]), "whole number"),
+        ("von_mises", response([0, 4, -3]), "radians"),
+        ("cox", response([0, -1, 3]), "at least 0"),
+        ("multinomial", response([[1, 2], [1, 1], [0, 3]], ("a", "b"), trials=[3, 3, 3]), "add up to the trials"),
+        ("dirichlet", response([[0.5, 0.5], [0.3, 0.6], [0.1, 0.9]], ("a", "b")), "add up to 1"),
+        ("dirichlet", response([[0.5, 0.5], [0, 1], [0.1, 0.9]], ("a", "b")), "strictly between"),
         ("cumulative", response([1, 0, 2], ("low", "high")), "from 1 to 2"),
     ],
 )
 def test_values_outside_the_support_are_named(name, bad, rule):
     with pytest.raises(DataError, match=f"'outcome' is .* in row 'q', .*{name}.*{rule}"):
         get_family(name).check_response(bad, LABELS)
-
-
-def test_an_ordinal_response_needs_two_categories():
-    with pytest.raises(DataError, match="two categories"):
-        get_family("cumulative").check_response(response([1, 1, 1], ("only",)), LABELS)
 
 
 @each(EVERY_LINK)
@@ -56,16 +60,18 @@ def test_starting_values_have_a_finite_density_and_prior(family, constant):
         case.y[:] = case.y.min()
     data = case.response()
     family.check_response(data, pd.RangeIndex(40))
-    case.eta, case.known = family.working_response(data), family.known(data)
-    case.parameters = [np.array(each.initial(family, data)) for each in family.auxiliary]
-    for parameter, value in zip(family.auxiliary, case.parameters, strict=True):
-        assert parameter.lower < value < parameter.upper(data)
-        prior = parameter.default_prior(family, data).truncated(parameter.lower, parameter.upper(data))
-        assert np.isfinite(prior.log_density(value))
-        assert np.isfinite(parameter.default_intercept_prior(family, data).log_density(np.log(value)))
-    if family.response_kind == "ordinal":
-        case.parameters = [family.initial_thresholds(data)]
-        assert np.all(np.diff(case.parameters[0]) > 0)
+    plain, its_data = family.stand_in(data)
+    case.eta = plain.working_response(its_data)
+    for number, parameter in enumerate(family.auxiliary):
+        value, link, (low, high) = (
+            family.start(parameter.name, data),
+            family.link_of(parameter.name),
+            parameter.bounds(data),
+        )
+        assert low < value < high
+        assert np.isfinite(parameter.prior(family, data).truncated(low, high).log_density(value))
+        assert np.isfinite(parameter.intercept_prior(family, data, link).log_density(link.forward(value)))
+        case.parameters[number] = np.array(parameter.as_input(value))
     assert case.log_prob().isfinite().all()
     assert family.default_intercept_prior(data).proper
 
@@ -107,15 +113,18 @@ def test_the_mean_offset_moves_the_default_intercept_only_where_the_response_doe
 def test_default_priors_equal_those_that_brms_reported(shared, shared_data, name, column):
     reference = json.loads((shared / "reference" / f"{name}.json").read_text())
     family, data = get_family(reference["family"]), response(shared_data(reference["data"])[column])
-    ours = {each.name: each.default_prior(family, data) for each in family.auxiliary}
+    ours = {each.name: each.prior(family, data) for each in family.auxiliary}
     ours |= {"Intercept": family.default_intercept_prior(data), "sd": family.default_scale_prior(data)}
     assert {key: str(prior) for key, prior in ours.items()} == {key: reference["brms_priors"][key] for key in ours}
 
 
-@each([f for f in EVERY_LINK if f.link.limits == (0, 1) and f.discrete and f not in DEFAULT_LINK] + DEFAULT_LINK)
+PLAIN = [f for f in EVERY_LINK if f.stand_in(make_case(f).response())[0] is f and f.name not in ("wiener", "von_mises")]
+
+
+@each([f for f in PLAIN if f in DEFAULT_LINK or (f.link.limits == (0, 1) and f.name in ("bernoulli", "binomial"))])
 def test_separable_ends_are_where_the_likelihood_tends_to_one(family):
-    case = make_case(family, 60, censored="cens" in family.additions)
-    if family.name == "binomial":
+    case = make_case(family, 60, censored=family.has_tails)
+    if "trials" in family.additions:
         case.y[case.censoring == 0] = (case.known * (np.arange(60) % 2))[case.censoring == 0]
         case.upper = np.where(case.censoring == 2, case.upper, case.y)
     ends = family.separable_ends(case.response())
@@ -151,7 +160,7 @@ def test_weights_count_as_repeats_in_the_rope_and_the_starting_values(name):
     family, values, weights = get_family(name, "identity"), [1, 2, 10, 100, 7], [5, 1, 4, 2, 0]
     table, rows = response(values, weights=weights), response(np.repeat(values, weights))
     assert_allclose(family.rope_scale(table), family.rope_scale(rows))
-    assert_allclose(*([each.initial(family, data) for each in family.auxiliary] for data in (table, rows)))
+    assert_allclose(*([family.start(each.name, data) for each in family.auxiliary] for data in (table, rows)))
 
 
 def test_weights_that_sum_to_one_leave_a_rope():

@@ -26,14 +26,18 @@ def recovery(family, method="nuts"):
 
 @every_family
 def test_nuts_recovers_the_parameters(family):
-    truth = {"b_x": 0.4} | {each.name: AUXILIARY[each.name] for each in FAMILIES[family].auxiliary}
-    if FAMILIES[family].response_kind == "ordinal":
+    chosen, truth = FAMILIES[family], {"b_x": 0.4}
+    if chosen.has_several_means:
+        second, third = recovery(family).program.design.means
+        truth = {f"b_{second}_x": 0.4, f"b_{second}_Intercept": 0.3, f"b_{third}_x": -0.4, f"b_{third}_Intercept": -0.3}
+    elif chosen.response_kind == "ordinal":
         truth |= {f"b_Intercept[{number}]": value for number, value in enumerate(THRESHOLDS, 1)}
-    else:
+    elif not chosen.shares:  # A baseline hazard is scaled to the range of the times.
         truth["b_Intercept"] = 0.3
+    truth |= {each.name: AUXILIARY[each.name] for each in chosen.auxiliary if each.fixed is None}
     summary = recovery(family).summary().loc[list(truth)]
     assert ((summary["mean"] - pd.Series(truth)).abs() < 4 * summary["sd"]).all()
-    assert summary.loc["b_x", "sd"] < 0.12
+    assert summary["sd"].iloc[0] < 0.12
 
 
 @every_family
@@ -45,9 +49,9 @@ def test_svi_agrees_with_nuts(family):
 def test_fitted_is_the_mean_of_predict(family):
     fit, new = recovery(family), dataset(family, 10, seed=5)
     expected, drawn = fit.fitted(new, summary=False), fit.predict(new, summary=False, seed=1)
-    if FAMILIES[family].response_kind == "ordinal":
-        drawn = drawn[..., None] == np.arange(1, len(THRESHOLDS) + 2)
-    errors = drawn - expected
+    if drawn.ndim < expected.ndim:
+        drawn = drawn[..., None] == 1 + np.arange(expected.shape[-1])
+    errors = np.sin(drawn - expected) if family == "von_mises" else drawn - expected
     # Row by row, and then pooled, which shows a smaller bias.
     for each in (errors, errors.mean(axis=1)):
         assert (np.abs(each.mean(axis=0)) < 4.5 * each.std(axis=0) / np.sqrt(len(each))).all()
@@ -68,7 +72,7 @@ def test_vague_priors_predict_without_warnings(family):
     model = tb.Regression(f"{left_side(family)} ~ x + (1 | h)", data, family, priors={"b": "normal(0, 200)"})
     prior = model.sample_prior(draws=500, seed=1)
     predicted = prior.predict(seed=1)
-    assert (predicted["lower"] <= predicted["upper"]).all()
+    assert np.all(predicted["lower"] <= predicted["upper"])
     assert len(prior.fitted()) == len(data)
 
 

@@ -71,6 +71,10 @@ ANYWHERE = np.concatenate([signed(np.geomspace(1e-12, 700, 50)), np.linspace(-3,
 POSITIVE = np.concatenate([np.geomspace(1e-100, 1e100, 41), np.linspace(0.05, 12, 120)])
 # Each function, its exact form, where to try it, and the absolute error allowed beside its zeros.
 ELEMENTARY = {
+    "sin": (ops.sin, mp.sin, ANYWHERE, 1e-15),
+    "cos": (ops.cos, mp.cos, ANYWHERE, 1e-15),
+    "arctan": (ops.arctan, mp.atan, ANYWHERE, 0),
+    "i0e": (ops.i0e, lambda x: mp.exp(-x) * mp.besseli(0, x), np.geomspace(1e-9, 1e7, 200), 0),
     "exp": (ops.exp, mp.exp, ANYWHERE, 0),
     "expm1": (ops.expm1, mp.expm1, ANYWHERE[ANYWHERE > -50], 0),
     "log": (ops.log, mp.log, np.append(POSITIVE, 1 + signed(np.geomspace(1e-15, 0.1, 9))), 0),
@@ -103,7 +107,9 @@ def test_compiled_functions_agree_with_numpy_at_the_edges(name):
     points = np.array([np.nan, np.inf, 0.0, 5e-324, 1e-310, 709.7, 710.0, 1e300])
     if name == "lgamma":
         points = np.delete(points, [3, 4])  # SciPy overflows there.
-    elif name not in ("erfcx", "arccot"):
+    elif name in ("sin", "cos"):
+        points = points[:-1]  # No angle is known to a turn out there.
+    elif name not in ("erfcx", "arccot", "i0e"):
         points = np.append(points, [-np.inf, -1.0, -2.0, -720.0, -746.0, -1e300])
     with np.errstate(all="ignore"):
         assert_allclose(on_lanes(function, points[None])[0], function(points), rtol=1e-13, atol=1e-307)

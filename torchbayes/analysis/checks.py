@@ -8,6 +8,7 @@ import numpy as np
 from torchbayes.errors import InputError, listing
 from torchbayes.formula.design import Response
 from torchbayes.model import Program, PyroProgram
+from torchbayes.model.description import family_text
 from torchbayes.results import Fit
 
 
@@ -31,8 +32,8 @@ def model_difference(first: Fit, second: Fit) -> str | None:
     """How the two fits' models differ, in words. Spelling and the order of terms do not count."""
     if first.is_regression != second.is_regression:
         return "one is a regression and the other a Pyro model"
-    if first.is_regression and _family(first.program) != _family(second.program):
-        return f"their families are {_family(first.program)} and {_family(second.program)}"
+    if first.is_regression and family_text(first.program) != family_text(second.program):
+        return f"their families are {family_text(first.program)} and {family_text(second.program)}"
     if unshared := sorted(set(first.posterior.names) ^ set(second.posterior.names)):
         return f"only one of them has {listing(unshared)}"
     if not is_same(first.observed, second.observed):
@@ -60,15 +61,13 @@ def is_same(first: Any, second: Any) -> bool:
 
 def response_columns(response: Response) -> dict[str, object]:
     """What, beside its values, says what was observed."""
-    return {name: getattr(response, name) for name in ("trials", "weights", "censoring", "upper")}
-
-
-def _family(program: Program) -> str:
-    return f"{program.family.name} ({program.family.link.name} link)"
+    return {name: getattr(response, name) for name in ("trials", "weights", "censoring", "upper", "decision")}
 
 
 def _columns(program: Program) -> dict[str, object]:
-    columns = response_columns(program.design.response) | {"se": program.design.response.se}
+    columns: dict[str, object] = {
+        name: each for name, each in program.design.response.columns.items() if name != "values"
+    }
     for predictor, sites in zip(program.design.predictors, program.sites.predictors, strict=True):
         columns[f"offset of {predictor.parameter}"] = predictor.offset
         columns.update(zip((site.name for site in sites.coefficients), sites.column_of_each(predictor).T, strict=True))
@@ -79,7 +78,9 @@ def _columns(program: Program) -> dict[str, object]:
 
 
 def _priors(program: Program) -> dict[str, object]:
-    return {name: site.prior for site in program.sites for name in site.parameter_names}
+    return {
+        name: prior for site in program.sites for name, prior in zip(site.parameter_names, site.priors, strict=True)
+    }
 
 
 def _changed(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:

@@ -165,7 +165,7 @@ def _estimand(fit: Fit, averaging: Averaging, pairs: list[Pair], kept: list[str]
     """What the contrast estimates, in words."""
     response = fit.program.design.response
     subject = _SUBJECTS[scale].format(response.name)
-    if scale == "response" and fit.program.family.response_kind == "ordinal":
+    if scale == "response" and fit.program.family.has_categories:
         subject = f"The probability of each category of {response.name}"
     if len(pairs) == 1:
         text = "{} at {}, less that at {}".format(subject, *map(in_words, pairs[0]))

@@ -98,7 +98,8 @@ def _coefficients(fit: Fit | None) -> list[str]:
     """Those of the mean's linear predictor, on whose scale the default ROPE is."""
     if fit is None or not fit.is_regression:
         return []
-    return fit.program.sites.predictors[0].coefficient_names
+    means = fit.program.sites.predictors[: len(fit.program.design.means)]
+    return [name for predictor in means for name in predictor.coefficient_names]
 
 
 def _ropes(fit: Fit | None, names: list[str], rope: Any) -> dict[str, Bounds]:

@@ -47,7 +47,7 @@ class Ladder:
     def __post_init__(self) -> None:
         """Raises a PriorError if no posterior exists without the row."""
         without = self._program(self.kept)
-        check_flat_priors_are_safe(without.design, without.family, without.sites)
+        check_flat_priors_are_safe(without.design, without.sites)
         if math.isclose(row_weights(self.fit.program.design.response)[self.row], self.kept + 1):
             self.log_likelihoods[self.kept + 1] = self._log_likelihood(self.fit)
 

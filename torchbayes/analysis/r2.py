@@ -54,8 +54,8 @@ def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
             "from fit.draws(), and call bayes_r2(expected, observed=y)."
         )
     program, response = fit.program, fit.program.design.response
-    if program.family.response_kind == "ordinal":
-        raise InputError("Ordered categories have no variance, and so no R². Compare models with loo_compare.")
+    if program.family.has_categories:
+        raise InputError("Categories have no variance, and so no R². Compare models with loo_compare.")
     if response.censoring is not None and response.censoring.any():
         warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
     design = with_factors(program.design, chosen_factors(groups, grouping_factors(program.design)))

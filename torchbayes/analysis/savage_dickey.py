@@ -32,10 +32,14 @@ def log_bf01_from_draws(posterior: Floats, prior: Floats) -> float:
 def log_bf01(program: Program, claim: Claim, draws: dict[str, Floats]) -> float:
     """Under a regression's own priors. `draws` are the posterior's, of each name in the claim."""
     sites, difference = _sites_behind(program, claim.names), claim.difference(draws.__getitem__)
-    if flat := [site.name for site in sites if not site.prior.proper]:
+    if flat := [site.name for site in sites if not site.is_proper]:
         raise PriorError(
             f"A Bayes factor needs proper priors, but the prior is flat for {listing(flat, 20)}. Set one for "
             f"each, such as priors={{{flat[0]!r}: 'normal(0, 1)'}}, or test a direction with < or >."
+        )
+    if not any(site.size for site in sites):
+        raise PriorError(
+            f"{listing(claim.names)} is held constant, so there is nothing to test. Give it another prior."
         )
     if claim.names == (sites[0].name,) and (value := _root(draws[sites[0].name], difference)) is not None:
         return _log_bf01_of_site(sites[0], draws[sites[0].name], value)
@@ -46,7 +50,7 @@ def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Block]:
     needs = {name: [site] for site in program.sites for name in site.parameter_names}
     for each in (predictor.population for predictor in program.sites.predictors):
         uncentred = [site for site, mean in zip(each.slopes, each.centre, strict=True) if abs(mean) > 1e-12]
-        needs |= {name: [each.intercept, *uncentred] for name in each.uncentred_names if each.intercept}
+        needs |= {name: [*each.intercepts, *uncentred] for name in each.uncentred_names}
     if effects := [name for name in names if name not in needs]:
         raise InputError(
             f"A group effect such as {effects[0]!r} has no finite prior density at zero, so it cannot be "

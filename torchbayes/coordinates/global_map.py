@@ -65,7 +65,7 @@ class GlobalCoordinates:
             pieces = [self.knees.get(block.name, block).unconstrain(arrays[block.name]) for block in self.blocks]
             points = np.empty((*np.broadcast_shapes(*{piece.shape[:-1] for piece in pieces}), self.size))
             for at, piece in zip(self.positions.values(), pieces, strict=True):
-                points[..., at[0] : at[-1] + 1] = piece
+                points[..., slice(at[0], at[-1] + 1) if len(at) else at] = piece
             for triangle in self.triangles:
                 triangle.from_plain(points)
         return points

@@ -39,7 +39,6 @@ class Input:
     terms: tuple[LinearTerm, ...] = ()  # whose weights these are, end to end.
     # By their numbers in `Program.groups`, from the fewest effects to the most.
     groups: tuple[tuple[int, GroupTerm], ...] = ()
-    floor: float | None = None  # If given, the likelihood gets floor + exp(input).
     unit: float = 1.0  # The typical size of a residual.
 
     @cached_property
@@ -55,6 +54,11 @@ class Input:
     def free_directions(self) -> Floats:
         """The change in γ as each of those moves by one."""
         return self.rotation[:, [bool(each) for each in self.movers]] * [each[1] for each in self.movers if each]
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether it is the same in every row. A linear predictor is not taken to be, so that fewer kernels do."""
+        return not self.parameter and not np.ptp(self.basis, axis=1).any()
 
     @cached_property
     def square_rotation(self) -> Floats:
@@ -80,31 +84,24 @@ class Input:
 
 
 def build_inputs(program: Program, design: Design) -> tuple[Input, ...]:
-    """mu's linear predictor, and then those of the family's other parameters."""
-    family, response = program.family, design.response
+    """The linear predictors of the mean, and then what the family gets beside them."""
+    likelihood, response = program.sites.likelihood, design.response
     numbers, linear = iter(range(len(program.groups))), {}
     for rows, predictor in zip(design.predictors, program.sites.predictors, strict=True):
-        floor, target = None, family.working_response(response)
-        if predictor.parameter != "mu":
-            floor = (definition := family.definition(predictor.parameter)).lower
-            target = np.full(design.num_rows, definition.to_eta(definition.initial(family, response)))
         groups = [(next(numbers), term) for term in rows.groups]
         groups.sort(key=lambda pair: len(pair[1].levels) * len(pair[1].coefficients))
-        own = _linear(rows, predictor, target, row_weights(response), is_mean=floor is None)
-        linear[predictor.parameter] = replace(own, groups=tuple(groups), floor=floor)
-
-    inputs = [linear["mu"]]
-    for parameter in program.sites.likelihood.parameters:
-        inputs += [_plain(each) for each in parameter.row_inputs(response)] or [linear[parameter.name]]
-    return tuple(inputs)
+        own = _linear(rows, predictor, likelihood.rough_eta(rows.parameter, response), row_weights(response))
+        linear[predictor.parameter] = replace(own, groups=tuple(groups))
+    given = [*likelihood.means, *(each for parameter in likelihood.parameters for each in parameter.row_inputs(design))]
+    return tuple(linear[each] if isinstance(each, str) else _plain(each) for each in given)
 
 
 def _plain(given: RowInput) -> Input:
     count, num_rows = given.columns.shape
-    return Input(given.weights, np.zeros(count), np.eye(count), given.columns, np.zeros(num_rows))
+    return Input(given.weights, np.zeros(count), np.eye(count), given.columns, np.full(num_rows, given.offset))
 
 
-def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts: Floats, *, is_mean: bool) -> Input:
+def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts: Floats) -> Input:
     terms = predictor.linear_terms
     matrix = columns_of(terms, rows)
     roots, is_weighted = np.sqrt(counts), (counts != 1).any()
@@ -118,7 +115,7 @@ def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts:
         origin = origin + _solve(rotation / lengths, projection) / lengths
     offset = rows.offset + matrix @ origin
     unit = float(np.sqrt(np.average((target - offset) ** 2, weights=counts)))
-    if not (is_mean and unit > 1e-13 * np.abs(target).max()):
+    if not (rows.is_mean and unit > 1e-13 * np.abs(target).max()):
         unit = 1.0
     basis = np.ascontiguousarray(basis / roots if is_weighted else basis)
     return Input(

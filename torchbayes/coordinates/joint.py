@@ -86,7 +86,9 @@ def free_coefficients(linear: Input, coordinates: GlobalCoordinates, point: Floa
     """`point` is the pilot's θ."""
     (values, _), free = coordinates.constrain(point), linear.free
     stand_ins = [
-        np.sum([_normal_stand_in(block.prior, entry) for entry in np.ravel(values[block.name])], axis=0)
+        np.sum(
+            [_normal_stand_in(*pair) for pair in zip(block.priors, np.ravel(values[block.name]), strict=True)], axis=0
+        )
         for block in free
     ]
     precision, gradient = np.reshape(stand_ins, (len(free), 2)).T

@@ -34,7 +34,8 @@ def merge_rows(program: Program) -> Design:
     values, weights = observed(response), row_weights(response)
     is_normal, offsets = likelihood.is_normal(response), [rows.offset for rows in design.predictors]
     cells = _cells(
-        chain(*declared, offsets, likelihood.row_data(response), [] if is_normal else [values]), design.num_rows
+        chain(*declared, offsets, likelihood.row_data(response), [] if is_normal else np.atleast_2d(values.T)),
+        design.num_rows,
     )
     if cells is None:
         rows = np.arange(design.num_rows)

@@ -85,7 +85,7 @@ def find_triangles(program: Program, where: Mapping[str, Integers]) -> tuple[Tri
         distances = distances_from_zero(term)
         farthest = int(distances.argmax())
         sds, correlation = (sites.sds[0], sites.sds[farthest]), sites.correlations[0]
-        if distances[farthest] and all((sd.prior.lower, sd.prior.upper) == (0, math.inf) for sd in sds):
+        if distances[farthest] and all(sd.size and (sd.prior.lower, sd.prior.upper) == (0, math.inf) for sd in sds):
             is_correlated = correlation and farthest < term.blocks[0]
             pair = int(where[correlation.name][farthest * (farthest - 1) // 2]) if correlation and is_correlated else -1
             mean = float(term.matrix[:, farthest].mean())

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 
 from torchbayes.families import moments
-from torchbayes.families.family import Auxiliary, Family, observed
+from torchbayes.families.family import Family, observed
 from torchbayes.families.moments import Estimate, Residuals
+from torchbayes.families.parameter import Auxiliary
 from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats
-from torchbayes.priors import Prior, parse_prior
+from torchbayes.priors import Prior
 
-
-def _always(text: str) -> Callable[[Family, Response], Prior]:
-    return lambda family, response: parse_prior(text)
+_WEIBULL_SPREAD = math.pi / math.sqrt(6)
 
 
 def _spread(values: Floats, response: Response) -> float:
@@ -88,41 +88,107 @@ def _estimate_count_shape(fit: Residuals) -> Estimate:
     return Estimate(math.exp(brentq(excess, -20, 0, xtol=0.01)), 1 / np.sqrt(total - zeros))
 
 
+def _initial_trials_phi(family: Family, response: Response) -> float:
+    """From variance = n p (1 - p) (n + phi) / (1 + phi)."""
+    y, n = observed(response), np.maximum(response.known, 1)
+    p = (moments.mean(y, response.weights) + 0.5) / (moments.mean(n, response.weights) + 1)
+    excess = moments.mean((y - n * p) ** 2 / (n * p * (1 - p)), response.weights) - 1
+    return float(np.clip((moments.mean(n, response.weights) - 1) / max(excess, 1e-9) - 1, 1, 50))
+
+
+def _initial_weibull_shape(family: Family, response: Response) -> float:
+    """log(y) has the sd π / (√6 shape)."""
+    return _moderate(_WEIBULL_SPREAD / _spread(np.log(observed(response)), response))
+
+
+def _estimate_weibull_shape(fit: Residuals) -> Estimate:
+    """For a large shape, the coefficient of variation is the sd of log(y)."""
+    return Estimate(_WEIBULL_SPREAD / np.sqrt(fit.dispersion(fit.mu**2)), fit.log_sd_error)
+
+
+def _initial_kappa(family: Family, response: Response) -> float:
+    """From the length r of the mean direction, as r (2 - r²) / (1 - r²) (Banerjee et al. 2005)."""
+    length = abs(np.average(np.exp(1j * observed(response)), weights=response.weights))
+    return _moderate(length * (2 - length**2) / max(1 - length**2, 1e-9))
+
+
+def _separation(times: Floats, weights: Floats | None) -> float:
+    """With no drift or bias, a decision takes a quarter of the squared separation, on average."""
+    return 2 * math.sqrt(moments.mean(times, weights) - 0.8 * times.min())
+
+
+def _initial_share(is_event: Callable[[Floats], np.ndarray], part: float = 1.0) -> Callable[[Family, Response], float]:
+    def initial(family: Family, response: Response) -> float:
+        return part * float(np.clip(moments.mean(is_event(observed(response)), response.weights), 0.02, 0.98))
+
+    return initial
+
+
 def _smallest(response: Response) -> float:
     return float(observed(response).min())
 
 
-_VAGUE_GAMMA, _WIDE_ON_LOG_SCALE = _always("gamma(0.01, 0.01)"), _always("student_t(3, 0, 2.5)")
+def _probability(name: str, initial: float | Callable[[Family, Response], float], **options: Any) -> Auxiliary:
+    return Auxiliary(name, "beta(1, 1)", "logistic(0, 1)", initial, upper=1, **options)
+
+
+def _ndt_intercept_prior(family: Family, response: Response) -> Prior:
+    """brms leaves this flat. No posterior then exists, since the likelihood levels off as ndt falls to zero."""
+    return Prior("normal", (round(float(family.link_of("ndt").forward(_smallest(response))), 1), 2.5))
+
+
+_VAGUE_GAMMA = "gamma(0.01, 0.01)"
 
 SIGMA = Auxiliary(
     "sigma",
     lambda family, response: family.scaled_prior(response, "identity"),
-    lambda family, response: family.scaled_prior(response, "log"),
+    lambda family, response: family.scaled_prior(response, family.link_of("sigma").name),
     _initial_sigma,
     estimate=_estimate_sigma,
 )
 STUDENT_SIGMA = replace(SIGMA, initial=_initial_robust_sigma)
-NU = Auxiliary("nu", _always("gamma(2, 0.1)"), _always("normal(2.7, 0.8)"), lambda family, response: 8.0, lower=1.0)
+LAPLACE_SIGMA = replace(SIGMA, initial=lambda family, response: _initial_robust_sigma(family, response) / 3)
+NU = Auxiliary("nu", "gamma(2, 0.1)", "normal(2.7, 0.8)", 8.0, lower=1.0)
 GAMMA_SHAPE = Auxiliary(
-    "shape", _VAGUE_GAMMA, _WIDE_ON_LOG_SCALE, _initial_gamma_shape, estimate=_estimate_gamma_shape, is_precision=True
+    "shape", _VAGUE_GAMMA, initial=_initial_gamma_shape, estimate=_estimate_gamma_shape, is_precision=True
 )
-COUNT_SHAPE = Auxiliary(
-    "shape", _always("inv_gamma(0.4, 0.3)"), _WIDE_ON_LOG_SCALE, _initial_count_shape, estimate=_estimate_count_shape
-)
-PHI = Auxiliary("phi", _VAGUE_GAMMA, _WIDE_ON_LOG_SCALE, _initial_phi, estimate=_estimate_phi, is_precision=True)
+WEIBULL_SHAPE = replace(GAMMA_SHAPE, initial=_initial_weibull_shape, estimate=_estimate_weibull_shape)
+COUNT_SHAPE = Auxiliary("shape", "inv_gamma(0.4, 0.3)", initial=_initial_count_shape, estimate=_estimate_count_shape)
+PHI = Auxiliary("phi", _VAGUE_GAMMA, initial=_initial_phi, estimate=_estimate_phi, is_precision=True)
+TRIALS_PHI = Auxiliary("phi", _VAGUE_GAMMA, initial=_initial_trials_phi)
 BETA = Auxiliary(
     "beta",
-    _always("gamma(1, 0.1)"),
-    _always("normal(1.7, 1.3)"),
+    "gamma(1, 0.1)",
+    "normal(1.7, 1.3)",
     lambda family, response: _initial_sigma(family, response) / 2,
     estimate=_estimate_beta,
 )
 NDT = Auxiliary(
     "ndt",
     lambda family, response: Prior("uniform", (0, _smallest(response))),
-    # brms leaves this flat. No posterior then exists, since the likelihood levels off as ndt falls to zero.
-    lambda family, response: Prior("normal", (round(math.log(_smallest(response)), 1), 2.5)),
+    _ndt_intercept_prior,
     lambda family, response: _smallest(response) / 2,
     upper=_smallest,
     is_shift=True,
 )
+# The likelihood is flat in alpha at zero, whatever the data, so a climb from there goes nowhere.
+ALPHA = Auxiliary("alpha", "normal(0, 4)", "normal(0, 4)", 1.0, lower=-math.inf, other_starts=(-4.0, 4.0))
+KAPPA = Auxiliary("kappa", "gamma(2, 0.01)", "normal(5, 0.8)", _initial_kappa)
+QUANTILE = _probability("quantile", 0.5, other_starts=(0.1, 0.9))
+DISC = Auxiliary("disc", "lognormal(0, 1)", "normal(0, 1)", 1.0, fixed=1.0)
+
+BS = Auxiliary(
+    "bs",
+    "gamma(1, 1)",
+    "normal(-0.6, 1.3)",
+    lambda family, response: _separation(observed(response), response.weights),
+    estimate=lambda fit: Estimate(_separation(fit.y, fit.weights), fit.log_sd_error / 2),
+)
+DECISION_NDT = replace(NDT, initial=lambda family, response: 0.8 * _smallest(response), is_shift=False)
+BIAS = _probability("bias", 0.5)
+
+# Zeros can be put down to the inflation, or to a low mean.
+ZI = _probability("zi", _initial_share(lambda y: y == 0, 0.5), as_log_odds=True, other_starts=(0.01, 0.8))
+HU = _probability("hu", _initial_share(lambda y: y == 0), as_log_odds=True, is_separate=True)
+ZOI = replace(HU, name="zoi", initial=_initial_share(lambda y: (y == 0) | (y == 1)))
+COI = replace(HU, name="coi", initial=0.5)

@@ -2,26 +2,36 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
-from torchbayes.families.auxiliary import COUNT_SHAPE
-from torchbayes.families.distribution import Row
+from torchbayes.errors import DataError
+from torchbayes.families.auxiliary import COUNT_SHAPE, TRIALS_PHI
 from torchbayes.families.family import Family, Mask, observed
 from torchbayes.families.links import CONCAVE_PROBABILITY_LINKS, PROBABILITY_LINKS
+from torchbayes.families.positive import beta_shapes
+from torchbayes.families.row import Row
 from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, RIGHT_CENSORED, Response
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, log, log_factorial, log_sigmoid, maximum, where
-from torchbayes.numerics.special import log_gamma_ratio
+from torchbayes.numerics.ops import Value, detach, exp, log, log_factorial, log_sigmoid, maximum, weighted_sum, where
+from torchbayes.numerics.special import log1m_exp, log_gamma_ratio
 from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails
 
 # NumPy refuses rates near 2⁶³. Wide priors reach them, and there a count's noise is a billionth of its size.
 _LARGEST_RATE = 1e18
+_MOST_TRIALS_FOR_TAILS = 4000
+_TINY = np.finfo(float).tiny
 
 
 def _draw_poisson(rng: np.random.Generator, rate: Floats) -> Floats:
     drawable = rate < _LARGEST_RATE
     return np.where(drawable, rng.poisson(np.where(drawable, rate, 0)), rate)
+
+
+def _log_choose(n: Value, k: Value) -> Value:
+    return log_factorial(n) - log_factorial(k) - log_factorial(n - k)
 
 
 class Bernoulli(Family):
@@ -31,7 +41,6 @@ class Bernoulli(Family):
     concave_links = CONCAVE_PROBABILITY_LINKS
     response_kind = "binary"
     discrete = True
-    additions = frozenset({"weights"})
     mu_range = (0, 1)
 
     def log_density(self, y: Value, row: Row) -> Value:
@@ -59,33 +68,28 @@ class Bernoulli(Family):
 
 class _Count(Family):
     discrete = True
-
-    def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
-        yield (
-            (y < 0) | (y != np.floor(y)),
-            "a whole number of at least 0. Give the counts themselves, not rates or proportions.",
-        )
+    support = (0, math.inf)
 
     def extremes(self, response: Response) -> tuple[Mask, Mask]:
         lowest, highest = super().extremes(response)
         exact = True if response.censoring is None else response.censoring == OBSERVED
-        return lowest | (exact & (observed(response) == 0)), highest
+        y, (start, end) = observed(response), self.bounds(response)
+        lowest = lowest | (exact & (y == (0 if start is None else np.maximum(start + 1, 0))))
+        return lowest, highest if end is None else highest | (exact & (y == end))
 
 
 class Binomial(_Count):
     name = "binomial"
     equation = "Binomial(trials, mu)"
     links = Bernoulli.links
-    concave_links = Bernoulli.concave_links
+    concave_links: ClassVar[tuple[str, ...]] = Bernoulli.concave_links
     additions = Family.additions | {"trials"}
     required_additions = frozenset({"trials"})
     mu_range = (0, 1)
 
     def log_density(self, y: Value, row: Row) -> Value:
         log_p, log_q = self.link.log_tails(row.eta)
-        failures = row.known - y
-        ways = log_factorial(row.known) - log_factorial(y) - log_factorial(failures)
-        return ways + y * log_p + failures * log_q
+        return _log_choose(row.known, y) + y * log_p + (row.known - y) * log_q
 
     def log_tails(self, y: Value, row: Row) -> Tails:
         """P(Y > y) = I(p; y + 1, n - y)."""
@@ -103,9 +107,12 @@ class Binomial(_Count):
     def variance(self, row: Row) -> Value:
         return self.mean(row) * (1 - self.link.mean(row.eta))
 
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return self.link.mean(row.eta) * (row.known - y)
+
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         yield from super().violations(y, response)
-        trials = self.known(response)
+        trials = response.known
         yield y > trials, "at most the number of trials. Write the formula as successes | trials(total) ~ ..."
         if response.censoring is not None:
             yield (
@@ -114,14 +121,66 @@ class Binomial(_Count):
             )
 
     def rough_mu(self, response: Response) -> Floats:
-        return (observed(response) + 0.5) / (self.known(response) + 1)
+        return (observed(response) + 0.5) / (response.known + 1)
 
     def extremes(self, response: Response) -> tuple[Mask, Mask]:
         lowest, highest = super().extremes(response)
         top = observed(response)
         if response.upper is not None:
             top = np.where(response.censoring == INTERVAL_CENSORED, response.upper, top)
-        return lowest, highest | (top == self.known(response))
+        return lowest, highest | (top == response.known)
+
+
+@dataclass(frozen=True)
+class BetaBinomial(Binomial):
+    """A binomial count whose probability is Beta(mu phi, (1 - mu) phi)."""
+
+    num_terms: int = 0  # In the sums that give its tails: more than the trials of any row that needs them.
+
+    name = "beta_binomial"
+    equation = "BetaBinomial(trials, mu, phi)"
+    concave_links = ()
+    auxiliary = (TRIALS_PHI,)
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        (a, b), failures = beta_shapes(self.link, row), row.known - y
+        rising = log_gamma_ratio(a, y) + log_gamma_ratio(b, failures) - log_gamma_ratio(row.auxiliary[0], row.known)
+        return _log_choose(row.known, y) + rising
+
+    def log_tails(self, y: Value, row: Row) -> Tails:
+        # It gives the shape of the result, and the NaN of an invalid mean.
+        here = detach(self.log_density(where(y < row.known, y, row.known), row))
+        terms, ones = range(self.num_terms), 0 * here + 1
+
+        def total(first: Value, last: Value) -> Value:
+            def term(k: Value) -> Value:
+                is_counted = (k >= first) & (k <= last) & (k <= row.known)
+                return where(is_counted, exp(self.log_density(where(is_counted, k, 0.0), row)), 0.0)
+
+            return log(maximum(weighted_sum(term, ones, terms, [1.0] * len(terms)), _TINY)) + 0 * here
+
+        return Tails(total(0.0, y), where(y < row.known, total(y + 1, row.known), -math.inf))
+
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
+        p = rng.beta(*np.maximum(beta_shapes(self.link, row), _TINY))
+        return np.asarray(rng.binomial(row.known.astype(np.int64), p), dtype=float)
+
+    def variance(self, row: Row) -> Value:
+        return super().variance(row) * (row.auxiliary[0] + row.known) / (row.auxiliary[0] + 1)
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return (row.known - y) * (self.link.mean(row.eta) + y / row.auxiliary[0])
+
+    def for_response(self, response: Response) -> Self:
+        if response.censoring is None and response.lb is None and response.ub is None:
+            return self
+        if (most := int(np.max(response.known))) > _MOST_TRIALS_FOR_TAILS:
+            raise DataError(
+                f"Under a beta-binomial family, cens() and trunc() allow {_MOST_TRIALS_FOR_TAILS:,} trials in a row, "
+                f"and one has {most:,}. Leave out the addition, or those rows."
+            )
+        # A power of two, so that few sizes are ever compiled.
+        return replace(self, num_terms=max(self.num_terms, 2 ** most.bit_length()))
 
 
 class Poisson(_Count):
@@ -144,6 +203,9 @@ class Poisson(_Count):
     def variance(self, row: Row) -> Value:
         return self.mean(row)
 
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return self.mean(row)
+
     def rough_mu(self, response: Response) -> Floats:
         return observed(response) + 0.5
 
@@ -164,6 +226,9 @@ class NegativeBinomial(Poisson):
         ways = log_gamma_ratio(shape, y) - log_factorial(y)
         return ways + shape * log_sigmoid(log_odds) + y * log_sigmoid(-log_odds)
 
+    def log_at_zero(self, row: Row) -> Value:
+        return row.auxiliary[0] * log_sigmoid(self._log_odds(row))
+
     def log_tails(self, y: Value, row: Row) -> Tails:
         """P(Y ≤ y) = I(p; shape, y + 1)."""
         return beta_tails(row.auxiliary[0], y + 1, self._log_odds(row))
@@ -176,5 +241,35 @@ class NegativeBinomial(Poisson):
         mu = self.mean(row)
         return mu + mu * mu / row.auxiliary[0]
 
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return self.mean(row) * (1 + y / row.auxiliary[0])
+
     def variance_function(self, mu: Floats) -> Floats:
         return mu + mu * mu
+
+
+class Geometric(Poisson):
+    """The failures before a first success: a negative binomial count of shape 1."""
+
+    name = "geometric"
+    equation = "Geometric(mu)"
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        log_mu = self.link.log_mean(row.eta)
+        return y * log_sigmoid(log_mu) + log_sigmoid(-log_mu)
+
+    def log_tails(self, y: Value, row: Row) -> Tails:
+        above = (y + 1) * log_sigmoid(self.link.log_mean(row.eta))
+        return Tails(log1m_exp(above), above)
+
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
+        return _draw_poisson(rng, rng.standard_exponential(row.eta.shape) * self.link.mean(row.eta))
+
+    def variance(self, row: Row) -> Value:
+        return self.variance_function(self.mean(row))
+
+    def variance_function(self, mu: Floats) -> Floats:
+        return mu + mu * mu
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return self.mean(row) * (1 + y)

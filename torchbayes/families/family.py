@@ -3,8 +3,9 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,17 @@ from torch import Tensor
 
 from torchbayes.errors import DataError, listing
 from torchbayes.families.defaults import scaled_student_t
-from torchbayes.families.distribution import FamilyDistribution, Row
-from torchbayes.families.links import Link
-from torchbayes.families.moments import Estimate, Residuals, sample_sd
+from torchbayes.families.distribution import UNBOUNDED, FamilyDistribution
+from torchbayes.families.intervals import Bounds
+from torchbayes.families.links import LINKS, Link
+from torchbayes.families.moments import sample_sd
+from torchbayes.families.parameter import Auxiliary
+from torchbayes.families.row import Row
+from torchbayes.families.truncation import Truncated
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Response
-from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, exp, log
+from torchbayes.formula.response import ResponseKind
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.ops import Value
 from torchbayes.numerics.tails import Tails
 from torchbayes.priors import Prior
 
@@ -31,47 +37,30 @@ def observed(response: Response) -> Floats:
     return response.values
 
 
-@dataclass(frozen=True)
-class Auxiliary:
-    """A parameter beside the mean."""
-
-    name: str
-    default_prior: Callable[["Family", Response], Prior]
-    default_intercept_prior: Callable[["Family", Response], Prior]  # Under a formula.
-    initial: Callable[["Family", Response], float]  # A rough value within the bounds, to start from.
-    lower: float = 0.0
-    upper: Callable[[Response], float] = lambda response: math.inf
-    is_shift: bool = False  # Whether mu is the mean of log(y - this).
-    # What the data say of it, so that a default prior can be widened where it would fight them.
-    estimate: Callable[[Residuals], Estimate] | None = None
-    is_precision: bool = False  # Whether its default fights small residuals, and not large ones.
-
-    def from_eta(self, eta: Value) -> Value:
-        return self.lower + exp(eta)
-
-    def to_eta(self, value: Value) -> Value:
-        return log(value - self.lower)
-
-    @property
-    def link_text(self) -> str:
-        return f"log({self.name}{f' - {self.lower:g}' * bool(self.lower)})"
+class Evidence(NamedTuple):
+    rows: Mask
+    ends: Integers  # See `Family.separable_ends`.
+    where: str = ""  # The rows in words, if they are not simply all.
 
 
 @dataclass(frozen=True)
 class Family(ABC):
-    """A distribution of the response, bound to the link of its parameter `mu`."""
+    """A distribution of the response, bound to the links of its parameters."""
 
-    link: Link
+    link: Link  # Of mu.
+    other_links: tuple[tuple[str, Link], ...] = field(default=(), kw_only=True)  # Those that are not the default.
 
     name: ClassVar[str]
-    equation: ClassVar[str]
+    equation: ClassVar[str] = ""  # As `print(model)` shows it.
     links: ClassVar[tuple[str, ...]]  # The default first.
     # The links under which the log density is concave in eta. Under any other, more starts are tried for the modes.
     concave_links: ClassVar[tuple[str, ...]] = ()
-    auxiliary: ClassVar[tuple[Auxiliary, ...]] = ()  # At most two.
-    response_kind: ClassVar[Literal["numeric", "binary", "ordinal"]] = "numeric"
+    auxiliary: ClassVar[tuple[Auxiliary, ...]] = ()
+    shares: ClassVar[tuple[str, int] | None] = None  # The name and size of a simplex, whose entries follow those.
+    response_kind: ClassVar[ResponseKind] = "numeric"
     discrete: ClassVar[bool] = False
-    additions: ClassVar[frozenset[str]] = frozenset({"weights", "cens"})
+    support: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # The ends of the response's range.
+    additions: ClassVar[frozenset[str]] = frozenset({"weights"})  # Beside those that its tails allow.
     required_additions: ClassVar[frozenset[str]] = frozenset()
     mu_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     on_log_scale: ClassVar[bool] = False  # Whether mu and sigma describe log(y).
@@ -83,18 +72,34 @@ class Family(ABC):
         """log p(y), normalised, in portable arithmetic. NaN or -inf where the link's mean is invalid."""
 
     def log_tails(self, y: Value, row: Row) -> Tails:
-        """log P(Y ≤ y) and log P(Y > y), in portable arithmetic, for a family that allows `cens`."""
-        raise NotImplementedError(f"The {self.name} family has no censoring.")
+        """log P(Y ≤ y) and log P(Y > y), in portable arithmetic, for a family that allows `cens` and `trunc`."""
+        raise NotImplementedError(f"The {self.name} family has no tails.")
+
+    def log_at_zero(self, row: Row) -> Value:
+        """Of a count. A hurdle divides by 1 - p(0), so this must keep its digits as it nears 0."""
+        return self.log_density(0 * row.eta, row)
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         """One response for each element of the row's arrays, which all have the same shape."""
 
-    def mean(self, row: Row) -> Tensor:
+    def mean(self, row: Row) -> Value:
         return self.link.mean(row.eta)
 
-    def variance(self, row: Row) -> Tensor:
+    def variance(self, row: Row) -> Value:
         raise NotImplementedError(f"A {self.name} response has no variance.")
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        """E[(Y - mean) 1(Y > y)] / p(y) (Ley, Reinert and Swan 2017). With it, a truncated mean needs no integral."""
+        raise NotImplementedError
+
+    def truncated_mean(self, row: Row, bounds: Bounds) -> Floats:
+        truncated = Truncated(self, row, bounds)
+        # A subclass that changes the density must not inherit its parent's kernel.
+        has_kernel = next(each for each in type(self).__mro__ if {"stein_kernel", "log_density"} & vars(each).keys())
+        if "stein_kernel" in vars(has_kernel):
+            return truncated.mean_by_stein_kernel(self.stein_kernel)
+        return truncated.mean_by_tails()
 
     def variance_function(self, mu: Floats) -> Floats:
         """Roughly how the variance changes with mu, up to a factor. It weights the rows of a rough fit."""
@@ -102,7 +107,13 @@ class Family(ABC):
 
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         """For each rule of the support: the rows that break it, and what the values must be, with advice."""
-        return iter(())
+        low, high = self.support
+        if self.discrete:
+            yield (
+                (y < 0) | (y != np.floor(y)),
+                "a whole number of at least 0. Give the counts themselves, not rates or proportions.",
+            )
+        yield (y < low) | (y > high), f"from {low:g} to {high:g}. Correct or drop those rows."
 
     def rough_mu(self, response: Response) -> Floats:
         """A guess at each row's mu from that row alone."""
@@ -113,25 +124,63 @@ class Family(ABC):
         censoring = np.zeros_like(observed(response)) if response.censoring is None else response.censoring
         return censoring == LEFT_CENSORED, censoring == RIGHT_CENSORED
 
-    def known(self, response: Response) -> Floats:
-        """The number that the data give for each row: trials, standard error, or number of categories.
+    def evidence(self, response: Response, parameter: str) -> Evidence:
+        """Which rows bear on a parameter's linear predictor, and which of them would have it infinite."""
+        counts = [each > 0 for each in (response.weights, response.trials) if each is not None]
+        rows = np.logical_and.reduce([np.ones(len(observed(response)), bool), *counts])
+        return Evidence(rows, self.separable_ends(response) if parameter == "mu" else np.zeros(len(rows), np.int64))
 
-        New data may have no response to count the rows by. The result then has one element, and broadcasts.
-        """
-        given = response.se if response.trials is None else response.trials
-        return np.zeros(1 if response.values is None else len(response.values)) if given is None else given
+    def stand_in(self, response: Response, number: int = 0) -> tuple["Family", Response]:
+        """A plain family and response that say roughly the same of one mean. Estimates and starts come from them."""
+        return self, response
+
+    def for_response(self, response: Response) -> Self:
+        """The family, ready for these rows."""
+        return self
+
+    def learn(self, response: Response) -> tuple[float, ...]:
+        """Numbers that it takes from the fitted response, and that come last in `Row.auxiliary`."""
+        return ()
 
     def definition(self, name: str) -> Auxiliary:
         return next(each for each in self.auxiliary if each.name == name)
+
+    def link_of(self, name: str) -> Link:
+        """Of a parameter beside the mean."""
+        return dict(self.other_links).get(name) or LINKS[self.definition(name).links[0]]
+
+    def start(self, name: str, response: Response) -> float:
+        """A rough value of such a parameter."""
+        plain, its_response = self.stand_in(response)
+        if all(each.name != name for each in plain.auxiliary):
+            plain, its_response = self, response
+        return plain.definition(name).start(plain, its_response)
 
     @property
     def is_log_concave(self) -> bool:
         return self.link.name in self.concave_links
 
     @property
-    def num_inputs(self) -> int:
-        """How many numbers of a row depend on the model's parameters."""
-        return 1 + len(self.auxiliary)
+    def has_tails(self) -> bool:
+        return type(self).log_tails is not Family.log_tails
+
+    @property
+    def allowed_additions(self) -> frozenset[str]:
+        return self.additions | ({"cens", "trunc"} if self.has_tails else set())
+
+    @property
+    def has_categories(self) -> bool:
+        """Whether its mean has an entry for each category."""
+        return self.response_kind in ("ordinal", "categorical", "columns")
+
+    @property
+    def has_several_means(self) -> bool:
+        return self.response_kind in ("categorical", "columns")
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether a row's response is a number for each category. `log_density` gets them as a tuple."""
+        return self.response_kind == "columns"
 
     @property
     def to_gaussian(self) -> Callable[[Any], Any] | None:
@@ -144,20 +193,33 @@ class Family(ABC):
 
     def distribution(
         self,
-        eta: Tensor,
+        eta: Tensor | tuple[Tensor, ...],
         parameters: Sequence[Tensor],
         *,
         known: Tensor | None,
         censoring: Tensor | None = None,
         upper: Tensor | None = None,
         censored_rows: Tensor | None = None,
+        bounds: Bounds = UNBOUNDED,
     ) -> FamilyDistribution:
         """The response's distribution. Rows are the last dimension, and `parameters` follow `auxiliary`.
 
-        Three things save time: `known=None` where it is all zeros, `upper=None` where no row is censored to
-        an interval, and `censored_rows`, the positions at which `censoring` is not zero.
+        Two things save time: `upper=None` where no row is censored to an interval, and `censored_rows`, the
+        positions at which `censoring` is not zero.
         """
-        return FamilyDistribution(self, Row(eta, tuple(parameters), known), censoring, upper, censored_rows)
+        return FamilyDistribution(self, Row(eta, tuple(parameters), known), censoring, upper, censored_rows, bounds)
+
+    def bounds(self, response: Response) -> Bounds:
+        """From `trunc()`, whose own bounds are both inclusive. One that cuts nothing off is left out."""
+        (low, high), start, end = self.support, None, None
+        if response.lb is not None and (cuts := response.lb > (0 if self.discrete else low)).any():
+            start = np.where(cuts, np.ceil(response.lb) - 1 if self.discrete else response.lb, -math.inf)
+        if (
+            response.ub is not None
+            and (cuts := response.ub < (high if response.trials is None else response.trials)).any()
+        ):
+            end = np.where(cuts, np.floor(response.ub) if self.discrete else response.ub, math.inf)
+        return Bounds(start, end)
 
     def check_response(self, response: Response, row_labels: pd.Index) -> None:
         """Refuse values outside the support."""
@@ -167,14 +229,25 @@ class Family(ABC):
         if response.upper is not None and np.any(response.censoring == INTERVAL_CENSORED):
             columns[f"The upper end of the censored response {response.name!r}"] = response.upper
         for subject, values in columns.items():
-            for broken, rule in self.violations(values, response):
+            rules = chain(
+                zip(repeat(f"the {self.name} family"), self.violations(values, response)),
+                zip(repeat("trunc()"), self._out_of_bounds(values, response)),
+            )
+            for under, (broken, rule) in rules:
                 if broken.any():
-                    shown = ", ".join(f"{value:.12g}" for value in values[broken][:5])
-                    raise DataError(
-                        f"{subject} is {shown} in "
-                        f"row{'s' * (int(broken.sum()) > 1)} {listing(row_labels[broken])}, but under the "
-                        f"{self.name} family it must be {rule}"
-                    )
+                    shown = ", ".join(map(_cell_text, values[broken][:5]))
+                    rows = f"row{'s' * (int(broken.sum()) > 1)} {listing(row_labels[broken])}"
+                    raise DataError(f"{subject} is {shown} in {rows}, but under {under} it must be {rule}")
+
+    def _out_of_bounds(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
+        advice = "Correct the bounds, or drop those rows."
+        if response.lb is not None:
+            yield y < response.lb, f"at least the lower bound. {advice}"
+        if response.ub is not None:
+            yield y > response.ub, f"at most the upper bound. {advice}"
+        for bound, side in zip(self.bounds(response), (LEFT_CENSORED, RIGHT_CENSORED), strict=True):
+            if bound is not None and response.censoring is not None:
+                yield (response.censoring == side) & (y == bound), f"inside the bounds where it is censored. {advice}"
 
     def scaled_prior(self, response: Response, link: str, *, centred: bool = True, offset: float = 0.0) -> Prior:
         """brms's default for a parameter that has this link."""
@@ -190,19 +263,19 @@ class Family(ABC):
         return self.scaled_prior(response, self.link.name)
 
     def working_response(self, response: Response) -> Floats:
-        """A rough, finite value of eta for each row."""
+        """A rough, finite value of eta for each row. Ask it of the `stand_in`."""
         mu = self.rough_mu(response)
         with np.errstate(all="ignore"):
             eta = np.asarray(self.link.forward(mu), dtype=float)
         low, high = self.link.limits or self.mu_range
-        valid = np.isfinite(eta) & (mu > low) & (mu < high)
+        valid = np.isfinite(eta) & (mu > low) & (mu < high) & (response.weights is None or response.weights > 0)
         return np.where(valid, eta, np.median(eta[valid]) if valid.any() else 1.0)
 
     def rough_eta(self, response: Response) -> Floats:
         """A value for each row that shows how far eta varies."""
         return self.working_response(response)
 
-    def separable_ends(self, response: Response) -> NDArray[np.int64]:
+    def separable_ends(self, response: Response) -> Integers:
         """+1 for a row whose likelihood rises for ever with eta, -1 for one where it rises as eta falls."""
         lowest, highest = self.extremes(response)
         if self.link.limits is None:
@@ -218,3 +291,7 @@ class Family(ABC):
         if self.link.name == "log" and self.mu_range[0] < 0:
             return 0.01
         return 0.1 * math.pi / math.sqrt(3) if self.link.name == "logit" else 0.1
+
+
+def _cell_text(value: Floats) -> str:
+    return f"({', '.join(map(_cell_text, value))})" if value.ndim else f"{value:.12g}"

@@ -10,12 +10,11 @@ from scipy import special
 
 from torchbayes.numerics import ops, tails
 from torchbayes.numerics.ops import Operation, Value, exp, log, log1p, where
-from torchbayes.numerics.special import NEGLIGIBLE_LOG, log1m_exp, log_softplus, softplus
+from torchbayes.numerics.special import log_softplus, softplus
 from torchbayes.numerics.tails import Tails
 
 # Stan's Phi_approx is the logistic function of a cubic with these coefficients.
 _LINEAR, _CUBIC = 1.5976, 0.07056
-_LARGEST_EXPONENT = 700.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +27,12 @@ class Link:
     log_tails: Callable[[Value], Tails]
     limits: tuple[float, float] | None  # Of the mean at -∞ and +∞, if it rises all the way between.
     symmetric: bool = False  # Whether mean(-eta) = 1 - mean(eta).
+
+    def log_odds(self, eta: Value) -> Value:
+        if self.name == "logit":
+            return eta
+        log_p, log_q = self.log_tails(eta)
+        return log_p - log_q
 
     def __repr__(self) -> str:
         return f"Link({self.name!r})"
@@ -81,12 +86,6 @@ def _cubic_root(value: Any) -> Any:
     return scale * np.sinh(np.arcsinh(3 * value / (_LINEAR * scale)) / 3)
 
 
-def _cloglog_tails(eta: Value) -> Tails:
-    hazard = exp(ops.minimum(eta, _LARGEST_EXPONENT))
-    below = log1m_exp(-ops.maximum(hazard, math.exp(NEGLIGIBLE_LOG - 1)))
-    return Tails(where(eta < NEGLIGIBLE_LOG, eta, below), -hazard)
-
-
 def _softit_tails(eta: Value) -> Tails:
     """The odds are softplus(eta)."""
     return tails.logistic_tails(log_softplus(eta))
@@ -101,6 +100,8 @@ LINKS: dict[str, Link] = {
         _general("sqrt", np.sqrt, lambda eta: eta * eta, None),
         _general("softplus", _softplus_inverse, softplus, (0, math.inf), log_softplus),
         _general("squareplus", lambda mean: np.where(mean > 0, mean - 1 / mean, np.nan), _squareplus, (0, math.inf)),
+        _general("logm1", lambda mean: np.log(mean - 1), lambda eta: 1 + exp(eta), (1, math.inf)),
+        _general("tan_half", lambda mean: np.tan(mean / 2), lambda eta: 2 * ops.arctan(eta), (-math.pi, math.pi)),
         _probability("logit", special.logit, tails.logistic_tails, ops.log_sigmoid),
         _probability("probit", special.ndtri, tails.normal_tails, ops.log_ndtr),
         _probability(
@@ -109,11 +110,12 @@ LINKS: dict[str, Link] = {
             lambda eta: tails.logistic_tails(_cubic(eta)),
             lambda eta: ops.log_sigmoid(_cubic(eta)),
         ),
-        _probability("cloglog", lambda mean: np.log(-np.log1p(-mean)), _cloglog_tails),
+        _probability("cloglog", lambda mean: np.log(-np.log1p(-mean)), tails.gumbel_tails),
         _probability("cauchit", lambda mean: -1 / np.tan(np.pi * mean), tails.cauchy_tails),
         _probability("softit", lambda mean: _softplus_inverse(mean / (1 - mean)), _softit_tails),
     )
 }
 
+POSITIVE_LINKS = ("log", "identity", "softplus", "squareplus")
 PROBABILITY_LINKS = ("logit", "probit", "probit_approx", "cloglog", "cauchit", "softit")
 CONCAVE_PROBABILITY_LINKS = ("logit", "probit", "cloglog")  # Their distributions are log-concave.

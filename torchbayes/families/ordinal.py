@@ -1,60 +1,74 @@
-"""The cumulative family, for ordered categories: P(Y ≤ k) = F(threshold[k] - eta), with F the link's mean."""
+"""Families for ordered categories, which compare eta with thresholds (Bürkner and Vuorre 2019).
 
+F is the inverse of the link.
+"""
+
+import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbayes.errors import DataError, InputError
-from torchbayes.families.distribution import FamilyDistribution, Row
+from torchbayes.families.auxiliary import DISC
+from torchbayes.families.categories import Categories, Contests, chosen
+from torchbayes.families.distribution import FamilyDistribution
 from torchbayes.families.family import Family, Mask, observed
 from torchbayes.families.links import CONCAVE_PROBABILITY_LINKS, PROBABILITY_LINKS
+from torchbayes.families.row import Row
 from torchbayes.formula.design import Response
-from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, where
-from torchbayes.numerics.tails import log_between
+from torchbayes.numerics.tails import Tails, log_between
 
 
-class Cumulative(Family):
-    """In `log_density` a row's auxiliary values are the two thresholds around y; elsewhere they are all."""
+class Ordinal(Categories):
+    """A row's auxiliary values are `disc` and then the thresholds, and `known` is its number of categories."""
 
-    name = "cumulative"
-    equation = "Cumulative(mu, thresholds)"
     links = PROBABILITY_LINKS
-    concave_links = CONCAVE_PROBABILITY_LINKS
+    concave_links: ClassVar[tuple[str, ...]] = CONCAVE_PROBABILITY_LINKS
+    auxiliary = (DISC,)
     response_kind = "ordinal"
-    discrete = True
-    additions = frozenset({"weights"})
+    additions = Family.additions | {"thres"}
+    has_ordered_thresholds: ClassVar[bool] = False
+    statement: ClassVar[str]  # The probability that the link applies to, as `print(model)` shows it,
+    is_rising: ClassVar[bool] = False  # and whether it rises with eta.
 
-    @property
-    def num_inputs(self) -> int:
-        return 3
+    @abstractmethod
+    def initial_thresholds(self, counts: Floats) -> Floats:
+        """Those that give these counts of the categories, all above zero, at eta = 0."""
 
-    def log_density(self, y: Value, row: Row) -> Value:
-        start, end = (self.link.log_tails(threshold - row.eta) for threshold in row.auxiliary)
-        is_first, is_last = y == 1, y == row.known
-        inner = log_between(start, end, ~(is_first | is_last))
-        return where(is_first, end.below, where(is_last, start.above, inner))
+    def needed_thresholds(self, y: Value, count: int) -> list[Value]:
+        """The numbers, from 0, of those that `log_density` gets. The other methods get them all."""
+        return list(range(count))
 
-    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
-        latent = row.eta + self.link.forward(rng.random(row.eta.shape))
-        return sum((latent > threshold for threshold in row.auxiliary), np.ones(row.eta.shape))
+    def contests(self, response: Response) -> Contests:
+        """Predictor 0 is mu. The thresholds follow it, set by set, each with as many places as the largest."""
+        y = observed(response).astype(np.intp)
+        passed, steps = self._passed(y)
+        stopped, above = np.flatnonzero(y < response.known), y + _first_places(response)
+        return Contests(
+            np.concatenate([passed, stopped]),
+            np.concatenate([np.zeros_like(passed), above[stopped]]),
+            np.concatenate([above[passed] - steps, np.zeros_like(stopped)]),
+        )
+
+    def _passed(self, y: Integers) -> tuple[Integers, Integers]:
+        """Rows, and how many places below their category a threshold lies that their likelihood depends on."""
+        rows = np.flatnonzero(y > 1)
+        return rows, np.ones_like(rows)
 
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         count = len(response.levels)
-        if count < 2:
-            raise DataError(f"The response {response.name!r} needs at least two categories to be ordinal.")
-        yield (
-            ~np.isin(y, np.arange(1, count + 1)),
-            f"a whole number from 1 to {count}, or an ordered category.",
-        )
+        yield ~np.isin(y, np.arange(1, count + 1)), f"a whole number from 1 to {count}, or an ordered category."
+        if response.num_categories is not None:
+            yield y > response.num_categories, "at most one more than its number of thresholds. Raise that in thres()."
 
     def extremes(self, response: Response) -> tuple[Mask, Mask]:
         return observed(response) == 1, observed(response) == len(response.levels)
-
-    def known(self, response: Response) -> Floats:
-        return super().known(response) + len(response.levels)
 
     def working_response(self, response: Response) -> Floats:
         return np.zeros_like(observed(response))
@@ -65,41 +79,143 @@ class Cumulative(Family):
         counts = np.bincount(categories, response.weights)
         return self.link.forward(((np.cumsum(counts) - counts / 2) / counts.sum())[categories])
 
-    def initial_thresholds(self, response: Response) -> Floats:
-        """The thresholds that fit the categories' shares at eta = 0; distinct even if a category is empty."""
-        counts = np.bincount(observed(response).astype(int) - 1, response.weights, len(response.levels)) + 0.5
-        return self.link.forward(np.cumsum(counts)[:-1] / counts.sum())
-
-    def distribution(self, eta: Tensor, parameters: Sequence[Tensor], **data: Tensor | None) -> FamilyDistribution:
-        """`parameters` holds one tensor, the thresholds: (..., 1, categories - 1). They tell `known`."""
-        if data.get("censoring") is not None:
-            raise InputError("The cumulative family does not allow cens().")
-        (thresholds,) = [parameters] if isinstance(parameters, Tensor) else parameters
-        return _OrdinalDistribution(self, eta, thresholds)
+    def distribution(
+        self, eta: Any, parameters: Sequence[Tensor], *, known: Tensor | None, **unused: Any
+    ) -> FamilyDistribution:
+        """`parameters` are `disc`, and all the thresholds as (..., row or 1, threshold)."""
+        disc, thresholds = parameters
+        known = eta.new_full((), thresholds.shape[-1] + 1) if known is None else known
+        return _OrdinalDistribution(self, Row(eta, (disc, *thresholds.unbind(-1)), known), thresholds)
 
 
 class _OrdinalDistribution(FamilyDistribution):
-    def __init__(self, family: Cumulative, eta: Tensor, thresholds: Tensor) -> None:
+    family: Ordinal
+
+    def __init__(self, family: Ordinal, row: Row, thresholds: Tensor) -> None:
         self.thresholds = thresholds
-        super().__init__(family, Row(eta, thresholds.unbind(-1), None))
+        super().__init__(family, row)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        count = self.thresholds.shape[-1]
-        shape = np.broadcast_shapes(value.shape, self.batch_shape)
-        thresholds, category = self.thresholds.expand(*shape, count), value.long().expand(shape).unsqueeze(-1)
-        around = (thresholds.gather(-1, (category - back).clamp(0, count - 1)).squeeze(-1) for back in (2, 1))
-        return self.family.log_density(value, Row(self.row.eta, tuple(around), count + 1))
+        shape, count = np.broadcast_shapes(value.shape, self.batch_shape), self.thresholds.shape[-1]
 
-    @property
-    def mean(self) -> Tensor:
-        """Each category's probability, in a new last dimension."""
-        eta, thresholds = self.row.eta, self.thresholds
-        count = thresholds.shape[-1] + 1
-        padded = torch.cat([thresholds[..., :1], thresholds, thresholds[..., -1:]], -1)
-        row = Row(eta.unsqueeze(-1), (padded[..., :-1], padded[..., 1:]), count)
-        categories = torch.arange(1, count + 1, device=eta.device)
-        return self.family.log_density(categories, row).exp().expand(*self.batch_shape, count)
+        def threshold(number: Value) -> Tensor:
+            if isinstance(number, int):
+                return self.thresholds[..., number]
+            return self.thresholds.expand(*shape, count).gather(-1, number.long().expand(shape)[..., None])[..., 0]
 
-    def draw(self, rng: np.random.Generator) -> Floats:
-        row = self.row.map(lambda value: np.broadcast_to(value.numpy(force=True), self.batch_shape))
-        return np.asarray(self.family.draw(rng, row), dtype=float)
+        needed = map(threshold, self.family.needed_thresholds(value, count))
+        row = self.row._replace(auxiliary=(self.row.auxiliary[0], *needed))
+        return self.family.log_density(value, row).expand(shape)
+
+
+class Cumulative(Ordinal):
+    """P(Y ≤ k) = F(disc (threshold[k] - eta))."""
+
+    name = "cumulative"
+    equation = "Cumulative(mu, thresholds)"
+    statement = "P({y} <= k)"
+    has_ordered_thresholds = True
+    most_categories = math.inf
+
+    def needed_thresholds(self, y: Value, count: int) -> list[Value]:
+        """The one below y, and the one above it."""
+        return [(y - back).clip(0, count - 1) for back in (2, 1)]
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        disc, *around = row.auxiliary
+        start, end = (self.link.log_tails(disc * (threshold - row.eta)) for threshold in around)
+        is_first, is_last = y == 1, y == row.known
+        inner = log_between(start, end, ~(is_first | is_last))
+        return where(is_first, end.below, where(is_last, start.above, inner))
+
+    def probabilities(self, row: Row) -> Tensor:
+        """Under cs() a row's thresholds can cross. They are then sorted, as they are in effect for a draw."""
+        disc, *thresholds = row.auxiliary
+        ordered = torch.stack(thresholds, -1).sort().values
+        padded = torch.cat([ordered[..., :1], ordered, ordered[..., -1:]], -1)
+        wide = Row(row.eta[..., None], (disc[..., None], padded[..., :-1], padded[..., 1:]), row.known[..., None])
+        categories = torch.arange(1, len(thresholds) + 2, device=disc.device)
+        return self.log_density(categories, wide).exp().where(categories <= wide.known, 0)
+
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
+        disc, *thresholds = row.auxiliary
+        latent = row.eta + self.link.forward(rng.random(row.eta.shape)) / disc
+        return np.minimum(sum((latent > each for each in thresholds), np.ones(row.eta.shape)), row.known)
+
+    def initial_thresholds(self, counts: Floats) -> Floats:
+        return self.link.forward(np.cumsum(counts)[:-1] / counts.sum())
+
+
+class StoppingRatio(Ordinal):
+    """P(Y = k | Y ≥ k) = F(disc (threshold[k] - eta))."""
+
+    name = "sratio"
+    equation = "StoppingRatio(mu, thresholds)"
+    statement = "P({y} = k | {y} >= k)"
+
+    def _step(self, distance: Value) -> Tails:
+        """The log probabilities of stopping and of going on, where eta lies this far above the threshold."""
+        return self.link.log_tails(-distance)
+
+    def _steps(self, row: Row) -> list[Tails]:
+        disc, *thresholds = row.auxiliary
+        return [self._step(disc * (row.eta - threshold)) for threshold in thresholds]
+
+    def log_weights(self, row: Row) -> Sequence[Value]:
+        steps = self._steps(row)
+        reached = accumulate((step.above for step in steps), initial=0 * row.eta)
+        stops = [*(where(row.known > k, step.below, 0.0) for k, step in enumerate(steps, start=1)), 0.0]
+        return _up_to_known([before + stop for before, stop in zip(reached, stops, strict=True)], row)
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        return chosen(y, self.log_weights(row))
+
+    def initial_thresholds(self, counts: Floats) -> Floats:
+        return self.link.forward(counts[:-1] / np.cumsum(counts[::-1])[:0:-1])
+
+    def _passed(self, y: Integers) -> tuple[Integers, Integers]:
+        rows, places = np.nonzero(y[:, None] > np.arange(1, y.max()))
+        return rows, places + 1
+
+
+class ContinuationRatio(StoppingRatio):
+    """P(Y > k | Y ≥ k) = F(disc (eta - threshold[k])). Under a symmetric link it is the stopping ratio."""
+
+    name = "cratio"
+    equation = "ContinuationRatio(mu, thresholds)"
+    statement = "P({y} > k | {y} >= k)"
+    is_rising = True
+
+    def _step(self, distance: Value) -> Tails:
+        return self.link.log_tails(distance).mirrored()
+
+    def initial_thresholds(self, counts: Floats) -> Floats:
+        return -self.link.forward(1 - counts[:-1] / np.cumsum(counts[::-1])[:0:-1])
+
+
+class AdjacentCategory(Ordinal):
+    """P(Y = k + 1 | Y is k or k + 1) = F(disc (eta - threshold[k]))."""
+
+    name = "acat"
+    equation = "AdjacentCategory(mu, thresholds)"
+    statement = "P({y} = k + 1 | {y} is k or k + 1)"
+    is_rising = True
+    concave_links = ("logit",)
+
+    def log_weights(self, row: Row) -> Sequence[Value]:
+        disc, *thresholds = row.auxiliary
+        log_odds = (self.link.log_odds(disc * (row.eta - threshold)) for threshold in thresholds)
+        return _up_to_known(list(accumulate(log_odds, initial=0 * row.eta)), row)
+
+    def initial_thresholds(self, counts: Floats) -> Floats:
+        return -self.link.forward(counts[1:] / (counts[1:] + counts[:-1]))
+
+
+def _first_places(response: Response) -> Integers:
+    sets = np.zeros(1) if response.threshold_set is None else response.threshold_set
+    return sets.astype(np.intp) * (len(response.levels) - 1)
+
+
+def _up_to_known(log_weights: list[Value], row: Row) -> list[Value]:
+    """Under thres(gr = ), some rows have fewer categories than others."""
+    return [where(row.known >= k, each, -math.inf) for k, each in enumerate(log_weights, start=1)]

@@ -6,25 +6,28 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from torchbayes.families.auxiliary import GAMMA_SHAPE, NDT, PHI, SIGMA
-from torchbayes.families.distribution import Row
-from torchbayes.families.family import Auxiliary, Family, Mask, observed
-from torchbayes.families.links import PROBABILITY_LINKS
+from torchbayes.families.auxiliary import GAMMA_SHAPE, NDT, PHI, SIGMA, WEIBULL_SHAPE
+from torchbayes.families.family import Family, Mask, observed
+from torchbayes.families.links import PROBABILITY_LINKS, Link
+from torchbayes.families.parameter import Auxiliary
+from torchbayes.families.row import Row
 from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, exp, expm1, lgamma, log, log1p, where
 from torchbayes.numerics.special import HALF_LOG_2_PI
-from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails, normal_tails
+from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails, gumbel_tails, log_between, normal_tails
 
 _TINY = np.finfo(float).tiny
 
 
-class _Positive(Family):
+class Positive(Family):
+    support = (0, math.inf)
+
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         yield y <= 0, "above 0. Correct or drop those rows, or choose another family."
 
 
-class Lognormal(_Positive):
+class Lognormal(Positive):
     name = "lognormal"
     equation = "LogNormal(mu, sigma)"
     links = ("identity", "inverse")
@@ -49,6 +52,12 @@ class Lognormal(_Positive):
 
     def variance(self, row: Row) -> Value:
         return expm1(row.auxiliary[0] ** 2) * Lognormal.mean(self, row) ** 2
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        """Weighting the density by y moves log(y) up by sigma²."""
+        z = (log(y) - self.link.mean(row.eta)) / row.auxiliary[0]
+        log_excess = log_between(normal_tails(z - row.auxiliary[0]), normal_tails(z))
+        return Lognormal.mean(self, row) * exp(log_excess - Lognormal.log_density(self, y, row))
 
     def rough_mu(self, response: Response) -> Floats:
         return np.log(observed(response))
@@ -84,17 +93,28 @@ class ShiftedLognormal(Lognormal):
     def mean(self, row: Row) -> Value:
         return row.auxiliary[1] + super().mean(row)
 
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return super().stein_kernel(y - row.auxiliary[1], row)
+
     def rough_mu(self, response: Response) -> Floats:
-        return np.log(observed(response) - NDT.initial(self, response))
+        return np.log(observed(response) - NDT.start(self, response))
 
 
-class Gamma(_Positive):
+class _Waiting(Positive):
+    """Its sd is proportional to its mean."""
+
+    links = ("log", "identity", "inverse", "softplus", "squareplus")
+    concave_links: ClassVar[tuple[str, ...]] = ("log", "inverse")
+    mu_range = (0, math.inf)
+
+    def variance_function(self, mu: Floats) -> Floats:
+        return mu * mu
+
+
+class Gamma(_Waiting):
     name = "gamma"
     equation = "Gamma(shape, shape / mu)"
-    links = ("log", "identity", "inverse", "softplus", "squareplus")
-    concave_links = ("log", "inverse")
     auxiliary = (GAMMA_SHAPE,)
-    mu_range = (0, math.inf)
 
     def log_density(self, y: Value, row: Row) -> Value:
         (shape,) = row.auxiliary
@@ -112,8 +132,70 @@ class Gamma(_Positive):
     def variance(self, row: Row) -> Value:
         return self.mean(row) ** 2 / row.auxiliary[0]
 
-    def variance_function(self, mu: Floats) -> Floats:
-        return mu * mu
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return y * self.mean(row) / row.auxiliary[0]
+
+
+class Exponential(_Waiting):
+    name = "exponential"
+    equation = "Exponential(1 / mu)"
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        log_mu = self.link.log_mean(row.eta)
+        return -log_mu - y * exp(-log_mu)
+
+    def log_tails(self, y: Value, row: Row) -> Tails:
+        return gumbel_tails(log(y) - self.link.log_mean(row.eta))
+
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
+        return np.maximum(rng.exponential(self.link.mean(row.eta)), _TINY)
+
+    def variance(self, row: Row) -> Value:
+        return self.mean(row) ** 2
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return y * self.mean(row)
+
+
+class Weibull(_Waiting):
+    """P(Y > y) = exp(-(y / scale)^shape), with scale = mu / Γ(1 + 1 / shape), so that mu is the mean."""
+
+    name = "weibull"
+    equation = "Weibull(shape, mu / Γ(1 + 1 / shape))"
+    concave_links = ("log",)
+    auxiliary = (WEIBULL_SHAPE,)
+
+    def _log_scale(self, row: Row) -> Value:
+        return self.link.log_mean(row.eta) - lgamma(1 + 1 / row.auxiliary[0])
+
+    def _log_cumulative_hazard(self, y: Value, row: Row) -> Value:
+        return row.auxiliary[0] * (log(y) - self._log_scale(row))
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        z = self._log_cumulative_hazard(y, row)
+        return log(row.auxiliary[0]) - log(y) + z - exp(z)
+
+    def log_tails(self, y: Value, row: Row) -> Tails:
+        return gumbel_tails(self._log_cumulative_hazard(y, row))
+
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
+        return np.maximum(exp(self._log_scale(row)) * rng.weibull(row.auxiliary[0]), _TINY)
+
+    def variance(self, row: Row) -> Value:
+        (shape,) = row.auxiliary
+        return self.mean(row) ** 2 * expm1(lgamma(1 + 2 / shape) - 2 * lgamma(1 + 1 / shape))
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        """Weighting the density by y makes the cumulative hazard Gamma(1 + 1 / shape)."""
+        z = self._log_cumulative_hazard(y, row)
+        log_excess = log_between(gamma_tails(1 + 1 / row.auxiliary[0], z), gumbel_tails(z))
+        return self.mean(row) * exp(log_excess - self.log_density(y, row))
+
+
+def beta_shapes(link: Link, row: Row) -> tuple[Value, Value]:
+    """mu phi and (1 - mu) phi."""
+    log_mu, log_rest = link.log_tails(row.eta)
+    return row.auxiliary[0] * exp(log_mu), row.auxiliary[0] * exp(log_rest)
 
 
 class Beta(Family):
@@ -122,28 +204,28 @@ class Beta(Family):
     links = (*PROBABILITY_LINKS, "identity", "log")
     auxiliary = (PHI,)
     mu_range = (0, 1)
-
-    def _shapes(self, row: Row) -> tuple[Value, Value]:
-        log_mu, log_rest = self.link.log_tails(row.eta)
-        return row.auxiliary[0] * exp(log_mu), row.auxiliary[0] * exp(log_rest)
+    support = (0, 1)
 
     def log_density(self, y: Value, row: Row) -> Value:
-        (phi,), (a, b) = row.auxiliary, self._shapes(row)
+        (phi,), (a, b) = row.auxiliary, beta_shapes(self.link, row)
         # Γ(a) = Γ(a + 1) / a, with log(a) taken from the link, stays right after a has underflowed.
         log_shapes = 2 * log(phi) + sum(self.link.log_tails(row.eta))
         log_normaliser = lgamma(phi) - lgamma(a + 1) - lgamma(b + 1) + log_shapes
         return (a - 1) * log(y) + (b - 1) * log1p(-y) + log_normaliser
 
     def log_tails(self, y: Value, row: Row) -> Tails:
-        return beta_tails(*self._shapes(row), log(y) - log1p(-y))
+        return beta_tails(*beta_shapes(self.link, row), log(y) - log1p(-y))
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         # Small shapes give draws that round to 0 or 1, which are outside the support.
-        return np.clip(rng.beta(*np.maximum(self._shapes(row), _TINY)), _TINY, np.nextafter(1, 0))
+        return np.clip(rng.beta(*np.maximum(beta_shapes(self.link, row), _TINY)), _TINY, np.nextafter(1, 0))
 
     def variance(self, row: Row) -> Value:
         mu = self.mean(row)
         return mu * (1 - mu) / (1 + row.auxiliary[0])
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        return y * (1 - y) / row.auxiliary[0]
 
     def variance_function(self, mu: Floats) -> Floats:
         return mu * (1 - mu)

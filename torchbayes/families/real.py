@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from torchbayes.families.auxiliary import BETA, NU, SIGMA, STUDENT_SIGMA
-from torchbayes.families.distribution import Row
+from torchbayes.families.auxiliary import ALPHA, BETA, LAPLACE_SIGMA, NU, QUANTILE, SIGMA, STUDENT_SIGMA
 from torchbayes.families.family import Family
 from torchbayes.families.links import PROBABILITY_LINKS
+from torchbayes.families.row import Row
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, erfcx, log, log1p, log_ndtr, maximum, minimum, sqrt, where
-from torchbayes.numerics.special import HALF_LOG_2_PI, log1m_exp, log_add_exp, log_gamma_ratio
-from torchbayes.numerics.tails import Tails, normal_tails, student_tails
+from torchbayes.numerics.ops import Value, erfcx, exp, log, log1p, log_ndtr, maximum, minimum, sqrt, where
+from torchbayes.numerics.special import HALF_LOG_2_PI, LOG_2, log1m_exp, log_add_exp, log_gamma_ratio
+from torchbayes.numerics.tails import Tails, from_one_tail, normal_tails, skew_normal_tails, student_tails
 
 _LINKS = ("identity", "log", "inverse", "softplus", "squareplus")
+_HALF_NORMAL_MEAN = math.sqrt(2 / math.pi)
 
 
 def _squared_scale(row: Row) -> Value:
@@ -44,6 +45,9 @@ class Gaussian(Family):
         return self.link.mean(row.eta) + sqrt(_squared_scale(row)) * rng.standard_normal(row.eta.shape)
 
     def variance(self, row: Row) -> Value:
+        return _squared_scale(row)
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
         return _squared_scale(row)
 
     @property
@@ -79,6 +83,10 @@ class Student(Family):
     def variance(self, row: Row) -> Value:
         nu = row.auxiliary[1]
         return _squared_scale(row) * nu / maximum(nu - 2, 0.0)
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        nu = row.auxiliary[1]
+        return (nu * _squared_scale(row) + (y - self.mean(row)) ** 2) / (nu - 1)
 
 
 class ExGaussian(Family):
@@ -116,3 +124,99 @@ class ExGaussian(Family):
     def variance(self, row: Row) -> Value:
         sigma, beta = row.auxiliary
         return sigma * sigma + beta * beta
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        """sigma², plus beta times the mean of the exponential part given y, which is a truncated normal."""
+        sigma, beta = row.auxiliary
+        centre = self._standardised(y, row)[0] - sigma / beta
+        return sigma * sigma + beta * sigma * (centre + _HALF_NORMAL_MEAN / erfcx(-centre * math.sqrt(0.5)))
+
+
+class SkewNormal(Family):
+    """location + width Z, where Z has the density 2 φ(z) Φ(alpha z). As in brms, mu and sigma are the mean and sd."""
+
+    name = "skew_normal"
+    equation = "SkewNormal(mu, sigma, alpha)"
+    links = Gaussian.links
+    concave_links = ("identity",)
+    auxiliary = (SIGMA, ALPHA)
+    additions = Gaussian.additions
+    scaled_by_sigma = True
+
+    def _mean_and_width(self, row: Row) -> tuple[Value, Value]:
+        """The mean is that of Z."""
+        alpha = row.auxiliary[1]
+        mean = _HALF_NORMAL_MEAN * alpha / sqrt(1 + alpha * alpha)
+        return mean, sqrt(_squared_scale(row) / (1 - mean * mean))
+
+    def _standardised(self, y: Value, row: Row) -> tuple[Value, Value]:
+        """z, and the width."""
+        mean, width = self._mean_and_width(row)
+        return (y - self.link.mean(row.eta)) * (1 / width) + mean, width
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        z, width = self._standardised(y, row)
+        return log_ndtr(row.auxiliary[1] * z) - 0.5 * z * z - (log(width) + (HALF_LOG_2_PI - LOG_2))
+
+    def log_tails(self, y: Value, row: Row) -> Tails:
+        return skew_normal_tails(row.auxiliary[1], self._standardised(y, row)[0])
+
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
+        (mean, width), alpha = self._mean_and_width(row), row.auxiliary[1]
+        half, whole = rng.standard_normal((2, *row.eta.shape))
+        return self.link.mean(row.eta) + width * ((alpha * np.abs(half) + whole) / np.hypot(1, alpha) - mean)
+
+    def variance(self, row: Row) -> Value:
+        return _squared_scale(row)
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        """By parts, E[Z 1(Z > z)] is the density at z, plus E[Z] Φ(-z √(1 + alpha²))."""
+        (z, width), log_density = self._standardised(y, row), self.log_density(y, row)
+        own, normal = self.log_tails(y, row), normal_tails(z * np.hypot(1, row.auxiliary[1]))
+        first, second = np.where(z < 0, own.below, normal.above), np.where(z < 0, normal.below, own.above)
+        gap = exp(first - log_density) - exp(second - log_density)
+        return width * (width + self._mean_and_width(row)[0] * gap)
+
+
+class AsymmetricLaplace(Family):
+    """For quantile regression: a share `quantile` of the response lies below mu (Yu and Moyeed 2001)."""
+
+    name = "asym_laplace"
+    equation = "AsymmetricLaplace(mu, sigma, quantile)"
+    links = _LINKS
+    concave_links = ("identity",)
+    auxiliary = (LAPLACE_SIGMA, QUANTILE)
+
+    def _loss(self, y: Value, row: Row) -> tuple[Value, Value]:
+        """The check function of the scaled residual, and whether that is negative."""
+        sigma, quantile = row.auxiliary
+        z = (y - self.link.mean(row.eta)) * (1 / sigma)
+        return z * where(z < 0, quantile - 1, quantile), z < 0
+
+    def _mean_distances(self, row: Row) -> tuple[Value, Value]:
+        """Of the two exponential halves: below mu, and above it."""
+        sigma, quantile = row.auxiliary
+        return sigma / (1 - quantile), sigma / quantile
+
+    def log_density(self, y: Value, row: Row) -> Value:
+        return -log(sum(self._mean_distances(row))) - self._loss(y, row)[0]
+
+    def log_tails(self, y: Value, row: Row) -> Tails:
+        (loss, is_below), quantile = self._loss(y, row), row.auxiliary[1]
+        return from_one_tail(where(is_below, log(quantile), log1p(-quantile)) - loss, is_below)
+
+    def draw(self, rng: np.random.Generator, row: Row) -> Floats:
+        below, above = map(rng.exponential, self._mean_distances(row))
+        return self.link.mean(row.eta) + above - below
+
+    def mean(self, row: Row) -> Value:
+        below, above = self._mean_distances(row)
+        return self.link.mean(row.eta) + above - below
+
+    def variance(self, row: Row) -> Value:
+        below, above = self._mean_distances(row)
+        return below * below + above * above
+
+    def stein_kernel(self, y: Floats, row: Row) -> Floats:
+        (below, above), residual = self._mean_distances(row), y - self.link.mean(row.eta)
+        return below * above + residual * np.where(residual < 0, -below, above)

@@ -10,6 +10,8 @@ from torchbayes.numerics.arrays import Floats, Integers
 
 # brms's codes.
 LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, INTERVAL_CENSORED = -1, 0, 1, 2
+# The labels of the `Special` columns of cs(), and of the indicators of the levels in thres(gr = ).
+CATEGORY_SPECIFIC, THRESHOLD_SETS = "cs", "thres"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,19 +37,21 @@ class Special:
     function: str  # "mo"
     label: str  # "mo(Age)"
     matrix: Floats  # (row, column)
+    names: tuple[str, ...] = ()  # Of the columns, where parameters are named after them.
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
     """The linear predictor of one parameter of the family."""
 
-    parameter: str  # "mu", or the left side of a distributional formula.
+    parameter: str  # "mu", "muHigh", or the left side of a distributional formula.
     has_intercept: bool  # False under `0 + x`, and under `0 + Intercept`, where it is a column like any other.
     coefficients: tuple[str, ...]  # "Days", "GenderM", "zBase:Trt".
     matrix: Floats  # (row, coefficient), not centred, and without the intercept.
     offset: Floats  # (row,), zero where there is none.
     groups: tuple[GroupTerm, ...]  # One for each grouping factor, sorted by its name.
     specials: tuple[Special, ...] = ()
+    is_mean: bool = True  # Whether it is of mu, or of one category's mu.
 
     def special(self, label: str) -> Special:
         return next(each for each in self.specials if each.label == label)
@@ -63,14 +67,26 @@ class Response:
     """The left side of the formula. Every array is (row,), and is None where it was not asked for."""
 
     name: str  # As typed: "RT", "log(RT)".
-    values: Floats | None  # Binary: 0 or 1. Ordinal: 1 to len(levels).
-    levels: tuple[str, ...] = ()  # The categories of an ordinal response, or of a binary one given as text.
+    values: Floats | None  # Binary: 0 or 1. Categories: 1 to len(levels). From cbind(): (row, level).
+    levels: tuple[str, ...] = ()  # Its categories or columns, if it has any. A binary one has them if given as text.
     trials: Floats | None = None
     se: Floats | None = None
     se_with_sigma: bool = False  # `se(x, sigma = TRUE)`
     weights: Floats | None = None
     censoring: Floats | None = None  # The codes above.
     upper: Floats | None = None  # Given with `censoring`: an interval's upper end, and `values` elsewhere.
+    lb: Floats | None = None  # From trunc(). They may be infinite.
+    ub: Floats | None = None
+    decision: Floats | None = None  # From dec(): 1 for the upper boundary, and 0 for the lower.
+    covariate: Floats | None = None  # From vreal() or vint().
+    num_categories: Floats | None = None  # Under thres(gr = ), that of the row's level,
+    threshold_set: Floats | None = None  # and the number of that level.
+
+    @property
+    def known(self) -> Floats:
+        """The one number that a family gets from the data for each row, beside the response. It broadcasts."""
+        given = (self.trials, self.se, self.decision, self.covariate, self.num_categories)
+        return next((each for each in given if each is not None), np.full(1, float(len(self.levels))))
 
     @property
     def columns(self) -> dict[str, Floats]:
@@ -86,12 +102,16 @@ class Design:
     """The rows of one table, ready for arithmetic."""
 
     response: Response
-    predictors: tuple[Predictor, ...]  # "mu" first.
+    predictors: tuple[Predictor, ...]  # Those of the mean first.
     row_labels: pd.Index
 
     @property
     def num_rows(self) -> int:
         return len(self.row_labels)
+
+    @property
+    def means(self) -> tuple[str, ...]:
+        return tuple(predictor.parameter for predictor in self.predictors if predictor.is_mean)
 
     def with_weights(self, weights: Floats | None) -> "Design":
         return replace(self, response=replace(self.response, weights=weights))

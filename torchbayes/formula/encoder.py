@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -9,15 +10,15 @@ import pandas as pd
 
 from torchbayes.errors import DataError, DataWarning, check_choice, listing, suggestion, warn
 from torchbayes.formula.contrasts import usable_contrasts
-from torchbayes.formula.design import Design, Predictor
+from torchbayes.formula.design import CATEGORY_SPECIFIC, THRESHOLD_SETS, Design, Predictor, Special
 from torchbayes.formula.dropped import Dropped
 from torchbayes.formula.functions import FUNCTIONS
 from torchbayes.formula.groups import encode_group
 from torchbayes.formula.interpreter import CONSTANTS, Interpreter
 from torchbayes.formula.learned import Learned
 from torchbayes.formula.matrix import MatrixBuilder
-from torchbayes.formula.reader import Formula
-from torchbayes.formula.response import ResponseKind, encode_response
+from torchbayes.formula.reader import Formula, PredictorFormula
+from torchbayes.formula.response import ResponseKind, encode_response, mean_names, threshold_sets
 from torchbayes.formula.specials import encode_special
 from torchbayes.formula.syntax import Name
 from torchbayes.formula.terms import INTERCEPT
@@ -173,15 +174,28 @@ class Encoder:
             self.formula.response, self.response_kind, scope, observed=response, keep_listed=keep_listed
         )
         builder = MatrixBuilder(term_scope)
-        predictors = []
-        for right in self.formula.predictors:
+
+        @cache
+        def encoded(right: PredictorFormula) -> Predictor:
             names, matrix = builder.build(right.population)
             offset = sum(map(scope.numbers, right.offsets), np.zeros(scope.num_rows))
             terms = tuple(encode_group(group, term_scope, builder, allow_new) for group in right.groups if groups)
-            specials = tuple(encode_special(call, term_scope) for call in right.specials)
+            specials = [encode_special(call, term_scope) for call in right.specials]
+            if right.specific:
+                own_names, columns = builder.build(right.specific)
+                specials.append(Special(CATEGORY_SPECIFIC, CATEGORY_SPECIFIC, columns, own_names))
+            if right.parameter == "mu" and (sets := threshold_sets(self.formula.response, scope)):
+                indicators = (sets.codes[:, None] == np.arange(len(sets.levels))).astype(float)
+                specials.append(Special(THRESHOLD_SETS, THRESHOLD_SETS, indicators, sets.levels))
             has_intercept = right.population.has_intercept
-            predictors.append(Predictor(right.parameter, has_intercept, names, matrix, offset, terms, specials))
-        return Design(left, tuple(predictors), scope.data.index)
+            return Predictor(right.parameter, has_intercept, names, matrix, offset, terms, tuple(specials), False)
+
+        # The response's own formula serves every category that has none of its own.
+        formulas = {right.parameter: right for right in self.formula.predictors}
+        shared = formulas.pop("mu")
+        means = mean_names(left.levels) if self.response_kind in ("categorical", "columns") else ["mu"]
+        predictors = [replace(encoded(formulas.pop(name, shared)), parameter=name, is_mean=True) for name in means]
+        return Design(left, (*predictors, *map(encoded, formulas.values())), scope.data.index)
 
 
 def _check_table(data: object, argument: str) -> None:

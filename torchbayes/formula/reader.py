@@ -1,15 +1,19 @@
 """Reads the text of brms formulas into their parts, and checks all that can be checked without data."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchbayes.errors import FormulaError
+from torchbayes.formula.additions import ResponseFormula, read_response
 from torchbayes.formula.functions import FUNCTIONS, columns_in
 from torchbayes.formula.interpreter import bind
-from torchbayes.formula.response import ResponseFormula, read_response
+from torchbayes.formula.matrix import repeated
 from torchbayes.formula.specials import SPECIALS, special_arguments
 from torchbayes.formula.syntax import MAX_LENGTH, Call, Chain, Name, Node, parse
 from torchbayes.formula.terms import INTERCEPT, Expander, Term, Terms, is_bar, term_name
+
+_CONSTANT = re.compile(r"\s*(\w+)\s*=\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*")
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,13 @@ class PredictorFormula:
     offsets: tuple[Node, ...]
     groups: tuple[GroupFormula, ...]
     specials: tuple[Call, ...]
+    specific: Terms | None = None  # What is inside cs().
 
     @property
     def population_columns(self) -> list[str]:
         arguments = (argument for call in self.specials for argument in special_arguments(call).values())
-        return _columns([*self.population.variables, *arguments, *self.offsets])
+        specific = self.specific.variables if self.specific else ()
+        return _columns([*self.population.variables, *specific, *arguments, *self.offsets])
 
     @property
     def slope_columns(self) -> list[str]:
@@ -63,6 +69,7 @@ class Formula:
     texts: tuple[str, ...]
     response: ResponseFormula = field(repr=False)
     predictors: tuple[PredictorFormula, ...] = field(repr=False)
+    constants: tuple[tuple[str, float], ...] = field(default=(), repr=False)  # Such as "quantile = 0.25".
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -71,8 +78,8 @@ class Formula:
 
     @property
     def additions(self) -> frozenset[str]:
-        """Which of "trials", "se", "weights" and "cens" follow the response."""
-        return frozenset(name for name in ("trials", "se", "weights", "cens") if getattr(self.response, name))
+        """The names of those that follow the response, such as "trials"."""
+        return self.response.additions
 
     @property
     def has_groups(self) -> bool:
@@ -95,7 +102,10 @@ def parse_formula(formula: str | Sequence[str]) -> Formula:
     if (length := sum(map(len, texts))) > MAX_LENGTH:
         raise FormulaError(f"The formula has {length:,} characters; the limit is {MAX_LENGTH:,}. Shorten it.")
     expander = Expander()
-    (left, right), *others = map(_sides, texts)
+    fixed = {text: found for text in texts[1:] if (found := _CONSTANT.fullmatch(text))}
+    (left, right), *others = (_sides(text) for text in texts if text not in fixed)
+    own = [sides for sides in others if sides[0].text == "mu"][: right.text == "1"]  # ["y ~ 1", "mu ~ x"]
+    right, others = (own[0][1], [sides for sides in others if sides is not own[0]]) if own else (right, others)
     response = read_response(left)
     predictors = {"mu": _predictor("mu", right, expander)}
     for left, right in others:
@@ -109,7 +119,10 @@ def parse_formula(formula: str | Sequence[str]) -> Formula:
         predictors[left.name] = _predictor(left.name, right, expander)
     if (response.value,) in predictors["mu"].population.terms:
         raise FormulaError(f"The response {response.value.text!r} is also a predictor. Remove it from the right.")
-    return Formula(tuple(texts), response, tuple(predictors.values()))
+    constants = tuple((found[1], float(found[2])) for found in fixed.values())
+    if twice := repeated([*predictors, *(name for name, _ in constants)]):
+        raise FormulaError(f"There are two formulas for {twice[0]!r}. Keep one.")
+    return Formula(tuple(texts), response, tuple(predictors.values()), constants)
 
 
 def _columns(nodes: Iterable[Node]) -> list[str]:
@@ -132,6 +145,7 @@ def _offset(call: Call) -> Node:
 def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormula:
     everything = expander.expand(node)
     population, offsets, specials = [], [], []
+    specific: list[Term] = []
     groups: dict[frozenset[Node], GroupFormula] = {}
     for term in everything.terms:
         match term:
@@ -141,6 +155,8 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
                     groups[frozenset(group.factors)] = GroupFormula(earlier.factors, earlier.slopes + group.slopes)
             case (Call(function="offset") as call,):
                 offsets.append(_offset(call))
+            case (Call(function="cs" | "cse") as call,):
+                specific += _checked(expander.expand(bind(call, FUNCTIONS["I"])["x"])).terms
             case (Call() as call,) if call.function in SPECIALS:
                 _columns(special_arguments(call).values())
                 specials.append(call)
@@ -152,6 +168,7 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
         tuple(offsets),
         tuple(sorted(groups.values(), key=lambda group: (group.name.casefold(), group.name))),
         tuple(specials),
+        Terms(True, tuple(sorted(dict.fromkeys(specific), key=len))) if specific else None,
     )
 
 

@@ -1,95 +1,27 @@
-"""The left side of a formula: the response, and `trials()`, `se()`, `weights()` and `cens()` after it."""
+"""The left side of a formula, as arrays."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
-from torchbayes.errors import DataError, FormulaError, listing, suggestion
+from torchbayes.errors import DataError, FormulaError, listing
+from torchbayes.formula.additions import ResponseFormula
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, Response
 from torchbayes.formula.factors import Factor, is_categorical, number_in
-from torchbayes.formula.functions import FALSE, columns_in, flag
-from torchbayes.formula.interpreter import Interpreter, bind
-from torchbayes.formula.syntax import Call, Chain, Name, Node, without_parentheses
-from torchbayes.formula.terms import is_bar
+from torchbayes.formula.interpreter import Interpreter
+from torchbayes.formula.syntax import Name, Node
 from torchbayes.numerics.arrays import Floats
 
-ResponseKind = Literal["numeric", "binary", "ordinal"]
+ResponseKind = Literal["numeric", "binary", "ordinal", "categorical", "columns"]
 
 MAX_CATEGORIES = 1_000
 
 _CENSORING = {"left": LEFT_CENSORED, "none": OBSERVED, "right": RIGHT_CENSORED, "interval": INTERVAL_CENSORED}
-
-
-@dataclass(frozen=True)
-class ResponseFormula:
-    value: Node
-    trials: Node | None = None
-    se: Node | None = None
-    se_with_sigma: bool = False
-    weights: Node | None = None
-    cens: Node | None = None
-    upper: Node | None = None
-
-    @property
-    def observed_columns(self) -> list[str]:
-        """What only a likelihood reads, less the upper ends of intervals."""
-        return _columns(self.value, self.weights, self.cens)
-
-    @property
-    def upper_columns(self) -> list[str]:
-        return _columns(self.upper)
-
-    @property
-    def predictor_columns(self) -> list[str]:
-        """What a prediction reads too."""
-        return _columns(self.trials, self.se)
-
-
-def _columns(*nodes: Node | None) -> list[str]:
-    return [name for node in nodes if node is not None for name in columns_in(node)]
-
-
-def _with_se(response: ResponseFormula, x: Node, sigma: Node = FALSE) -> ResponseFormula:
-    return replace(response, se=x, se_with_sigma=flag(sigma))
-
-
-def _with_cens(response: ResponseFormula, x: Node, y2: Node | None = None) -> ResponseFormula:
-    return replace(response, cens=x, upper=y2)
-
-
-# The arguments have brms's names.
-_ADDITIONS: dict[str, Callable[..., ResponseFormula]] = {
-    "trials": lambda response, x: replace(response, trials=x),
-    "se": _with_se,
-    "weights": lambda response, x: replace(response, weights=x),
-    "cens": _with_cens,
-}
-
-
-def read_response(node: Node) -> ResponseFormula:
-    value, additions = node, []
-    if isinstance(node, Chain) and is_bar(node):
-        if node.operators != ("|",):
-            raise FormulaError(f"In {node.text!r}, use one '|', as in y | trials(n) + weights(w).")
-        value, rest = node.operands
-        additions = list(rest.operands) if isinstance(rest, Chain) and set(rest.operators) == {"+"} else [rest]
-    response = ResponseFormula(without_parentheses(value))
-    for addition in additions:
-        name = addition.function.removeprefix("resp_") if isinstance(addition, Call) else addition.text
-        if not isinstance(addition, Call) or name not in _ADDITIONS:
-            raise FormulaError(
-                f"{addition.text!r} is not supported after the response.{suggestion(name, _ADDITIONS)} "
-                "Use trials(n), se(s), weights(w) or cens(c), joined by '+'."
-            )
-        if getattr(response, name):
-            raise FormulaError(f"{name}() is given twice in {node.text!r}. Keep one.")
-        response = _ADDITIONS[name](response, **bind(addition, _ADDITIONS[name]))
-    _columns(response.trials, response.se, response.weights, response.cens, response.upper)
-    if not columns_in(response.value):
-        raise FormulaError(f"The response {value.text!r} names no column. Put a name in backticks, not quotes.")
-    return response
+_DECISIONS = {"lower": 0, "upper": 1}
 
 
 def encode_response(
@@ -98,30 +30,115 @@ def encode_response(
     """Without `observed`, only what a prediction needs. `keep_listed` is the encoder's."""
     values, levels = None, scope.state.get("categories", ())
     if observed:
-        if kind == "numeric":
-            values = scope.numbers(formula.value)
-        elif kind == "binary":
-            values, levels = _binary(formula.value, scope)
-        else:
-            values, levels = _ordinal(formula.value, scope, keep_listed)
+        values, levels = _values(formula, kind, scope, keep_listed)
     response = Response(
         formula.value.text,
         values,
-        scope.learn("categories", lambda: levels),
+        levels,
         trials=_checked(formula.trials, scope, "a whole number of trials, 0 or more", _is_count),
         se=_checked(formula.se, scope, "a standard error above 0", lambda x: x > 0),
         se_with_sigma=formula.se_with_sigma,
+        covariate=None if formula.covariate is None else scope.numbers(formula.covariate),
     )
+    response = _with_bounds(formula, scope, _with_thresholds(formula, scope, response))
+    response = replace(response, levels=scope.learn("categories", lambda: response.levels))
     if values is None:
         return response
     weights = _checked(formula.weights, scope, "a weight of 0 or more", lambda x: x >= 0)
     if scope.training and formula.weights and not np.any(weights):
         raise DataError(f"Every weight in {formula.weights.text!r} is 0. Give some rows a positive weight.")
+    rule = "a decision (0 or 'lower', 1 or 'upper')"
+    decision = None if formula.dec is None else _coded(formula.dec, scope, _DECISIONS, rule)
+    response = replace(response, weights=weights, decision=decision)
     if formula.cens is None:
-        return replace(response, weights=weights)
-    censoring = _censoring(formula.cens, scope)
-    upper = _upper(formula, scope, values, censoring == INTERVAL_CENSORED)
-    return replace(response, weights=weights, censoring=censoring, upper=upper)
+        return response
+    rule = "a censoring code (-1 or 'left', 0 or 'none', 1 or 'right', 2 or 'interval')"
+    censoring = _coded(formula.cens, scope, _CENSORING, rule)
+    return replace(response, censoring=censoring, upper=_upper(formula, scope, values, censoring == INTERVAL_CENSORED))
+
+
+def mean_names(levels: tuple[str, ...]) -> list[str]:
+    """Of the linear predictors of the categories after the first. As in brms, they keep only letters and digits.
+
+    >>> mean_names(("none", "very good", "<5", "5"))
+    ['muverygood', 'mu<5', 'mu5']
+    """
+    plain = [re.sub(r"[\W_]", "", level) for level in levels[1:]]
+    return [
+        f"mu{own if own and plain.count(own) == 1 else level}" for own, level in zip(plain, levels[1:], strict=True)
+    ]
+
+
+def threshold_sets(formula: ResponseFormula, scope: Interpreter) -> Factor | None:
+    return None if formula.thres_by is None else scope.aligned(formula.thres_by, scope.factor(formula.thres_by))
+
+
+def _values(
+    formula: ResponseFormula, kind: ResponseKind, scope: Interpreter, keep_listed: bool
+) -> tuple[Floats, tuple[str, ...]]:
+    node = formula.value
+    if bool(formula.parts) != (kind == "columns"):
+        raise FormulaError(
+            f"{node.text!r} has several columns, which only the multinomial and dirichlet families take. "
+            "For successes and failures, write successes | trials(n)."
+            if formula.parts
+            else f"This family needs a column for each category. Write cbind(a, b, c) in place of {node.text!r}."
+        )
+    if kind == "columns":
+        return np.column_stack([scope.numbers(part) for _, part in formula.parts]), tuple(dict(formula.parts))
+    if kind == "numeric":
+        return scope.numbers(node), ()
+    if kind == "binary":
+        return _binary(node, scope)
+    return _categories(node, kind, scope, keep_listed, _most_thresholds(formula, scope) if scope.training else 0)
+
+
+def _most_thresholds(formula: ResponseFormula, scope: Interpreter) -> int:
+    rule = f"a whole number of thresholds from 1 to {MAX_CATEGORIES - 1}"
+    counts = _checked(formula.thres, scope, rule, lambda x: _is_count(x - 1) & (x < MAX_CATEGORIES))
+    return 0 if counts is None else int(counts.max())
+
+
+def _with_thresholds(formula: ResponseFormula, scope: Interpreter, response: Response) -> Response:
+    """Each set has the thresholds that thres() gives it, or else as many as its highest category needs."""
+    if formula.thres is None and formula.thres_by is None:
+        return response
+    sets = threshold_sets(formula, scope)
+    codes = np.zeros(scope.num_rows, np.intp) if sets is None else sets.codes
+
+    def count_categories() -> Floats:
+        by_row = pd.Series(response.values if formula.thres is None else scope.numbers(formula.thres) + 1)
+        counts = np.maximum(by_row.groupby(codes).max().to_numpy(), 2)
+        if formula.thres is not None:
+            scope.require(
+                counts[codes] == by_row.to_numpy(),
+                formula.thres.text,
+                by_row.to_numpy() - 1,
+                "the same in all rows that share thresholds",
+            )
+            if counts.max() > len(response.levels):
+                raise DataError(
+                    f"{response.name!r} has {len(response.levels)} categories, too few for {counts.max() - 1:g} "
+                    "thresholds. List them all, as in ordered(y, levels = c(...))."
+                )
+        return counts
+
+    counts = scope.learn("numbers of categories", count_categories)
+    return replace(response, num_categories=counts[codes], threshold_set=codes.astype(float))
+
+
+def _with_bounds(formula: ResponseFormula, scope: Interpreter, response: Response) -> Response:
+    lb, ub = (None if node is None else _bound(node, scope) for node in (formula.lb, formula.ub))
+    if formula.lb and formula.ub and lb is not None and ub is not None:
+        scope.require(lb < ub, formula.lb.text, lb, f"below the upper bound {formula.ub.text!r}")
+    return replace(response, lb=lb, ub=ub)
+
+
+def _bound(node: Node, scope: Interpreter) -> Floats:
+    """A column of bounds may be infinite, in the rows that have none."""
+    if isinstance(node, Name) and node.name in scope.data and scope.data[node.name].dtype.kind == "f":
+        return scope.data[node.name].to_numpy(dtype=np.float64, copy=True)
+    return scope.numbers(node)
 
 
 def _is_count(x: Floats) -> np.ndarray:
@@ -179,10 +196,16 @@ def _two_levels(node: Node, factor: Factor, scope: Interpreter) -> Factor:
     return factor
 
 
-def _ordinal(node: Node, scope: Interpreter, keep_listed: bool) -> tuple[Floats, tuple[str, ...]]:
+def _categories(
+    node: Node, kind: ResponseKind, scope: Interpreter, keep_listed: bool, num_thresholds: int
+) -> tuple[Floats, tuple[str, ...]]:
     value = scope.value(node)
     if not scope.training:
         factor = scope.factor(node, value)
+    elif kind == "categorical":
+        factor = scope.factor(node, value)
+        scope.refuse_spoilt_numbers(node, factor, are_labels=True)
+        factor = factor.with_listed()
     elif isinstance(value, Factor):
         if not (value.ordered or value.listed):
             scope.refuse_spoilt_numbers(node, value)
@@ -197,21 +220,22 @@ def _ordinal(node: Node, scope: Interpreter, keep_listed: bool) -> tuple[Floats,
         holds = _is_count(numbers - 1) & (numbers <= MAX_CATEGORIES)
         advice = f"Recode it, or write ordered({node.source}) to take its values as the categories."
         scope.require(holds, node.text, numbers, f"a whole number from 1 to {MAX_CATEGORIES:,}", advice)
-        factor = Factor(numbers.astype(np.intp) - 1, tuple(map(str, range(1, int(numbers.max()) + 1))))
+        count = max(int(numbers.max()), num_thresholds + 1)
+        factor = Factor(numbers.astype(np.intp) - 1, tuple(map(str, range(1, count + 1))))
     factor = scope.aligned(node, factor)
     if not 2 <= len(factor.levels) <= MAX_CATEGORIES:
         raise DataError(
-            f"An ordinal response needs 2 to {MAX_CATEGORIES:,} categories, but {node.text!r} has "
-            f"{len(factor.levels):,}. Check the column, or choose another family."
+            f"{'An' if kind == 'ordinal' else 'A'} {kind} response needs 2 to {MAX_CATEGORIES:,} categories, but "
+            f"{node.text!r} has {len(factor.levels):,}. Check the column, or choose another family."
         )
     return factor.codes.astype(np.float64) + 1, factor.levels
 
 
-def _censoring(node: Node, scope: Interpreter) -> Floats:
+def _coded(node: Node, scope: Interpreter, words: dict[str, int], rule: str) -> Floats:
+    """From the codes, or the words for them."""
     factor = scope.factor(node)
-    known = [_CENSORING.get(level.strip().lower(), number_in(level)) for level in factor.levels]
-    codes = np.array([code if code in _CENSORING.values() else np.nan for code in known], dtype=np.float64)
-    rule = "a censoring code (-1 or 'left', 0 or 'none', 1 or 'right', 2 or 'interval')"
+    known = [words.get(level.strip().lower(), number_in(level)) for level in factor.levels]
+    codes = np.array([code if code in words.values() else np.nan for code in known], dtype=np.float64)
     scope.require(~np.isnan(codes)[factor.codes], node.text, factor, rule)
     return codes[factor.codes]
 

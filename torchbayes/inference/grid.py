@@ -82,7 +82,9 @@ def _bounds(program: Program) -> dict[str, tuple[float, float]]:
     if program.groups:
         raise InputError("A grid cannot hold the effects of group terms. Use fit_nuts or fit_svi.")
     if not program.sites.is_linear or any(block.size < len(block.parameter_names) for block in program.sites):
-        raise InputError("A grid cannot hold the parameters of a special term, such as mo(). Use fit_nuts or fit_svi.")
+        raise InputError(
+            "A grid cannot hold a constant(), a simplex or a special term, such as mo(). Use fit_nuts or fit_svi."
+        )
     priors = {name: site.prior for site in program.sites for name in site.parameter_names}
     auxiliary = [site.name for site in program.sites.likelihood.blocks]
     names = [name for name in priors if name not in auxiliary] + auxiliary

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from torchbayes.errors import FormulaError, InputError
+from torchbayes.families import FamilyChoice, LinkChoice
 from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.dropped import Dropped
 from torchbayes.inference.run_size import RunSize
@@ -35,7 +36,8 @@ class Regression(Model):
     Args:
         formula: Such as "y ~ x + (x | g)"; or a list with one more for each modelled parameter, "sigma ~ x".
         data: It is copied. Rows with a missing value in a used column are left out, with a warning.
-        link: By default the family's usual one.
+        family: A name, or a subclass of `Family`.
+        link: That of mu, or a dict by parameter, such as `{"zi": "identity"}`. By default the family's usual ones.
         priors: By parameter name or class, such as `{"b": "normal(0, 1)"}`. The rest get brms's defaults.
     """
 
@@ -46,8 +48,8 @@ class Regression(Model):
         self,
         formula: Formula,
         data: pd.DataFrame,
-        family: str = "gaussian",
-        link: str | None = None,
+        family: FamilyChoice = "gaussian",
+        link: LinkChoice = None,
         priors: Priors = None,
     ) -> None:
         self._build(formula, data, family, link, priors)
@@ -79,8 +81,8 @@ class Regression(Model):
         updated._build(
             program.encoder.formula.texts if formula is None else formula,
             self.data if data is None else data,
-            program.family.name,
-            program.family.link.name,
+            program.family,
+            None,
             program.user_priors if priors is None else priors,
             inherited=priors is None,
         )
@@ -136,8 +138,8 @@ class Regression(Model):
         self,
         formula: Formula,
         data: pd.DataFrame,
-        family: str,
-        link: str | None,
+        family: FamilyChoice,
+        link: LinkChoice,
         priors: Priors,
         *,
         inherited: bool = False,

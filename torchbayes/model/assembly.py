@@ -8,27 +8,54 @@ from functools import cached_property, partial
 import numpy as np
 
 from torchbayes.errors import FormulaError, PriorError, listing, suggestion
-from torchbayes.families import Auxiliary, Family
+from torchbayes.families import Auxiliary, Family, Ordinal
 from torchbayes.families.family import observed
-from torchbayes.formula.design import Design, GroupTerm, Predictor
-from torchbayes.model.likelihood import Absent, Constant, DistributionalParameter, Likelihood, Modelled, Thresholds
+from torchbayes.formula.design import CATEGORY_SPECIFIC, THRESHOLD_SETS, Design, GroupTerm, Predictor, Special
+from torchbayes.model.likelihood import (
+    Constant,
+    DistributionalParameter,
+    Known,
+    Learned,
+    Likelihood,
+    Modelled,
+    RowThresholds,
+    Shares,
+)
 from torchbayes.model.rough_fit import RoughFit
 from torchbayes.model.sites import LinearPredictor, Sites
 from torchbayes.model.widening import widened_location, widened_scale
-from torchbayes.parameters import Correlation, Ordered, PriorBook, Scalar
+from torchbayes.parameters import Correlation, Ordered, PriorBook, Scalar, Simplex, Thresholds
 from torchbayes.priors import Prior, flat, parse_prior
-from torchbayes.terms import SPECIAL_TERMS, GroupBlock, GroupEffects, OrdinalPopulation, Population
+from torchbayes.terms import (
+    SPECIAL_TERMS,
+    ByThreshold,
+    CategorySpecific,
+    GroupBlock,
+    GroupEffects,
+    OrdinalPopulation,
+    Population,
+    Term,
+)
 
-_DEFAULT_LKJ = parse_prior("lkj(1)")
+_DEFAULT_LKJ, _EVEN = parse_prior("lkj(1)"), parse_prior("dirichlet(1)")
 
 
 def build_sites(design: Design, family: Family, book: PriorBook) -> Sites:
     assembler = _Assembler(design, family, book)
     predictors = tuple(map(assembler.predictor, design.predictors))
     parameters = [assembler.parameter(each) for each in family.auxiliary]
-    if isinstance(population := predictors[0].population, OrdinalPopulation):
-        parameters.append(Thresholds("thresholds", population))
-    sites = Sites(Likelihood(family, tuple(parameters)), predictors, tuple(assembler.groups), tuple(book.keys))
+    if isinstance(family, Ordinal):
+        parameters.append(
+            RowThresholds(family, tuple(each for each in predictors[0].terms if isinstance(each, ByThreshold)))
+        )
+    if family.shares:
+        name, size = family.shares
+        entries = tuple(f"{name}[{number}]" for number in range(1, size + 1))
+        parameters.append(Shares(book.block(Simplex, name, _EVEN, parameter_names=entries, classes=(name,))))
+    if numbers := family.learn(design.response):
+        parameters.append(Learned(numbers))
+    likelihood = Likelihood(family, design.means, tuple(parameters))
+    sites = Sites(likelihood, predictors, tuple(assembler.groups), tuple(book.keys))
     _check_names_are_distinct(sites, book.class_keys)
     return sites
 
@@ -36,7 +63,8 @@ def build_sites(design: Design, family: Family, book: PriorBook) -> Sites:
 class _Assembler:
     def __init__(self, design: Design, family: Family, book: PriorBook) -> None:
         self.design, self.response, self.family, self.book = design, design.response, family, book
-        self.rough = RoughFit(design, family)
+        self.rough = {name: RoughFit.of_mean(design, family, number) for number, name in enumerate(design.means)}
+        self.first_rough = self.rough[design.means[0]]
         self.groups: list[GroupBlock] = []
 
     @cached_property
@@ -46,82 +74,105 @@ class _Assembler:
     def parameter(self, definition: Auxiliary) -> DistributionalParameter:
         name, response = definition.name, self.response
         if any(predictor.parameter == name for predictor in self.design.predictors):
-            return Modelled(name, self.family)
+            return Modelled(definition, self.family.link_of(name))
         if name == "sigma" and response.se is not None and not response.se_with_sigma:
-            return Absent(name)
-        default, bounds = (
-            definition.default_prior(self.family, response),
-            (definition.lower, definition.upper(response)),
-        )
-        widen = partial(widened_scale, estimates=self.rough.auxiliary(definition))
-        return Constant(name, self.book.block(Scalar, name, default, widen=widen, bounds=bounds))
+            return Known(definition, 0.0)
+        if definition.fixed is not None and not self.book.is_constant(name):
+            return Known(definition, definition.fixed)
+        default, bounds = definition.prior(self.family, response), definition.bounds(response)
+        widen = partial(widened_scale, estimates=self.first_rough.auxiliary(definition))
+        return Constant(definition, self.book.block(Scalar, name, default, widen=widen, bounds=bounds))
 
     def predictor(self, predictor: Predictor) -> LinearPredictor:
-        suffix = "" if predictor.parameter == "mu" else f"_{predictor.parameter}"
-        population = self.population(predictor, suffix)
-        specials = [SPECIAL_TERMS[each.function](each, suffix, self.book) for each in predictor.specials]
-        blocks = [self.group(term, number, predictor.parameter) for number, term in enumerate(predictor.groups)]
+        specials = [self.special(each, predictor) for each in predictor.specials if each.label != THRESHOLD_SETS]
+        population = self.population(predictor)
+        blocks = [self.group(term, number, predictor) for number, term in enumerate(predictor.groups)]
         self.groups += blocks
         effects = (GroupEffects(block, term.group) for block, term in zip(blocks, predictor.groups, strict=True))
         return LinearPredictor(predictor.parameter, population, (*specials, *effects))
 
-    def population(self, predictor: Predictor, suffix: str) -> Population:
-        is_ordinal = predictor.parameter == "mu" and self.family.response_kind == "ordinal"
-        intercept = self.thresholds(predictor) if is_ordinal else self.intercept(predictor)
-        slopes = tuple(
-            self.book.block(Scalar, f"b{suffix}_{name}", flat(), classes=(f"b{suffix}",))
-            for name in predictor.coefficients
-        )
+    def special(self, special: Special, predictor: Predictor) -> Term:
+        if special.label == CATEGORY_SPECIFIC:
+            return CategorySpecific.build(special, len(self.response.levels) - 1, self.book)
+        return SPECIAL_TERMS[special.function](special, _suffix(predictor), self.book)
+
+    def population(self, predictor: Predictor) -> Population:
+        suffix, family = _suffix(predictor), self.family
+        if predictor.is_mean and isinstance(family, Ordinal):
+            return self.ordinal_population(predictor, family)
+        intercept, slopes = self.intercept(predictor), self.slopes(predictor)
         if intercept is None:
             return Population(None, slopes, np.zeros(len(slopes)), ())
-        centre = predictor.matrix.mean(axis=0)
-        uncentred = tuple(f"b{suffix}_{name.removesuffix(suffix)}" for name in intercept.parameter_names)
-        if isinstance(intercept, Ordered):
-            first_guess = self.family.initial_thresholds(self.response)  # type: ignore[attr-defined]
-            return OrdinalPopulation(intercept, slopes, centre, uncentred, first_guess)
-        return Population(intercept, slopes, centre, uncentred)
+        return Population(intercept, slopes, predictor.matrix.mean(axis=0), (f"b{suffix}_Intercept",))
+
+    def slopes(self, predictor: Predictor) -> tuple[Scalar, ...]:
+        suffix, classes = _suffix(predictor), _classes("b", predictor)
+        return tuple(
+            self.book.block(Scalar, f"b{suffix}_{name}", flat(), classes=classes) for name in predictor.coefficients
+        )
 
     def intercept(self, predictor: Predictor) -> Scalar | None:
         if not predictor.has_intercept:
             return None
-        if predictor.parameter == "mu":
+        name = f"Intercept{_suffix(predictor)}"
+        if predictor.is_mean:
             default = self.family.default_intercept_prior(self.response, offset=float(predictor.offset.mean()))
-            widen = partial(widened_location, estimates=self.rough.intercept(), spread=lambda: self.rough.eta_spread)
-            return self.book.block(Scalar, "Intercept", default, widen=widen)
-        definition = self.family.definition(predictor.parameter)
-        default = definition.default_intercept_prior(self.family, self.response)
-        widen = partial(widened_location, estimates=self.rough.auxiliary_intercept(definition, predictor.groups))
+            rough = self.rough[predictor.parameter]
+            widen = partial(widened_location, estimates=rough.intercept(), spread=lambda: rough.eta_spread)
+            return self.book.block(Scalar, name, default, widen=widen, classes=_classes("Intercept", predictor)[1:])
+        definition, link = self.family.definition(predictor.parameter), self.family.link_of(predictor.parameter)
+        default = definition.intercept_prior(self.family, self.response, link)
         # On a logarithm, the tails of a t are weak in any unit, so no rough fit is needed.
-        is_weak = default.kind == "student_t"
-        return self.book.block(Scalar, f"Intercept_{definition.name}", default, widen=None if is_weak else widen)
+        if link.name == "log" and default.kind == "student_t":
+            return self.book.block(Scalar, name, default)
+        estimates = self.first_rough.auxiliary_intercept(
+            definition, link, predictor.groups, is_positive=not default.is_unbounded
+        )
+        widen = partial(widened_location if default.is_unbounded else widened_scale, estimates=estimates)
+        return self.book.block(Scalar, name, default, widen=widen)
 
-    def thresholds(self, predictor: Predictor) -> Ordered:
-        response = self.response
-        counts = np.bincount(observed(response).astype(np.intp) - 1, response.weights, len(response.levels))
-        return self.book.block(
-            Ordered,
-            "Intercept",
-            self.family.default_intercept_prior(response, offset=float(predictor.offset.mean())),
-            parameter_names=tuple(f"Intercept[{k}]" for k in range(1, len(response.levels))),
-            classes=("Intercept",),
-            is_named=False,
-            anchor=int(np.abs(np.cumsum(counts[:-1]) - counts.sum() / 2).argmin()),
+    def ordinal_population(self, predictor: Predictor, family: Ordinal) -> OrdinalPopulation:
+        response, blocks, guesses = self.response, [], []
+        default = family.default_intercept_prior(response, offset=float(predictor.offset.mean()))
+        levels = next((each.names for each in predictor.specials if each.label == THRESHOLD_SETS), ())
+        for number, level in enumerate(levels or [""]):
+            own = response.take(np.flatnonzero(response.threshold_set == number)) if levels else response
+            counts = np.bincount(observed(own).astype(np.intp) - 1, own.weights, int(own.known[0]))
+            name, prefix = (f"Intercept_{level}", f"{level},") if levels else ("Intercept", "")
+            block = self.book.block(
+                Ordered if family.has_ordered_thresholds else Thresholds,
+                name,
+                default,
+                parameter_names=tuple(f"Intercept[{prefix}{k}]" for k in range(1, len(counts))),
+                classes=tuple(dict.fromkeys((name, "Intercept"))),
+                by_entry=True,
+                anchor=int(np.abs(np.cumsum(counts[:-1]) - counts.sum() / 2).argmin()),
+            )
+            blocks.append(block)
+            guesses.append(family.initial_thresholds(counts.astype(float) + 0.5))
+        # As in brms, the predictors are not centred where the thresholds come in sets.
+        centre = predictor.matrix.mean(axis=0) * (not levels)
+        uncentred = tuple(f"b_{name}" for block in blocks for name in block.parameter_names)
+        return OrdinalPopulation(
+            blocks[0], self.slopes(predictor), centre, uncentred, tuple(blocks[1:]), tuple(guesses)
         )
 
-    def group(self, term: GroupTerm, number: int, parameter: str) -> GroupBlock:
-        is_mean = parameter == "mu"
-        label = term.group if is_mean else f"{term.group}__{parameter}"
-        coefficients = [name if is_mean else f"{parameter}_{name}" for name in term.coefficients]
+    def group(self, term: GroupTerm, number: int, predictor: Predictor) -> GroupBlock:
+        parameter, rough = predictor.parameter, self.rough.get(predictor.parameter)
+        label = term.group if parameter == "mu" else f"{term.group}__{parameter}"
+        coefficients = [name if parameter == "mu" else f"{parameter}_{name}" for name in term.coefficients]
 
         # As in brms, `sd` stops at the mean's formula and `cor` does not, and every sd has the same default.
-        sd_classes = (f"sd_{label}", "sd") if is_mean else (f"sd_{label}",)
+        sd_classes = (
+            tuple(dict.fromkeys((f"sd_{label}", f"sd_{term.group}", "sd"))) if predictor.is_mean else (f"sd_{label}",)
+        )
         cor_classes = (f"cor_{label}", f"cor_{term.group}", "cor")
         sds = tuple(
             self.book.block(
                 Scalar,
                 f"sd_{term.group}__{name}",
                 self.default_sd,
-                widen=partial(widened_scale, estimates=self.rough.group_sd(number, column)) if is_mean else None,
+                widen=partial(widened_scale, estimates=rough.group_sd(number, column)) if rough else None,
                 classes=sd_classes,
                 bounds=(0, math.inf),
             )
@@ -138,6 +189,15 @@ class _Assembler:
                 else None
             )
         return GroupBlock(label, len(term.levels), sds, tuple(correlations))
+
+
+def _suffix(predictor: Predictor) -> str:
+    return "" if predictor.parameter == "mu" else f"_{predictor.parameter}"
+
+
+def _classes(name: str, predictor: Predictor) -> tuple[str, ...]:
+    """The plain name of a class reaches the mean of every category."""
+    return tuple(dict.fromkeys((name + _suffix(predictor), *[name] * predictor.is_mean)))
 
 
 def _check_names_are_distinct(sites: Sites, class_keys: set[str]) -> None:
@@ -158,8 +218,9 @@ def check_keys(priors: Mapping[str, Prior], sites: Sites) -> None:
             continue
         for population in (predictor.population for predictor in sites.predictors):
             if population.intercept and key in population.uncentred_names:
+                centred = key.removeprefix("b_") if key.endswith("]") else population.intercept.name
                 raise PriorError(
-                    f"{key!r} takes no prior of its own. As in brms, set {population.intercept.name!r}, the "
+                    f"{key!r} takes no prior of its own. As in brms, set {centred!r}, the "
                     "intercept at the predictors' means, or write `0 + Intercept` in the formula to put a "
                     "prior on the intercept at zero."
                 )

@@ -18,6 +18,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from torchbayes.families.intervals import Bounds
 from torchbayes.formula.design import INTERVAL_CENSORED, Design
 from torchbayes.model.sites import RESPONSE_SITE, Sites
 from torchbayes.parameters import Block, Values
@@ -28,12 +29,15 @@ class Equations:
     """A model's rows as tensors on one device. Calling it runs the Pyro model."""
 
     def __init__(self, sites: Sites, design: Design, device: torch.device | str) -> None:
-        self.family, self.sites, self.design = sites.likelihood.family, sites, design
+        self.sites, self.design, response = sites, design, design.response
+        self.family = sites.likelihood.family.for_response(response)
         self.zero = torch.zeros((), dtype=torch.float64, device=device)
-        response = design.response
         self.y, self.weights = self._optional(response.values), self._optional(response.weights)
-        known = self.family.known(response)
-        self._data = {"known": self._tensor(known) if known.any() or response.trials is not None else None}
+        self._parameters = [parameter.on(design, self.zero) for parameter in sites.likelihood.parameters]
+        self._data: dict[str, Any] = {
+            "known": self._tensor(response.known),
+            "bounds": Bounds(*map(self._optional, self.family.bounds(response))),
+        }
         if response.censoring is not None and response.censoring.any():
             self._data |= {
                 "censoring": self._tensor(response.censoring),
@@ -64,7 +68,7 @@ class Equations:
             pyro.sample(RESPONSE_SITE, self.response(values, self.linear_predictors(values)), obs=self.y)
 
     def linear_predictors(self, values: Values) -> dict[str, Tensor]:
-        """By parameter, "mu" first. The values include each group's effects."""
+        """By parameter, those of the mean first. The values include each group's effects."""
         etas = {}
         for predictor, offset, terms in zip(self.sites.predictors, self._offsets, self._terms, strict=True):
             parts = [term(values) for term in terms] + ([] if offset is None else [offset])
@@ -73,10 +77,13 @@ class Equations:
 
     def response(self, values: Values, etas: Values) -> dist.TorchDistribution:
         """The distribution of each row's response, given the linear predictors. Weights are not applied."""
-        parameters = [parameter.value(values, etas) for parameter in self.sites.likelihood.parameters]
-        return self.family.distribution(etas["mu"], parameters, **self._data)
+        means = tuple(etas[name] for name in self.sites.likelihood.means)
+        parameters = [each for read in self._parameters for each in read(values, etas)]
+        return self.family.distribution(means if self.family.has_several_means else means[0], parameters, **self._data)
 
     def _sample(self, block: Block) -> Tensor:
+        if not block.size:
+            return pyro.deterministic(block.name, block.constrain(self.zero.new_zeros(0))[0])
         # Guides and `poutine.condition` often supply single precision.
         value = pyro.sample(block.name, block.distribution(self.zero)).double()
         # `Predictive(parallel=True)` hands a vector site over without the dimension that it keeps for plates.

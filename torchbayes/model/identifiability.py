@@ -1,131 +1,184 @@
 """Refuses a model whose data leave a coefficient with a flat prior free to be anything."""
 
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
 import numpy as np
-from scipy.optimize import linprog
 
 from torchbayes.errors import PriorError, listing
-from torchbayes.families import Family
-from torchbayes.families.family import observed
-from torchbayes.formula.design import Design
-from torchbayes.model.sites import Sites
-from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.families import Ordinal
+from torchbayes.families.categories import Categories, Contests
+from torchbayes.families.family import Evidence, Mask
+from torchbayes.formula.design import Design, Predictor, Response
+from torchbayes.model.separation import Side, separated
+from torchbayes.model.sites import LinearPredictor, Sites
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.orthogonal import gram_root
-from torchbayes.parameters import Block, Ordered, Scalar
+from torchbayes.parameters import Ordered, Scalar
+from torchbayes.terms import CategorySpecific
 
-_ROWS_PER_ROUND = 200
 _TOLERANCE = 1e-9
 
 
-def check_flat_priors_are_safe(design: Design, family: Family, sites: Sites) -> None:
-    counts = [each > 0 for each in (design.response.weights, design.response.trials) if each is not None]
-    rows = np.logical_and.reduce(counts) if counts else slice(None)
-    for predictor, own in zip(design.predictors, sites.predictors, strict=True):
-        intercept = own.population.intercept
-        numbers = [k for k, block in enumerate(own.coefficients) if not block.prior.proper]
-        flat = [own.coefficients[k] for k in numbers]
-        columns = own.column_of_each(predictor)[rows].take(numbers, axis=1)
+class _Flat(NamedTuple):
+    """A predictor's coefficients that have flat priors, and their standardised columns in the rows that bear on it."""
+
+    blocks: list[Scalar]
+    columns: Floats
+
+    def take(self, is_kept: Sequence[bool]) -> "_Flat":
+        return _Flat(
+            [each for each, kept in zip(self.blocks, is_kept, strict=True) if kept],
+            self.columns[:, np.array(is_kept, bool)],
+        )
+
+    def side(self, has_intercept: bool) -> Side:
+        return Side([block.name for block in self.blocks], self.columns, has_intercept)
+
+
+def check_flat_priors_are_safe(design: Design, sites: Sites) -> None:
+    family, response, of_means = sites.likelihood.family, design.response, []
+    for rows, predictor in zip(design.predictors, sites.predictors, strict=True):
+        evidence = family.evidence(response, predictor.parameter)
+        flat = _flat_columns(rows, predictor, evidence.rows)
+        if rows.is_mean and isinstance(family, Categories):
+            of_means.append(flat)
+        else:
+            _check_rank(flat, predictor, evidence.where)
+            _check_ends(flat, predictor, evidence, response.name)
+    if isinstance(family, Categories):
+        counted = np.flatnonzero(family.evidence(response, "").rows)
+        contests = family.contests(response.take(counted))
+        if isinstance(family, Ordinal):
+            _check_thresholds(of_means[0], sites.predictors[0], contests, response)
+        else:
+            _check_categories(of_means, sites.predictors[: len(of_means)], contests, design)
+
+
+def _flat_columns(rows: Predictor, predictor: LinearPredictor, counted: Mask) -> _Flat:
+    numbers = [k for k, block in enumerate(predictor.coefficients) if not block.is_proper]
+    columns = predictor.column_of_each(rows)[slice(None) if counted.all() else counted].take(numbers, axis=1)
+    if len(columns):
         means = columns.mean(axis=0)
-        columns -= means if intercept else 0
+        columns -= means if predictor.population.intercept else 0
         sizes = np.sqrt(np.einsum("ij,ij->j", columns, columns) / len(columns))
         # Centring a constant column leaves only its rounding error.
         columns /= np.where(sizes > 1e-14 * np.abs(means), sizes, np.inf)
-        if flat:
-            _check_rank(columns, flat, "b" if predictor.parameter == "mu" else f"b_{predictor.parameter}")
-        if predictor.parameter == "mu":
-            _check_separation(columns, flat, intercept, design, family, rows)
+    return _Flat([predictor.coefficients[k] for k in numbers], columns)
 
 
-def _check_rank(columns: Floats, flat: list[Scalar], class_key: str) -> None:
-    if gram_root(columns) is not None:
+def _class_key(predictor: LinearPredictor) -> str:
+    return "b" if predictor.parameter == "mu" else f"b_{predictor.parameter}"
+
+
+def _check_rank(flat: _Flat, predictor: LinearPredictor, where: str = "") -> None:
+    if not flat.blocks or (len(flat.columns) and gram_root(flat.columns) is not None):
         return
-    _, singular_values, directions = np.linalg.svd(np.linalg.qr(columns, mode="r"))
-    rank = int((singular_values > _TOLERANCE * np.sqrt(len(columns))).sum())
-    if rank < len(flat):
-        is_involved = np.abs(directions[rank:]).max(axis=0) > 1e-6
-        names = [site.name for site, involved in zip(flat, is_involved, strict=True) if involved]
+    padded = np.vstack([np.zeros(len(flat.blocks)), flat.columns])
+    _, singular_values, directions = np.linalg.svd(np.linalg.qr(padded, mode="r"))
+    rank = int((singular_values > _TOLERANCE * np.sqrt(len(padded))).sum())
+    if rank < len(flat.blocks):
+        names = [block.name for block in flat.take(list(np.abs(directions[rank:]).max(axis=0) > 1e-6)).blocks]
         if len(names) == 1:
             cause, key = f"The column of {names[0]!r} is constant", names[0]
         else:
-            cause, key = f"The columns of {listing(names, 10)} are constant or collinear", class_key
+            cause, key = f"The columns of {listing(names, 10)} are constant or collinear", _class_key(predictor)
         raise PriorError(
-            f"{cause}, so under a flat prior no posterior exists. "
+            f"{cause}{f' in the rows {where}' * bool(where)}, so under a flat prior no posterior exists. "
             f"Drop a redundant term, or set a proper prior, such as priors={{{key!r}: 'normal(0, 1)'}}."
         )
 
 
-def _check_separation(
-    columns: Floats,
-    flat: list[Scalar],
-    intercept: Block | None,
-    design: Design,
-    family: Family,
-    rows: slice | np.ndarray,
-) -> None:
-    """Look for a direction in which no row's likelihood ever falls (Albert and Anderson 1984)."""
-    ends: np.ndarray
-    if isinstance(intercept, Ordered):
-        # Thresholds around an empty category are held in order, and so split the rows as one would.
-        categories, ranks = np.unique(observed(design.response)[rows], return_inverse=True)
-        if not intercept.prior.proper and (categories[0] > 1 or categories[-1] <= intercept.size):
-            raise PriorError(
-                f"No row of {design.response.name!r} is in its first or its last category, so under a flat prior "
-                "nothing bounds that threshold. Set a proper prior, such as priors={'Intercept': 'normal(0, 5)'}."
-            )
-        if len(categories) == 1:
-            # Coefficients can only make the one category likelier by bringing the rows' predictors together.
-            return
-        columns, ends = _binary_splits(columns, ranks, len(categories) - 1)
-    else:
-        ends = family.separable_ends(design.response)[rows]
-        if not ends.any():
-            return
-        # Where every response is at one end, only the intercept's own prior can say how far it goes.
-        is_one_sided = abs(ends.mean()) == 1
-        if intercept and is_one_sided and not intercept.prior.proper:
-            _refuse([intercept.name], design.response.name)
-        if intercept and not is_one_sided:
-            columns = np.column_stack([columns, np.ones(len(columns))])
-    if flat:
-        direction = _separating_direction(columns, ends)
-        if names := [site.name for site, step in zip(flat, direction, strict=False) if abs(step) > 1e-6]:
-            _refuse(names, design.response.name)
-
-
-def _refuse(names: list[str], response: str) -> None:
-    key = names[0] if len(names) == 1 else "b"
-    raise PriorError(
-        f"The data show separation: {listing(names, 10)} can predict {response!r} perfectly in some or all "
-        "rows, so under a flat prior nothing bounds the estimate. Set a proper prior, such as "
-        f"priors={{{key!r}: 'normal(0, 2.5)'}}, or drop the term."
+def _check_ends(flat: _Flat, predictor: LinearPredictor, evidence: Evidence, response: str) -> None:
+    """A row at neither end holds its predictor in place: it must be both above zero and below it."""
+    ends, intercept = evidence.ends[evidence.rows], predictor.population.intercept
+    if not ends.any():
+        return
+    # Where every response is at one end, only the intercept's own prior can say how far it goes.
+    is_one_sided = abs(ends.mean()) == 1
+    if intercept and is_one_sided and predictor.parameter != "mu":
+        cause = f"The values of {response!r} all point to {predictor.parameter} = {int(ends[0] > 0)}"
+        _refuse_any_flat(cause, [predictor], [flat])
+    if intercept and is_one_sided and not intercept.is_proper:
+        _refuse_separation([intercept.name], intercept.name, response)
+    up, down = np.flatnonzero(ends >= 0), np.flatnonzero(ends <= 0)
+    higher = np.repeat([0, -1], [len(up), len(down)])
+    side = flat.side(bool(intercept) and not is_one_sided)
+    _refuse_separation(
+        separated([side], Contests(np.concatenate([up, down]), higher, -1 - higher)), _class_key(predictor), response
     )
 
 
-def _binary_splits(columns: Floats, number: Integers, num_thresholds: int) -> tuple[Floats, Floats]:
-    """An ordinal row lies above the threshold below its category, and below the one above it. `number` is from 0."""
-    thresholds = np.eye(num_thresholds)
-    has_lower, has_upper = number > 0, number < num_thresholds
-    above = np.hstack([columns[has_lower], -thresholds[number[has_lower] - 1]])
-    below = np.hstack([columns[has_upper], -thresholds[number[has_upper]]])
-    return np.vstack([above, below]), np.repeat([1.0, -1.0], [len(above), len(below)])
+def _check_categories(
+    flats: list[_Flat], predictors: Sequence[LinearPredictor], contests: Contests, design: Design
+) -> None:
+    response = design.response
+    for flat, predictor in zip(flats, predictors, strict=True):
+        _check_rank(flat, predictor)
+    is_seen = np.bincount(contests.higher + 1, minlength=len(response.levels)) > 0
+    for number in np.flatnonzero(~is_seen).tolist():
+        own = slice(number - 1, number) if number else slice(None)
+        _refuse_any_flat(f"The category {response.levels[number]!r} never occurs", predictors[own], flats[own])
+    sides = [flat.side(bool(each.population.intercept)) for flat, each in zip(flats, predictors, strict=True)]
+    kept = Contests(*(each[is_seen[contests.lower + 1]] for each in contests))
+    _refuse_separation(separated(sides, kept), "b", response.name)
 
 
-def _separating_direction(columns: Floats, ends: np.ndarray) -> Floats:
-    """The d in [-1, 1] that maximises sum(ends * X d), with ends * X d >= 0, and X d = 0 where ends is 0.
+def _check_thresholds(flat: _Flat, predictor: LinearPredictor, contests: Contests, response: Response) -> None:
+    """The sides are mu, and then each threshold with its coefficients from cs(), as `Ordinal.contests` numbers them."""
+    columns = [column for term in predictor.terms if isinstance(term, CategorySpecific) for column in term.slopes]
+    specific = {block for column in columns for block in column}
+    firsts = {column[0] for column in columns if not any(block.is_proper for block in column)}
+    _check_rank(flat.take([block not in specific or block in firsts for block in flat.blocks]), predictor)
 
-    This is the linear programme of Konis (2007). It is solved on a few rows, and then again with the rows
-    that the solution violates, since a few hundred nearly always rule out every direction.
-    """
-    objective = -(ends @ columns) / len(ends)
-    active = np.unique(np.linspace(0, len(ends) - 1, _ROWS_PER_ROUND).astype(int))
-    while True:
-        at_end, inside = active[ends[active] != 0], active[ends[active] == 0]
-        limits = np.vstack([-ends[at_end, None] * columns[at_end], columns[inside], -columns[inside]])
-        solution = linprog(objective, A_ub=limits, b_ub=np.zeros(len(limits)), bounds=(-1, 1))
-        if not solution.success or solution.fun > -_TOLERANCE:
-            return np.zeros(columns.shape[1])
-        change = columns @ solution.x
-        violation = np.where(ends == 0, np.abs(change), -ends * change)
-        violation[active] = 0
-        if violation.max() <= 1e-7:
-            return solution.x
-        active = np.union1d(active, np.argsort(violation)[-_ROWS_PER_ROUND:])
+    sides = [flat.take([block not in specific for block in flat.blocks]).side(False)]
+    blocks, num_places = predictor.population.intercepts, len(response.levels) - 1
+    if isinstance(blocks[0], Ordered) and not columns:
+        contests = _with_order(contests, len(blocks), num_places)
+    wins, losses = (np.isin(np.arange(1 + len(blocks) * num_places), each) for each in contests[1:])
+    for block, number in product(blocks, range(num_places)):
+        own, place = flat.take([any(each is column[number] for column in columns) for each in flat.blocks]), len(sides)
+        sides.append(own.side(True))
+        is_loose = number < block.size and not (wins[place] and losses[place])
+        if is_loose and (own.blocks or not block.priors[number].proper):
+            raise PriorError(
+                f"No row of {response.name!r} is in a category next to {block.parameter_names[number]}, so under a "
+                "flat prior nothing bounds that threshold. Set a proper prior, such as "
+                f"priors={{{'bcs' if own.blocks else 'Intercept'!r}: 'normal(0, 5)'}}."
+            )
+    # A threshold that has rows on one side alone can always give way to them.
+    is_held = (wins & losses) | (np.arange(len(wins)) == 0)
+    kept = Contests(*(each[is_held[contests.higher] & is_held[contests.lower]] for each in contests))
+    _refuse_separation(separated(sides, kept), "b", response.name)
+
+
+def _with_order(contests: Contests, num_sets: int, num_places: int) -> Contests:
+    """Thresholds around an empty category are held in order. Without cs(), any row will do to say so."""
+    links = []
+    for first in range(1, 1 + num_sets * num_places, num_places):
+        own = np.arange(first, first + num_places)
+        won, lost = own[np.isin(own, contests.higher)], own[np.isin(own, contests.lower)]
+        links += [place for place in range(won.min(initial=own[-1]), lost.max(initial=first)) if place + 1 not in won]
+    lower = np.array(links, np.intp)
+    return Contests(*map(np.concatenate, zip(contests, (np.zeros_like(lower), lower + 1, lower), strict=True)))
+
+
+def _refuse_any_flat(cause: str, predictors: Sequence[LinearPredictor], flats: Sequence[_Flat]) -> None:
+    for predictor, flat in zip(predictors, flats, strict=True):
+        intercept = predictor.population.intercept
+        if flat.blocks or (intercept and not intercept.is_proper):
+            key = _class_key(predictor) if flat.blocks or not intercept else intercept.name
+            raise PriorError(
+                f"{cause}, so under a flat prior nothing bounds the coefficients of {predictor.parameter}. "
+                f"Set a proper prior, such as priors={{{key!r}: 'normal(0, 2.5)'}}, or simplify the model."
+            )
+
+
+def _refuse_separation(names: list[str], class_key: str, response: str) -> None:
+    if names:
+        raise PriorError(
+            f"The data show separation: {listing(names, 10)} can predict {response!r} perfectly in some or all "
+            "rows, so under a flat prior nothing bounds the estimate. Set a proper prior, such as "
+            f"priors={{{names[0] if len(names) == 1 else class_key!r}: 'normal(0, 2.5)'}}, or drop the term."
+        )

@@ -3,108 +3,196 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from torchbayes.families import Family
+from torchbayes.families import Auxiliary, Family, Link, Ordinal, is_built_in
 from torchbayes.families.family import observed
-from torchbayes.formula.design import Response
-from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value
-from torchbayes.parameters import Block, Scalar, Values
-from torchbayes.terms import OrdinalPopulation
+from torchbayes.families.links import CONCAVE_PROBABILITY_LINKS
+from torchbayes.formula.design import Design, Response
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.ops import Value, stack
+from torchbayes.parameters import Block, Scalar, Simplex, Values
+from torchbayes.terms import ByThreshold
+from torchbayes.terms.term import without_plate
 
 # What a row can have, beside its response, and leave a normal likelihood quadratic in its mean.
 _KEEPS_NORMAL = frozenset({"values", "weights", "se"})
 
+# From the values of the sites and the linear predictors to what a family's distribution is given.
+Reader = Callable[[Values, Values], list[Tensor]]
+
 
 class RowInput(NamedTuple):
-    """One number that the compiled likelihood reads for each row: weights @ columns."""
+    """One number that the compiled likelihood reads for each row: offset + weights @ columns."""
 
     columns: Floats  # (weight, row)
     weights: Callable[[Values], Value]  # In portable arithmetic.
+    offset: float = 0.0
 
 
 class DistributionalParameter(ABC):
-    """A parameter of the family beside mu."""
-
-    name: str
+    """What a family is given beside its mean."""
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         return ()
 
     @abstractmethod
-    def value(self, values: Values, etas: Values) -> Tensor:
-        """Given the values of the sites and the linear predictors."""
+    def on(self, design: Design, zero: Tensor) -> Reader: ...
 
-    def row_inputs(self, response: Response) -> list[RowInput]:
-        """Empty if a linear predictor of its own gives it."""
-        return []
+    @abstractmethod
+    def row_inputs(self, design: Design) -> list[RowInput | str]:
+        """The same for the compiled likelihood. A name stands for that linear predictor."""
+
+    def start(self, family: Family, response: Response) -> dict[str, Floats]:
+        """Rough values of its blocks."""
+        return {}
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(DistributionalParameter):
+class Named(DistributionalParameter):
+    """One of the family's auxiliary parameters."""
+
+    definition: Auxiliary
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @abstractmethod
+    def value(self, values: Values, etas: Values) -> Value:
+        """On its natural scale."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Named):
     """The same in every row."""
 
-    name: str
     block: Scalar
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         return (self.block,)
 
-    def value(self, values: Values, etas: Values) -> Tensor:
+    def value(self, values: Values, etas: Values) -> Value:
         return values[self.name]
 
-    def row_inputs(self, response: Response) -> list[RowInput]:
-        return [RowInput(np.ones((1, len(observed(response)))), lambda values: values[self.name][..., None])]
+    def on(self, design: Design, zero: Tensor) -> Reader:
+        return lambda values, etas: [self.definition.as_input(values[self.name])]
+
+    def row_inputs(self, design: Design) -> list[RowInput | str]:
+        ones = np.ones((1, design.num_rows))
+        return [RowInput(ones, lambda values: self.definition.as_input(values[self.name][..., None]))]
+
+    def start(self, family: Family, response: Response) -> dict[str, Floats]:
+        return {self.name: np.asarray(family.start(self.name, response))}
 
 
 @dataclass(frozen=True, eq=False)
-class Modelled(DistributionalParameter):
+class Modelled(Named):
     """From a formula, through its link."""
 
-    name: str
-    family: Family
+    link: Link
 
-    def value(self, values: Values, etas: Values) -> Tensor:
-        return self.family.definition(self.name).from_eta(etas[self.name])
+    def value(self, values: Values, etas: Values) -> Value:
+        return self.definition.from_eta(self.link, etas[self.name])
 
+    def on(self, design: Design, zero: Tensor) -> Reader:
+        return lambda values, etas: [self.definition.input_from_eta(self.link, etas[self.name])]
 
-@dataclass(frozen=True, eq=False)
-class Absent(DistributionalParameter):
-    """Zero: the sigma that se() switches off."""
-
-    name: str
-
-    def value(self, values: Values, etas: Values) -> Tensor:
-        return etas["mu"].new_zeros(())
-
-    def row_inputs(self, response: Response) -> list[RowInput]:
-        return [RowInput(np.zeros((0, len(observed(response)))), lambda values: np.zeros(0))]
+    def row_inputs(self, design: Design) -> list[RowInput | str]:
+        return [self.name]
 
 
 @dataclass(frozen=True, eq=False)
-class Thresholds(DistributionalParameter):
-    """An ordinal model's, less their mean, which is in mu."""
+class Known(Named):
+    """A number: the sigma that se() switches off, or the `disc` of a model that has no formula for it."""
 
-    name: str
-    population: OrdinalPopulation
+    number: float
 
-    def value(self, values: Values, etas: Values) -> Tensor:
-        return self._centred(values)
+    def value(self, values: Values, etas: Values) -> Value:
+        return next(iter(etas.values())).new_full((), self.number)
 
-    def row_inputs(self, response: Response) -> list[RowInput]:
-        """The threshold below each row's category, and the one above it."""
-        numbers = np.arange(self.population.intercept.size)[:, None]
-        sides = (np.clip(observed(response) - gap, 0, len(numbers) - 1) for gap in (2, 1))
-        return [RowInput((numbers == side).astype(float), self._centred) for side in sides]
+    def on(self, design: Design, zero: Tensor) -> Reader:
+        return Learned((self.definition.as_input(self.number),)).on(design, zero)
 
-    def _centred(self, values: Values) -> Value:
-        return values[self.population.intercept.name] - self.population.mean_threshold(values)[..., None]
+    def row_inputs(self, design: Design) -> list[RowInput | str]:
+        return Learned((self.definition.as_input(self.number),)).row_inputs(design)
+
+
+@dataclass(frozen=True, eq=False)
+class Learned(DistributionalParameter):
+    """Numbers that the family took from the fitted response, such as the knots of a baseline hazard."""
+
+    numbers: tuple[float, ...]
+
+    def on(self, design: Design, zero: Tensor) -> Reader:
+        tensors = [zero + number for number in self.numbers]
+        return lambda values, etas: tensors
+
+    def row_inputs(self, design: Design) -> list[RowInput | str]:
+        return [RowInput(np.zeros((0, design.num_rows)), lambda values: np.zeros(0), each) for each in self.numbers]
+
+
+@dataclass(frozen=True, eq=False)
+class Shares(DistributionalParameter):
+    block: Simplex
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.block,)
+
+    def on(self, design: Design, zero: Tensor) -> Reader:
+        return lambda values, etas: list(values[self.block.name].unbind(-1))
+
+    def row_inputs(self, design: Design) -> list[RowInput | str]:
+        ones = np.ones((1, design.num_rows))
+        return [RowInput(ones, partial(self._entry, number)) for number in range(self.block.size + 1)]
+
+    def start(self, family: Family, response: Response) -> dict[str, Floats]:
+        return {self.block.name: np.full(self.block.shape, 1 / (self.block.size + 1))}
+
+    def _entry(self, number: int, values: Values) -> Value:
+        return values[self.block.name][..., number, None]
+
+
+@dataclass(frozen=True, eq=False)
+class RowThresholds(DistributionalParameter):
+    """An ordinal model's, less what its terms have put into mu."""
+
+    family: Ordinal
+    terms: tuple[ByThreshold, ...]
+
+    def on(self, design: Design, zero: Tensor) -> Reader:
+        loadings = self._loadings(design)
+        if loadings.shape[1] == 1:  # All rows have the same.
+            return lambda values, etas: [self._departures(values)[..., 0, :]]
+        tensor = zero.new_tensor(loadings)
+        return lambda values, etas: [tensor @ without_plate(self._departures(values), 2)]
+
+    def row_inputs(self, design: Design) -> list[RowInput | str]:
+        loadings, count = self._loadings(design), len(design.response.levels) - 1
+        needed = self.family.needed_thresholds(observed(design.response).astype(np.intp), count)
+        return [self._row_input(loadings, np.broadcast_to(numbers, design.num_rows)) for numbers in needed]
+
+    def _row_input(self, loadings: Floats, numbers: Integers) -> RowInput:
+        """A column for each part and each threshold that some row needs."""
+        used = np.unique(numbers)
+        columns = (loadings.T[:, None, :] * (numbers == used[:, None])).reshape(-1, len(numbers))
+        parts, thresholds = np.repeat(np.arange(loadings.shape[1]), len(used)), np.tile(used, loadings.shape[1])
+        is_read = columns.any(axis=1)
+        parts, thresholds = parts[is_read], thresholds[is_read]
+        return RowInput(columns[is_read], lambda values: self._departures(values)[..., parts, thresholds])
+
+    def _loadings(self, design: Design) -> Floats:
+        return np.hstack([term.loadings(design.predictors[0]) for term in self.terms])
+
+    def _departures(self, values: Values) -> Value:
+        return stack([part for term in self.terms for part in term.departures(values)], axis=-2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,18 +200,39 @@ class Likelihood:
     """Its rows are independent given the linear predictors, and it reads nothing of a row but its `Response`."""
 
     family: Family
+    means: tuple[str, ...]  # The names of the linear predictors of mu: one, or one for each category but the first.
     parameters: tuple[DistributionalParameter, ...]  # In the family's order.
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         return tuple(block for parameter in self.parameters for block in parameter.blocks)
 
+    @property
+    def named(self) -> dict[str, Named]:
+        return {parameter.name: parameter for parameter in self.parameters if isinstance(parameter, Named)}
+
+    @property
+    def is_log_concave(self) -> bool:
+        """In all the linear predictors together."""
+        modelled = (each for each in self.parameters if isinstance(each, Modelled))
+        return self.family.is_log_concave and all(
+            each.definition.is_separate and each.link.name in CONCAVE_PROBABILITY_LINKS for each in modelled
+        )
+
+    def rough_eta(self, name: str, response: Response) -> Floats:
+        """A finite value of one linear predictor for each row, to start from."""
+        if name in self.means:
+            family, its_response = self.family.stand_in(response, self.means.index(name))
+            return family.working_response(its_response)
+        with np.errstate(all="ignore"):
+            eta = self.family.link_of(name).forward(np.float64(self.family.start(name, response)))
+        return np.full(len(observed(response)), eta)
+
     def within_bounds_of(self, response: Response) -> "Likelihood":
         """With each constant parameter's prior cut where this response would make it impossible."""
 
         def bounded(parameter: Constant) -> Constant:
-            definition = self.family.definition(parameter.name)
-            prior = parameter.block.prior.truncated(definition.lower, definition.upper(response))
+            prior = parameter.block.prior.truncated(*parameter.definition.bounds(response))
             return replace(parameter, block=replace(parameter.block, prior=prior))
 
         return replace(
@@ -136,7 +245,8 @@ class Likelihood:
 
     def is_normal(self, response: Response) -> bool:
         """Whether some transform of the response is exactly normal about mu's predictor. A new column says no."""
-        return self.family.to_gaussian is not None and response.columns.keys() <= _KEEPS_NORMAL
+        is_plain = is_built_in(self.family) and self.family.to_gaussian is not None
+        return is_plain and response.columns.keys() <= _KEEPS_NORMAL
 
     def is_quadratic(self, response: Response) -> bool:
         """Whether it is also of a variance that θ only scales, so that cross-products can stand for the rows."""

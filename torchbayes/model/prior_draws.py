@@ -10,7 +10,7 @@ from torchbayes.model.program import Program
 
 def check_priors_are_proper(program: Program, purpose: str) -> None:
     """`purpose` completes "... needs proper priors"."""
-    if flat := [site.name for site in program.sites if not site.prior.proper]:
+    if flat := [site.name for site in program.sites if not site.is_proper]:
         raise PriorError(
             f"{purpose} needs proper priors, but the prior is flat for {listing(flat, 20)}. "
             f"Set one for each, or for its class, such as priors={{{flat[0]!r}: 'normal(0, 1)'}}."

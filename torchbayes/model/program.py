@@ -9,15 +9,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbayes.errors import DataError, FormulaError, PriorError, listing, suggestion
-from torchbayes.families import FAMILIES, Family, get_family
-from torchbayes.formula import Encoder, Formula, parse_formula
+from torchbayes.errors import FormulaError, PriorError
+from torchbayes.families import Family, FamilyChoice, LinkChoice, get_family
+from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.design import Design, GroupTerm
 from torchbayes.model.assembly import build_sites, check_keys
 from torchbayes.model.draws import Draws
 from torchbayes.model.equations import Equations
 from torchbayes.model.identifiability import check_flat_priors_are_safe
 from torchbayes.model.sites import Sites
+from torchbayes.model.suitability import check_design_suits_family, check_formula_suits_family
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.parameters import PriorBook, Source, Values
 from torchbayes.priors import Prior, parse_prior
@@ -27,10 +28,13 @@ from torchbayes.terms import GroupBlock
 @dataclass(frozen=True, eq=False)
 class Program:
     encoder: Encoder
-    family: Family
     design: Design
     sites: Sites
     user_priors: Mapping[str, Prior]
+
+    @property
+    def family(self) -> Family:
+        return self.sites.likelihood.family
 
     @property
     def groups(self) -> tuple[tuple[GroupTerm, GroupBlock], ...]:
@@ -47,7 +51,7 @@ class Program:
             *(block for predictor in sites.predictors for block in predictor.coefficients),
             *sites.scales[len(sites.likelihood.blocks) :],
             *sites.likelihood.blocks,
-            *(population.intercept for population in populations if population.intercept),
+            *(block for population in populations for block in population.intercepts),
             *sites,
         ]
         uncentred = (name for population in populations for name in population.uncentred_names)
@@ -64,6 +68,7 @@ class Program:
 
     def parameters(self, values: Values) -> Floats:
         """From the values of the blocks, as tensors with any leading shape, to (..., parameter)."""
+        values = self.sites.with_constants(values)
         named = {name: value for term in self.sites.terms for name, value in term.derived(values).items()}
         for block in self.sites:
             named.update(zip(block.parameter_names, block.reported(values[block.name]).unbind(-1), strict=True))
@@ -81,6 +86,7 @@ class Program:
         effects = tuple(np.empty((1, count, group.num_levels, len(group.sds))) for group in groups)
         for values in chunks:
             some = slice(start, start := start + len(next(iter(values.values()))))
+            values = self.sites.with_constants(values)
             parameters[0, some] = self.parameters(values)
             for whole, group in zip(effects, groups, strict=True):
                 whole[0, some] = (values[group.standard_site] @ group.scale_factor(values).mT).numpy(force=True)
@@ -108,8 +114,8 @@ def build_program(
     formula: str | Sequence[str],
     data: pd.DataFrame | Encoder,
     *,
-    family: str,
-    link: str | None,
+    family: FamilyChoice,
+    link: LinkChoice = None,
     priors: Mapping[str, object] | None,
     defaults: Mapping[str, str] | None = None,
     sources: Mapping[str, Source] | None = None,
@@ -123,20 +129,24 @@ def build_program(
     """
     chosen = get_family(family, link)
     parsed = parse_formula(formula)
-    _check_formula_suits_family(parsed, chosen)
+    check_formula_suits_family(parsed, chosen)
     user_priors = _parse_priors(priors)
     encoder = data if isinstance(data, Encoder) else Encoder(parsed, data, response_kind=chosen.response_kind)
     design = encoder.design
     chosen.check_response(design.response, design.row_labels)
-    _check_design_suits_family(design, chosen)
-    sites = build_sites(design, chosen, PriorBook(user_priors, _parse_priors(defaults), sources or {}))
+    check_design_suits_family(design, chosen)
+    chosen = chosen.for_response(design.response)
+    constants = {name: Prior("constant", (value,)) for name, value in parsed.constants}
+    if twice := [name for name in constants if name in user_priors and not inherited]:
+        raise PriorError(f"The formula fixes {twice[0]!r}, so it takes no prior. Remove one of the two.")
+    sites = build_sites(design, chosen, PriorBook(user_priors | constants, _parse_priors(defaults), sources or {}))
     if inherited:
-        user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys}
-    check_keys(user_priors, sites)
-    if not list(sites):
+        user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys and key not in constants}
+    check_keys(user_priors | constants, sites)
+    if not any(block.size for block in sites) and not sites.groups:
         raise FormulaError("The model has no parameters. Add an intercept or a predictor.")
-    check_flat_priors_are_safe(design, chosen, sites)
-    return Program(encoder, chosen, design, sites, user_priors)
+    check_flat_priors_are_safe(design, sites)
+    return Program(encoder, design, sites, user_priors)
 
 
 def _parse_priors(priors: Mapping[str, object] | None) -> dict[str, Prior]:
@@ -151,32 +161,3 @@ def _parse_priors(priors: Mapping[str, object] | None) -> dict[str, Prior]:
         except PriorError as error:
             raise PriorError(f"In the prior for {key!r}: {error}") from None
     return parsed
-
-
-def _check_formula_suits_family(formula: Formula, family: Family) -> None:
-    for addition in sorted(formula.additions - family.additions):
-        suited = [name for name in FAMILIES if addition in get_family(name).additions]
-        raise FormulaError(
-            f"The {family.name} family does not take {addition}(). Remove it, or use {listing(suited, 12)}."
-        )
-    for addition in sorted(family.required_additions - formula.additions):
-        raise FormulaError(f"The {family.name} family needs {addition}(): write `y | {addition}(n) ~ ...`.")
-    names = [parameter.name for parameter in family.auxiliary]
-    for parameter in formula.parameters[1:]:
-        if parameter not in names:
-            valid = f"A further formula can be given for {listing(names)}." if names else "Remove its formula."
-            raise FormulaError(
-                f"The {family.name} family has no parameter {parameter!r}.{suggestion(parameter, names)} {valid}"
-            )
-
-
-def _check_design_suits_family(design: Design, family: Family) -> None:
-    response = design.response
-    if family.response_kind == "ordinal" and not design.predictors[0].has_intercept:
-        raise FormulaError("An ordinal model's thresholds are its intercepts. Remove `0 +` or `- 1`.")
-    has_formula = any(predictor.parameter == "sigma" for predictor in design.predictors)
-    if has_formula and response.se is not None and not response.se_with_sigma:
-        raise FormulaError("Under se() there is no sigma to model. Write `se(column, sigma = TRUE)` to add one.")
-    for name, counts in {"weights": response.weights, "trials": response.trials}.items():
-        if counts is not None and not counts.any():
-            raise DataError(f"{name}() is zero in every row, so the data say nothing. Check its column.")

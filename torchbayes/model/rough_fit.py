@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from torchbayes.families import Auxiliary, Family, moments
+from torchbayes.families import Auxiliary, Family, Link, moments
 from torchbayes.families.family import observed
 from torchbayes.families.moments import Estimate, Residuals
 from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, Design, GroupTerm
@@ -30,6 +30,11 @@ class RoughFit:
 
     def __init__(self, design: Design, family: Family) -> None:
         self._whole, self._family = design, family
+
+    @classmethod
+    def of_mean(cls, design: Design, family: Family, number: int) -> "RoughFit":
+        plain, response = family.stand_in(design.response, number)
+        return cls(Design(response, design.predictors[number : number + 1], design.row_labels), plain)
 
     def intercept(self) -> Iterator[Estimate]:
         """Of mu, at the predictors' means."""
@@ -58,12 +63,16 @@ class RoughFit:
                 yield parameter.estimate(Residuals(self._y, mu, self._weights, self._weights.sum() - 1))
             yield self._given_predictors(parameter)
 
-    def auxiliary_intercept(self, parameter: Auxiliary, groups: Sequence[GroupTerm]) -> Iterator[Estimate]:
-        """Under a formula, which is for the parameter's logarithm."""
+    def auxiliary_intercept(
+        self, parameter: Auxiliary, link: Link, groups: Sequence[GroupTerm], *, is_positive: bool
+    ) -> Iterator[Estimate]:
+        """Under a formula. Where the intercept's prior `is_positive`, the error is that of its logarithm."""
         if parameter.estimate and self._has_rows:
             value, error = self._given_predictors(parameter)
             between = (_USUAL_LOG_SD / math.sqrt(len(term.levels)) for term in groups)
-            yield Estimate(np.log(value), math.hypot(error, *between))
+            error = math.hypot(error, *between)
+            low, middle, high = link.forward(value * np.exp([-error, 0, error]))
+            yield Estimate(middle, error if is_positive else (high - low) / 2)
 
     @cached_property
     def eta_spread(self) -> float:

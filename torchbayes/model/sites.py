@@ -77,6 +77,15 @@ class Sites:
         yield from self.scales
         yield from (block for term in self.terms for block in term.blocks)
 
+    def with_constants(self, values: Values) -> Values:
+        """The Pyro model does not sample a block that has no coordinates. Each gets the leading shape of the rest."""
+        if not (missing := [block for block in self if block.name not in values]):
+            return values
+        name, first = next(iter(values.items()))
+        num_own = next((len(block.shape) for block in self if block.name == name), 2)
+        nothing = first.new_zeros((*first.shape[: first.dim() - num_own], 0))
+        return {**values, **{block.name: block.constrain(nothing)[0] for block in missing}}
+
     def derived(self, values: Values) -> dict[str, Tensor]:
         """The parameters that brms reports but does not sample, such as intercepts at zero and correlations."""
         parts = [*(term.derived(values) for term in self.terms), *(block.derived(values[block.name]) for block in self)]

@@ -17,6 +17,7 @@ from torchbayes.numerics.lanes import WORD, Lanes, Total, look_up
 
 # log(2) in two parts. The first has 32 bits, so that its product with any exponent is exact.
 _LOG_2_HIGH, _LOG_2_LOW = float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10
+_PI_HIGH, _PI_LOW = float.fromhex("0x1.921fb544p+1"), 1.2154201013012384e-10  # Likewise.
 # Adding this rounds to a whole number, and leaves that number in the lowest bits.
 _ROUNDER = 1.5 * 2.0**52
 _MANTISSA_BITS, _BIAS = 52, 1023
@@ -24,6 +25,7 @@ _MANTISSA_BITS, _BIAS = 52, 1023
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_FROM = 8
 _ERFCX_CENTRE = 3.75
+_BESSEL_SERIES_TO = 8
 _LOG_FACTORIALS = [math.lgamma(n + 1) for n in range(512)]
 
 
@@ -188,11 +190,34 @@ def box_muller(first: Lanes, second: Lanes) -> tuple[Lanes, Lanes]:
     They are r sin 2φ and r cos 2φ, with r² = -2 log(1 - first), and |φ| ≤ π / 2, where Taylor's series are short.
     """
     radius, angle = sqrt(-2 * _log_of_normal(1 - first)), math.pi * (second - 0.5)
+    sine, cosine = _sine_and_cosine_of_small(angle)
+    return 2 * radius * sine * cosine, radius * (cosine - sine) * (cosine + sine)
+
+
+def _sine_and_cosine_of_small(angle: Lanes) -> tuple[Lanes, Lanes]:
+    """For |angle| ≤ π / 2."""
     cosine, sinc = (
         _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(11)]) for odd in (0, 1)
     )
-    sine = angle * sinc
-    return 2 * radius * sine * cosine, radius * (cosine - sine) * (cosine + sine)
+    return angle * sinc, cosine
+
+
+def _sine_and_cosine(x: Lanes) -> tuple[Lanes, Lanes]:
+    """For |x| up to about a million. Each half turn changes both signs."""
+    half_turns = (x * (1 / math.pi) + _ROUNDER) - _ROUNDER
+    sign = (half_turns == 2 * ((half_turns * 0.5 + _ROUNDER) - _ROUNDER)).select(1, -1)
+    sine, cosine = _sine_and_cosine_of_small((x - half_turns * _PI_HIGH) - half_turns * _PI_LOW)
+    return sign * sine, sign * cosine
+
+
+def sin(x: Lanes) -> Lanes:
+    sine, cosine = _sine_and_cosine(x.plain)
+    return sine.depending_on((x, lambda: cosine))
+
+
+def cos(x: Lanes) -> Lanes:
+    sine, cosine = _sine_and_cosine(x.plain)
+    return cosine.depending_on((x, lambda: -sine))
 
 
 def _flattened_arctan(t: Any) -> Any:
@@ -200,12 +225,35 @@ def _flattened_arctan(t: Any) -> Any:
     return np.arctan(x) / x
 
 
+def _smaller_angle(size: Lanes) -> Lanes:
+    """arctan(t), where t is the smaller of `size` and its reciprocal. arctan(t) / t is smooth in t²."""
+    t = (size < 1).select(size, 1 / size)
+    return t * _polynomial(2 * t * t - 1, _interpolant(_flattened_arctan, 20))
+
+
 def arccot(x: Lanes) -> Lanes:
-    """For x ≥ 0: arctan(t) / t is smooth in t², where t is the smaller of x and 1 / x."""
-    value = x.plain
-    t = (value < 1).select(value, 1 / value)
-    angle = t * _polynomial(2 * t * t - 1, _interpolant(_flattened_arctan, 20))
+    """For x ≥ 0."""
+    value, angle = x.plain, _smaller_angle(x.plain)
     return (value < 1).select(math.pi / 2 - angle, angle).depending_on((x, lambda: -1 / (1 + value * value)))
+
+
+def arctan(x: Lanes) -> Lanes:
+    size = x.apply("fabs")
+    angle = _smaller_angle(size)
+    angle = (size < 1).select(angle, math.pi / 2 - angle)
+    return (x < 0).select(-angle, angle).depending_on((x, lambda: 1 / (1 + size * size)))
+
+
+def _flattened_i0e(t: Any) -> Any:
+    x = 2 * _BESSEL_SERIES_TO / (1 + t)
+    return np.sqrt(x) * special.i0e(x)
+
+
+def i0e(x: Lanes) -> Lanes:
+    """exp(-x) I₀(x) for x ≥ 0: by the power series (DLMF 10.25.2), and further out √x times it is smooth in 1 / x."""
+    series = exp(-x) * _polynomial(0.25 * x * x, [math.factorial(n) ** -2 for n in range(24)])
+    far = _polynomial(2 * _BESSEL_SERIES_TO / x - 1, _interpolant(_flattened_i0e, 20)) / sqrt(x)
+    return (x < _BESSEL_SERIES_TO).select(series, far)
 
 
 def tanh(x: Lanes) -> Lanes:

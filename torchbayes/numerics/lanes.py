@@ -7,6 +7,7 @@ compiling is quick, and a derivative that is known to be zero costs nothing.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -90,9 +91,8 @@ class Lanes:
         for source, by_source in sources:
             factor = by_source() if source.derivatives else 0
             for index, derivative in source.derivatives.items():
-                derivatives[index] = (
-                    derivatives[index] + derivative * factor if index in derivatives else derivative * factor
-                )
+                term = derivative if isinstance(factor, int) and factor == 1 else derivative * factor
+                derivatives[index] = derivatives[index] + term if index in derivatives else term
         return Lanes(self.builder, self.value, derivatives)
 
     def _emit(self, instruction: str, other: Lanes) -> Lanes:
@@ -127,6 +127,11 @@ class Lanes:
     def __neg__(self) -> Lanes:
         return self * -1
 
+    def __pow__(self, power: int) -> Lanes:
+        if power != int(power) or power < 1:
+            raise TypeError(f"Portable arithmetic has only whole powers. Write exp({power} * log(x)).")
+        return math.prod([self] * (int(power) - 1), start=self)
+
     def _compare(self, operator: str, other: Any) -> Lanes:
         return Lanes(self.builder, self.builder.fcmp_ordered(operator, self.value, self.lift(other).value))
 
@@ -144,6 +149,9 @@ class Lanes:
 
     def __eq__(self, other: object) -> Lanes:  # type: ignore[override]
         return self._compare("==", other)
+
+    def __ne__(self, other: object) -> Lanes:  # type: ignore[override]
+        return ~(self == other)
 
     def __and__(self, other: Lanes) -> Lanes:
         return Lanes(self.builder, self.builder.and_(self.value, other.value))

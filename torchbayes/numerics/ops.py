@@ -50,7 +50,11 @@ sqrt = _portable(torch.sqrt, np.sqrt, elementary.sqrt)
 log_sigmoid = _portable(torch.nn.functional.logsigmoid, special.log_expit, elementary.log_sigmoid)
 tanh = _portable(torch.tanh, np.tanh, elementary.tanh)
 log_ndtr = _portable(_log_ndtr_of_tensor, special.log_ndtr, elementary.log_ndtr)
-# These three are for x ≥ 0.
+sin = _portable(torch.sin, np.sin, elementary.sin)
+cos = _portable(torch.cos, np.cos, elementary.cos)
+arctan = _portable(torch.atan, np.arctan, elementary.arctan)
+# These four are for x ≥ 0.
+i0e = _portable(torch.special.i0e, special.i0e, elementary.i0e)
 lgamma = _portable(torch.lgamma, special.gammaln, elementary.lgamma)
 erfcx = _portable(torch.special.erfcx, special.erfcx, elementary.erfcx)
 arccot = _portable(lambda x: torch.atan2(torch.ones_like(x), x), lambda x: np.arctan2(1, x), elementary.arccot)

@@ -1,9 +1,12 @@
 """Portable functions on the log scale that plain formulas would get wrong by cancellation or overflow."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 
 from torchbayes.numerics.ops import (
     Value,
+    detach,
     exp,
     expm1,
     lgamma,
@@ -33,6 +36,11 @@ def log_softplus(x: Value) -> Value:
 
 def log_add_exp(a: Value, b: Value) -> Value:
     return where(a > b, a, b) + softplus(where(a > b, b - a, a - b))
+
+
+def log_sum_exp(values: Sequence[Value]) -> Value:
+    largest = detach(reduce(lambda a, b: where(a > b, a, b), values))
+    return largest + log(sum(exp(each - largest) for each in values))
 
 
 def log1m_exp(x: Value) -> Value:

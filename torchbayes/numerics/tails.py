@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchbayes.numerics import ops
 from torchbayes.numerics.ops import Value, exp, expm1, lgamma, log, log1p, log_sigmoid, sqrt, where
-from torchbayes.numerics.special import LOG_2, log1m_exp, log_beta
+from torchbayes.numerics.special import HALF_LOG_2_PI, LOG_2, NEGLIGIBLE_LOG, log1m_exp, log_beta
 
 # The trapezoid rule after s = exp(u - exp(-u)), for integrands on (0, ∞) that decay at least exponentially
 # (Takahasi and Mori 1974).
@@ -17,6 +17,7 @@ _STEP = 1 / 8
 _GRID = [_STEP * index for index in range(-28, 36)]
 _NODES = [math.exp(u - math.exp(-u)) for u in _GRID]
 _WEIGHTS = [_STEP * node * (1 + math.exp(-u)) for u, node in zip(_GRID, _NODES, strict=True)]
+_LARGEST_EXPONENT = 700.0
 
 
 class Tails(NamedTuple):
@@ -29,17 +30,17 @@ class Tails(NamedTuple):
         return Tails(self.above, self.below)
 
 
-def _from_one_tail(log_tail: Value, is_below: Value) -> Tails:
+def from_one_tail(log_tail: Value, is_below: Value) -> Tails:
     # Under a vanishing shape, rounding can lift the tail just above one.
     other = log1m_exp(ops.minimum(log_tail, -1e-300))
     return Tails(where(is_below, log_tail, other), where(is_below, other, log_tail))
 
 
-def log_between(start: Tails, end: Tails, wanted: Value) -> Value:
+def log_between(start: Tails, end: Tails, wanted: Value = True) -> Value:
     """log P(start < X ≤ end), from the side where it does not cancel. Arbitrary if not wanted."""
     on_left = end.below < start.above
     larger, smaller = where(on_left, end.below, start.above), where(on_left, start.below, end.above)
-    return larger + log1m_exp(where(wanted, smaller - larger, -1.0))
+    return larger + log1m_exp(smaller - larger if wanted is True else where(wanted, smaller - larger, -1.0))
 
 
 def normal_tails(z: Value) -> Tails:
@@ -51,24 +52,47 @@ def logistic_tails(z: Value) -> Tails:
 
 
 def laplace_tails(z: Value) -> Tails:
-    return _from_one_tail(-ops.absolute(z) - LOG_2, z < 0)
+    return from_one_tail(-ops.absolute(z) - LOG_2, z < 0)
+
+
+def gumbel_tails(z: Value) -> Tails:
+    """Of the logarithm of a standard exponential."""
+    hazard = exp(ops.minimum(z, _LARGEST_EXPONENT))
+    below = log1m_exp(-ops.maximum(hazard, math.exp(NEGLIGIBLE_LOG - 1)))
+    return Tails(where(z < NEGLIGIBLE_LOG, z, below), -hazard)
 
 
 def cauchy_tails(z: Value) -> Tails:
-    return _from_one_tail(log(ops.arccot(ops.absolute(z)) * (1 / math.pi)), z < 0)
+    return from_one_tail(log(ops.arccot(ops.absolute(z)) * (1 / math.pi)), z < 0)
 
 
 def student_tails(nu: Value, z: Value) -> Tails:
     """P(T > |z|) = I(ν / (ν + z²); ν / 2, 1 / 2) / 2."""
     # The nudge keeps log(z) finite at zero, where a clamp would lose the gradient.
     log_odds = log(nu) - 2 * log(ops.absolute(z) + 1e-100)
-    return _from_one_tail(beta_tails(0.5 * nu, 0.5, log_odds).below - LOG_2, z < 0)
+    return from_one_tail(beta_tails(0.5 * nu, 0.5, log_odds).below - LOG_2, z < 0)
 
 
 def _integral(log_integrand: ops.Operation, slope: Value, curvature: Value) -> Value:
     """∫ exp(log_integrand(s)) ds over s > 0, given the size of its first two derivatives at zero."""
     width = ops.detach(1 / sqrt(slope * slope + curvature))
     return width * ops.weighted_sum(lambda s: exp(log_integrand(s)), width, _NODES, _WEIGHTS)
+
+
+def skew_normal_tails(alpha: Value, z: Value) -> Tails:
+    """Of the density 2 φ(z) Φ(α z). With Q = 2 ∫ φ(t) Φ(-|α| t) dt from |z| on, the tail beyond z is Q on the short
+    side, and 2 Φ(-|z|) - Q on the long one. Q is at most Φ(-|z|), so that does not cancel."""
+    size, slant = ops.absolute(z), ops.absolute(alpha)
+    edge = ops.log_ndtr(-slant * size)
+    integral = _integral(
+        lambda s: ops.log_ndtr(-slant * (size + s)) - edge - s * (size + 0.5 * s),
+        size * (1 + slant * slant) + slant,
+        1 + slant * slant,
+    )
+    short = LOG_2 - HALF_LOG_2_PI - 0.5 * z * z + edge + log(integral)
+    twice_normal = LOG_2 + ops.log_ndtr(-size)
+    is_short = ((z < 0) & (alpha >= 0)) | ((z >= 0) & (alpha < 0))
+    return from_one_tail(where(is_short, short, twice_normal + log1m_exp(short - twice_normal)), z < 0)
 
 
 def gamma_tails(shape: Value, log_x: Value) -> Tails:
@@ -87,7 +111,7 @@ def gamma_tails(shape: Value, log_x: Value) -> Tails:
 
     integral = _integral(log_integrand, power - x, x)
     factor = where(is_below, (1 + x * integral) / shape, integral)
-    return _from_one_tail(shape * log_x - x - lgamma(shape) + log(factor), is_below)
+    return from_one_tail(shape * log_x - x - lgamma(shape) + log(factor), is_below)
 
 
 def beta_tails(first: Value, second: Value, log_odds: Value) -> Tails:
@@ -106,4 +130,4 @@ def beta_tails(first: Value, second: Value, log_odds: Value) -> Tails:
         (b + 1) * odds * (1 + odds),
     )
     leading = a * log_sigmoid(log_odds) + b * log_sigmoid(-log_odds) - log(a) - log_beta(a, b)
-    return _from_one_tail(leading + log1p((a + b) * odds * integral), is_below)
+    return from_one_tail(leading + log1p((a + b) * odds * integral), is_below)

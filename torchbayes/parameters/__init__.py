@@ -3,8 +3,8 @@
 from torchbayes.parameters.assignment import PriorBook
 from torchbayes.parameters.block import Block, Source, Values
 from torchbayes.parameters.correlation import Correlation
-from torchbayes.parameters.ordered import Ordered
 from torchbayes.parameters.scalar import Scalar
 from torchbayes.parameters.simplex import Simplex
+from torchbayes.parameters.thresholds import Ordered, Thresholds
 
-__all__ = ["Block", "Correlation", "Ordered", "PriorBook", "Scalar", "Simplex", "Source", "Values"]
+__all__ = ["Block", "Correlation", "Ordered", "PriorBook", "Scalar", "Simplex", "Source", "Thresholds", "Values"]

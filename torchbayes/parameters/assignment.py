@@ -33,23 +33,33 @@ class PriorBook:
         *,
         parameter_names: tuple[str, ...] | None = None,
         classes: tuple[str, ...] = (),
-        is_named: bool = True,
+        by_entry: bool = False,
         widen: Widen | None = None,
         **fields: Any,
     ) -> SomeBlock:
-        """The keys are its parameter's name, if it has only one and `is_named`, and then the `classes`."""
+        """The keys are its parameter's name, if it has only one, and then the `classes`.
+
+        With `by_entry`, each of its parameters can be given a prior of its own.
+        """
         names = parameter_names or (name,)
-        keys = (*names, *classes) if len(names) == 1 and is_named else classes
+        keys = (*names, *classes) if len(names) == 1 and not by_entry else classes
         self.keys.update(dict.fromkeys(reversed(keys)))
         self.class_keys.update(classes)
         key = next((key for key in keys if key in self._priors), None)
         prior, source = self._choose(name, key, default, widen)
         prior = kind.suited(prior, key or name, len(names))
+        if by_entry:
+            self.keys.update(dict.fromkeys(names))
+            given = {**({} if key else self._defaults), **self._priors}
+            fields["own_priors"] = {each: kind.suited(given[each], each, 1) for each in names if each in given}
         try:
             prior = prior.truncated(*fields["bounds"]) if "bounds" in fields else prior
         except PriorError as error:
             raise PriorError(f"The prior for {key!r} does not suit {name}. {error}") from None
-        return kind(name, names, prior, source, **fields)
+        return kind.under(prior)(name, names, prior, source, **fields)
+
+    def is_constant(self, name: str) -> bool:
+        return name in self._priors and self._priors[name].is_constant
 
     def _choose(self, name: str, key: str | None, default: Prior, widen: Widen | None) -> tuple[Prior, Source]:
         if key is not None and self._sources.get(name, "user") == "user":

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ class Block(ABC):
     source: Source
     # Those of each entry, which its prior is truncated to. The prior's own may be narrower.
     bounds: tuple[float, float] = field(default=(-math.inf, math.inf), kw_only=True)
+    own_priors: Mapping[str, Prior] = field(default_factory=dict, kw_only=True)  # That the user set for single entries.
 
     support: ClassVar[Constraint]
 
@@ -52,13 +53,26 @@ class Block(ABC):
         return len(self.parameter_names)
 
     @property
-    def prior_text(self) -> str:
-        return str(self.prior)
+    def priors(self) -> list[Prior]:
+        """One for each parameter."""
+        return [self.own_priors.get(name, self.prior) for name in self.parameter_names]
+
+    @property
+    def is_proper(self) -> bool:
+        return all(prior.proper for prior in self.priors) if self.own_priors else self.prior.proper
+
+    def prior_text(self, number: int) -> str:
+        return str(self.priors[number])
 
     @property
     def is_movable(self) -> bool:
         """Whether its first coordinate is simply added to all its entries, which can then take any value."""
         return False
+
+    @classmethod
+    def under(cls, prior: Prior) -> type[Self]:
+        """The class that does this one's work under that prior."""
+        return cls
 
     @classmethod
     @abstractmethod

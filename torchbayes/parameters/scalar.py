@@ -28,6 +28,10 @@ class Scalar(Block):
         return self.prior.is_unbounded
 
     @classmethod
+    def under(cls, prior: Prior) -> type["Scalar"]:
+        return Fixed if prior.is_constant else cls
+
+    @classmethod
     def suited(cls, prior: Prior, key: str, size: int) -> Prior:
         if prior.block_class:
             what, right_key = prior.block_class
@@ -83,3 +87,31 @@ class Scalar(Block):
 
     def distribution(self, zero: Tensor) -> TorchDistribution:
         return self.prior.distribution(zero)
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed(Scalar):
+    """Under `constant()`. It has no coordinate and is not sampled, but it is reported, as in brms."""
+
+    @property
+    def size(self) -> int:
+        return 0
+
+    @property
+    def is_movable(self) -> bool:
+        return False
+
+    def constrain(self, x: Value) -> tuple[Value, Value]:
+        return x.sum(-1) + self.prior.arguments[0], 0.0
+
+    def unconstrain(self, value: Floats) -> Floats:
+        return np.zeros((*np.shape(value), 0))
+
+    def log_prior(self, value: Value) -> Value:
+        return 0.0
+
+    def nearest_allowed(self, value: Floats) -> Floats:
+        return np.full(np.shape(value), self.prior.arguments[0])
+
+    def prior_side(self, value: Floats) -> float | None:
+        return None

@@ -84,7 +84,7 @@ def effects(
     terms = [_split(term, columns) for term in asked]
     if not terms:
         raise InputError("predictors is empty. Name at least one, or leave it out.")
-    is_ordinal = fit.program.family.response_kind == "ordinal"
+    is_ordinal = fit.program.family.has_categories and parameter == "mu"
     if points and (is_ordinal or parameter != "mu"):
         raise InputError("The data are not on the scale of this plot. Leave points out.")
     held = {column: _typical(encoder, column) for column in encoder.predictor_columns} | at

@@ -89,13 +89,20 @@ def _marginal(prior: Prior) -> _Marginal:
 
 
 def _of_block(block: Block, number: int) -> _Marginal:
-    marginal = _marginal(block.prior)._replace(label=block.prior_text)
-    return marginal._replace(quantile=partial(block.prior_quantiles, number)) if block.prior.proper else marginal
+    marginal = _marginal(block.priors[number])._replace(label=block.prior_text(number))
+    return (
+        marginal._replace(quantile=partial(block.prior_quantiles, number))
+        if block.is_proper
+        else marginal._replace(quantile=None)
+    )
 
 
 def _of_model(program: Program) -> dict[str, list[_Marginal]]:
     found = {
-        name: _of_block(block, number) for block in program.sites for number, name in enumerate(block.parameter_names)
+        name: _of_block(block, number)
+        for block in program.sites
+        if block.size
+        for number, name in enumerate(block.parameter_names)
     }
     return {name: [found[name]] for name in program.parameter_names if name in found}
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchbayes.numerics import tails
@@ -11,7 +11,7 @@ from torchbayes.numerics.special import HALF_LOG_2_PI, LOG_2, log1m_exp, log_bet
 from torchbayes.numerics.tails import Tails
 
 # Arguments with other names must be positive.
-SIGNED_ARGUMENTS = frozenset({"mu", "lower", "upper"})
+SIGNED_ARGUMENTS = frozenset({"mu", "lower", "upper", "value"})
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Kind:
     # For a prior on a whole block, whose class in `parameters` has its density: what that holds, and the key for it.
     block_class: tuple[str, str] | None = None
     is_repeated: bool = False  # Whether its one argument can be given for each entry of the block.
+    defaults: dict[str, float] = field(default_factory=dict)  # Of the arguments that can be left out.
 
 
 def _positive(*arguments: float) -> tuple[float, float]:
@@ -102,6 +103,7 @@ _BETA = Formulas(
 
 KINDS: dict[str, Kind] = {
     "flat": Kind((), None),
+    "constant": Kind(("value",), None),
     "normal": _location_scale(lambda z: -0.5 * z * z, -HALF_LOG_2_PI, tails.normal_tails, "norm"),
     "student_t": Kind(("nu", "mu", "sigma"), _STUDENT),
     "cauchy": _location_scale(lambda z: -log1p(z * z), -math.log(math.pi), tails.cauchy_tails, "cauchy"),

@@ -9,12 +9,15 @@ import pyro.distributions
 import torch
 from torch import distributions
 
-from torchbayes.errors import PriorError
+from torchbayes.errors import PriorError, listing
 from torchbayes.priors.distribution import PriorDistribution
+from torchbayes.priors.kinds import KINDS
 from torchbayes.priors.prior import Prior, check_kind
 
-_CALL = re.compile(r"(\w{1,40})\s*(?:\(([^()]*)\))?")
+# A name, its arguments, and Stan's bounds, as in "normal(0, 1) T[0, ]".
+_CALL = re.compile(r"(\w{1,40})\s*(?:\(([^()]*)\))?(?:\s*T\s*\[([^,\]]*),([^,\]]*)\])?")
 _SYNONYMS = {"lkj_corr": "lkj", "lkj_corr_cholesky": "lkj"}
+_TRUTH = {"TRUE": "1", "True": "1", "FALSE": "0", "False": "0"}
 _HALVES = (distributions.HalfNormal, distributions.HalfCauchy)
 # Each class's kind, and its attributes in the order of Stan's arguments.
 _CLASSES: dict[type, tuple[str, ...]] = {
@@ -66,11 +69,33 @@ def _from_text(text: str) -> Prior:
         raise PriorError(f"Cannot read the prior {text[:80]!r}. {advice}")
     kind, inside = _SYNONYMS.get(match[1], match[1]), (match[2] or "").strip()
     check_kind(kind)
+    parts = [part.rpartition("=") for part in inside.split(",")] if inside else []
     try:
-        arguments = tuple(float(part) for part in inside.split(",")) if inside else ()
+        given = [(name.strip(), float(_TRUTH.get(value.strip(), value))) for name, _, value in parts]
+        lower, upper = (
+            float(bound) if bound and bound.strip() else side * math.inf
+            for side, bound in ((-1, match[3]), (1, match[4]))
+        )
     except ValueError:
         raise PriorError(f"An argument of the prior {text[:80]!r} is not a number. {advice}") from None
-    return Prior(kind, arguments)
+    if not lower < upper:
+        raise PriorError(f"In the prior {text[:80]!r}, the lower bound must be less than the upper one.")
+    prior = Prior(kind, _in_order(kind, given))
+    if match[3] is not None and prior.block_class:
+        raise PriorError(f"The prior {prior} takes no bounds. Leave out T[ , ].")
+    return prior.truncated(lower, upper)
+
+
+def _in_order(kind: str, given: list[tuple[str, float]]) -> tuple[float, ...]:
+    """As R matches arguments: those with names first, and then the others to the places that are left."""
+    names, defaults = KINDS[kind].arguments, KINDS[kind].defaults
+    named, unnamed = {name: value for name, value in given if name}, [value for name, value in given if not name]
+    if not named and not defaults:
+        return tuple(unnamed)
+    values = defaults | dict(zip((name for name in names if name not in named), unnamed, strict=False)) | named
+    if values.keys() != set(names) or len(given) > len(names) or len(named) + len(unnamed) < len(given):
+        raise PriorError(f"The arguments of the prior {kind} are {listing(names, 10)}. Give each of them once.")
+    return tuple(values[name] for name in names)
 
 
 def _number(tensor: torch.Tensor, kind: str) -> float:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from torchbayes.errors import InputError, PriorError, listing, suggestion
+from torchbayes.numerics.inversion import invert_tails, tails_of_shares
 from torchbayes.numerics.ops import Value
 from torchbayes.numerics.tails import Tails, log_between
 from torchbayes.priors.distribution import PriorDistribution
@@ -40,6 +41,8 @@ class Prior:
         if not start < end:
             raise PriorError(f"In the prior {self}, lower must be less than upper.")
         self._check_overlap((start, end), self.lower, self.upper)
+        if self.is_constant and not self.lower < self.arguments[0] < self.upper:
+            raise PriorError(f"{self} is not between {self.lower:g} and {self.upper:g}, where the parameter lies.")
         object.__setattr__(self, "lower", float(max(start, self.lower)))
         object.__setattr__(self, "upper", float(min(end, self.upper)))
         if not math.isfinite(self.log_constant):
@@ -85,6 +88,10 @@ class Prior:
         return self.kind != "flat" or math.isfinite(self.upper - self.lower)
 
     @property
+    def is_constant(self) -> bool:
+        return self.kind == "constant"
+
+    @property
     def is_unbounded(self) -> bool:
         return self.lower == -self.upper == -math.inf
 
@@ -117,10 +124,14 @@ class Prior:
             inside = self.log_kernel(self._interior(values)) + self.log_constant
         return np.where((values < self.lower) | (values > self.upper), -np.inf, inside)
 
+    def log_tails(self, x: Any) -> Tails:
+        """Of the whole distribution, before truncation."""
+        return self._formulas.log_tails(x, *np.array(self.arguments))
+
     def shares_beside(self, x: float) -> tuple[float, float]:
         """The shares of the prior that lie below and above x, which is within its bounds."""
-        (start, end), here = self._cuts, self._log_tails(np.float64(x))
-        below, above = (np.exp(log_between(*pair, True) - self._log_mass) for pair in ((start, here), (here, end)))
+        (start, end), here = self._cuts, self.log_tails(np.float64(x))
+        below, above = (np.exp(log_between(*pair) - self._log_mass) for pair in ((start, here), (here, end)))
         return float(below), float(above)
 
     def quantile(self, p: ArrayLike) -> Any:
@@ -130,6 +141,8 @@ class Prior:
             raise InputError(f"A quantile's probability must lie between 0 and 1, not {p!r}.")
         if not self.proper:
             raise PriorError("A flat prior has no draws and no quantiles. Set a proper prior, such as 'normal(0, 10)'.")
+        if self.is_constant:
+            return np.full_like(shares, self.arguments[0])[()]
         if self.kind == "flat":
             values = self.lower + shares * (self.upper - self.lower)
         else:
@@ -150,15 +163,14 @@ class Prior:
     def _formulas(self) -> Formulas:
         formulas = KINDS[self.kind].formulas
         if formulas is None:
-            what, key = self.block_class or ("nothing", "")
+            if not self.block_class:
+                raise PriorError(f"The prior {self} has no density. Use one that has, such as 'normal(0, 1)'.")
+            what, key = self.block_class
             raise PriorError(f"{self} is a prior for {what}, so it suits only the class {key!r}.")
         return formulas
 
     def _interior(self, x: Any) -> Any:
         return np.clip(x, np.nextafter(self.lower, np.inf), np.nextafter(self.upper, -np.inf))
-
-    def _log_tails(self, x: Any) -> Tails:
-        return self._formulas.log_tails(x, *np.array(self.arguments))
 
     @cached_property
     def _cuts(self) -> tuple[Tails, Tails]:
@@ -171,38 +183,17 @@ class Prior:
 
     @cached_property
     def _log_mass(self) -> float:
-        return float(log_between(*self._cuts, True))
+        return float(log_between(*self._cuts))
 
     def _invert(self, shares: NDArray[np.float64]) -> Any:
-        start, end = self._cuts
-        target = Tails(
-            np.logaddexp(start.below, np.log(shares) + self._log_mass),
-            np.logaddexp(end.above, np.log1p(-shares) + self._log_mass),
-        )
+        target = tails_of_shares(*self._cuts, self._log_mass, shares)
         if self._log_mass < _FAR_TAIL:
-            return self._bisect(target)
+            return invert_tails(self.log_tails, target, self.lower, self.upper)
         from scipy import stats
 
         whole = self._formulas.in_scipy(stats, *self.arguments)
         on_left = target.below < target.above
         return np.where(on_left, whole.ppf(np.exp(target.below)), whole.isf(np.exp(target.above)))
-
-    def _bisect(self, target: Tails) -> Any:
-        """Find where the tails meet the target, by halving the set of all doubles between the bounds."""
-        low, high = _reorder(np.array([self.lower, self.upper]).view(np.int64))
-        for _ in range(64):
-            middle = (low >> 1) + (high >> 1) + (low & high & 1)
-            found = self._log_tails(_reorder(middle).view(np.float64))
-            # A NaN means overflow, so far out that the side of zero decides.
-            gap = np.where(target.below < target.above, target.below - found.below, found.above - target.above)
-            too_low = np.where(np.isnan(gap), middle < 0, gap > 0)
-            low, high = np.where(too_low, middle, low), np.where(too_low, high, middle)
-        return _reorder(high).view(np.float64)
-
-
-def _reorder(bits: Any) -> Any:
-    """Between the bits of doubles and integers that sort as the doubles do, in either direction."""
-    return np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)
 
 
 def check_kind(name: str) -> None:

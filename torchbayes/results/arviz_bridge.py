@@ -38,7 +38,8 @@ def to_arviz(fit: FitRecord, log_likelihood: Floats | None) -> Any:
     if fit.observed is not None:
         name = fit.program.design.response.name if fit.is_regression else "observed"
         rows = {"row": _row_labels(fit, len(fit.observed))}
-        groups["observed_data"] = ({name: ("row", fit.observed)}, rows)
+        columns = {"category": list(fit.program.design.response.levels)} if fit.observed.ndim > 1 else {}
+        groups["observed_data"] = ({name: (("row", *columns), fit.observed)}, rows | columns)
         if log_likelihood is not None:
             values = log_likelihood.reshape(*fit.posterior.values.shape[:2], -1)
             groups["log_likelihood"] = ({name: ((*_SAMPLE, "row"), values)}, rows)

@@ -53,7 +53,7 @@ def sections(fit: FitRecord) -> dict[str, pd.DataFrame]:
     for special in (term for predictor in program.sites.predictors for term in predictor.others):
         blocks = (block for block in special.blocks if block not in special.coefficients)
         names.setdefault(special.section, []).extend(name for block in blocks for name in block.parameter_names)
-    names["Family parameters"] = [block.name for block in program.sites.likelihood.blocks]
+    names["Family parameters"] = [name for block in program.sites.likelihood.blocks for name in block.parameter_names]
     return {title: table.loc[rows] for title, rows in names.items() if rows}
 
 

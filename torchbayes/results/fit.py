@@ -14,7 +14,7 @@ from torchbayes.model import Program, PyroProgram
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results.arviz_bridge import to_arviz
-from torchbayes.results.categories import has_named_categories, in_own_values
+from torchbayes.results.categories import has_named_categories, in_own_values, with_signed_times
 from torchbayes.results.display import fit_text
 from torchbayes.results.group_choice import (
     Groups,
@@ -87,20 +87,21 @@ class Fit(FitRecord):
     ) -> Any:
         """The expected response of each row: a DataFrame or, with `summary=False`, an array (draw, row).
 
-        An ordinal model gives each category's probability: the array gains a last dimension, and each of the
-        frame's columns becomes one for each category.
+        A family with categories gives each one's probability, or expected count or share: the array gains a last
+        dimension, and each of the frame's columns becomes one for each category.
 
         Args:
             newdata: Other rows than the fitted ones. The response is not needed.
             groups: False leaves the group effects out. A list of grouping factors keeps only theirs.
             scale: "linear" gives the linear predictor, and "parameter" its inverse link, as brms's `dpar` does:
                 the mean of log(y) under lognormal, or the probability of a success under binomial.
-            parameter: Another parameter that has a formula, such as "sigma".
+            parameter: Any other parameter of the family, such as "sigma", with a formula or without.
             new_levels: "sample" draws effects for unseen groups from the fitted normal distribution.
             draws: Use only this many, evenly spaced.
         """
         check_choice("scale", scale, ("response", "parameter", "linear"))
-        check_choice("parameter", parameter, [each.parameter for each in self.program.design.predictors])
+        likelihood = self.program.sites.likelihood
+        check_choice("parameter", parameter, list(dict.fromkeys(["mu", *likelihood.means, *likelihood.named])))
 
         def expected(piece: Piece) -> Floats:
             if scale == "linear":
@@ -110,7 +111,11 @@ class Fit(FitRecord):
 
         design = self._design(newdata, groups, new_levels)
         parts = map(expected, self._pieces(design, draws, seed_sequence(seed)))
-        return _collect(parts, design.row_labels, design.response.levels, summary, prob)
+        levels = design.response.levels
+        if not (scale == "response" or (scale == "parameter" and likelihood.family.has_several_means)):
+            # One for each category but the reference, or else for the threshold above each but the last.
+            levels = levels[1:] if likelihood.family.has_several_means else levels[:-1]
+        return _collect(parts, design.row_labels, levels, summary, prob)
 
     def predict(
         self,
@@ -123,11 +128,15 @@ class Fit(FitRecord):
         prob: float = 0.95,
         draws: int | None = None,
         seed: int | None = None,
+        negative_rt: bool = False,
     ) -> Any:
         """Draws of the response, with the options of `fitted`. A binary response is 0 or 1.
 
         An ordinal response is in its own values where those are numbers. Other categories have no mean, so the
         summary is each one's probability, as from `fitted`, and a draw is a category's place in the order, from 1.
+
+        Args:
+            negative_rt: Under the wiener family, show a choice of the lower boundary by a negative time.
         """
         check_choice("scale for predictive draws", scale, ("response",))
         check_flag("summary", summary)
@@ -139,11 +148,16 @@ class Fit(FitRecord):
             predictions = self.source.predictions(parameters, seed=int(for_response.generate_state(1)[0]))
             return _collect(iter([predictions]), pd.RangeIndex(predictions.shape[1]), (), summary, prob)
         program = self.program
+        check_flag("negative_rt", negative_rt)
+        if negative_rt:
+            program = with_signed_times(program)
         if summary and has_named_categories(program):
             return self.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
         design = self._design(newdata, groups, new_levels)
         parts = simulate(program, self.posterior, design, chosen=self._chosen(draws), seed=seed_sequence(seed))
-        return _collect((in_own_values(program, part) for part in parts), design.row_labels, (), summary, prob)
+        return _collect(
+            (in_own_values(program, part) for part in parts), design.row_labels, design.response.levels, summary, prob
+        )
 
     def log_lik(
         self,

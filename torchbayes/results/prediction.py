@@ -13,7 +13,9 @@ from torchbayes.formula.design import Design, GroupTerm
 from torchbayes.model import Draws, Program
 from torchbayes.model.equations import Equations
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.ops import pad
 from torchbayes.results.summary import chunks
+from torchbayes.terms import ByThreshold
 
 
 class Piece(NamedTuple):
@@ -26,20 +28,37 @@ class Piece(NamedTuple):
 
     @property
     def response(self) -> TorchDistribution:
-        shape = (self.num_draws, self.equations.design.num_rows)
-        return self.equations.response(self.values, self.etas).expand(shape)
+        return self.equations.response(self.values, self.etas).expand(self._shape)
 
-    def linear(self, parameter: str) -> Tensor:
-        predictor = next(each for each in self.equations.sites.predictors if each.parameter == parameter)
-        eta = predictor.population.as_reported(self.etas[parameter], self.values)
-        return eta.expand(self.num_draws, -1)
+    def linear(self, name: str) -> Tensor:
+        """A parameter on the scale of its link. That of mu has a last axis where it differs by category."""
+        sites, design = self.equations.sites, self.equations.design
+        if name == "mu" and self.equations.family.has_several_means:
+            return torch.stack([self.linear(each) for each in sites.likelihood.means], dim=-1)
+        if name not in self.etas:
+            return torch.from_numpy(self.equations.family.link_of(name).forward(self.parameter(name).numpy()))
+        predictor, rows = next(
+            pair for pair in zip(sites.predictors, design.predictors, strict=True) if pair[1].parameter == name
+        )
+        eta = predictor.population.as_reported(self.etas[name], self.values, rows).expand(self._shape)
+        for term in predictor.others:
+            if isinstance(term, ByThreshold):
+                eta = eta[..., None] - eta.new_tensor(term.loadings(rows)) @ torch.cat(term.departures(self.values), -2)
+        return eta
 
     def parameter(self, name: str) -> Tensor:
-        """The inverse link of a parameter's linear predictor."""
-        family, eta = self.equations.family, self.linear(name)
-        if name == "mu":
-            return family.link.mean(eta)
-        return family.definition(name).from_eta(eta)
+        """On its natural scale, whether it has a formula or not."""
+        family, named = self.equations.family, self.equations.sites.likelihood.named
+        if name in named:
+            return named[name].value(self.values, self.etas).expand(self._shape)
+        if not family.has_several_means:
+            return family.link.mean(self.linear(name))
+        # As in brms, one category's predictor has no inverse link of its own.
+        return pad(self.linear(name), before=1).softmax(-1) if name == "mu" else self.linear(name)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.num_draws, self.equations.design.num_rows
 
     def log_likelihood(self) -> Tensor:
         """Times each row's weight, as in brms."""

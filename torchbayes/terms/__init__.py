@@ -6,11 +6,22 @@ from torchbayes.formula.design import Special
 from torchbayes.parameters import PriorBook
 from torchbayes.terms.group import GroupBlock, GroupEffects
 from torchbayes.terms.monotonic import Monotonic
-from torchbayes.terms.population import OrdinalPopulation, Population
+from torchbayes.terms.ordinal import ByThreshold, CategorySpecific, OrdinalPopulation
+from torchbayes.terms.population import Population
 from torchbayes.terms.term import LinearTerm, Term
 
 # By the function that writes it in a formula. Each is given the term's rows, the suffix of its predictor's names, such
 # as "_sigma", and the book of priors.
 SPECIAL_TERMS: dict[str, Callable[[Special, str, PriorBook], Term]] = {"mo": Monotonic.build}
 
-__all__ = ["SPECIAL_TERMS", "GroupBlock", "GroupEffects", "LinearTerm", "OrdinalPopulation", "Population", "Term"]
+__all__ = [
+    "SPECIAL_TERMS",
+    "ByThreshold",
+    "CategorySpecific",
+    "GroupBlock",
+    "GroupEffects",
+    "LinearTerm",
+    "OrdinalPopulation",
+    "Population",
+    "Term",
+]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchbayes.formula.design import Predictor
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, stack
-from torchbayes.parameters import Block, Ordered, Scalar, Values
+from torchbayes.parameters import Block, Scalar, Values
 from torchbayes.terms.term import LinearTerm
 
 
@@ -23,8 +23,12 @@ class Population(LinearTerm):
     uncentred_names: tuple[str, ...]  # Of the intercept at zero: `b_Intercept`.
 
     @property
+    def intercepts(self) -> tuple[Block, ...]:
+        return (self.intercept,) if self.intercept else ()
+
+    @property
     def blocks(self) -> tuple[Block, ...]:
-        return (self.intercept, *self.slopes) if self.intercept else self.slopes
+        return *self.intercepts, *self.slopes
 
     @property
     def coefficients(self) -> tuple[Scalar, ...]:
@@ -58,7 +62,7 @@ class Population(LinearTerm):
             {self.uncentred_names[0]: values[self.intercept.name] - self._at_centre(values)} if self.intercept else {}
         )
 
-    def as_reported(self, eta: Tensor, values: Values) -> Tensor:
+    def as_reported(self, eta: Tensor, values: Values, rows: Predictor) -> Tensor:
         """The whole predictor, on the scale of the reported parameters."""
         return eta
 
@@ -73,36 +77,3 @@ class Population(LinearTerm):
 
     def _at_centre(self, values: Values) -> Value:
         return sum(values[block.name] * mean for block, mean in zip(self.slopes, self.centre, strict=True))
-
-
-@dataclass(frozen=True, eq=False)
-class OrdinalPopulation(Population):
-    """Only the thresholds less the predictor matter. So minus their mean is the intercept, and the family gets them
-    centred."""
-
-    intercept: Ordered
-    first_guess: Floats  # The thresholds that fit the categories' shares.
-
-    @property
-    def movers(self) -> tuple[tuple[Block, float] | None, ...]:
-        return ((self.intercept, -1.0), *super().movers[1:])
-
-    def weights(self, values: Values) -> Value:
-        return stack([-self.mean_threshold(values), *(values[block.name] for block in self.slopes)])
-
-    def start(self, weights: Floats) -> dict[str, Floats]:
-        return super().start(weights) | {self.intercept.name: self.first_guess - weights[..., :1]}
-
-    def derived(self, values: Values) -> dict[str, Tensor]:
-        # Thresholds are compared with the linear predictor, not added to it, so the sign turns.
-        shift, thresholds = self._at_centre(values), values[self.intercept.name]
-        return {name: thresholds[..., number] + shift for number, name in enumerate(self.uncentred_names)}
-
-    def as_reported(self, eta: Tensor, values: Values) -> Tensor:
-        return eta + self.mean_threshold(values) + self._at_centre(values)
-
-    def equation(self, rows: Predictor) -> list[str]:
-        return self._products(rows)
-
-    def mean_threshold(self, values: Values) -> Value:
-        return values[self.intercept.name].sum(-1) / self.intercept.size

@@ -45,7 +45,7 @@ def calibrate(
     check_count("max_rank", max_rank)
     check_probability("false_alarm_rate", false_alarm_rate)
     check_priors_are_proper(program, "Calibration")
-    if unsuited := sorted(program.encoder.formula.additions & {"weights", "cens"}):
+    if unsuited := sorted(program.encoder.formula.additions & {"weights", "cens", "dec"}):
         raise InputError(
             f"Calibration simulates the response, and {unsuited[0]}() does not say how. Calibrate the model without it."
         )

@@ -95,7 +95,7 @@ def _score(program: Program, rows: Integers, weights: Floats, fitter: Fitter) ->
     # fitted normal distribution: just what a new level gets.
     is_left = remaining > 1e-9 * row_weights(program.design.response)  # Counts can be whole only to rounding.
     training = replace(program, design=design.take(np.flatnonzero(is_left)))
-    check_flat_priors_are_safe(training.design, training.family, training.sites)
+    check_flat_priors_are_safe(training.design, training.sites)
     fit = fitter(training)
     sums = [
         # A draw under which a new row's mean leaves the family's range gives that row no density.

@@ -81,13 +81,13 @@ def _named(priors: Any) -> dict[str, Priors]:
 def _with_priors(program: Program, name: str, priors: Priors) -> Program:
     # As defaults, the model's own priors give way to any key: `b` also replaces one that was set as `b_x`.
     current: dict[str, Any] = {site.name: site.prior for site in program.sites}
+    current |= {name: prior for site in program.sites for name, prior in site.own_priors.items()}
     encoder, family = program.encoder, program.family
     try:
         changed = build_program(
             encoder.formula.texts,
             encoder,
-            family=family.name,
-            link=family.link.name,
+            family=family,
             priors=priors,
             defaults=current,
         )

@@ -6,7 +6,9 @@ the factor with the most levels. Its effects are then read, and their gradients 
 once for a row, and levels that are near in memory are near in the table.
 """
 
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +18,7 @@ from torchbayes.coordinates.inputs import Input, columns_of
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.kernels.likelihood import InputRows, Rows, TermRows
-from torchbayes.engines.native.row_kernel import BLOCK, row_kernel
+from torchbayes.engines.native.row_kernel import BLOCK, RowForm, row_kernel
 from torchbayes.engines.native.sparse_columns import FEWEST_COLUMNS, SplitColumns, split_columns
 from torchbayes.families.family import observed
 from torchbayes.formula.design import OBSERVED, Design, GroupTerm
@@ -51,9 +53,19 @@ class RowTable:
         if leading is not None and len({len(term.levels) for term in terms}) > 1:
             leading = _shuffled_nearby(leading)
         is_censored = np.zeros(len(y), bool) if response.censoring is None else response.censoring != OBSERVED
+        bounds = family.bounds(response)
+        form = RowForm(
+            family,
+            tuple(linear.is_uniform for linear in structure.inputs),
+            tuple(each.parameter for each in structure.design.predictors if not each.is_mean),
+            len(structure.design.means),
+            has_start=bounds.start is not None,
+            has_end=bounds.end is not None,
+        )
+        kernels = {bool(each): row_kernel(replace(form, is_censored=bool(each))) for each in np.unique(is_censored)}
         runs = [
-            (rows, depth, row_kernel(family, censored=censored).address)
-            for censored in (False, True)
+            (rows, depth, kernel.address)
+            for censored, kernel in kernels.items()
             for rows, depth in _bundle(np.flatnonzero(is_censored == censored), leading)
             if len(rows)
         ]
@@ -67,8 +79,7 @@ class RowTable:
             else:
                 (offset, centre), common = _offset_and_centre(linear), np.zeros(0)
                 dense, places = columns.add(linear.basis, _BASIS_ROUNDING), np.arange(len(linear.basis))
-            link = linear.floor is not None, linear.floor or 0.0
-            return columns.add([offset])[0], dense, places, centre, common, *link
+            return columns.add([offset])[0], dense, places, centre, common, linear.is_uniform
 
         def exception_fields(split: SplitColumns) -> Iterator[tuple[Integers, bool, Indices]]:
             """A row's exceptions are looked up as its group effects are."""
@@ -79,9 +90,9 @@ class RowTable:
             is_by_slot = leading is not None and _is_nested(leading, term.index)
             return columns.add(term.matrix.T), is_by_slot, term.index[slots if is_by_slot else order].astype(np.uint32)
 
-        # The leading fields of each struct, which all threads share. Censoring is not read where there is none.
-        extras = (np.zeros(1) if column is None else column for column in (response.censoring, response.upper))
-        response_columns = columns.add([y, family.known(response), row_weights(response), *extras])
+        # The leading fields of each struct, which all threads share. A column that is not there is not read.
+        data = (response.known, row_weights(response), response.censoring, response.upper, *bounds)
+        response_columns = columns.add([*(np.zeros(1) if each is None else each for each in data), *np.atleast_2d(y.T)])
         splits = [_split(linear, structure.design) for linear in structure.inputs]
         self._inputs = list(map(input_fields, structure.inputs, splits))
         self._exceptions = [split and list(exception_fields(split)) for split in splits]
@@ -120,7 +131,7 @@ class _Columns:
         numbers = []
         for column in columns:
             low, high = float(column.min()), float(column.max())
-            if high - low <= tolerance * abs(low):
+            if low == high or high - low <= tolerance * abs(low) < math.inf:
                 self._constants.append(column[-1])
                 numbers.append(-len(self._constants))
             else:

@@ -24,7 +24,7 @@ _LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
 
 def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
     """A problem that names them, if there are any among the intercepts of mu."""
-    if not isinstance(program, Program) or program.family.is_log_concave:
+    if not isinstance(program, Program) or program.family.is_log_concave or program.family.has_categories:
         return []
     names = []
     intercept = draws.values[..., [draws.names.index("Intercept")]] if "Intercept" in draws.names else 0
@@ -56,7 +56,9 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
     """
     design, (term, sites) = program.design, program.groups[number]
     parts = list(pieces(program, draws, design, chosen=chosen, seed=np.random.SeedSequence(0)))
-    etas = {name: torch.cat([part.linear(name) for part in parts], dim=1) for name in parts[0].etas}
+    etas = {
+        name: torch.cat([part.etas[name].expand(len(chosen), -1) for part in parts], dim=1) for name in parts[0].etas
+    }
     values, equations = parts[0].values, program.equations(design.without_groups())
     effects = torch.from_numpy(draws.effects[number][np.divmod(chosen, draws.values.shape[1])])
     y, weights, index = map(torch.tensor, (observed(design.response), row_weights(design.response), term.index))
@@ -68,7 +70,7 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
         standard = torch.linalg.solve_triangular(sites.scale_factor(values)[:, 0], moved.mT, upper=False)
         return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
 
-    residuals = pd.Series(program.family.working_response(design.response) - etas["mu"].mean(0).numpy())
+    residuals = pd.Series(program.sites.likelihood.rough_eta("mu", design.response) - etas["mu"].mean(0).numpy())
     by_level, levels = residuals.groupby(term.index), range(len(term.levels))
     ends = np.array([by_level.quantile(share, "nearest").reindex(levels, fill_value=0) for share in _QUANTILES])
     here, to_mean = log_conditional(np.zeros_like(places)), places.mean(axis=0) - places

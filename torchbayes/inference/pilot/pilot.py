@@ -21,6 +21,7 @@ from torchbayes.families.family import observed
 from torchbayes.inference.modes.laplace import Mode, find_mode
 from torchbayes.inference.modes.search import is_one_hill
 from torchbayes.inference.pilot.start import cautious_guess, sigma_tilt
+from torchbayes.model.likelihood import Known
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Values
 
@@ -119,7 +120,7 @@ class _Blurred(Density):
 
 def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
     structure = density.structure
-    if structure.stages and structure.program.family.auxiliary and not structure.is_exact:
+    if structure.stages and _has_dispersion(structure) and not structure.is_exact:
         # At the joint mode each effect overfits its rows, and a dispersion such as gamma's shape runs off to match.
         effects = list(range(structure.num_globals, density.size))
     elif len(effects := structure.smaller_effects) < _WORTH_BLURRING:
@@ -127,6 +128,11 @@ def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
     blurred = _Blurred(density, effects)
     # Under a link with a wall, such as the identity for a positive mean, one sd can be too far.
     return blurred if np.isfinite(blurred(start[None])[0][0]) else density
+
+
+def _has_dispersion(structure: Structure) -> bool:
+    parameters = structure.program.sites.likelihood.named.values()
+    return any(not each.definition.is_separate and not isinstance(each, Known) for each in parameters)
 
 
 def _with_effects(geometry: Geometry, size: int) -> Geometry:

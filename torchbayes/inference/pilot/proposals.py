@@ -34,11 +34,16 @@ class Proposals:
         self.guess, self.rng = guess_from_data(structure), np.random.default_rng(0)
         self.at_mode, _ = structure.coordinates.constrain(first.geometry.centre)
         self.sds = [sd.name for sd in structure.program.sites.sds]
-        is_concave = structure.program.family.is_log_concave and len(structure.design.predictors) == 1
-        self.has_subsets = not is_concave and len(structure.inputs[0].basis) > 0
+        self.has_subsets = not structure.program.sites.likelihood.is_log_concave and len(structure.inputs[0].basis) > 0
 
     def of_terms_and_priors(self) -> Iterator[Start]:
-        return chain(self._of_groups(), self._of_distant_predictors(), self._of_linear_terms(), self._of_priors())
+        return chain(
+            self._of_groups(),
+            self._of_distant_predictors(),
+            self._of_linear_terms(),
+            self._of_family(),
+            self._of_priors(),
+        )
 
     def of_single_sds(self) -> Iterator[Start]:
         for name in self.sds if len(self.sds) > 1 else ():
@@ -75,6 +80,17 @@ class Proposals:
             for term, weights in linear.by_term(linear.origin):
                 yield from map(self._start, term.other_starts(weights))
 
+    def _of_family(self) -> Iterator[Start]:
+        family, sites = self.structure.program.family, self.structure.program.sites
+        intercepts = {each.parameter: each.population.intercept for each in sites.predictors}
+        for name, value in ((each.name, value) for each in family.auxiliary for value in each.other_starts):
+            if name in self.guess:
+                yield self._start({name: np.float64(value)})
+            elif intercept := intercepts.get(name):
+                with np.errstate(all="ignore"):
+                    eta = family.link_of(name).forward(np.float64(value))
+                yield from [self._start({intercept.name: eta})] if np.isfinite(eta) else ()
+
     def _of_priors(self) -> Iterator[Start]:
         """Where a prior and the data disagree either can win, while a dispersion or the groups take up the slack."""
         by_priors = {
@@ -103,8 +119,8 @@ class Proposals:
         if not self.has_subsets:
             return
         structure, linear = self.structure, self.structure.inputs[0]
-        family, response = structure.program.family, structure.design.response
-        target, counts = family.working_response(response) - linear.offset, row_weights(response)
+        likelihood, response = structure.program.sites.likelihood, structure.design.response
+        target, counts = likelihood.rough_eta(likelihood.means[0], response) - linear.offset, row_weights(response)
         coefficients = np.vstack(
             [
                 _least_squares(linear.basis, target, self._rows(counts, (_SUBSETS // 2, size)))

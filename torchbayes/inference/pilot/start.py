@@ -30,13 +30,10 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
             group, sizes = program.sites.groups[number], np.sqrt((term.matrix**2).mean(axis=0))
             guess |= {sd.name: 0.5 * linear.unit / (size or 1) for sd, size in zip(group.sds, sizes, strict=True)}
             guess |= {block.name: np.eye(block.dimension) for block in group.correlations if block}
-    for block in program.sites.likelihood.blocks:
-        is_residual_sd = block.name == "sigma" and structure.is_exact
-        guess[block.name] = np.asarray(
-            structure.inputs[0].unit
-            if is_residual_sd
-            else program.family.definition(block.name).initial(program.family, program.design.response)
-        )
+    for parameter in program.sites.likelihood.parameters:
+        guess |= parameter.start(program.family, program.design.response)
+    if structure.is_exact:
+        guess["sigma"] = np.asarray(structure.inputs[0].unit)
     return allowed(structure, guess)
 
 
@@ -54,10 +51,13 @@ def cautious_guess(structure: Structure, guess: Floats) -> Floats:
     program, cautious, where = structure.program, guess.copy(), structure.coordinates.positions
     for sd in program.sites.sds:
         cautious[where[sd.name]] -= 5
-    if intercept := program.sites.predictors[0].population.intercept:
+    for predictor in program.sites.predictors:
+        if not (intercept := predictor.population.intercept):
+            continue
         if intercept.is_movable and not intercept.shape:
-            cautious[where[intercept.name]] = np.median(program.family.working_response(structure.design.response))
-        for block in (block for predictor in program.sites.predictors for block in predictor.coefficients):
+            rough = program.sites.likelihood.rough_eta(predictor.parameter, structure.design.response)
+            cautious[where[intercept.name]] = np.median(rough)
+        for block in predictor.coefficients:
             cautious[where[block.name]] *= not block.is_movable
     return cautious
 
@@ -78,6 +78,11 @@ def sigma_tilt(structure: Structure) -> Floats:
 def _spread(structure: Structure) -> Floats:
     """T with T T' = (X'X / unit² + prior precision)⁻¹ for the coefficients that move freely, by QR."""
     scale = _UNIT_FREE_SPREAD * np.eye(structure.num_globals)
+    for rows, predictor in zip(structure.design.predictors, structure.program.sites.predictors, strict=True):
+        for term in predictor.others:
+            for block, column in zip(term.coefficients, term.column_of_each(rows).T, strict=True):
+                if block.is_movable:
+                    scale[structure.coordinates.positions[block.name]] /= column.std() or 1
     for linear in structure.inputs:
         if free := linear.free:
             at = [structure.coordinates.positions[block.name][0] for block in free]
@@ -91,7 +96,9 @@ def _check_residuals_vary(structure: Structure) -> None:
     """With no residual the likelihood grows without bound as sigma shrinks, unless the prior holds it off."""
     program, linear = structure.program, structure.inputs[0]
     sigma = next((block.prior for block in program.sites.likelihood.blocks if block.name == "sigma"), None)
-    if not (structure.is_exact and sigma and sigma.lower == 0 and sigma.kind not in ("lognormal", "inv_gamma")):
+    if not (
+        structure.is_exact and sigma and sigma.lower == 0 and sigma.kind not in ("lognormal", "inv_gamma", "constant")
+    ):
         return
     values = program.family.working_response(structure.design.response)
     is_perfect = np.abs(values - linear.offset).max() <= 1e-14 * np.abs(values).max()

@@ -51,7 +51,8 @@ def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
         kappa = float(values["sigma"]) ** -2 if structure.scales_by_sigma(linear) else 1.0
         for stage in conditional.stages if conditional else ():
             for number, site in enumerate(structure.program.sites.groups[stage.term].sds):
-                found = find_knees(kappa * stage.precision[number, number], site.prior, float(values[site.name]))
+                precision = kappa * stage.precision[number, number]
+                found = site.size and find_knees(precision, site.prior, float(values[site.name]))
                 if found and where[site.name][0] not in sides:
                     knees[site.name] = found
     return knees

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchbayes.errors import FitFileError, InputError
-from torchbayes.families import get_family
+from torchbayes.families import Family
 from torchbayes.families.family import observed
 from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.dropped import Dropped
@@ -31,8 +31,6 @@ def write_regression(arrays: ArrayStore, program: Program) -> Description:
         )
     return {
         "formula": encoder.formula.texts,
-        "family": program.family.name,
-        "link": program.family.link.name,
         "priors": {key: _describe_prior(prior) for key, prior in program.user_priors.items()},
         # For every site, so that a version in which a key reaches fewer sites still gets each one's prior.
         "sites": {site.name: {"prior": _describe_prior(site.prior), "source": site.source} for site in program.sites},
@@ -45,14 +43,13 @@ def write_regression(arrays: ArrayStore, program: Program) -> Description:
     }
 
 
-def read_regression(arrays: ArrayStore, description: Description) -> Program:
+def read_regression(arrays: ArrayStore, description: Description, family: Family) -> Program:
     sites = description["sites"]
     defaults: dict[str, Any] = {name: _read_prior(**site["prior"]) for name, site in sites.items()}
     program = build_program(
         description["formula"],
-        _read_encoder(arrays, description),
-        family=description["family"],
-        link=description["link"],
+        _read_encoder(arrays, description, family),
+        family=family,
         priors={key: _read_prior(**prior) for key, prior in description["priors"].items()},
         defaults=defaults,
         sources={name: site["source"] for name, site in sites.items()},
@@ -67,13 +64,13 @@ def read_regression(arrays: ArrayStore, description: Description) -> Program:
     return program
 
 
-def _read_encoder(arrays: ArrayStore, description: Description) -> Encoder:
+def _read_encoder(arrays: ArrayStore, description: Description, family: Family) -> Encoder:
     data = read_table(arrays, description["data"])
     if description["contrasts"]:
         data.attrs["contrasts"] = description["contrasts"]
     return Encoder.restored(
         parse_formula(description["formula"]),
-        get_family(description["family"]).response_kind,
+        family.response_kind,
         data,
         read_learned(arrays, description["learned"]),
         _read_dropped(arrays, **description["dropped"]),

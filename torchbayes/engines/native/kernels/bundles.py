@@ -9,7 +9,6 @@ from typing import Any
 
 from numba.core import cgutils
 
-from torchbayes.numerics import elementary
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total, indices_at
 from torchbayes.numerics.native import emitted
 
@@ -31,13 +30,6 @@ def add_gradients(builder: Any, count: Any, depth: Any, gradients: Any, column: 
         with _layers(builder, start, depth) as row:
             total.add(Lanes.at(builder, gradients, row) * Lanes.at(builder, column, row))
         total.read().add_to(totals, slots)
-
-
-@emitted
-def exponentiate(builder: Any, count: Any, values: Any, floor: Any) -> None:
-    """values = floor + exp(values)"""
-    with cgutils.for_range_slice(builder, WORD(0), count, WORD(WIDTH)) as (row, _):
-        (Lanes.repeat(builder, floor, WIDTH) + elementary.exp(Lanes.at(builder, values, row))).write(values, row)
 
 
 @contextmanager

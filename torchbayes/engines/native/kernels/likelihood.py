@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from torchbayes.engines.native.kernels.bundles import add_effects, add_gradients, exponentiate
+from torchbayes.engines.native.kernels.bundles import add_effects, add_gradients
 from torchbayes.engines.native.kernels.matrices import (
     DenseColumns,
     SparseColumns,
@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     # which are numbered from -1 down.
     cells: Matrix
     num_varying: int
-    response: Words  # The columns of y, known, weights, censoring and upper,
+    response: Words  # The columns that a `row_kernel` reads,
     ones: int  # and one of ones.
     inputs: Words  # The address of each `InputRows`.
 
@@ -54,8 +54,7 @@ class InputRows(NamedTuple):
     places: Words  # with the place of each one's coefficient,
     centre: Vector  # and what is added to that.
     common: Vector  # See `SplitColumns`. Empty where all columns are dense.
-    is_logarithm: int
-    floor: float
+    is_uniform: int  # If so, one vector stands for all the rows.
     terms: Words  # The address of each `TermRows`.
     # Workspace: γ or δ with its gradients, and this input's line of the row kernel's.
     coefficients: Vector
@@ -110,21 +109,11 @@ def row_log_likelihood(address: int) -> float:
     for block in range(len(own.blocks)):
         for k in range(len(own.inputs)):
             _gather(address, block, own.inputs[k])
-        kernel, count, cells, response = own.blocks[block, 0], own.blocks[block, 1], own.cells, own.response
+        ahead = own.num_varying if block + 1 < len(own.blocks) else 0
+        varying, constant = own.cells[_line(address, block, 0) :], own.cells[len(own.cells) :]
         total += call(
-            kernel,
-            (
-                count,
-                cells[_line(address, block, response[0])],
-                cells[_line(address, block, response[1])],
-                cells[_line(address, block, response[2])],
-                cells[_line(address, block, response[3])],
-                cells[_line(address, block, response[4])],
-                first.row_values,
-                first.row_gradients,
-                cells[_line(address, block + 1, 0) :],
-                own.num_varying if block + 1 < len(own.blocks) else 0,
-            ),
+            own.blocks[block, 0],
+            (own.blocks[block, 1], ahead, own.response, varying, constant, first.row_values, first.row_gradients),
         )
         for k in range(len(own.inputs)):
             _scatter(address, block, own.inputs[k])
@@ -146,7 +135,7 @@ def _depth_and_start(address: int, block: int, is_by_slot: int) -> tuple[int, in
 @compiled
 def _gather(address: int, block: int, input_address: int) -> None:
     own, rows = load(InputRows, input_address), load(Rows, address)
-    count = rows.blocks[block, 1]
+    count = WIDTH if own.is_uniform else rows.blocks[block, 1]
     values = own.row_values[: (count + WIDTH - 1) & -WIDTH]
     assign(values, 1.0, rows.cells[_line(address, block, own.offset)])
     for k in range(len(own.columns)):
@@ -160,18 +149,13 @@ def _gather(address: int, block: int, input_address: int) -> None:
         for k in range(len(term.columns)):
             column = rows.cells[_line(address, block, term.columns[k])]
             add_effects(count, depth, values, column, term.effects[k], term.levels[start:])
-    if own.is_logarithm:
-        exponentiate(count, values, own.floor)
 
 
 @compiled
 def _scatter(address: int, block: int, input_address: int) -> None:
     own, rows = load(InputRows, input_address), load(Rows, address)
-    count = rows.blocks[block, 1]
+    count = WIDTH if own.is_uniform else rows.blocks[block, 1]
     gradients = own.row_gradients[: (count + WIDTH - 1) & -WIDTH]
-    if own.is_logarithm:
-        for i in range(count):
-            gradients[i] *= own.row_values[i] - own.floor
     fill(gradients[count:], 0.0)
     for k in range(len(own.columns)):
         own.gradients[own.places[k]] += dot(gradients, rows.cells[_line(address, block, own.columns[k])])
