@@ -1,5 +1,7 @@
 import sys
+from datetime import date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,12 +14,14 @@ from rdata.parser import RObjectType
 from torchbayes.errors import DataError, DataWarning, InputError
 from torchbayes.readers import read_table
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 CLEAN = pd.DataFrame({"group": ["None", "Größe", "None"], "y": [1.234, np.nan, 2.345], "n": [1, 2, 3]})
 ROWS = [["group", "y", "n"], ["None", 1.234, 1], ["Größe", None, 2], ["None", 2.345, 3]]
 
 
 @pytest.fixture
 def workbook(tmp_path):
+    pytest.importorskip("python_calamine")
     openpyxl = pytest.importorskip("openpyxl")
 
     def save(merge=None, **sheets):
@@ -63,6 +67,31 @@ def test_a_formula_without_a_result_is_not_a_missing_value(workbook):
         read_table(workbook(data=[["x", "y"], [1, "=A2*2"]]))
 
 
+def test_errors_and_dates_in_cells_are_text(workbook):
+    rows = [["y", "z", "day"], [1, 1, date(2024, 3, 1)], ["#N/A", "#DIV/0!", datetime(2024, 3, 2, 8)], [3, 3, None]]
+    days = ["2024-03-01", "2024-03-02 08:00:00", np.nan]
+    expected = pd.DataFrame({"y": [1, np.nan, 3], "z": ["1", "#DIV/0!", "3"], "day": days})
+    assert_frame_equal(read_table(workbook(data=rows)), expected)
+
+
+def test_a_qualtrics_workbook_loses_its_row_of_questions(workbook):
+    path = workbook(data=[["ResponseId", "Q1"], ["Response ID", "How old are you?"], ["R_1", 20], ["R_2", -99]])
+    assert_frame_equal(read_table(path, missing=-99), pd.DataFrame({"ResponseId": ["R_1", "R_2"], "Q1": [20, np.nan]}))
+
+
+@pytest.mark.parametrize("name", ["titled.xls", "titled.ods"])
+def test_other_kinds_of_workbook(name):
+    pytest.importorskip("python_calamine")
+    assert_frame_equal(read_table(FIXTURES / name), CLEAN)
+
+
+def test_a_merged_label_is_never_read_as_missing():
+    pytest.importorskip("python_calamine")
+    assert read_table(FIXTURES / "merged.xls").g.tolist() == ["a", "a", "b"]
+    with pytest.raises(DataError, match=r"merged down a column.*\.xlsx"):
+        read_table(FIXTURES / "merged.ods")
+
+
 def test_parquet_keeps_a_named_index_and_the_order_of_levels(tmp_path):
     pytest.importorskip("pyarrow")
     expected = CLEAN.assign(dose=pd.Categorical(["low", "high", "low"], ["low", "high"]), price=1.5)
@@ -89,6 +118,40 @@ def test_spss_labels_become_levels_in_the_order_of_their_codes(tmp_path):
         "g": ["None", np.nan, "é"],
     }
     assert_frame_equal(read_table(tmp_path / "data.sav"), pd.DataFrame(expected))
+
+
+def test_an_ordinal_spss_variable_is_ordered_and_its_missing_codes_are_no_levels(tmp_path):
+    pyreadstat = pytest.importorskip("pyreadstat")
+    labels = {-9: "refused", 1: "never", 2: "sometimes", 3: "often", 8: "unsure"}
+    pyreadstat.write_sav(
+        pd.DataFrame({"fear": [3, -9, 1, 8, 77], "age": [20, 77, 30, 40, 50]}),
+        str(path := tmp_path / "data.sav"),
+        variable_value_labels={"fear": labels},
+        variable_measure={"fear": "ordinal", "age": "ordinal"},
+        missing_ranges={"fear": [{"lo": -9, "hi": -1}]},
+    )
+    fear = pd.Categorical(["often", None, "never", None, None], ["never", "sometimes", "often"], ordered=True)
+    expected = pd.DataFrame({"fear": fear, "age": [20, np.nan, 30, 40, 50]})
+    assert_frame_equal(read_table(path, missing=[77, "unsure"]), expected)
+
+
+def test_stata_labels_and_missing_values(tmp_path):
+    pytest.importorskip("pyreadstat")
+    dose = pd.Categorical(["low", None, "high"], ["low", "high"])
+    saved = CLEAN.assign(dose=dose, count=pd.array([1, None, 3], dtype="Int32"))
+    saved.to_stata(tmp_path / "data.dta", write_index=False, version=118)
+    assert_frame_equal(read_table(tmp_path / "data.dta"), saved.astype({"count": float}))
+
+
+def test_a_labelled_missing_value_of_stata_is_missing(tmp_path):
+    pytest.importorskip("pyreadstat").write_dta(
+        pd.DataFrame({"vote": [2, "a", 1]}),
+        str(tmp_path / "data.dta"),
+        variable_value_labels={"vote": {1: "yes", 2: "no", "a": "refused"}},
+        missing_user_values={"vote": ["a"]},
+    )
+    expected = pd.DataFrame({"vote": pd.Categorical(["no", None, "yes"], ["yes", "no"])})
+    assert_frame_equal(read_table(tmp_path / "data.dta"), expected)
 
 
 class RObject:
@@ -160,6 +223,18 @@ def test_several_r_data_frames_need_a_choice(tmp_path):
     assert read_table(path, table="main").to_dict("list") == {"y": [1, 1, 1]}
 
 
+@pytest.mark.filterwarnings("error")
+def test_functions_in_an_r_workspace_are_passed_over():
+    """Saved from R: `d`, which has a function as an attribute, a plain and a compiled function, and an `lm` fit."""
+    assert read_table(FIXTURES / "workspace.rda").to_dict("list") == {"y": [1.5, 2.5, 4], "g": ["a", "b", "a"]}
+
+
+def test_an_object_that_only_r_can_read_is_not_called_damage():
+    """Saved from R: a data frame, and a function that holds an unevaluated argument, as a `glm` fit does."""
+    with pytest.raises(DataError, match=r"only R can read.*saveRDS"):
+        read_table(FIXTURES / "promise.rda")
+
+
 def test_an_r_file_without_a_data_frame(tmp_path):
     with pytest.raises(DataError, match="no data frame"):
         read_table(save_r(tmp_path / "data.rds", np.eye(2)))
@@ -173,7 +248,13 @@ def test_an_r_matrix_column_is_left_out_with_a_warning(tmp_path):
 
 @pytest.mark.parametrize(
     ("suffix", "module"),
-    [("xlsx", "openpyxl"), ("parquet", "pyarrow"), ("sav", "pyreadstat"), ("rda", "rdata")],
+    [
+        ("xlsx", "python_calamine"),
+        ("parquet", "pyarrow"),
+        ("sav", "pyreadstat"),
+        ("dta", "pyreadstat"),
+        ("rda", "rdata"),
+    ],
 )
 def test_a_file_of_another_format_is_refused(tmp_path, suffix, module):
     pytest.importorskip(module)
@@ -184,7 +265,12 @@ def test_a_file_of_another_format_is_refused(tmp_path, suffix, module):
 
 @pytest.mark.parametrize(
     ("suffix", "module", "extra"),
-    [("xlsx", "openpyxl", "excel"), ("parquet", "pyarrow", "parquet"), ("sav", "pyreadstat", "spss")],
+    [
+        ("xls", "python_calamine", "excel"),
+        ("dta", "pyreadstat", "stata"),
+        ("parquet", "pyarrow", "parquet"),
+        ("sav", "pyreadstat", "spss"),
+    ],
 )
 def test_a_missing_library_names_its_extra(tmp_path, monkeypatch, suffix, module, extra):
     monkeypatch.setitem(sys.modules, module, None)

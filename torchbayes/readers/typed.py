@@ -1,19 +1,22 @@
-"""Read the formats that store their columns' types: Parquet, SPSS and R."""
+"""Read the formats that store their columns' types: Parquet, SPSS, Stata and R."""
 
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from torchbayes.errors import DataError, DataWarning, check_choice, listing, warn
+from torchbayes.readers.cells import without_markers
+
+_R_DATA_TYPES = {"LIST", "VEC", "SYM", "CHAR", "STR", "LGL", "INT", "REAL", "CPLX"}
 
 
-def read_parquet(path: Path) -> pd.DataFrame:
+def read_parquet(path: Path, markers: set[str]) -> pd.DataFrame:
     data = pd.read_parquet(path, engine="pyarrow")
     named = [name for name in data.index.names if name is not None and name not in data.columns]
     data = (data.reset_index(named) if named else data).reset_index(drop=True)
@@ -21,62 +24,81 @@ def read_parquet(path: Path) -> pd.DataFrame:
     return data.astype(dict.fromkeys(decimals, float))
 
 
-def read_spss(path: Path, *, encoding: str | None) -> pd.DataFrame:
+def read_spss_or_stata(path: Path, markers: set[str], *, encoding: str | None) -> pd.DataFrame:
     import pyreadstat
 
-    data, metadata = pyreadstat.read_sav(str(path), encoding=encoding)
+    is_stata = path.suffix.lower() == ".dta"
+    read: Any = pyreadstat.read_dta if is_stata else partial(pyreadstat.read_sav, user_missing=True)
+    data, about = read(str(path), encoding=encoding)
     for name in data:
-        # SPSS has no missing text but the empty one.
-        column = data[name].mask(data[name] == "")
-        data[name] = _labelled(column, metadata.variable_value_labels.get(name, {}))
+        labels, is_ordinal = about.variable_value_labels.get(name, {}), about.variable_measure[name] == "ordinal"
+        ranges = [(each["lo"], each["hi"]) for each in about.missing_ranges.get(name, [])]
+        # Neither program has any missing text but the empty one.
+        data[name] = _labelled(data[name].infer_objects(), labels, ranges, markers | {""}, ordered=is_ordinal)
     return data
 
 
-def _labelled(codes: pd.Series, labels: Mapping[Any, str]) -> pd.Series:
-    """Labels in the order of their codes. A scale with labels for only some of its values stays as it is."""
+def _labelled(codes: pd.Series, labels: Any, missing: list[Any], markers: set[str], ordered: bool = False) -> pd.Series:
+    """Labels in the order of their codes, where every value has one. Codes in the `missing` ranges are no levels."""
+
+    def valid(values: pd.Series) -> pd.Series:
+        for low, high in missing:
+            values = values.mask(values.between(low, high))
+        return without_markers(values, markers)
+
+    # Stata also labels its missing values, which are letters among numbers.
+    codes, known = valid(codes), [code for code in labels if isinstance(code, str) != (codes.dtype.kind in "iuf")]
+    labels = {code: labels[code] for code in valid(pd.Series(known)).dropna()} if known else {}
     if not labels or not codes.dropna().isin(list(labels)).all():
         return codes
     uses = Counter(labels.values())
     levels = {code: text if uses[text] == 1 else f"{text} ({code})" for code, text in sorted(labels.items())}
-    return codes.map(levels).astype(pd.CategoricalDtype(list(levels.values())))
+    return codes.map(levels).astype(pd.CategoricalDtype(list(levels.values()), ordered))
 
 
-def read_r(path: Path, *, encoding: str | None, table: str | None) -> pd.DataFrame:
+def read_r(path: Path, markers: set[str], *, encoding: str | None, table: str | None) -> pd.DataFrame:
     import rdata
 
-    constructors = {
-        **rdata.conversion.DEFAULT_CLASS_MAP,
-        "data.frame": _RDataFrame,
-        "factor": _factor,
-        "ordered": _factor,
-        "haven_labelled": _haven_labelled,
-        "integer64": _integer64,
-    }
+    constructors: dict[str | bytes, Any] = {"data.frame": _RDataFrame, "factor": _factor, "integer64": _integer64}
+    constructors["haven_labelled"] = partial(_haven_labelled, markers=markers)
     with warnings.catch_warnings():
         # The content tells .rds from .rda, whatever the file is called.
-        warnings.filterwarnings("ignore", "Wrong extension|Unknown file type")
-        parsed = rdata.parser.parse_file(path)
+        warnings.filterwarnings("ignore", "Wrong extension|Unknown file type|Tag not implemented")
+        try:
+            parsed = rdata.parser.parse_file(path)
+        except (NotImplementedError, ValueError) as error:
+            if "RObjectType" not in str(error):
+                raise
+            advice = 'In R, save the data frame alone: saveRDS(data, "data.rds").'
+            raise DataError(f"It holds an object that only R can read, such as a fitted model. {advice}") from error
+        _drop_code(parsed.object, rdata.parser.RObjectType.NILVALUE)
         # A class without a constructor is read as the class it extends: a tibble as a data frame.
         warnings.filterwarnings("ignore", "Missing constructor for R class")
         warnings.filterwarnings("error", "Exception while decoding")
+        encoding = encoding or parsed.extra.encoding or "utf-8"
         try:
-            content = rdata.conversion.convert(
-                parsed, constructors, default_encoding=encoding or parsed.extra.encoding or "utf-8"
-            )
+            content = rdata.conversion.convert(parsed, constructors, default_encoding=encoding)
         except UserWarning as error:
-            raise DataError(
-                f"Its text is in an encoding that it does not state ({error}). Name it, as in --encoding windows-1252."
-            ) from error
+            advice = "Name its encoding, as in --encoding windows-1252."
+            raise DataError(f"Its text is not in {encoding} ({error}). {advice}") from error
 
     objects = content if isinstance(content, dict) else {path.stem: content}
     frames = {str(name): value for name, value in objects.items() if isinstance(value, _RDataFrame)}
     if not frames:
         raise DataError("It holds no data frame. In R, save the result of as.data.frame().")
-    if table is not None:
-        check_choice("--table", table, frames)
-    elif len(frames) > 1:
+    if table is None and len(frames) > 1:
         raise DataError(f"It holds several data frames: {listing(frames, limit=20)}. Choose one with --table.")
-    return frames[table or next(iter(frames))].to_pandas()
+    check_choice("--table", table := table or next(iter(frames)), frames)
+    return frames[table].to_pandas()
+
+
+def _drop_code(node: Any, null: Any) -> None:
+    """Turn functions, formulas and environments into NULL. They hold no table, and rdata fails on many of them."""
+    if (node.referenced_object or node).info.type.name not in _R_DATA_TYPES:
+        node.info.type, node.info.object, node.attributes = null, False, None
+    members = node.value if node.info.type.name in ("LIST", "VEC") else ()
+    for part in filter(None, [node.attributes, *members]):
+        _drop_code(part, null)
 
 
 class _RDataFrame:
@@ -100,8 +122,7 @@ class _RDataFrame:
             else:
                 table[str(name)] = column
         data = pd.DataFrame(table)
-        if contrasts:
-            data.attrs["contrasts"] = contrasts
+        data.attrs = {"contrasts": contrasts} if contrasts else {}
         return data
 
 
@@ -117,8 +138,7 @@ def _r_column(values: Any) -> pd.Series | None:
     return pd.Series([np.nan if item is None else item for item in items], dtype=dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class _RFactor:
+class _RFactor(NamedTuple):
     categorical: pd.Categorical
     contrasts: Any  # None, the name of a function, or a matrix with a row for each level.
 
@@ -142,9 +162,7 @@ def _coding(factor: _RFactor, name: str) -> str | dict[str, list[float]] | None:
             return function.removeprefix("contr.")
         return dict(zip(levels[:-1], np.eye(len(levels)).tolist(), strict=False))
     if stored.ndim != 2 or len(stored) != len(levels):
-        warn(
-            f"Left out the contrasts of {name!r}, which are not a plain matrix with a row for each level.", DataWarning
-        )
+        warn(f"Left out the contrasts of {name!r}, which are not a matrix with a row for each level.", DataWarning)
         return None
     # rdata gives a matrix that has names as an xarray, which counts along an axis that has none.
     labels = factor.contrasts[factor.contrasts.dims[1]].to_numpy() if hasattr(factor.contrasts, "dims") else ()
@@ -154,16 +172,14 @@ def _coding(factor: _RFactor, name: str) -> str | dict[str, list[float]] | None:
     return dict(zip(map(str, names), stored.T.astype(float).tolist(), strict=True))
 
 
-def _haven_labelled(values: Any, attributes: Mapping[str, Any]) -> Any:
+def _haven_labelled(values: Any, attributes: Mapping[str, Any], markers: set[str]) -> Any:
     """An SPSS or Stata column as the R package haven imports it: codes, and a named vector of labels."""
     codes, labels = _r_column(values), attributes.get("labels")
     if codes is None or labels is None:
         return values
-    user_missing = codes.isin(attributes.get("na_values", []))
-    if "na_range" in attributes:
-        user_missing |= codes.between(*attributes["na_range"])
-    named = labels.to_series().dropna()
-    return _labelled(codes.mask(user_missing), {code: str(text) for text, code in named.items()})
+    missing = [(code, code) for code in attributes.get("na_values", [])]
+    missing += [attributes["na_range"]] if "na_range" in attributes else []
+    return _labelled(codes, {code: str(text) for text, code in labels.to_series().dropna().items()}, missing, markers)
 
 
 def _integer64(values: Any, attributes: Mapping[str, Any]) -> pd.Series:
