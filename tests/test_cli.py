@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pandas.testing import assert_frame_equal
 
 import torchbayes as tb
 from torchbayes.cli import commands, main
+from torchbayes.cli.arguments import parse
 
 
 @pytest.fixture
@@ -67,7 +69,62 @@ def test_under_an_ascii_locale_the_streams_are_kept_apart_and_warnings_are_sente
     assert result.stdout.startswith("Family:")
     assert r"b_condition\xdcber" in result.stdout
     assert "Warning: Dropped 1 of 384 rows for missing values in 'condition'." in result.stderr.splitlines()
-    assert "NUTS: 100%" in result.stderr
+    assert "NUTS" not in result.stderr
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_gets_progress_bars(run, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    _, _, err = run("fit study.csv 'rt ~ 1' --method both --seed 1")
+    assert ("SVI:" in err, "NUTS: 100%" in err) == (is_terminal, is_terminal)
+
+
+def test_help_imports_no_large_library():
+    command = [sys.executable, "-X", "importtime", "-m", "torchbayes", "fit", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert imported & {"argparse", "torch", "pandas", "numba", "scipy"} == {"argparse"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "link"),
+    [
+        ("", None),
+        ("--link log", "log"),
+        ("--link zi=identity", {"zi": "identity"}),
+        ("--link 'zi = identity' --link log", {"mu": "log", "zi": "identity"}),
+    ],
+)
+def test_links(flags, link):
+    assert parse(shlex.split(f"fit study.csv 'y ~ 1' {flags}")).link == link
+
+
+def test_following_the_advice_on_a_stray_cell_gives_the_clean_fit(run, data):
+    data.assign(rt=data.rt.mask(data.index == 5)).to_csv("clean.csv", index=False)
+    data.assign(rt=data.rt.mask(data.index == 5)).to_csv("study.csv", index=False, na_rep=".")
+    _, _, err = run("fit study.csv 'rt ~ 1'")
+    assert ("'.'" in err, "--missing" in err, "pandas" in err) == (True, True, False)
+    run("fit study.csv 'rt ~ 1' --seed 1 --missing . --missing -99 --save marked.nc")
+    run("fit clean.csv 'rt ~ 1' --seed 1 --save clean.nc")
+    assert_frame_equal(tb.load("marked.nc").draws(), tb.load("clean.nc").draws())
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("'rt ~ length + I(2 * length)'", "--prior 'b=normal(0, 1)'"),
+        ("'condition ~ 1' --family cumulative", "ordered(NAME, levels = c("),
+        ("'rt ~ 1' --seed 1 --draws 10", "Raise --draws"),
+        ("'rt ~ 1' --draws 10000000000000", "--draws 10,000,000,000,000 with 4 chains"),
+        ("'rt ~ length' --seed 1 --draws 50 --max-treedepth 1", "Raise --max-treedepth"),
+        ("'rt ~ 1' --seed 1 --method svi --max-steps 1", "Raise --max-steps"),
+    ],
+)
+def test_advice_names_options(run, line, advice):
+    _, out, err = run(f"fit study.csv {line}")
+    assert advice in err
+    assert not out or advice in out
+    assert not re.search(r"pandas|fit_nuts|priors=|draws=|max_|plots\.", out + err)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +141,9 @@ def test_under_an_ascii_locale_the_streams_are_kept_apart_and_warnings_are_sente
         ("fit study.csv 'rt ~ 1' --seed -1", "seed"),
         ("fit study.csv 'rt ~ 1' --prior 'normal(0, 1)'", "KEY=VALUE"),
         ("fit study.csv 'rt ~ 1' --prior sigma=flat --prior sigma=flat", "twice"),
+        ("fit study.csv 'rt ~ 1' --link log --link mu=identity", "'mu' twice"),
+        ("fit study.csv 'rt ~ 1' --link zi=", "PARAMETER=LINK"),
+        ("fit study.csv 'rt ~ 1' --max-steps 5", "--max-steps is for SVI"),
         ("fit study.csv 'rt ~ 1' --method svi --warmup 5", "--warmup is for NUTS"),
     ],
 )

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from torchbayes.cli import commands
+from torchbayes.cli.advice import with_options
 from torchbayes.cli.arguments import parse
 from torchbayes.errors import InputError
 
@@ -21,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         options = parse(argv)
+        from torchbayes.cli import commands  # This imports PyTorch, which --help should not wait for.
+
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             (commands.demo if options.command == "demo" else commands.fit)(options)
@@ -33,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except Exception as error:
         cause = error if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {error}"
-        print(f"Error: {cause}", file=sys.stderr)
+        print(f"Error: {with_options(str(cause))}", file=sys.stderr)
         return 1
     return 0
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+    print(f"Warning: {with_options(str(message))}", file=sys.stderr)

@@ -9,8 +9,9 @@ from typing import NoReturn
 
 from torchbayes.errors import InputError
 
-READER_OPTIONS = ("encoding", "separator", "decimal", "header_row", "sheet", "table")
+READER_OPTIONS = ("encoding", "separator", "decimal", "header_row", "missing", "sheet", "table")
 NUTS_OPTIONS = ("warmup", "target_accept", "max_treedepth")
+SVI_OPTIONS = ("max_steps",)
 _EXAMPLE = """example:
   torchbayes fit study.csv "rt ~ dose + (dose | subject)" --family lognormal \\
       --prior "b=normal(0, 1)" --method both --report study.html"""
@@ -22,14 +23,17 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """`priors` becomes a dict. An output that could not be written is refused now, and not after the fit."""
+    """`priors` and `link` become what `Regression` takes. A bad output path is refused now, and not after the fit."""
     options = _parser().parse_args(argv)
     taken: dict[str, Path] = {}
     if options.command == "fit":
         options.priors, taken = _priors(options.priors), {"the data file": options.file}
-        for name in NUTS_OPTIONS:
-            if options.method == "svi" and getattr(options, name) is not None:
-                raise InputError(f"--{name.replace('_', '-')} is for NUTS. Leave it out, or use --method nuts.")
+        options.link = _link(options.link)
+        for method, names in {"nuts": NUTS_OPTIONS, "svi": SVI_OPTIONS}.items():
+            for name in names:
+                if options.method not in (method, "both") and getattr(options, name) is not None:
+                    flag = f"--{name.replace('_', '-')}"
+                    raise InputError(f"{flag} is for {method.upper()}. Leave it out, or use --method {method}.")
     for flag in ("save", "report"):
         if (path := getattr(options, flag, None)) is not None:
             _check_output(f"--{flag}", path, taken)
@@ -47,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         "--report", type=_path, default="torchbayes-demo.html", metavar="PATH", help="default: %(default)s"
     )
 
-    about = "Fit a regression to a CSV, TSV, Excel, Parquet, SPSS or R data file."
+    about = "Fit a regression to a text table, a workbook, or a Parquet, SPSS, Stata or R data file."
     fit = commands.add_parser(
         "fit",
         help=about,
@@ -64,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         help="in quotes; more model other parameters, as 'sigma ~ x'",
     )
     add("--family", default="gaussian", metavar="F", help="such as lognormal or bernoulli (default: gaussian)")
-    add("--link", metavar="L", help="default: the family's usual link")
+    add("--link", action="append", default=[], metavar="L", help="such as log; repeat it for others, as zi=identity")
     add("--prior", action="append", default=[], dest="priors", metavar="KEY=VALUE", help="once for each prior")
     add("--method", choices=["nuts", "svi", "both"], default="nuts", help="both compares them (default: nuts)")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
@@ -76,12 +80,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--warmup", type=int, metavar="N", help="iterations for each NUTS chain")
     add("--target-accept", type=float, metavar="P", help="NUTS's acceptance rate")
     add("--max-treedepth", type=int, metavar="N", help="NUTS's deepest tree (default: 10)")
+    add("--max-steps", type=int, metavar="N", help="the most steps that SVI may take")
 
     add = fit.add_argument_group("reading, where the file is ambiguous").add_argument
     add("--encoding", metavar="NAME", help="where it is not UTF-8, UTF-16 or Windows-1252")
     add("--separator", metavar="S", help="',', ';', '|', tab or space")
     add("--decimal", metavar="MARK", help="'.' or ','")
-    add("--header-row", type=int, metavar="N", help="the row that names the columns, counted from 1")
+    add("--header-row", type=int, metavar="N", help="the row of column names, counted from 1; 0 for none")
+    add("--missing", action="append", metavar="MARK", help="a further mark of a missing value; once for each")
     add("--sheet", metavar="NAME", help="in a workbook with several")
     add("--table", metavar="NAME", help="in an R file with several data frames")
     return parser
@@ -102,6 +108,19 @@ def _priors(given: list[str]) -> dict[str, str]:
             raise InputError(f"--prior sets {key!r} twice. Keep one of them.")
         priors[key] = value
     return priors
+
+
+def _link(given: list[str]) -> str | dict[str, str] | None:
+    """A plain link is that of `mu`. Alone it stays plain, and beside others it joins them in a dict."""
+    links: dict[str, str] = {}
+    for text in given:
+        parameter, equals, link = (part.strip() for part in text.rpartition("="))
+        if not link or (equals and not parameter):
+            raise InputError(f"--link takes LINK or PARAMETER=LINK, such as log or zi=identity, not {text!r}.")
+        if (parameter := parameter or "mu") in links:
+            raise InputError(f"--link sets the link of {parameter!r} twice. Keep one of them.")
+        links[parameter] = link
+    return links if any("=" in text for text in given) else links.get("mu")
 
 
 def _check_output(flag: str, path: Path, taken: dict[str, Path]) -> None:

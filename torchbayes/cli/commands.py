@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torchbayes.analysis import compare_fits
-from torchbayes.cli.arguments import NUTS_OPTIONS, READER_OPTIONS
+from torchbayes.cli.advice import with_options
+from torchbayes.cli.arguments import NUTS_OPTIONS, READER_OPTIONS, SVI_OPTIONS
 from torchbayes.datasets import simulated_reading
 from torchbayes.interface import MixedEffectsRegression, Regression
 from torchbayes.readers import read_table
@@ -27,8 +28,8 @@ def demo(options: Namespace) -> None:
         "A mixed model of simulated reading times (no one took part), fitted by SVI and by NUTS.\n",
         flush=True,
     )
-    model = demo_model()
-    fits = {"SVI": model.fit_svi(seed=1), "NUTS": model.fit_nuts(seed=1)}
+    model, progress = demo_model(), sys.stderr.isatty()
+    fits = {"SVI": model.fit_svi(seed=1, progress=progress), "NUTS": model.fit_nuts(seed=1, progress=progress)}
     _print_results(fits)
     _write_report(fits, options.report, "A simulated reading experiment")
 
@@ -36,11 +37,11 @@ def demo(options: Namespace) -> None:
 def fit(options: Namespace) -> None:
     data = read_table(options.file, **_given(options, *READER_OPTIONS))
     model = Regression(options.formulas, data, options.family, options.link, options.priors)
-    fits = {}
+    fits, progress = {}, sys.stderr.isatty()
     if options.method != "nuts":
-        fits["SVI"] = model.fit_svi(**_given(options, "seed", "draws"))
+        fits["SVI"] = model.fit_svi(**_given(options, "seed", "draws", *SVI_OPTIONS), progress=progress)
     if options.method != "svi":
-        fits["NUTS"] = model.fit_nuts(**_given(options, "seed", "draws", *NUTS_OPTIONS))
+        fits["NUTS"] = model.fit_nuts(**_given(options, "seed", "draws", *NUTS_OPTIONS), progress=progress)
     try:
         _print_results(fits)
     finally:  # A closed pipe must not cost the fit.
@@ -58,7 +59,10 @@ def _given(options: Namespace, *names: str) -> dict[str, Any]:
 
 def _print_results(fits: dict[str, Fit]) -> None:
     comparisons = [compare_fits(*fits.values())] if len(fits) == 2 else []
-    print(*fits.values(), *comparisons, sep="\n\n\n", flush=True)
+    text = "\n\n\n".join(map(str, [*fits.values(), *comparisons]))
+    for problem in (problem for each in fits.values() for problem in each.diagnostics.problems):
+        text = text.replace(problem, with_options(problem))
+    print(text, flush=True)
 
 
 def _write_report(fits: dict[str, Fit], path: Path, title: str) -> None:
