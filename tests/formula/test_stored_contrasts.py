@@ -22,6 +22,7 @@ FROM_R = {
     "ord": {"ordmid": [0, 1, 0], "ordhi": [0, 0, 1]},
     "poly": {"poly.L": [-0.7071068, 0, 0.7071068], "poly.Q": [0.4082483, -0.8164966, 0.4082483]},
     "blank": {"blanka": [-1, 1, 0], "blank": [-1, 0, 1]},
+    "other": {"othermid-lo": [-2 / 3, 1 / 3, 1 / 3], "otherhi-mid": [-1 / 3, -1 / 3, 2 / 3]},
     "as.factor(sum)": {"as.factor(sum)1": [1, 0, -1], "as.factor(sum)2": [0, 1, -1]},
     "factor(sum)": {"factor(sum)mid": [0, 1, 0], "factor(sum)hi": [0, 0, 1]},
     "relevel(sum, 'mid')": {"relevel(sum, 'mid')lo": [1, 0, 0], "relevel(sum, 'mid')hi": [0, 0, 1]},
@@ -59,7 +60,8 @@ def test_they_lapse_with_a_warning_when_a_level_has_no_rows(encoder, data, name)
 
 
 def test_an_unknown_r_function_is_an_error_that_the_formula_can_mend(encoder, data):
-    with pytest.raises(DataError, match=r"'sdif'.*C\(f, sum\)"):
+    data.attrs["contrasts"]["other"]["coding"] = "equalprior"
+    with pytest.raises(DataError, match=r"'equalprior'.*C\(f, sum\)"):
         encoder("y ~ other", data)
     assert encoder("y ~ C(other, sum)", data).design.predictors[0].matrix[2].tolist() == [-1, -1]
 
@@ -69,3 +71,16 @@ def test_malformed_contrasts_are_an_error(encoder, data, entry):
     data.attrs["contrasts"]["half"] = entry
     with pytest.raises(DataError, match="Cannot read the contrasts of 'half'"):
         encoder("y ~ half", data)
+
+
+@pytest.mark.parametrize(
+    ("coding", "names"),
+    [
+        ([[-1, 2], [1, 0], [0, 3]], ("plain1", "plain2")),
+        (pd.DataFrame({"u": [0, -1, 1], "v": [3, 2, 0]}, index=["hi", "lo", "mid"]), ("plainu", "plainv")),
+    ],
+)
+def test_a_matrix_can_be_stored_by_rows_or_by_labels(encoder, data, coding, names):
+    data.attrs["contrasts"]["plain"] = {"levels": ["lo", "mid", "hi"], "coding": coding}
+    mu = encoder("y ~ plain", data).design.predictors[0]
+    assert (mu.coefficients, mu.matrix[:3].tolist()) == (names, [[-1, 2], [1, 0], [0, 3]])

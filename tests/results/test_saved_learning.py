@@ -46,6 +46,8 @@ def linear(fit, rows):
     [
         ("y ~ scale(x) + I(z / sd(z) - mean(z)) + offset(z / sd(z))", "gaussian"),
         ("scale(y) ~ poly(x, 3)", "gaussian"),
+        ("y ~ ns(x, 3) + bs(z, 4, Boundary.knots = c(0, 20))", "gaussian"),
+        ("y ~ C(f, sdif) + C(g, c(-0.5, 0.5))", "gaussian"),
         ("y ~ f + C(g, sum) + relevel(h, 2)", "gaussian"),
         ("y ~ (scale(x) | f) + (1 | g:h)", "gaussian"),
         ("said ~ x", "bernoulli"),

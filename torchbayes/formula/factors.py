@@ -19,7 +19,8 @@ _NUMBER = re.compile(r"\s*[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]
 _TRUTH = {"true": Decimal(1), "false": Decimal(0)}
 _MISSING_MARKS = {"", ".", "..", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "missing"}
 
-NAMED_CONTRASTS = ("treatment", "sum", "helmert", "poly")
+NAMED_CONTRASTS = ("treatment", "sum", "helmert", "poly", "sdif")
+MAX_DEGREE = 25  # Of polynomials and polynomial contrasts.
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,20 +9,20 @@ import pandas as pd
 from formulaic.transforms import poly as orthogonal_polynomials
 from scipy import special
 
-from torchbayes.errors import DataError, FormulaError, listing, suggestion
-from torchbayes.formula.factors import NAMED_CONTRASTS, Factor, factorize, match_levels
+from torchbayes.errors import DataError, FormulaError, listing, suggestion, warn
+from torchbayes.formula.constants import FALSE, FLAGS, TRUE, entries, flag, written_contrasts
+from torchbayes.formula.contrasts import completed, named_matrix
+from torchbayes.formula.factors import MAX_DEGREE, Factor, factorize, match_levels
 from torchbayes.formula.interpreter import OPERATORS, Functions, Interpreter, Value, bind, constants, members
-from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node
+from torchbayes.formula.splines import Knots
+from torchbayes.formula.syntax import Call, Chain, Name, Node
 from torchbayes.numerics.arrays import Floats
 
-MAX_DEGREE = 25
-TRUE, FALSE = Literal("TRUE", True), Literal("FALSE", False)
-
-_FLAGS = {"TRUE": True, "T": True, "True": True, "FALSE": False, "F": False, "False": False}
+MAX_SPLINE_COLUMNS = 200
 
 # What brms and other packages have and this one has not, with the way out.
 _UNSUPPORTED = {
-    **dict.fromkeys(("s", "t2", "te", "ti", "gp", "bs", "ns"), "For a curve, use poly(x, 3)."),
+    **dict.fromkeys(("te", "ti"), "It is one of mgcv's tensor products that torchbayes lacks."),
     **dict.fromkeys(("gr", "mm", "mmc"), "Write group terms as (1 + x | g)."),
     **dict.fromkeys(("cbind", "mvbind"), "Give one response; for counts, write successes | trials(n)."),
     **dict.fromkeys(("me", "mi", "cs"), "Use the column as an ordinary predictor."),
@@ -30,17 +30,14 @@ _UNSUPPORTED = {
     **dict.fromkeys(("trials", "se", "weights", "cens"), "It belongs after the response and a '|'."),
     "interaction": "Write a:b.",
     "Q": "Put the name in backticks.",
-    "mo": "It must be a term of its own: not in an interaction, a group term or another function.",
+    **dict.fromkeys(
+        ("mo", "s", "t2", "gp"),
+        "It must be a term of its own: not in an interaction, a group term or another function.",
+    ),
     "Surv": "Write time | cens(censored).",
     "offset": "Add offset(x) to the formula as a term of its own.",
-    "c": "A list can only follow %in% or levels =.",
+    "c": "A list can only follow %in%, or be a setting such as levels = or knots =.",
 }
-
-
-def flag(node: Node) -> bool:
-    if node.text not in _FLAGS:
-        raise FormulaError(f"Expected TRUE or FALSE, not {node.text!r}.")
-    return _FLAGS[node.text]
 
 
 def _identity(scope: Interpreter, x: Node) -> Value:
@@ -92,7 +89,7 @@ def _root_mean_square(x: Floats) -> float:
 
 def _standardiser(scope: Interpreter, x: Node, center: Node, scale: Node) -> Callable[[Floats], Floats]:
     def setting(option: Node, default: float, neutral: float) -> float:
-        return (default if flag(option) else neutral) if option.text in _FLAGS else scope.constant(option)
+        return (default if flag(option) else neutral) if option.text in FLAGS else scope.constant(option)
 
     def measure() -> tuple[float, float]:
         values = _to_summarise(scope, x)
@@ -115,24 +112,91 @@ def _center(scope: Interpreter, x: Node) -> Value:
     return _scale(scope, x, scale=FALSE)
 
 
+def _whole(scope: Interpreter, node: Node, what: str, least: int, most: int) -> int:
+    if (number := scope.constant(node)) not in range(least, most + 1):
+        raise FormulaError(f"{what} must be a whole number from {least} to {most}.")
+    return int(number)
+
+
 def _poly(scope: Interpreter, x: Node, degree: Node | None = None, *, raw: Node = FALSE) -> Value:
-    order = 1 if degree is None else scope.constant(degree)
-    if order not in range(1, MAX_DEGREE + 1):
-        raise FormulaError(f"The degree of poly({x.text}) must be a whole number from 1 to {MAX_DEGREE}.")
+    order = 1 if degree is None else _whole(scope, degree, f"The degree of poly({x.text})", 1, MAX_DEGREE)
     if flag(raw):
-        return orthogonal_polynomials(scope.numbers(x), int(order), raw=True)
+        return orthogonal_polynomials(scope.numbers(x), order, raw=True)
     # The basis is the same in any units, and in standard ones its recurrence neither cancels nor overflows.
     standardise = _standardiser(scope, x, TRUE, TRUE)
     values = standardise(scope.numbers(x))
     if scope.training and len(np.unique(values)) <= order:
-        raise DataError(f"poly() of degree {order:g} needs more distinct values of {x.text!r}. Lower the degree.")
+        raise DataError(f"poly() of degree {order} needs more distinct values of {x.text!r}. Lower the degree.")
 
     def recurrence() -> dict[str, Any]:
         state: dict[str, Any] = {}
-        orthogonal_polynomials(standardise(_to_summarise(scope, x)), int(order), _state=state)
+        orthogonal_polynomials(standardise(_to_summarise(scope, x)), order, _state=state)
         return state
 
-    return np.asarray(orthogonal_polynomials(values, int(order), _state=scope.learn(("poly", x, order), recurrence)))
+    return np.asarray(orthogonal_polynomials(values, order, _state=scope.learn(("poly", x, order), recurrence)))
+
+
+def _knots(
+    scope: Interpreter,
+    term: str,
+    x: Node,
+    degree: int,
+    least: int,
+    df: Node | None,
+    knots: Node | None,
+    ends: Node | None,
+) -> Knots:
+    """Of a spline that has `least` columns, and one more for each inner knot."""
+
+    def place() -> Knots:
+        values = _to_summarise(scope, x)
+        bounds = sorted(map(scope.constant, entries(ends))) if ends else [float(values.min()), float(values.max())]
+        if len(bounds) != 2:
+            raise FormulaError(f"The Boundary.knots of {term} must be two numbers, as in c(0, 10).")
+        width = _whole(scope, df, f"The df of {term}", least, MAX_SPLINE_COLUMNS) if df else least
+        if knots is None:
+            return Knots.at_quantiles(values, bounds[0], bounds[1], width - least, term).check(degree, term)
+        inner = np.array([scope.constant(entry) for entry in entries(knots)])
+        if least + len(inner) > MAX_SPLINE_COLUMNS:
+            raise FormulaError(f"{term} passes the limit of {MAX_SPLINE_COLUMNS} columns. Give fewer knots.")
+        if df and width != least + len(inner):
+            raise FormulaError(f"The knots of {term} make df {least + len(inner)}, not {width}. Give df or knots.")
+        return Knots(bounds[0], bounds[1], inner).check(degree, term)
+
+    return Knots(*scope.learn(("knots", x, degree, least, df, knots, ends), place))
+
+
+def _b_splines(
+    scope: Interpreter,
+    x: Node,
+    df: Node | None = None,
+    knots: Node | None = None,
+    degree: Node | None = None,
+    intercept: Node = FALSE,
+    Boundary_knots: Node | None = None,
+) -> Value:
+    term, has_intercept = f"bs({x.text})", flag(intercept)
+    order = 3 if degree is None else _whole(scope, degree, f"The degree of {term}", 1, MAX_DEGREE)
+    placed = _knots(scope, term, x, order, order + has_intercept, df, knots, Boundary_knots)
+    values = scope.numbers(x)
+    if (outside := (values < placed.low) | (values > placed.high)).any():
+        warn(
+            f"{x.text!r} lies beyond the boundary knots of {term}, {placed.low:g} and {placed.high:g}, in "
+            f"{scope.rows(outside)}. There the curve is a polynomial that soon runs off; ns() goes on straight."
+        )
+    return placed.b_splines(values, order, intercept=has_intercept)
+
+
+def _natural_splines(
+    scope: Interpreter,
+    x: Node,
+    df: Node | None = None,
+    knots: Node | None = None,
+    intercept: Node = FALSE,
+    Boundary_knots: Node | None = None,
+) -> Value:
+    placed = _knots(scope, f"ns({x.text})", x, 3, 1 + flag(intercept), df, knots, Boundary_knots)
+    return placed.natural_splines(scope.numbers(x), intercept=flag(intercept))
 
 
 def _factor(scope: Interpreter, x: Node, levels: Node | None = None, *, ordered: Node | None = None) -> Factor:
@@ -185,26 +249,24 @@ def _with_contrasts(
     scope: Interpreter,
     x: Node,
     contr: Node | None = None,
+    how_many: Node | None = None,
     *,
     ref: Node | None = None,
     base: Node | None = None,
 ) -> Factor:
-    kind = None if contr is None else _contrast_named(contr)
+    kind = None if contr is None else written_contrasts(contr)
     reference = ref or base
     if (ref and base) or (reference and kind not in (None, "treatment")):
         raise FormulaError(f"C({x.text}) takes one reference level, and only with treatment contrasts.")
     factor = _factor(scope, x) if reference is None else _relevel(scope, x, reference)
-    return replace(factor, contrasts=kind or factor.contrasts)
-
-
-def _contrast_named(node: Node) -> str:
-    kind = node.text.strip("\"'").lower().removeprefix("contr.")
-    if kind not in NAMED_CONTRASTS:
-        raise FormulaError(
-            f"Unknown contrasts {node.text!r}.{suggestion(kind, NAMED_CONTRASTS)} Choose from "
-            f"{listing(NAMED_CONTRASTS)}, and set a reference level with C(f, ref = 'a')."
-        )
-    return kind
+    coding, term, most = kind or factor.contrasts, f"C({x.text})", len(factor.levels) - 1
+    if not scope.training or not most:  # New data take the training data's matrix, and one level is refused later.
+        return factor
+    if how_many or not isinstance(coding, str):
+        width = _whole(scope, how_many, f"The number of contrasts in {term}", 1, most) if how_many else most
+        matrix = named_matrix(coding, factor.levels) if isinstance(coding, str) else coding
+        coding = completed(matrix, factor.levels, width, term)
+    return replace(factor, contrasts=coding)
 
 
 def _as_numeric(scope: Interpreter, x: Node) -> Value:
@@ -254,6 +316,8 @@ FUNCTIONS: Functions = {
     "scale": _scale,
     "center": _center,
     "poly": _poly,
+    "bs": _b_splines,
+    "ns": _natural_splines,
     "factor": _factor,
     "as.factor": _as_factor,
     "ordered": _ordered,
@@ -264,9 +328,9 @@ FUNCTIONS: Functions = {
 
 # Arguments that are settings, in which a bare word is not a column. Each maps to what checks it.
 _SETTINGS: dict[str, Callable[[Node], object]] = {
-    **dict.fromkeys(("raw", "ordered", "na_rm"), flag),
+    **dict.fromkeys(("raw", "ordered", "na_rm", "intercept"), flag),
     **dict.fromkeys(("levels", "ref"), members),
-    "contr": _contrast_named,
+    "contr": written_contrasts,
 }
 
 
@@ -303,6 +367,8 @@ def _data_arguments(call: Call) -> list[Node]:
     for parameter, argument in bind(call, FUNCTIONS[name]).items():
         if parameter in _SETTINGS:
             _SETTINGS[parameter](argument)
-        elif parameter not in ("center", "scale") or argument.text not in _FLAGS:
+        elif parameter in ("knots", "Boundary_knots"):
+            arguments.extend(entries(argument))
+        elif parameter not in ("center", "scale") or argument.text not in FLAGS:
             arguments.append(argument)
     return arguments

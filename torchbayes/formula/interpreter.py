@@ -18,7 +18,7 @@ from torchbayes.formula.learned import State, key_text
 from torchbayes.formula.syntax import Call, Chain, Literal, Name, Node, Unary
 from torchbayes.numerics.arrays import Floats
 
-# Arrays hold floats or booleans: (row,), () for a constant, or (row, column) from poly().
+# Arrays hold floats or booleans: (row,), () for a constant, or (row, column) from poly() or a spline.
 Value = np.ndarray | Factor
 # A function gets the interpreter, then its arguments as trees.
 Functions = Mapping[str, Callable[..., Value]]
@@ -233,9 +233,9 @@ class Interpreter:
         """With the contrasts that are stored for it, if the node is a column."""
         return with_stored_contrasts(factor, node.name, self._contrasts) if isinstance(node, Name) else factor
 
-    def aligned(self, node: Node, factor: Factor) -> Factor:
+    def aligned(self, node: Node, factor: Factor, *, key: str = "levels") -> Factor:
         """The factor with the levels and contrasts that it had in training, and no others."""
-        known = self.learn(("levels", node), factor.without_rows)
+        known = self.learn((key, node), factor.without_rows)
         found = match_levels(factor, known, node.text)
         codes = found[factor.codes]
         if (codes < 0).any():

@@ -1,16 +1,16 @@
 """Terms as columns of numbers, with the coding, order and names of R's `model.matrix`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
 import numpy as np
-from formulaic.transforms.contrasts import HelmertContrasts, PolyContrasts, SumContrasts
 
 from torchbayes.errors import DataError, listing
-from torchbayes.formula.factors import ContrastMatrix, Factor
-from torchbayes.formula.functions import MAX_DEGREE
+from torchbayes.formula.contrasts import contrast_names, named_matrix
+from torchbayes.formula.factors import MAX_DEGREE, ContrastMatrix, Factor
 from torchbayes.formula.interpreter import Interpreter, Value
 from torchbayes.formula.syntax import Node
 from torchbayes.formula.terms import INTERCEPT, Terms, term_name
@@ -19,7 +19,23 @@ from torchbayes.numerics.arrays import Floats
 MAX_COLUMNS = 5_000
 MAX_CELLS = 500_000_000  # 4 GB
 
-_CONTRASTS = {"sum": SumContrasts(), "helmert": HelmertContrasts(), "poly": PolyContrasts()}
+
+def check_size(num_columns: int, num_rows: int, culprit: str) -> None:
+    if num_columns > MAX_COLUMNS or num_columns * num_rows > MAX_CELLS:
+        raise DataError(
+            f"With {culprit!r} the design passes the limit of {MAX_COLUMNS:,} columns or {MAX_CELLS:,} "
+            f"cells, on {num_rows:,} rows. Use fewer terms, and write a factor that has many "
+            "levels as a group term: (1 | g)."
+        )
+
+
+def row_products(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """Every product of one column from each (row, column). The first block's column varies fastest."""
+    columns = blocks[0]
+    with np.errstate(all="ignore"):
+        for block in blocks[1:]:
+            columns = (block[:, :, None] * columns[:, None, :]).reshape(len(block), block.shape[1] * columns.shape[1])
+    return columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +55,12 @@ class _Block:
         return prod(self.value.shape[1:])
 
     def names(self) -> list[str]:
-        suffixes = [str(i + 1) for i in range(self.width)]
         if not isinstance(self.value, Factor):
-            return [self.name] if self.width == 1 else [self.name + suffix for suffix in suffixes]
+            return [self.name] if self.width == 1 else [f"{self.name}{i + 1}" for i in range(self.width)]
         if isinstance(self.contrasts, ContrastMatrix):
-            suffixes = list(self.contrasts.names)
-        elif self.contrasts == "poly":
-            suffixes = [".L", ".Q", ".C", *(f"^{suffix}" for suffix in suffixes[3:])][: self.width]
-        elif self.contrasts in (None, "treatment"):
-            suffixes = list(self.value.levels[-self.width :])
+            suffixes = self.contrasts.names
+        else:
+            suffixes = contrast_names(self.contrasts, self.value.levels) if self.contrasts else self.value.levels
         return [self.name + suffix for suffix in suffixes]
 
     def columns(self) -> np.ndarray:
@@ -55,10 +68,9 @@ class _Block:
             return self.value.reshape(len(self.value), -1)
         if isinstance(self.contrasts, ContrastMatrix):
             return self.contrasts.values[self.value.codes]
-        levels = np.arange(len(self.value.levels))
-        if self.contrasts in _CONTRASTS:
-            return _CONTRASTS[self.contrasts].get_coding_matrix(levels.tolist()).to_numpy()[self.value.codes]
-        return self.value.codes[:, None] == levels[-self.width :]
+        if self.contrasts and self.contrasts != "treatment":
+            return named_matrix(self.contrasts, self.value.levels).values[self.value.codes]
+        return self.value.codes[:, None] == np.arange(len(self.value.levels))[-self.width :]
 
 
 class MatrixBuilder:
@@ -80,11 +92,7 @@ class MatrixBuilder:
             # The first variable varies fastest.
             start = len(names)
             names += (":".join(parts[::-1]) for parts in product(*(block.names() for block in blocks[::-1])))
-            columns = blocks[0].columns()
-            with np.errstate(all="ignore"):
-                for block in blocks[1:]:
-                    columns = (block.columns()[:, :, None] * columns[:, None, :]).reshape(len(matrix), -1)
-            matrix[:, start : len(names)] = columns
+            matrix[:, start : len(names)] = row_products([block.columns() for block in blocks])
         for column in np.flatnonzero(~np.isfinite(matrix).all(axis=0)):
             self._scope.require_finite(names[column], matrix[:, column])
         if clashes := repeated(names + ["Intercept"] * terms.has_intercept):
@@ -157,12 +165,7 @@ class MatrixBuilder:
             )
 
     def _check_size(self, num_columns: int, culprit: str) -> None:
-        if num_columns > MAX_COLUMNS or num_columns * self._scope.num_rows > MAX_CELLS:
-            raise DataError(
-                f"With {culprit!r} the design passes the limit of {MAX_COLUMNS:,} columns or {MAX_CELLS:,} "
-                f"cells, on {self._scope.num_rows:,} rows. Use fewer terms, and write a factor that has many "
-                "levels as a group term: (1 | g)."
-            )
+        check_size(num_columns, self._scope.num_rows, culprit)
 
 
 def repeated(names: list[str]) -> list[str]:

@@ -20,6 +20,7 @@ _PREFIXES = {"!": _PRECEDENCE.pop("!"), **dict.fromkeys("+-", _PRECEDENCE.pop("s
 _TOKEN = re.compile(
     r"""
     (?P<number>   (?:[0-9]+\.?[0-9]*|\.[0-9]+) (?:[eE][-+]?[0-9]+)? L? )
+  | (?P<package>  (?:base|stats|splines|MASS|mgcv|brms):: (?=contr\.|[\w.]+\s*\() )
   | (?P<name>     (?:[\w.]|[^\x00-\x7f\s])+ )
   | (?P<backtick> `(?:[^`\\]|\\.)+` )
   | (?P<string>   "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' )
@@ -192,6 +193,8 @@ class _Parser:
         if kind in ("unknown", "end") or (kind == "symbol" and text not in ("(", *_PREFIXES)):
             raise self._unexpected("a name or a number")
         self._take()
+        if kind == "package":  # As in splines::ns(x), which is ns(x).
+            kind, text, *_ = self._take()
         if text == "(":
             inner = self._expression(0)
             self._close()
