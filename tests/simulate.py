@@ -15,6 +15,9 @@ AUXILIARY = {"sigma": 0.5, "nu": 6.0, "shape": 4.0, "ndt": 0.5, "beta": 0.7, "ph
 AUXILIARY |= {"quantile": 0.3, "bs": 2.0, "bias": 0.4, "zi": 0.2, "hu": 0.2, "zoi": 0.2, "coi": 0.6, "disc": 1.0}
 BASELINE = [0.2, 0.2, 0.2, 0.2, 0.2, 0.0, 0.4, 1.0]  # A Cox model's shares and knots.
 THRESHOLDS = [-1.0, 0.2, 1.3]
+# One of each kind, for slow tests of what treats all families alike.
+KINDS_OF_FAMILY = ["gaussian", "student", "shifted_lognormal", "bernoulli", "negbinomial", "cumulative"]
+KINDS_OF_FAMILY += ["sratio", "multinomial", "hurdle_gamma", "cox", "wiener"]
 
 
 def predictors(rows, seed=0):

@@ -22,6 +22,8 @@ from .errors import FormulaError as FormulaError
 from .errors import InputError as InputError
 from .errors import PriorError as PriorError
 from .errors import TorchbayesWarning as TorchbayesWarning
+from .families import Auxiliary as Auxiliary
+from .families import Family as Family
 from .interface import LinearRegression as LinearRegression
 from .interface import LogisticRegression as LogisticRegression
 from .interface import LognormalRegression as LognormalRegression

@@ -14,7 +14,6 @@ from scipy import special, stats
 
 import torchbayes as tb
 from torchbayes.analysis.loo_refits import Ladder, bridge
-from torchbayes.families import FAMILIES
 from torchbayes.results import Diagnostics
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Pareto k is|nothing bounds)")
@@ -95,6 +94,9 @@ def by_refits(fit, row):
     return ladder.log_density
 
 
+CLASSIC = ("gaussian", "student", "exgaussian", "shifted_lognormal", "beta", "binomial", "negbinomial", "cumulative")
+
+
 def triples(family):
     rng, groups = np.random.default_rng(0), np.arange(45) // 3
     x, eta = rng.normal(size=45), rng.normal(0, 1.5, 15)[groups]
@@ -114,7 +116,7 @@ def triples(family):
 @pytest.mark.parametrize(
     ("family", "formula"),
     [
-        *((name, "y | trials(n) ~ (1 | g)" if name == "binomial" else "y ~ (1 | g)") for name in FAMILIES),
+        *((name, "y | trials(n) ~ (1 | g)" if name == "binomial" else "y ~ (1 | g)") for name in CLASSIC),
         ("lognormal", "y | cens(c) ~ (1 | g)"),
         ("poisson", "y ~ x + (x | g)"),
         ("poisson", "y ~ (1 | g) + (1 | h)"),

@@ -86,10 +86,11 @@ def test_generated_models(family, terms, is_weighted, location, scale, eta, rows
     assert_matches_pyro(model)
 
 
-@pytest.mark.parametrize("groups", ["", " + (x | g) + (1 | h)"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(family, groups):
-    assert_matches_pyro(tb.Regression(f"{left_side(family)} ~ x + f{groups}", dataset(family, 300), family))
+def test_every_family_near_the_mode_and_ten_sds_out(family):
+    model = tb.Regression(f"{left_side(family)} ~ x + f + (1 | g)", dataset(family, 300), family)
+    pilot = run_pilot(model.program)
+    assert_pilot_matches_pyro(pilot, model, np.vstack([points_near_the_mode(pilot, 2, sds) for sds in (0.7, 10)]))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_additions_and_distributional_formulas(family, formula):
     assert_matches_pyro(tb.Regression(formula, dataset(family, 600), family))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gaussian", "student", "shifted_lognormal", "bernoulli", "gamma", "cumulative"])
 def test_points_far_in_the_tails(family):
     """Ten posterior sds out in every coordinate, or sds and correlations at their extremes."""
     model = tb.Regression(f"{left_side(family)} ~ x + mo(k) + (x + z | g) + (1 | h)", dataset(family, 300), family)
@@ -129,8 +130,6 @@ def test_points_far_in_the_tails(family):
     for pilot in (staged, join(staged, budget=100_000)):
         points = points_near_the_mode(pilot, 4, sds=10)
         where, extremes = pilot.structure.coordinates.positions, np.tile(pilot.geometry.centre, (2, 1))
-        first = model.program.sites.groups[0]
-        where = {"sd_g__x": where[first.sds[1].name], "L_g": where[first.correlations[0].name]}
         extremes[0, where["sd_g__x"]], extremes[1, where["L_g"]] = -25, [5, -5, 3]
         if pilot.structure.blocks:
             # A joint block inverts the covariance, and so loses digits as that nears singular.

@@ -98,7 +98,9 @@ def test_far_in_a_tail_the_draws_and_the_mean_are_still_exact():
 
 def test_both_bounds_of_a_count_are_inclusive_and_one_that_cuts_nothing_is_left_out():
     data = pd.DataFrame({"y": [1, 2, 4, 3], "low": [1, 0, -np.inf, 2.5]})
-    fit = tb.Regression("y | trunc(lb = low, ub = 4) ~ 1", data, "poisson").sample_prior(draws=3, seed=1)
+    fit = tb.Regression(
+        "y | trunc(lb = low, ub = 4) ~ 1", data, "poisson", priors={"Intercept": "normal(0, 1)"}
+    ).sample_prior(draws=3, seed=1)
     rate = stats.poisson(np.exp(fit.draws()[["b_Intercept"]].to_numpy()))
     assert_allclose(fit.log_lik(), rate.logpmf(data["y"]) - log_probability_between(rate, np.array([0, -1, -1, 2]), 4))
 

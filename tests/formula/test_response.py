@@ -77,10 +77,10 @@ def test_bad_responses(encoder, kind, y, message):
 
 def test_additions(encoder):
     data = {"y": [1, 2], "n": [0, 5], "v": [4, 9], "w": [0, 1.5]}
-    response = encoder("y | trials(n) + se(sqrt(v), sigma = TRUE) + weights(2 * w) ~ 1", data).design.response
-    assert [x.tolist() for x in (response.trials, response.se, response.weights)] == [[0, 5], [2, 3], [0, 3]]
+    response = encoder("y | se(sqrt(v), sigma = TRUE) + weights(2 * w) ~ 1", data).design.response
+    assert [x.tolist() for x in (response.se, response.weights)] == [[2, 3], [0, 3]]
     assert response.se_with_sigma
-    response = encoder("y | trials(10) + se(v) ~ 1", data).design.response
+    response = encoder("y | trials(10) ~ 1", data).design.response
     assert (response.trials.tolist(), response.se_with_sigma, response.weights) == ([10, 10], False, None)
 
 

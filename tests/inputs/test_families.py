@@ -10,7 +10,7 @@ from pandas.testing import assert_frame_equal
 
 import torchbayes as tb
 from tests.inputs.checks import both_methods, fit_by, no_stray_warnings
-from tests.simulate import AUXILIARY, THRESHOLDS, assert_same_posterior, chains_of, dataset, left_side
+from tests.simulate import AUXILIARY, KINDS_OF_FAMILY, THRESHOLDS, assert_same_posterior, chains_of, dataset, left_side
 from torchbayes.families import FAMILIES
 
 pytestmark = no_stray_warnings
@@ -57,7 +57,7 @@ def test_fitted_is_the_mean_of_predict(family):
         assert (np.abs(each.mean(axis=0)) < 4.5 * each.std(axis=0) / np.sqrt(len(each))).all()
 
 
-@every_family
+@pytest.mark.parametrize("family", KINDS_OF_FAMILY)
 def test_a_saved_fit_predicts_the_same(family, tmp_path):
     fit, new = recovery(family), dataset(family, 10, seed=5)
     fit.save(tmp_path / "fit.nc")

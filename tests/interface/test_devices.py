@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchbayes as tb
-from tests.simulate import assert_same_posterior, chains_of, dataset, left_side
+from tests.simulate import KINDS_OF_FAMILY, assert_same_posterior, chains_of, dataset, left_side
 from torchbayes.engines.torch import traced
-from torchbayes.families import FAMILIES
 from torchbayes.inference.svi import fit as svi_fit
 from torchbayes.inference.svi.built_in import GUIDES, build_guide
 from torchbayes.inference.targets import RegressionTarget
@@ -22,7 +21,7 @@ from torchbayes.model.pyro_state import isolated_pyro
 META = torch.device("meta")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 CASES = [
-    *((family, f"{left_side(family)} ~ x + (x | g) + (1 | h)") for family in FAMILIES),
+    *((family, f"{left_side(family)} ~ x + (x | g) + (1 | h)") for family in KINDS_OF_FAMILY),
     ("gaussian", ["y | weights(w) + cens(c) ~ f + offset(z) + (x + z | g)", "sigma ~ x + (1 | h)"]),
     ("gamma", "y | cens(c) ~ x"),
 ]

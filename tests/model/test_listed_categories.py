@@ -54,7 +54,7 @@ def test_empty_categories_neither_feign_nor_hide_separation():
     assert tb.Regression("y ~ x", DATA, "cumulative").prior_summary().loc["b_x", "prior"] == "flat"
     with pytest.raises(tb.PriorError, match="separation"):
         tb.Regression("ordered(y, levels = 1:5) ~ x", DATA.assign(y=[2, 2, 2, 4, 4, 4]), "cumulative")
-    with pytest.raises(tb.PriorError, match="first or its last category"):
+    with pytest.raises(tb.PriorError, match=r"next to Intercept\[3\]"):
         tb.Regression("ordered(y, levels = 2:5) ~ 1", DATA, "cumulative", priors={"Intercept": "flat"})
 
 

@@ -11,8 +11,7 @@ from pyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import torchbayes as tb
-from tests.simulate import dataset, left_side
-from torchbayes.families import FAMILIES
+from tests.simulate import KINDS_OF_FAMILY, dataset, left_side
 
 PRIORS = {"Intercept": "normal(1, 0.5)", "b": "normal(0, 0.3)", "sd": "normal(0, 0.2)", "cor": "lkj(3)"}
 
@@ -87,15 +86,15 @@ def test_the_joint_density_is_that_of_the_equations():
     assert trace.log_prob_sum().item() == pytest.approx(expected, rel=1e-12)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KINDS_OF_FAMILY)
 @pytest.mark.parametrize("parallel", [False, True])
 def test_predictive_derives_what_the_fit_reports(family, parallel):
     model = model_of(family)
     prior = model.sample_prior(draws=5, seed=1)
     values = model.program.site_values(prior.posterior.values[0])
     samples = Predictive(poutine.uncondition(model.pyro_model), values, parallel=parallel)()
-    assert samples["y"].reshape(5, -1).shape == (5, 40)
-    for name in (prior.posterior.names[0], "cor_g__x__z"):
+    assert samples["y"].reshape(5, -1).shape == (5, prior.observed.size)
+    for name in (prior.posterior.names[0], model.program.sites.groups[0].correlations[0].parameter_names[-1]):
         assert_allclose(samples[name].flatten(), prior.draws()[name], atol=1e-9)
 
 

@@ -84,8 +84,8 @@ def test_just_the_priors_that_fight_the_data_are_widened(case):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ordinary_data_keep_the_priors_of_brms(family):
-    data = dataset(family)
-    assert not widened(f"{left_side(family)} ~ x + f + (x | g) + (1 | h)", data["y"], family, data=data)
+    model = tb.Regression(f"{left_side(family)} ~ x + f + (x | g) + (1 | h)", dataset(family), family)
+    assert set(model.prior_summary()["source"]) == {"default"}
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1, 1e3])

@@ -55,7 +55,7 @@ def test_half_distributions_are_truncated_at_zero():
         ("lkj(0)", "eta must be above 0"),
         ("Normal(0, 1)", "Did you mean 'normal'"),
         ("student(3, 0, 1)", "Did you mean 'student_t'"),
-        ("normal(0, sd=1)", "not a number"),
+        ("normal(0, sd=1)", "are 'mu', 'sigma'"),
         ("normal(0, log(2))", "plain numbers"),
         ("", "Cannot read"),
         (2.5, "Give text such as"),

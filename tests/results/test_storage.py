@@ -20,6 +20,7 @@ from pandas.testing import assert_frame_equal
 from scipy import stats
 
 import torchbayes as tb
+from tests.simulate import dataset, left_side
 from torchbayes.families import FAMILIES, Family
 from torchbayes.priors import parse_prior
 
@@ -99,10 +100,9 @@ def test_a_new_process_prints_and_predicts_the_same(fit, path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, reloaded):
-    y = {"bernoulli": ["no", "yes", "no", "yes"], "beta": [0.2, 0.4, 0.5, 0.7]}.get(family, [1, 3, 2, 3])
-    formula = "y | trials(n) ~ x" if family == "binomial" else "y ~ x"
-    data = pd.DataFrame({"y": y, "x": [0.1, 0.5, 0.7, 0.2], "n": 5})
-    prior = tb.Regression(formula, data, family, priors={"b": "normal(0, 1)"}).sample_prior(draws=5, seed=1)
+    data = dataset(family, 20).replace({"y": {0: "no", 1: "yes"}} if family == "bernoulli" else {"y": {}})
+    model = tb.Regression(f"{left_side(family)} ~ x", data, family, priors={"b": "normal(0, 1)"})
+    prior = model.sample_prior(draws=5, seed=1)
     assert_same_fit(reloaded(prior), prior)
 
 

@@ -127,7 +127,7 @@ class Gamma(_Waiting):
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         (shape,) = row.auxiliary
-        return np.maximum(rng.standard_gamma(shape) / shape * self.link.mean(row.eta), _TINY)
+        return np.maximum(exp(log(rng.standard_gamma(shape) / shape) + self.link.log_mean(row.eta)), _TINY)
 
     def variance(self, row: Row) -> Value:
         return self.mean(row) ** 2 / row.auxiliary[0]
@@ -179,7 +179,8 @@ class Weibull(_Waiting):
         return gumbel_tails(self._log_cumulative_hazard(y, row))
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
-        return np.maximum(exp(self._log_scale(row)) * rng.weibull(row.auxiliary[0]), _TINY)
+        row = row._replace(auxiliary=(np.maximum(row.auxiliary[0], 1e-300),))  # As a vague prior can give.
+        return np.maximum(exp(self._log_scale(row) - rng.gumbel(size=row.eta.shape) / row.auxiliary[0]), _TINY)
 
     def variance(self, row: Row) -> Value:
         (shape,) = row.auxiliary

@@ -12,7 +12,7 @@ from scipy import special
 from torchbayes.errors import DataError, FormulaError, listing, suggestion, warn
 from torchbayes.formula.constants import FALSE, FLAGS, TRUE, entries, flag, written_contrasts
 from torchbayes.formula.contrasts import completed, named_matrix
-from torchbayes.formula.factors import MAX_DEGREE, Factor, factorize, match_levels
+from torchbayes.formula.factors import MAX_DEGREE, Factor, factorize, is_categorical, label_of, match_levels
 from torchbayes.formula.interpreter import OPERATORS, Functions, Interpreter, Value, bind, constants, members
 from torchbayes.formula.splines import Knots
 from torchbayes.formula.syntax import Call, Chain, Name, Node
@@ -25,13 +25,16 @@ _UNSUPPORTED = {
     **dict.fromkeys(("te", "ti"), "It is one of mgcv's tensor products that torchbayes lacks."),
     **dict.fromkeys(("gr", "mm", "mmc"), "Write group terms as (1 + x | g)."),
     **dict.fromkeys(("cbind", "mvbind"), "Give one response; for counts, write successes | trials(n)."),
-    **dict.fromkeys(("me", "mi", "cs"), "Use the column as an ordinary predictor."),
-    **dict.fromkeys(("ar", "ma", "arma", "cosy", "unstr", "car", "sar", "fcor"), "Rows are independent here."),
-    **dict.fromkeys(("trials", "se", "weights", "cens"), "It belongs after the response and a '|'."),
+    **dict.fromkeys(
+        ("me", "mi", "ar", "ma", "arma", "cosy", "unstr", "sar", "fcor"), "brms has it, but torchbayes does not."
+    ),
+    **dict.fromkeys(
+        ("trials", "se", "weights", "cens", "trunc", "dec", "thres"), "It belongs after the response and a '|'."
+    ),
     "interaction": "Write a:b.",
     "Q": "Put the name in backticks.",
     **dict.fromkeys(
-        ("mo", "s", "t2", "gp"),
+        ("mo", "cs", "s", "t2", "gp", "car"),
         "It must be a term of its own: not in an interaction, a group term or another function.",
     ),
     "Surv": "Write time | cens(censored).",
@@ -270,7 +273,20 @@ def _with_contrasts(
 
 
 def _as_numeric(scope: Interpreter, x: Node) -> Value:
-    return scope.floats(x)
+    """As in R, categories count from 1. Those without rows count too, so that a scale keeps its steps."""
+    value = scope.value(x)
+    if not isinstance(value, Factor) or (scope.training and not (value.declared and value.is_text)):
+        return scope.floats(x, value)
+
+    def scale() -> Factor:
+        if isinstance(x, Name) and x.name in scope.data and is_categorical(column := scope.data[x.name]):
+            return replace(value.without_rows(), levels=tuple(map(label_of, column.cat.categories)))
+        return value.with_listed().without_rows()
+
+    known = scope.learn(("as.numeric", x), scale)
+    places = match_levels(value, known, x.text)[value.codes]
+    scope.require(places >= 0, x.text, value, f"one of {listing(known.levels, limit=10)}")
+    return places + 1.0
 
 
 _ELEMENTWISE: dict[str, Callable[[Floats], Any]] = {

@@ -74,14 +74,14 @@ class _Assembler:
     def parameter(self, definition: Auxiliary) -> DistributionalParameter:
         name, response = definition.name, self.response
         if any(predictor.parameter == name for predictor in self.design.predictors):
-            return Modelled(definition, self.family.link_of(name))
+            return Modelled(self.family, name)
         if name == "sigma" and response.se is not None and not response.se_with_sigma:
-            return Known(definition, 0.0)
+            return Known(self.family, name, 0.0)
         if definition.fixed is not None and not self.book.is_constant(name):
-            return Known(definition, definition.fixed)
+            return Known(self.family, name, definition.fixed)
         default, bounds = definition.prior(self.family, response), definition.bounds(response)
         widen = partial(widened_scale, estimates=self.first_rough.auxiliary(definition))
-        return Constant(definition, self.book.block(Scalar, name, default, widen=widen, bounds=bounds))
+        return Constant(self.family, name, self.book.block(Scalar, name, default, widen=widen, bounds=bounds))
 
     def predictor(self, predictor: Predictor) -> LinearPredictor:
         specials = [self.special(each, predictor) for each in predictor.specials if each.label != THRESHOLD_SETS]

@@ -48,7 +48,7 @@ class DistributionalParameter(ABC):
     def row_inputs(self, design: Design) -> list[RowInput | str]:
         """The same for the compiled likelihood. A name stands for that linear predictor."""
 
-    def start(self, family: Family, response: Response) -> dict[str, Floats]:
+    def start(self, response: Response) -> dict[str, Floats]:
         """Rough values of its blocks."""
         return {}
 
@@ -57,11 +57,12 @@ class DistributionalParameter(ABC):
 class Named(DistributionalParameter):
     """One of the family's auxiliary parameters."""
 
-    definition: Auxiliary
+    family: Family
+    name: str
 
     @property
-    def name(self) -> str:
-        return self.definition.name
+    def definition(self) -> Auxiliary:
+        return self.family.definition(self.name)
 
     @abstractmethod
     def value(self, values: Values, etas: Values) -> Value:
@@ -88,15 +89,17 @@ class Constant(Named):
         ones = np.ones((1, design.num_rows))
         return [RowInput(ones, lambda values: self.definition.as_input(values[self.name][..., None]))]
 
-    def start(self, family: Family, response: Response) -> dict[str, Floats]:
-        return {self.name: np.asarray(family.start(self.name, response))}
+    def start(self, response: Response) -> dict[str, Floats]:
+        return {self.name: np.asarray(self.family.start(self.name, response))}
 
 
 @dataclass(frozen=True, eq=False)
 class Modelled(Named):
     """From a formula, through its link."""
 
-    link: Link
+    @property
+    def link(self) -> Link:
+        return self.family.link_of(self.name)
 
     def value(self, values: Values, etas: Values) -> Value:
         return self.definition.from_eta(self.link, etas[self.name])
@@ -153,7 +156,7 @@ class Shares(DistributionalParameter):
         ones = np.ones((1, design.num_rows))
         return [RowInput(ones, partial(self._entry, number)) for number in range(self.block.size + 1)]
 
-    def start(self, family: Family, response: Response) -> dict[str, Floats]:
+    def start(self, response: Response) -> dict[str, Floats]:
         return {self.block.name: np.full(self.block.shape, 1 / (self.block.size + 1))}
 
     def _entry(self, number: int, values: Values) -> Value:

@@ -31,7 +31,7 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
             guess |= {sd.name: 0.5 * linear.unit / (size or 1) for sd, size in zip(group.sds, sizes, strict=True)}
             guess |= {block.name: np.eye(block.dimension) for block in group.correlations if block}
     for parameter in program.sites.likelihood.parameters:
-        guess |= parameter.start(program.family, program.design.response)
+        guess |= parameter.start(program.design.response)
     if structure.is_exact:
         guess["sigma"] = np.asarray(structure.inputs[0].unit)
     return allowed(structure, guess)
