@@ -11,6 +11,8 @@ exact conditional. An earlier stage should have the later ones integrated out, w
 It gets the diagonal blocks of that Schur complement, as they are at the pilot's θ, and a shift and coupling
 to γ that give the exact conditional mean there. The cost of a draw is then linear in the number of effects.
 
+Under mm() or cov =, a stage's own levels can be coupled too. It is then treated as an earlier stage is.
+
 Standardising effects this way follows Tan (2021, arXiv 1805.07267); integrating out the last stage follows
 Lai, Sheldon and Domke (2024, arXiv 2410.24079).
 """
@@ -25,6 +27,8 @@ from scipy.sparse.linalg import LinearOperator, cg
 from torchbayes.coordinates.inputs import Input
 from torchbayes.numerics.arrays import Floats
 
+_ROUNDING = 1e-14
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -36,6 +40,8 @@ class Stage:
     shift: Floats  # (effect,)
     fixed_coupling: Floats  # (effect, basis vector)
     coupling: sparse.csc_array  # (effect, earlier effect)
+    is_separable: bool = True  # Whether its levels are independent given the other stages.
+    mixing: Floats | None = None  # From its effects to those that the rows read.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,22 +83,26 @@ class Conditional:
         return replace(self, stages=(*plain, *self.stages[num_stages:]))
 
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
-        """E[u | θ], given γ and each term's √κ Λ."""
+        """E[u | θ] as the rows read it, given γ and each term's √κ Λ."""
         effects = np.zeros(len(self.projection))
         for stage in self.stages:
             score = stage.shift - stage.fixed_coupling @ coefficients - stage.coupling @ effects[: stage.start]
             by_level = stage.covariances(scales[stage.term]) @ score.reshape(stage.shape).T[..., None]
             effects[stage.effects] = by_level[..., 0].T.ravel()
+        for stage in self.stages:
+            if stage.mixing is not None:
+                effects[stage.effects] = (effects[stage.effects].reshape(stage.shape) @ stage.mixing.T).ravel()
         return effects
 
 
 def effects_matrix(linear: Input) -> sparse.csr_array:
-    """Z: (row, effect), with one entry for each row and coefficient."""
+    """Z: (row, effect), with one entry for each row, member and coefficient."""
     num_rows, start = len(linear.offset), 0
     columns, values = [np.zeros((num_rows, 0), np.int32)], [np.zeros((num_rows, 0))]
     for _, term in linear.groups:
-        columns.append(start + term.index[:, None] + len(term.levels) * np.arange(len(term.coefficients)))
-        values.append(term.matrix)
+        for index, matrix in term.members:
+            columns.append(start + index[:, None] + len(term.levels) * np.arange(len(term.coefficients)))
+            values.append(matrix)
         start += len(term.levels) * len(term.coefficients)
     entries = np.hstack(values)
     pointers = entries.shape[1] * np.arange(num_rows + 1)
@@ -116,6 +126,8 @@ def build_conditional(
     for number, vector in enumerate(linear.basis):
         fixed_gram[:, number] = weighted @ vector
     projection = matrix.T @ weighted_target
+    if linear.mixings:
+        gram, fixed_gram, projection = _unmixed(linear, gram, fixed_gram, projection)
 
     raw, start = [], 0
     for number, term in linear.groups:
@@ -123,16 +135,44 @@ def build_conditional(
         own = slice(start, start + size * num_levels)
         rows = gram[own]
         precision = _diagonal_blocks(rows, start, size, num_levels)
-        raw.append(Stage(number, start, precision, projection[own], fixed_gram[own], rows[:, :start].tocsc()))
+        stage = Stage(number, start, precision, projection[own], fixed_gram[own], rows[:, :start].tocsc())
+        is_separable = term.is_plain or not (np.subtract(*rows[:, own].nonzero()) % num_levels).any()
+        raw.append(replace(stage, is_separable=is_separable, mixing=linear.mixings.get(number)))
         start = own.stop
 
     def basis_products() -> Floats:
         return np.column_stack([(linear.basis * weights) @ linear.basis.T, linear.basis @ weighted_target])
 
     conditional = Conditional(tuple(raw), gram, fixed_gram, projection, basis_products)
-    if len(raw) < 2:
+    if len(raw) < 2 and all(stage.is_separable for stage in raw):
         return conditional
     return replace(conditional, stages=_match_means(_eliminate(raw, scales), conditional, scales))
+
+
+def _unmixed(linear: Input, gram: sparse.csr_array, *right_sides: Floats) -> tuple[sparse.csr_array, Floats, Floats]:
+    """The cross-products of Z M in place of Z's. Entries that only rounding keeps from zero are dropped."""
+    mixings = [
+        (len(term.levels), linear.mixings.get(number)) for number, term in linear.groups for _ in term.coefficients
+    ]
+    ends = np.cumsum([count for count, _ in mixings])
+    spans = [(slice(end - count, end), mixing) for end, (count, mixing) in zip(ends, mixings, strict=True)]
+
+    def block(rows: slice, left: Floats | None, columns: slice, right: Floats | None) -> sparse.csr_array:
+        part = gram[rows, columns] if right is None else gram[rows, columns] @ right
+        if left is not None:
+            part = (part.T @ left).T
+            part[np.abs(part) < _ROUNDING * np.abs(part).max()] = 0
+        return sparse.csr_array(part)
+
+    upper = [
+        [block(*first, *second) if i <= j else None for j, second in enumerate(spans)] for i, first in enumerate(spans)
+    ]
+    whole = [[upper[i][j] if i <= j else upper[j][i].T for j in range(len(spans))] for i in range(len(spans))]  # type: ignore[union-attr]
+    fixed_gram, projection = (
+        np.concatenate([each[rows] if left is None else left.T @ each[rows] for rows, left in spans])
+        for each in right_sides
+    )
+    return sparse.block_array(whole, format="csr"), fixed_gram, projection
 
 
 def integrate_out(conditional: Conditional, num_kept: int, scales: Sequence[Floats]) -> Floats:
@@ -144,7 +184,7 @@ def integrate_out(conditional: Conditional, num_kept: int, scales: Sequence[Floa
     products = np.vstack([top, np.hstack([fixed[:count, :-1].T, conditional.basis_products()])])
     if later:
         links = sparse.hstack([conditional.gram[count:, :count], fixed[count:]], format="csr")
-        if len(later) == 1:
+        if len(later) == 1 and later[0].is_separable:
             solved = _block_diagonal(later[0].covariances(scales[later[0].term])) @ links
             products -= (links.T @ solved).toarray()[:-1]
         else:
@@ -207,12 +247,12 @@ def _match_means(stages: list[Stage], exact: Conditional, scales: Sequence[Float
     solution = _solve(exact.stages, exact.gram, scales, right_side)
     prior_part = right_side - exact.gram @ solution  # Σ⁻¹ U / κ, with no inverse of a Σ that may be singular.
     matched = []
-    for stage in stages[:-1]:
+    for stage in stages[:-1] if stages[-1].is_separable else stages:
         own = solution[stage.effects].reshape(*stage.shape, -1)
         score = np.einsum("abl,blk->alk", stage.precision, own).reshape(len(stage.shift), -1)
         score += prior_part[stage.effects] + stage.coupling @ solution[: stage.start]
         matched.append(replace(stage, shift=score[:, 0], fixed_coupling=score[:, 1:]))
-    return (*matched, stages[-1])
+    return (*matched, *stages[len(matched) :])
 
 
 def _solve(stages: Sequence[Stage], gram: sparse.csr_array, scales: Sequence[Floats], right_side: Floats) -> Floats:

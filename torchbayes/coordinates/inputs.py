@@ -7,8 +7,8 @@ least-squares fit. So cross-products are formed from residuals and orthonormal c
 from zero nor nearly collinear predictors cost them any digits.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -23,7 +23,7 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, concatenate
 from torchbayes.numerics.orthogonal import thin_qr
 from torchbayes.parameters import Block, Values
-from torchbayes.terms import LinearTerm
+from torchbayes.terms import LinearTerm, ScaledTerm
 
 _CLEARLY_INDEPENDENT = 1e-3
 
@@ -39,12 +39,22 @@ class Input:
     terms: tuple[LinearTerm, ...] = ()  # whose weights these are, end to end.
     # By their numbers in `Program.groups`, from the fewest effects to the most.
     groups: tuple[tuple[int, GroupTerm], ...] = ()
+    mixings: Mapping[int, Floats] = field(default_factory=dict)  # By the same numbers: see `GroupBlock.mixing`.
     unit: float = 1.0  # The typical size of a residual.
 
     @cached_property
     def movers(self) -> list[tuple[Block, float] | None]:
         """Those of `LinearTerm.movers` that can move freely."""
         return [each if each and each[0].is_movable else None for term in self.terms for each in term.movers]
+
+    @cached_property
+    def scaled(self) -> tuple[ScaledTerm, ...]:
+        return tuple(term for term in self.terms if isinstance(term, ScaledTerm))
+
+    @property
+    def num_unscaled(self) -> int:
+        """The weights of the scaled terms follow this many others."""
+        return len(self.origin) - sum(term.standard.size for term in self.scaled)
 
     @property
     def free(self) -> list[Block]:
@@ -89,9 +99,10 @@ def build_inputs(program: Program, design: Design) -> tuple[Input, ...]:
     numbers, linear = iter(range(len(program.groups))), {}
     for rows, predictor in zip(design.predictors, program.sites.predictors, strict=True):
         groups = [(next(numbers), term) for term in rows.groups]
-        groups.sort(key=lambda pair: len(pair[1].levels) * len(pair[1].coefficients))
+        groups.sort(key=lambda pair: (len(pair[1].levels) * len(pair[1].coefficients), pair[1].is_plain))
+        mixings = {number: own for number, _ in groups if (own := program.sites.groups[number].mixing) is not None}
         own = _linear(rows, predictor, likelihood.rough_eta(rows.parameter, response), row_weights(response))
-        linear[predictor.parameter] = replace(own, groups=tuple(groups))
+        linear[predictor.parameter] = replace(own, groups=tuple(groups), mixings=mixings)
     given = [*likelihood.means, *(each for parameter in likelihood.parameters for each in parameter.row_inputs(design))]
     return tuple(linear[each] if isinstance(each, str) else _plain(each) for each in given)
 
@@ -110,9 +121,11 @@ def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts:
     lengths[lengths == 0] = 1
     origin = np.zeros(matrix.shape[1])
     # The second pass mends the rounding of the first, which matters where the response is far from zero.
-    for _ in range(2 if len(origin) else 0):
-        projection = basis @ (roots * (target - rows.offset - matrix @ origin))
-        origin = origin + _solve(rotation / lengths, projection) / lengths
+    # Scaled terms are left at zero, since nothing but their priors keeps their weights in bounds.
+    own = slice(sum(len(term.movers) for term in terms if not isinstance(term, ScaledTerm)))
+    for _ in range(2 if own.stop else 0):
+        projection = basis[own] @ (roots * (target - rows.offset - matrix @ origin))
+        origin[own] += _solve(rotation[own, own] / lengths[own], projection) / lengths[own]
     offset = rows.offset + matrix @ origin
     unit = float(np.sqrt(np.average((target - offset) ** 2, weights=counts)))
     if not (rows.is_mean and unit > 1e-13 * np.abs(target).max()):

@@ -11,6 +11,8 @@ S and b are the cross-products of the quadratic log-likelihood. Q is the prior p
 that of a normal stand-in for each coefficient's prior, whose gradient is q. Forming Σ⁻¹ costs as many digits as a
 correlation has nines, which matters only far out in a tail.
 
+The weights sds ∘ z of scaled terms, such as smooths, are in g as well, with the prior precision 1 / sds².
+
 The other factors are integrated out of S and b, and stay stages. That is done once, at the pilot's θ, since a factor
 with many levels has a well known sd. A largest factor with few levels is eliminated at each θ instead: it gets the
 first rows of L, and no ε.
@@ -30,7 +32,13 @@ from torchbayes.coordinates.conditional import Conditional, Stage, integrate_out
 from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.ops import Value, concatenate, like
+from torchbayes.parameters import Values
 from torchbayes.priors import Prior
+
+_SMALLEST_SD = 1e-60
+# Its tensor form is dense, whatever the nesting.
+MOST_ROWS = 600
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,19 +51,32 @@ class JointTerm:
 
 @dataclass(frozen=True, eq=False)
 class Coefficients:
-    """The coordinates of θ that can move freely, as centre + basis δ. The thresholds move as one."""
+    """The coordinates of θ that can move freely, as centre + basis δ. The thresholds move as one.
+
+    The weights of the scaled terms come before δ, and are whole: they have no centre.
+    """
 
     linear: Input
+    scaled_positions: Integers  # Of the scaled terms' z.
     positions: Integers
     centre: Floats
     basis: Floats
     precision: Floats  # Q's diagonal,
     gradient: Floats  # and q.
-    directions: Floats  # The change in γ for each δ.
+    directions: Floats  # The change in γ for each scaled weight, and each δ.
     # The numbers of the weights that depend on other coordinates, as a bounded coefficient does, and their values at
     # the pilot. They are always taken with the free coordinates at their centre.
     given: Integers
     given_centre: Floats
+
+    @property
+    def all_positions(self) -> Integers:
+        return np.concatenate([self.scaled_positions, self.positions])
+
+    def scaled_sds(self, values: Values) -> Value:
+        """In portable arithmetic. Any sds give a valid change of variables, so they are kept from underflowing."""
+        parts = [(sds := term.sds(values)) * like(sds, np.ones(term.standard.size)) for term in self.linear.scaled]
+        return concatenate(parts) + _SMALLEST_SD if parts else np.zeros(0)
 
     @property
     def log_volume(self) -> float:
@@ -82,9 +103,11 @@ class JointBlock:
         return int(40 * len(lengths) + 10 * lengths.sum() + (earlier[:-1] - earlier[self.firsts]).sum() // 3)
 
 
-def free_coefficients(linear: Input, coordinates: GlobalCoordinates, point: Floats) -> Coefficients:
-    """`point` is the pilot's θ."""
-    (values, _), free = coordinates.constrain(point), linear.free
+def free_coefficients(
+    linear: Input, coordinates: GlobalCoordinates, point: Floats, *, only_scaled: bool = False
+) -> Coefficients:
+    """`point` is the pilot's θ. With `only_scaled`, there is no δ, and the other coefficients are given."""
+    (values, _), free = coordinates.constrain(point), [] if only_scaled else linear.free
     stand_ins = [
         np.sum(
             [_normal_stand_in(*pair) for pair in zip(block.priors, np.ravel(values[block.name]), strict=True)], axis=0
@@ -94,22 +117,26 @@ def free_coefficients(linear: Input, coordinates: GlobalCoordinates, point: Floa
     precision, gradient = np.reshape(stand_ins, (len(free), 2)).T
 
     # δ is whitened, so that collinear predictors cost no digits, and then turned to make Q diagonal.
-    prior_root, directions = np.diag(np.sqrt(precision)), linear.free_directions
+    prior_root, directions = np.diag(np.sqrt(precision)), linear.free_directions[:, : len(free)]
     root = np.linalg.qr(np.vstack([directions / linear.unit, prior_root]), mode="r")
     whitening = solve_triangular(root, np.eye(len(free)))
     _, singular_values, turn = np.linalg.svd(prior_root @ whitening)
     basis = whitening @ turn.T
 
     positions = np.array([coordinates.positions[block.name][0] for block in free], np.intp)
-    given = np.flatnonzero([not mover or mover[0].size > 1 for mover in linear.movers])
+    scaled = [at for term in linear.scaled for at in coordinates.positions[term.standard.name]]
+    given = np.flatnonzero(
+        [only_scaled or not mover or mover[0].size > 1 for mover in linear.movers[: linear.num_unscaled]]
+    )
     return Coefficients(
         linear,
+        np.array(scaled, np.intp),
         positions,
         point[positions],
         basis,
         singular_values**2,
         gradient @ basis,
-        directions @ basis,
+        np.hstack([linear.rotation[:, linear.num_unscaled :], directions @ basis]),
         given,
         linear.weights(values)[given],
     )
@@ -128,21 +155,25 @@ def _normal_stand_in(prior: Prior, x: float) -> tuple[float, float]:
 def build_block(
     conditional: Conditional,
     coefficients: Coefficients,
-    at_pilot: Floats,
+    values: Values,
     scales: Sequence[Floats],
     *,
-    num_members: int,
-    eliminates_last: bool,
-    start: int,
+    num_members: int = 0,
+    eliminates_last: bool = False,
+    start: int = 0,
     is_scaled_by_sigma: bool,
 ) -> JointBlock:
     """Join the first `num_members` stages, whose coordinates begin at `start`.
 
-    `at_pilot` is γ there, and `scales` are each term's √κ Λ.
+    `values` are those at the pilot, and `scales` are each term's √κ Λ there.
     """
+    linear = coefficients.linear
+    at_pilot = linear.coefficients(
+        {**values, **{term.standard.name: np.zeros(term.standard.size) for term in linear.scaled}}
+    )
     stages = conditional.stages[: num_members + eliminates_last]
     products = integrate_out(conditional, len(stages), scales)
-    num_effects, num_free = sum(len(stage.shift) for stage in stages), len(coefficients.positions)
+    num_effects, num_free = sum(len(stage.shift) for stage in stages), len(coefficients.all_positions)
     fixed = slice(num_effects, len(products))
     rows = np.vstack([products[:num_effects], coefficients.directions.T @ products[fixed]])
     gram = np.hstack([rows[:, :num_effects], rows[:, fixed] @ coefficients.directions])
@@ -165,7 +196,7 @@ def build_block(
         np.concatenate([firsts, np.zeros(num_free, np.intp)]),
         gram[np.ix_(order, order)],
         (rows[:, -1] - rows[:, fixed] @ at_pilot)[order],
-        (rows[:, fixed] @ coefficients.linear.rotation[:, coefficients.given])[order],
+        (rows[:, fixed] @ linear.rotation[:, coefficients.given])[order],
     )
 
 

@@ -22,7 +22,7 @@ class Structure:
     program: Program
     design: Design  # With equal rows merged.
     inputs: tuple[Input, ...]
-    conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group terms.
+    conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group or scaled terms.
     coordinates: GlobalCoordinates
     blocks: tuple[JointBlock, ...] = ()  # Their ε takes the place of their coefficients and of their members' v.
 
@@ -47,7 +47,14 @@ class Structure:
     @property
     def integrated(self) -> Stage | None:
         """The stage that NUTS need not sample, since its conditional is exact."""
-        return self.stages[-1] if self.is_exact and self.stages else None
+        last = self.stages[-1] if self.is_exact and self.stages else None
+        return last if last and last.is_separable and not self.program.sites.groups[last.term].df else None
+
+    @property
+    def depends_on_pilot(self) -> bool:
+        """Whether some conditional is not exact, and so is the better for being built near the mode."""
+        num_parts = len(self.stages) + len(self.blocks)
+        return num_parts > 1 or (num_parts == 1 and not (self.is_exact and (self.blocks or self.integrated)))
 
     @property
     def num_globals(self) -> int:
@@ -65,9 +72,9 @@ class Structure:
 
     @property
     def smaller_effects(self) -> list[int]:
-        """The coordinates of the stages that are neither last nor joined, whose q(u | θ) is frozen at the pilot's."""
+        """The coordinates of the stages that are neither exact nor joined, whose q(u | θ) is frozen at the pilot's."""
         others = {term.term for block in self.blocks for term in block.terms}
-        others |= {conditional.stages[-1].term for conditional in self.conditionals if conditional}
+        others |= {last.term for each in self.conditionals if each for last in each.stages[-1:] if last.is_separable}
         stages = zip(self.stages, self.ends, strict=True)
         return [at for stage, end in stages if stage.term not in others for at in range(end - len(stage.shift), end)]
 
@@ -80,7 +87,8 @@ class Structure:
     def cost(self) -> int:
         """Roughly the numbers that one gradient works through."""
         of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
-        of_rows = 0 if self.is_exact else 4 * self.design.num_rows
+        mixed = sum(len(stage.shift) * stage.shape[1] for stage in self.stages if stage.mixing is not None)
+        of_rows = 0 if self.is_exact else 4 * self.design.num_rows + mixed // 2
         return 100 + self.num_globals**2 + of_stages + of_rows + sum(block.cost for block in self.blocks)
 
     def non_centred(self) -> "Structure":

@@ -1,7 +1,7 @@
 """A formula and a table, as arrays and names. Nothing above this layer reads a DataFrame's columns."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -25,9 +25,45 @@ class GroupTerm:
     blocks: tuple[int, ...]
     index: Integers  # (row,). In new data, levels that the fit never saw count on from len(levels).
     matrix: Floats  # (row, coefficient)
+    others: tuple[tuple[Integers, Floats], ...] = ()  # Under mm(), the index and matrix of each further member.
+    covariance: Floats | None = None  # (level, level), under `cov =`.
+    is_student: bool = False
+    # Under `by =`, the coefficients come once for each of its levels. A level of the group uses only one such copy,
+    # whose number this is, and the matrix is zero in the others.
+    copy_of_level: Integers | None = None
+    reported_coefficients: tuple[str, ...] = ()  # Those of one copy, without its name.
+
+    def __post_init__(self) -> None:
+        if self.copy_of_level is None:
+            object.__setattr__(self, "reported_coefficients", self.coefficients)
+
+    @property
+    def members(self) -> tuple[tuple[Integers, Floats], ...]:
+        return (self.index, self.matrix), *self.others
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its levels' effects are independent normals, and each row has one level."""
+        return not (self.others or self.is_student or self.covariance is not None)
+
+    def reported(self, effects: np.ndarray) -> np.ndarray:
+        """From (..., level, coefficient) to the coefficients that each level uses."""
+        if self.copy_of_level is None:
+            return effects
+        size = len(self.reported_coefficients)
+        return effects[..., np.arange(len(self.levels))[:, None], size * self.copy_of_level[:, None] + np.arange(size)]
 
     def take(self, rows: Integers | slice) -> Self:
-        return replace(self, index=self.index[rows], matrix=self.matrix[rows])
+        return self._with_members([(index[rows], matrix[rows]) for index, matrix in self.members])
+
+    def compacted(self) -> tuple[Integers, Self]:
+        """The levels that its rows have, and the term with those alone, numbered from 0."""
+        levels, indices = np.unique(np.stack([index for index, _ in self.members]), return_inverse=True)
+        pairs = zip(indices.reshape(len(self.members), -1), self.members, strict=True)
+        return levels, self._with_members([(index, matrix) for index, (_, matrix) in pairs])
+
+    def _with_members(self, members: list[tuple[Integers, Floats]]) -> Self:
+        return replace(self, index=members[0][0], matrix=members[0][1], others=tuple(members[1:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +74,7 @@ class Special:
     label: str  # "mo(Age)"
     matrix: Floats  # (row, column)
     names: tuple[str, ...] = ()  # Of the columns, where parameters are named after them.
+    details: Any = None  # Whatever else its term needs, which must not depend on the rows.
 
 
 @dataclass(frozen=True, eq=False)

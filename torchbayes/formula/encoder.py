@@ -1,6 +1,6 @@
 """Turns a formula and a table into a design, and new tables into designs that match it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, Self, get_args
@@ -16,6 +16,7 @@ from torchbayes.formula.functions import FUNCTIONS
 from torchbayes.formula.groups import encode_group
 from torchbayes.formula.interpreter import CONSTANTS, Interpreter
 from torchbayes.formula.learned import Learned
+from torchbayes.formula.matrices import checked_data2, learned_data2
 from torchbayes.formula.matrix import MatrixBuilder
 from torchbayes.formula.reader import Formula, PredictorFormula
 from torchbayes.formula.response import ResponseKind, encode_response, mean_names, threshold_sets
@@ -34,6 +35,7 @@ class Encoder:
     Args:
         keep_listed: Whether an ordinal response keeps categories that the formula lists and no row has.
         dropped: Where `data` are the kept rows of another encoder, the rows that it left out.
+        data2: The labelled matrices that `gr(cov = )` and `car()` name.
 
     Attributes:
         design: The kept rows as arrays.
@@ -60,6 +62,7 @@ class Encoder:
         response_kind: ResponseKind,
         keep_listed: bool = True,
         dropped: Dropped | None = None,
+        data2: Mapping[str, object] | None = None,
     ) -> None:
         check_choice("response_kind", response_kind, get_args(ResponseKind))
         _check_table(data, "data")
@@ -79,7 +82,9 @@ class Encoder:
             self.data.attrs["contrasts"] = contrasts
 
         scope = Interpreter(self.data, FUNCTIONS)
-        terms = Interpreter(self.data, FUNCTIONS, dropped=dropped.values, contrasts=contrasts)
+        terms = Interpreter(
+            self.data, FUNCTIONS, dropped=dropped.values, contrasts=contrasts, data2=checked_data2(data2)
+        )
         self.design = self._design(scope, terms, keep_listed=keep_listed)
         self.learned = Learned(scope.state, terms.state)
         counted = None
@@ -102,6 +107,10 @@ class Encoder:
         encoder.data, encoder.learned, encoder.dropped = data, learned, dropped
         encoder.design = encoder.encode(data, response=True)
         return encoder
+
+    @property
+    def data2(self) -> dict[str, pd.DataFrame]:
+        return learned_data2(self.learned.terms)
 
     @property
     def dropped_rows(self) -> int:
@@ -180,7 +189,7 @@ class Encoder:
             names, matrix = builder.build(right.population)
             offset = sum(map(scope.numbers, right.offsets), np.zeros(scope.num_rows))
             terms = tuple(encode_group(group, term_scope, builder, allow_new) for group in right.groups if groups)
-            specials = [encode_special(call, term_scope) for call in right.specials]
+            specials = [each for call in right.specials for each in encode_special(call, term_scope)]
             if right.specific:
                 own_names, columns = builder.build(right.specific)
                 specials.append(Special(CATEGORY_SPECIFIC, CATEGORY_SPECIFIC, columns, own_names))

@@ -23,10 +23,10 @@ MAX_SPLINE_COLUMNS = 200
 # What brms and other packages have and this one has not, with the way out.
 _UNSUPPORTED = {
     **dict.fromkeys(("te", "ti"), "It is one of mgcv's tensor products that torchbayes lacks."),
-    **dict.fromkeys(("gr", "mm", "mmc"), "Write group terms as (1 + x | g)."),
+    **dict.fromkeys(("gr", "mm"), "It belongs after the bar of a group term, alone, as in (1 | gr(g, by = f))."),
     **dict.fromkeys(("cbind", "mvbind"), "Give one response; for counts, write successes | trials(n)."),
     **dict.fromkeys(
-        ("me", "mi", "ar", "ma", "arma", "cosy", "unstr", "sar", "fcor"), "brms has it, but torchbayes does not."
+        ("me", "mi", "ar", "ma", "arma", "cosy", "unstr", "sar", "fcor", "mmc"), "brms has it, but torchbayes does not."
     ),
     **dict.fromkeys(
         ("trials", "se", "weights", "cens", "trunc", "dec", "thres"), "It belongs after the response and a '|'."

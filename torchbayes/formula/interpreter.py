@@ -109,7 +109,7 @@ class Interpreter:
     to the interpreter of new data, which then reads it and learns nothing.
 
     Training can also draw on the rows that were `dropped` for missing values, which summaries count, and on
-    the `contrasts` that are stored for columns.
+    the `contrasts` that are stored for columns, and on the matrices in `data2`.
     """
 
     def __init__(
@@ -120,8 +120,9 @@ class Interpreter:
         *,
         dropped: pd.DataFrame | None = None,
         contrasts: StoredContrasts | None = None,
+        data2: Mapping[str, object] | None = None,
     ) -> None:
-        self.data = data
+        self.data, self.data2 = data, data2 or {}
         self.num_rows = len(data)
         self.training = state is None
         self.state = {} if state is None else state

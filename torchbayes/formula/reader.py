@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torchbayes.errors import FormulaError
 from torchbayes.formula.additions import ResponseFormula, read_response
 from torchbayes.formula.functions import FUNCTIONS, columns_in
+from torchbayes.formula.grouping import Grouping, read_grouping
 from torchbayes.formula.interpreter import bind
 from torchbayes.formula.matrix import repeated
-from torchbayes.formula.specials import SPECIALS, special_arguments
+from torchbayes.formula.specials import data_arguments, is_special
 from torchbayes.formula.syntax import MAX_LENGTH, Call, Chain, Name, Node, parse
 from torchbayes.formula.terms import INTERCEPT, Expander, Term, Terms, is_bar, term_name
 
@@ -30,10 +32,12 @@ class GroupFormula:
 
     factors: Term
     slopes: tuple[Slopes, ...]
+    options: Grouping
 
     @property
     def name(self) -> str:
-        return term_name(self.factors)
+        members = self.options.members
+        return f"mm({','.join(each.text for each in members)})" if members else term_name(self.factors)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class PredictorFormula:
 
     @property
     def population_columns(self) -> list[str]:
-        arguments = (argument for call in self.specials for argument in special_arguments(call).values())
+        arguments = (argument for call in self.specials for argument in data_arguments(call))
         specific = self.specific.variables if self.specific else ()
         return _columns([*self.population.variables, *specific, *arguments, *self.offsets])
 
@@ -59,7 +63,7 @@ class PredictorFormula:
 
     @property
     def group_columns(self) -> list[str]:
-        return _columns(factor for group in self.groups for factor in group.factors)
+        return _columns(factor for group in self.groups for factor in (*group.factors, *group.options.variables))
 
 
 @dataclass(frozen=True)
@@ -146,19 +150,25 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
     everything = expander.expand(node)
     population, offsets, specials = [], [], []
     specific: list[Term] = []
-    groups: dict[frozenset[Node], GroupFormula] = {}
+    groups: dict[object, GroupFormula] = {}
     for term in everything.terms:
         match term:
             case (Chain() as bar,) if is_bar(bar):
                 for group in _groups(bar, expander):
-                    earlier = groups.get(frozenset(group.factors), GroupFormula(group.factors, ()))
-                    groups[frozenset(group.factors)] = GroupFormula(earlier.factors, earlier.slopes + group.slopes)
+                    key = frozenset(group.factors), group.options.members
+                    earlier = groups.get(key, replace(group, slopes=()))
+                    if earlier.options != group.options:
+                        raise FormulaError(
+                            f"Group {group.name!r} is in two terms with different options. Copy its column under "
+                            "another name, and use that in one of them."
+                        )
+                    groups[key] = replace(earlier, slopes=earlier.slopes + group.slopes)
             case (Call(function="offset") as call,):
                 offsets.append(_offset(call))
             case (Call(function="cs" | "cse") as call,):
                 specific += _checked(expander.expand(bind(call, FUNCTIONS["I"])["x"])).terms
-            case (Call() as call,) if call.function in SPECIALS:
-                _columns(special_arguments(call).values())
+            case (Call() as call,) if is_special(call):
+                _columns(data_arguments(call))
                 specials.append(call)
             case _:
                 population.append(term)
@@ -178,13 +188,33 @@ def _groups(bar: Chain, expander: Expander) -> list[GroupFormula]:
             f"({bar.text}) is not supported: effects cannot be correlated across formulas. "
             f"Write ({bar.operands[0].text} | {bar.operands[-1].text})."
         )
-    slopes, factors = (_checked(expander.expand(side)) for side in bar.operands)
+    slopes = _checked(expander.expand(bar.operands[0]))
     if not slopes.has_intercept and not slopes.terms:
         raise FormulaError(f"({bar.text}) has no coefficients. For an intercept in each group, write (1 | g).")
+    groups = []
+    for written in _factor_terms(bar.operands[1], bar, expander):
+        factor, options, may_correlate = read_grouping(written[0]) if len(written) == 1 else (None, Grouping(), True)
+        _columns(options.variables)
+        terms = (
+            [()]
+            if options.members
+            else [written]
+            if factor in (None, *written)
+            else _factor_terms(factor, bar, expander)
+        )
+        for term in terms:
+            _checked(Terms(True, (term,)))
+            groups.append(GroupFormula(term, (Slopes(slopes, may_correlate and bar.operators == ("|",)),), options))
+    expander.reserve(len(slopes.terms) * (len(groups) - 1))
+    return groups
+
+
+def _factor_terms(node: Any, bar: Chain, expander: Expander) -> Sequence[Term]:
+    factors = expander.expand(node)
     if not factors.has_intercept or not factors.terms:
         raise FormulaError(f"({bar.text}) needs a grouping column after the bar, as in (1 | g).")
-    expander.reserve(len(slopes.terms) * (len(factors.terms) - 1))
-    return [GroupFormula(term, (Slopes(slopes, bar.operators == ("|",)),)) for term in factors.terms]
+    _columns(factors.removed)
+    return factors.terms
 
 
 def _checked(terms: Terms) -> Terms:

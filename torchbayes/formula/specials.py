@@ -3,11 +3,14 @@
 Each gives the columns that its class in `terms` works on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from torchbayes.errors import DataError
+from torchbayes.formula.areas import encode_car, read_car
+from torchbayes.formula.bases import BASES, ProcessColumns, SmoothColumns, read_basis
 from torchbayes.formula.design import Special
 from torchbayes.formula.factors import Factor
 from torchbayes.formula.interpreter import Interpreter, bind
@@ -46,11 +49,35 @@ def _monotonic(scope: Interpreter, x: Node) -> Floats:
 SPECIALS: dict[str, Callable[..., Floats]] = {"mo": _monotonic}
 
 
-def special_arguments(call: Call) -> dict[str, Node]:
-    return bind(call, SPECIALS[call.function])
+def is_special(call: Call) -> bool:
+    return call.function in (*SPECIALS, *BASES, "car")
 
 
-def encode_special(call: Call, scope: Interpreter) -> Special:
-    arguments = special_arguments(call)
+def data_arguments(call: Call) -> list[Node]:
+    """Those that read columns. Finding them checks the call."""
+    if call.function in BASES:
+        return list(read_basis(call).inputs.data_arguments)
+    if call.function == "car":
+        return [read_car(None, **bind(call, read_car))[1]]
+    return list(bind(call, SPECIALS[call.function]).values())
+
+
+def encode_special(call: Call, scope: Interpreter) -> list[Special]:
+    """A call can make several terms, as a smooth does for each level of `by` and each penalty."""
+    if call.function in BASES:
+        return [each for columns in read_basis(call).encode(scope) for each in _of_basis(columns)]
+    if call.function == "car":
+        return [encode_car(*read_car(None, **bind(call, read_car)), scope)]
+    arguments = bind(call, SPECIALS[call.function])
     label = f"{call.function}({','.join(argument.text for argument in arguments.values())})"
-    return Special(call.function, label, SPECIALS[call.function](scope, **arguments))
+    return [Special(call.function, label, SPECIALS[call.function](scope, **arguments))]
+
+
+def _of_basis(columns: SmoothColumns | ProcessColumns) -> Iterator[Special]:
+    if isinstance(columns, ProcessColumns):
+        yield Special("gp", columns.label, columns.matrix, details=replace(columns, matrix=columns.matrix[:0].copy()))
+        return
+    if columns.unpenalised.shape[1]:
+        yield Special("unpenalised", columns.label, columns.unpenalised)
+    for number, matrix in enumerate(columns.penalised, start=1):
+        yield Special("penalised", f"{columns.label}_{number}", matrix)

@@ -85,7 +85,7 @@ class Expander:
                     "and put a column's name in backticks, not quotes."
                 )
             case Name(name="."):
-                raise FormulaError("'.' for all other columns is not supported. Name the predictors.")
+                raise FormulaError("'.' needs the data, to stand for their other columns. Name the predictors.")
             case Unary(operator="(") if is_bar(node.operand):
                 return self._variable(node.operand)
             case Unary(operator="(" | "+"):

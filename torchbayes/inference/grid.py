@@ -81,7 +81,9 @@ def _bounds(program: Program) -> dict[str, tuple[float, float]]:
     """Of each parameter, in the order of the summary."""
     if program.groups:
         raise InputError("A grid cannot hold the effects of group terms. Use fit_nuts or fit_svi.")
-    if not program.sites.is_linear or any(block.size < len(block.parameter_names) for block in program.sites):
+    if not program.sites.is_linear or any(
+        block.is_detail or block.size < len(block.parameter_names) for block in program.sites
+    ):
         raise InputError(
             "A grid cannot hold a constant(), a simplex or a special term, such as mo(). Use fit_nuts or fit_svi."
         )

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Self, cast
 
 import numpy as np
@@ -39,10 +40,12 @@ class Regression(Model):
         family: A name, or a subclass of `Family`.
         link: That of mu, or a dict by parameter, such as `{"zi": "identity"}`. By default the family's usual ones.
         priors: By parameter name or class, such as `{"b": "normal(0, 1)"}`. The rest get brms's defaults.
+        data2: The labelled matrices that `gr(g, cov = A)` and `car(W, gr = g)` name, such as `{"A": frame}`.
     """
 
     program: Program
     _dropped: Dropped | None = None  # Rows of the user's table that `data` lacks, in a model from a fit.
+    _data2: Mapping[str, pd.DataFrame] = MappingProxyType({})
 
     def __init__(
         self,
@@ -51,8 +54,10 @@ class Regression(Model):
         family: FamilyChoice = "gaussian",
         link: LinkChoice = None,
         priors: Priors = None,
+        *,
+        data2: Mapping[str, pd.DataFrame] | None = None,
     ) -> None:
-        self._build(formula, data, family, link, priors)
+        self._build(formula, data, family, link, priors, data2)
 
     @staticmethod
     def from_program(program: Program) -> "Regression":
@@ -84,6 +89,7 @@ class Regression(Model):
             program.family,
             None,
             program.user_priors if priors is None else priors,
+            {**program.encoder.data2, **self._data2},
             inherited=priors is None,
         )
         return updated
@@ -141,14 +147,18 @@ class Regression(Model):
         family: FamilyChoice,
         link: LinkChoice,
         priors: Priors,
+        data2: Mapping[str, pd.DataFrame] | None,
         *,
         inherited: bool = False,
     ) -> None:
         rows: pd.DataFrame | Encoder = data
         if self._dropped is not None:
             kind = self.program.family.response_kind
-            rows = Encoder(parse_formula(formula), data, response_kind=kind, dropped=self._dropped)
-        self.program = build_program(formula, rows, family=family, link=link, priors=priors, inherited=inherited)
+            rows = Encoder(parse_formula(formula), data, response_kind=kind, dropped=self._dropped, data2=data2)
+        self.program = build_program(
+            formula, rows, family=family, link=link, priors=priors, inherited=inherited, data2=data2
+        )
+        self._data2 = dict(data2 or {})
         # Every column, since `update` may bring in others. From pandas 3 on, a copy shares memory until written to.
         self.data = data.copy(deep=int(pd.__version__.split(".")[0]) < 3)
         self._device = torch.device("cpu")

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from torchbayes.model.likelihood import (
 from torchbayes.model.rough_fit import RoughFit
 from torchbayes.model.sites import LinearPredictor, Sites
 from torchbayes.model.widening import widened_location, widened_scale
+from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Correlation, Ordered, PriorBook, Scalar, Simplex, Thresholds
 from torchbayes.priors import Prior, flat, parse_prior
 from torchbayes.terms import (
@@ -34,10 +36,12 @@ from torchbayes.terms import (
     GroupEffects,
     OrdinalPopulation,
     Population,
+    Shrunk,
     Term,
 )
+from torchbayes.terms.group import mixing_for
 
-_DEFAULT_LKJ, _EVEN = parse_prior("lkj(1)"), parse_prior("dirichlet(1)")
+_DEFAULT_LKJ, _DEFAULT_DF, _EVEN = map(parse_prior, ("lkj(1)", "gamma(2, 0.1)", "dirichlet(1)"))
 
 
 def build_sites(design: Design, family: Family, book: PriorBook) -> Sites:
@@ -66,16 +70,20 @@ class _Assembler:
         self.rough = {name: RoughFit.of_mean(design, family, number) for number, name in enumerate(design.means)}
         self.first_rough = self.rough[design.means[0]]
         self.groups: list[GroupBlock] = []
+        if any(predictor.groups or predictor.specials for predictor in design.predictors):
+            book.default_sd = family.default_scale_prior(self.response)
 
-    @cached_property
-    def default_sd(self) -> Prior:
-        return self.family.default_scale_prior(self.response)
+    @property
+    def has_one_sigma(self) -> bool:
+        is_modelled = any(predictor.parameter == "sigma" for predictor in self.design.predictors)
+        is_absent = self.response.se is not None and not self.response.se_with_sigma
+        return any(each.name == "sigma" for each in self.family.auxiliary) and not (is_modelled or is_absent)
 
     def parameter(self, definition: Auxiliary) -> DistributionalParameter:
         name, response = definition.name, self.response
         if any(predictor.parameter == name for predictor in self.design.predictors):
             return Modelled(self.family, name)
-        if name == "sigma" and response.se is not None and not response.se_with_sigma:
+        if name == "sigma" and not self.has_one_sigma:
             return Known(self.family, name, 0.0)
         if definition.fixed is not None and not self.book.is_constant(name):
             return Known(self.family, name, definition.fixed)
@@ -86,10 +94,19 @@ class _Assembler:
     def predictor(self, predictor: Predictor) -> LinearPredictor:
         specials = [self.special(each, predictor) for each in predictor.specials if each.label != THRESHOLD_SETS]
         population = self.population(predictor)
+        if prior := self.shrinkage(predictor):
+            has_sigma = predictor.is_mean and self.has_one_sigma
+            specials.append(
+                shrunk := Shrunk.build(prior, predictor, _suffix(predictor), population.centre, has_sigma=has_sigma)
+            )
+            population = replace(population, shrunk=shrunk)
         blocks = [self.group(term, number, predictor) for number, term in enumerate(predictor.groups)]
         self.groups += blocks
         effects = (GroupEffects(block, term.group) for block, term in zip(blocks, predictor.groups, strict=True))
         return LinearPredictor(predictor.parameter, population, (*specials, *effects))
+
+    def shrinkage(self, predictor: Predictor) -> Prior | None:
+        return self.book.shrinkage(_classes("b", predictor)) if predictor.coefficients else None
 
     def special(self, special: Special, predictor: Predictor) -> Term:
         if special.label == CATEGORY_SPECIFIC:
@@ -102,10 +119,12 @@ class _Assembler:
             return self.ordinal_population(predictor, family)
         intercept, slopes = self.intercept(predictor), self.slopes(predictor)
         if intercept is None:
-            return Population(None, slopes, np.zeros(len(slopes)), ())
+            return Population(None, slopes, np.zeros(len(predictor.coefficients)), ())
         return Population(intercept, slopes, predictor.matrix.mean(axis=0), (f"b{suffix}_Intercept",))
 
     def slopes(self, predictor: Predictor) -> tuple[Scalar, ...]:
+        if self.shrinkage(predictor):
+            return ()
         suffix, classes = _suffix(predictor), _classes("b", predictor)
         return tuple(
             self.book.block(Scalar, f"b{suffix}_{name}", flat(), classes=classes) for name in predictor.coefficients
@@ -171,7 +190,7 @@ class _Assembler:
             self.book.block(
                 Scalar,
                 f"sd_{term.group}__{name}",
-                self.default_sd,
+                self.book.default_sd,
                 widen=partial(widened_scale, estimates=rough.group_sd(number, column)) if rough else None,
                 classes=sd_classes,
                 bounds=(0, math.inf),
@@ -188,7 +207,23 @@ class _Assembler:
                 if pairs
                 else None
             )
-        return GroupBlock(label, len(term.levels), sds, tuple(correlations))
+        classes, bounds = (f"df_{term.group}", "df")[label == term.group :], (1, math.inf)
+        df = (
+            self.book.block(Scalar, f"df_{label}", _DEFAULT_DF, classes=classes, bounds=bounds)
+            if term.is_student
+            else None
+        )
+        mixing = None if term.covariance is None else mixing_for(term.covariance, self.level_precisions(term))
+        return GroupBlock(label, len(term.levels), sds, tuple(correlations), df, mixing)
+
+    def level_precisions(self, term: GroupTerm) -> Floats:
+        """Of each level's first coefficient, up to a factor, if the likelihood were normal."""
+        response = self.response
+        weights = (1 if response.weights is None else response.weights) / (1 if response.se is None else response.se**2)
+        return sum(
+            (np.bincount(index, weights * matrix[:, 0] ** 2, len(term.levels)) for index, matrix in term.members),
+            np.zeros(len(term.levels)),
+        )
 
 
 def _suffix(predictor: Predictor) -> str:
@@ -203,11 +238,12 @@ def _classes(name: str, predictor: Predictor) -> tuple[str, ...]:
 def _check_names_are_distinct(sites: Sites, class_keys: set[str]) -> None:
     names = [name for block in sites for name in block.parameter_names]
     names += [name for predictor in sites.predictors for name in predictor.population.uncentred_names]
+    names += [name for term in sites.terms if isinstance(term, Shrunk) for name in term.names]
     names += [group.effects_site for group in sites.groups]
     if clashes := [name for name, count in Counter([*names, *class_keys]).items() if count > 1]:
         raise FormulaError(
             f"The name {listing(clashes)} would stand for two things in this model. "
-            "Rename the column or level that it comes from."
+            "Rename the column or level that it comes from, or keep one of the two terms."
         )
 
 
@@ -217,6 +253,10 @@ def check_keys(priors: Mapping[str, Prior], sites: Sites) -> None:
         if key in sites.keys:
             continue
         for population in (predictor.population for predictor in sites.predictors):
+            if population.shrunk and key in population.shrunk.names:
+                raise PriorError(
+                    f"{key!r} shares the prior {population.shrunk.prior}, and takes no other. Remove one of them."
+                )
             if population.intercept and key in population.uncentred_names:
                 centred = key.removeprefix("b_") if key.endswith("]") else population.intercept.name
                 raise PriorError(

@@ -10,6 +10,7 @@ from torchbayes.model.likelihood import Known
 from torchbayes.model.program import Program
 from torchbayes.parameters import Source
 from torchbayes.priors import Prior
+from torchbayes.terms import Shrunk
 
 _LINKED = {"identity": "{}", "logm1": "log({} - 1)"}
 
@@ -74,7 +75,9 @@ def equations_text(program: Program) -> str:
         lines.append(f"{left} = " + f"\n{' ' * len(left)} + ".join(parts))
     for term, own in program.groups:
         spread = f"sd_{own.label}" + f", cor_{own.label}" * any(own.correlations)
-        lines.append(f"r_{own.label}[level] ~ Normal(0, {spread}), for {len(term.levels):,} levels")
+        kind = f"StudentT({own.df.name}, " if own.df else "Normal("
+        related = " that covary by a known matrix" * (term.covariance is not None)
+        lines.append(f"r_{own.label}[level] ~ {kind}0, {spread}), for {len(term.levels):,} levels{related}")
     return "\n".join(lines)
 
 
@@ -96,7 +99,9 @@ def _priors_by_parameter(program: Program) -> dict[str, tuple[Prior, Source, tup
         for block in program.sites
         for name, prior in zip(block.parameter_names, block.priors, strict=True)
     }
-    names = [*(name for block in intercepts for name in block.parameter_names), *program.parameter_names]
+    for term in (term for term in program.sites.terms if isinstance(term, Shrunk)):
+        found |= dict.fromkeys(term.names, (term.prior, "user", (-math.inf, math.inf)))
+    names = [*(name for block in intercepts for name in block.parameter_names), *program.main_names]
     return {name: found[name] for name in names if name in found}
 
 

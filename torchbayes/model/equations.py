@@ -57,10 +57,11 @@ class Equations:
             pyro.deterministic(name, value, event_dim=0)
 
         for group in self.sites.groups:
-            standard_normal = dist.Normal(self.zero, self.zero + 1).expand([len(group.sds)]).to_event(1)
             with pyro.plate(f"levels of {group.label}", group.num_levels, device=str(self.zero.device)):
-                standard = pyro.sample(group.standard_site, standard_normal).double()
-                effects = values[group.effects_site] = standard @ without_plate(group.scale_factor(values), 2).mT
+                standard = pyro.sample(group.standard_site, group.standard_distribution(values, self.zero)).double()
+                effects = values[group.effects_site] = group.effects(
+                    standard, without_plate(group.scale_factor(values), 2)
+                )
                 pyro.deterministic(group.effects_site, effects, event_dim=1)
 
         # Not poutine.scale, which refuses weights of zero and reads its tensor, so that it cannot be traced.

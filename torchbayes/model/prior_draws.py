@@ -20,8 +20,9 @@ def check_priors_are_proper(program: Program, purpose: str) -> None:
 def draw_from_prior(program: Program, num_draws: int, rng: np.random.Generator) -> Draws:
     check_priors_are_proper(program, "Drawing from the prior")
     values = {block.name: torch.from_numpy(block.draw(rng, (num_draws,))) for block in program.sites}
+    by_level = {name: value[:, None] for name, value in values.items()}
     for group in program.sites.groups:
         values[group.standard_site] = torch.from_numpy(
-            rng.standard_normal((num_draws, group.num_levels, len(group.sds)))
+            group.draw_standard(rng, by_level, (num_draws, group.num_levels))
         )
     return program.draws_from_sites([values], num_draws)

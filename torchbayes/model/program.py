@@ -13,6 +13,7 @@ from torchbayes.errors import FormulaError, PriorError
 from torchbayes.families import Family, FamilyChoice, LinkChoice, get_family
 from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.design import Design, GroupTerm
+from torchbayes.formula.dot import without_dots
 from torchbayes.model.assembly import build_sites, check_keys
 from torchbayes.model.draws import Draws
 from torchbayes.model.equations import Equations
@@ -20,7 +21,7 @@ from torchbayes.model.identifiability import check_flat_priors_are_safe
 from torchbayes.model.sites import Sites
 from torchbayes.model.suitability import check_design_suits_family, check_formula_suits_family
 from torchbayes.numerics.arrays import Floats, Integers
-from torchbayes.parameters import PriorBook, Source, Values
+from torchbayes.parameters import Block, PriorBook, Source, Values
 from torchbayes.priors import Prior, parse_prior
 from torchbayes.terms import GroupBlock
 
@@ -44,23 +45,42 @@ class Program:
 
     @cached_property
     def parameter_names(self) -> tuple[str, ...]:
-        """Every parameter but the group effects, in brms's order."""
+        """Every parameter but the group effects: the `main_names`, and then the terms' details."""
+        details = (name for block in self.sites if block.is_detail for name in block.parameter_names)
+        return *self.main_names, *(name for term in self.sites.terms for name in term.detail_names), *details
+
+    @cached_property
+    def main_names(self) -> tuple[str, ...]:
+        """Those that a summary shows, in brms's order."""
         sites, populations = self.sites, [predictor.population for predictor in self.sites.predictors]
-        blocks = [
-            *(block for population in populations for block in population.slopes),
-            *(block for predictor in sites.predictors for block in predictor.coefficients),
-            *sites.scales[len(sites.likelihood.blocks) :],
-            *sites.likelihood.blocks,
-            *(block for population in populations for block in population.intercepts),
-            *sites,
+
+        def of(blocks: Iterable[Block]) -> list[str]:
+            return [name for block in blocks if not block.is_detail for name in block.parameter_names]
+
+        names = [
+            *(name for population in populations for name in population.uncentred_names),
+            *(name for population in populations for name in population.coefficient_names),
+            *(name for predictor in sites.predictors for name in predictor.coefficient_names),
+            *of(sites.scales[len(sites.likelihood.blocks) :]),
+            *(name for term in sites.terms for name in term.derived_names),
+            *of(sites.likelihood.blocks),
+            *of(block for population in populations for block in population.intercepts),
+            *of(sites),
         ]
-        uncentred = (name for population in populations for name in population.uncentred_names)
-        return (*uncentred, *(name for block in dict.fromkeys(blocks) for name in block.parameter_names))
+        return tuple(dict.fromkeys(names))
 
     def effect_names(self, term_number: int) -> list[str]:
         """`r_Subject[308,Days]` and so on: level by level within each coefficient, as in brms."""
         term, sites = self.groups[term_number]
-        return [f"r_{sites.label}[{level},{name}]" for name in term.coefficients for level in term.levels]
+        names = np.array(
+            [[f"r_{sites.label}[{level},{name}]" for name in term.coefficients] for level in term.levels], object
+        )
+        if term.copy_of_level is not None:
+            used = term.reported(np.arange(names.size).reshape(names.shape))
+            names.flat[used] = [
+                [f"r_{sites.label}[{level},{name}]" for name in term.reported_coefficients] for level in term.levels
+            ]
+        return names.T.ravel().tolist()
 
     def equations(self, design: Design | None = None, device: torch.device | str = "cpu") -> Equations:
         """The model's arithmetic on these rows; on the training rows by default."""
@@ -89,15 +109,18 @@ class Program:
             values = self.sites.with_constants(values)
             parameters[0, some] = self.parameters(values)
             for whole, group in zip(effects, groups, strict=True):
-                whole[0, some] = (values[group.standard_site] @ group.scale_factor(values).mT).numpy(force=True)
+                whole[0, some] = group.effects(values[group.standard_site], group.scale_factor(values)).numpy(
+                    force=True
+                )
         return Draws(self.parameter_names, parameters, effects)
 
     def sites_of_draws(self, draws: Draws, chosen: slice) -> dict[str, Tensor]:
         """The inverse of `draws_from_sites`, for some draws of each chain."""
         values = self.site_values(draws.values[:, chosen])
         for effects, group in zip(draws.effects, self.sites.groups, strict=True):
-            own = torch.tensor(effects[:, chosen]).mT
-            values[group.standard_site] = torch.linalg.solve_triangular(group.scale_factor(values), own, upper=False).mT
+            values[group.standard_site] = group.standardised(
+                torch.tensor(effects[:, chosen]), group.scale_factor(values)
+            )
         return values
 
     def on_rows(self, rows: Integers) -> "Program":
@@ -120,6 +143,7 @@ def build_program(
     defaults: Mapping[str, str] | None = None,
     sources: Mapping[str, Source] | None = None,
     inherited: bool = False,
+    data2: Mapping[str, object] | None = None,
 ) -> Program:
     """Check and join the parts of a model.
 
@@ -128,10 +152,12 @@ def build_program(
     so those of parameters that have gone are dropped, and are no error.
     """
     chosen = get_family(family, link)
-    parsed = parse_formula(formula)
+    parsed = parse_formula(without_dots(formula, data))
     check_formula_suits_family(parsed, chosen)
     user_priors = _parse_priors(priors)
-    encoder = data if isinstance(data, Encoder) else Encoder(parsed, data, response_kind=chosen.response_kind)
+    encoder = (
+        data if isinstance(data, Encoder) else Encoder(parsed, data, response_kind=chosen.response_kind, data2=data2)
+    )
     design = encoder.design
     chosen.check_response(design.response, design.row_labels)
     check_design_suits_family(design, chosen)

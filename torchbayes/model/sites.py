@@ -11,7 +11,7 @@ from torchbayes.model.likelihood import Likelihood
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import concatenate
 from torchbayes.parameters import Block, Scalar, Values
-from torchbayes.terms import GroupBlock, LinearTerm, Population, Term
+from torchbayes.terms import GroupBlock, LinearTerm, Population, ScaledTerm, Term
 
 RESPONSE_SITE = "y"
 
@@ -30,8 +30,9 @@ class LinearPredictor:
 
     @property
     def linear_terms(self) -> list[LinearTerm]:
-        """Those that have columns and weights."""
-        return [term for term in self.terms if isinstance(term, LinearTerm) and term.blocks]
+        """Those that have columns and weights, the scaled ones last."""
+        own = (term for term in self.terms if isinstance(term, LinearTerm) and term.blocks)
+        return sorted(own, key=lambda term: isinstance(term, ScaledTerm))
 
     @property
     def coefficients(self) -> list[Scalar]:
@@ -44,7 +45,7 @@ class LinearPredictor:
     @property
     def coefficient_names(self) -> list[str]:
         """Of the population-level effects that a fit reports, the intercept at zero first."""
-        return [*self.population.uncentred_names, *(block.name for block in self.coefficients)]
+        return [*self.population.uncentred_names, *(name for term in self.terms for name in term.coefficient_names)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,18 +65,21 @@ class Sites:
 
     @property
     def sds(self) -> list[Scalar]:
-        return [sd for group in self.groups for sd in group.sds]
+        """Of the groups, and those that multiply a whole term."""
+        of_terms = (term.common_sd for term in self.terms if isinstance(term, ScaledTerm) and term.common_sd)
+        return [*(sd for group in self.groups for sd in group.sds), *of_terms]
 
     @cached_property
     def scales(self) -> tuple[Block, ...]:
-        """The family's own parameters, and the groups' sds and correlations."""
+        """The family's own parameters, the groups' sds and correlations, and the terms' scales."""
         correlations = (block for group in self.groups for block in group.correlations if block)
-        return *self.likelihood.blocks, *self.sds, *correlations
+        others = (block for part in (*self.groups, *self.terms) for block in part.scales)
+        return tuple(dict.fromkeys((*self.likelihood.blocks, *self.sds, *correlations, *others)))
 
     def __iter__(self) -> Iterator[Block]:
         """In the order of the unconstrained vector: the scales first, since the rest depend on them."""
         yield from self.scales
-        yield from (block for term in self.terms for block in term.blocks)
+        yield from (block for term in self.terms for block in term.blocks if block not in term.scales)
 
     def with_constants(self, values: Values) -> Values:
         """The Pyro model does not sample a block that has no coordinates. Each gets the leading shape of the rest."""

@@ -88,6 +88,11 @@ def absolute(x: Value) -> Value:
     return tape.record(elementary.absolute, abs, x) if tape.is_recorded(x) else where(x < 0, -x, x)
 
 
+def like(x: Value, numbers: np.ndarray) -> Value:
+    """An array of constants, as what can be combined with x."""
+    return x.new_tensor(np.ascontiguousarray(numbers)) if isinstance(x, torch.Tensor) else numbers
+
+
 def stack(values: Sequence[Value], axis: int = -1) -> Value:
     """Along a new dimension, after broadcasting. This and the next two are not for `Lanes`."""
     if isinstance(values[0], torch.Tensor):

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torchbayes.errors import PriorError
 from torchbayes.parameters.block import Block, Source
-from torchbayes.priors import Prior
+from torchbayes.priors import Prior, flat
 
 Widen = Callable[[Prior], Prior | None]  # From a default prior to a wider one, where the data need that.
 SomeBlock = TypeVar("SomeBlock", bound=Block)
@@ -24,6 +24,7 @@ class PriorBook:
         self._priors, self._defaults, self._sources = priors, defaults, sources
         self.keys: dict[str, None] = {}
         self.class_keys: set[str] = set()
+        self.default_sd = flat()  # The model sets it, for the scales of its terms.
 
     def block(
         self,
@@ -57,6 +58,14 @@ class PriorBook:
         except PriorError as error:
             raise PriorError(f"The prior for {key!r} does not suit {name}. {error}") from None
         return kind.under(prior)(name, names, prior, source, **fields)
+
+    def shrinkage(self, classes: tuple[str, ...]) -> Prior | None:
+        """The prior of the first of these classes that has one, if its coefficients are to share it."""
+        found = next((each[key] for each in (self._priors, self._defaults) for key in classes if key in each), None)
+        if found is None or not found.is_shrinkage:
+            return None
+        self.keys.update(dict.fromkeys(reversed(classes)))
+        return found
 
     def is_constant(self, name: str) -> bool:
         return name in self._priors and self._priors[name].is_constant

@@ -36,6 +36,7 @@ class Block(ABC):
     # Those of each entry, which its prior is truncated to. The prior's own may be narrower.
     bounds: tuple[float, float] = field(default=(-math.inf, math.inf), kw_only=True)
     own_priors: Mapping[str, Prior] = field(default_factory=dict, kw_only=True)  # That the user set for single entries.
+    is_detail: bool = field(default=False, kw_only=True)  # Whether summaries leave it out.
 
     support: ClassVar[Constraint]
 

@@ -33,6 +33,12 @@ class Scalar(Block):
 
     @classmethod
     def suited(cls, prior: Prior, key: str, size: int) -> Prior:
+        if prior.is_shrinkage and key.split("_")[0] == "b":
+            raise PriorError(
+                f"{prior} is a prior for all the plain coefficients of a formula together, by the key of their class. "
+                "It takes no single one, and none of mo(), cs() or a smooth: give those priors of their own, such as "
+                "priors={'b': 'horseshoe(1)', 'bs': 'normal(0, 5)'}."
+            )
         if prior.block_class:
             what, right_key = prior.block_class
             raise PriorError(f"{prior} is a prior for {what}, and {key!r} is not one. Use the key {right_key!r}.")

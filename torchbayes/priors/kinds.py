@@ -12,6 +12,8 @@ from torchbayes.numerics.tails import Tails
 
 # Arguments with other names must be positive.
 SIGNED_ARGUMENTS = frozenset({"mu", "lower", "upper", "value"})
+# These may be zero too, for false or for absent.
+OPTIONAL_ARGUMENTS = frozenset({"autoscale", "par_ratio"})
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ def _location_scale(
         lambda stats, mu, sigma: getattr(stats, scipy_name)(mu, sigma),
     )
     return Kind(("mu", "sigma"), formulas)
+
+
+def _shrinkage(**defaults: float) -> Kind:
+    """`terms.shrinkage` has their densities."""
+    return Kind(tuple(defaults), None, block_class=("all the plain coefficients of a formula", "b"), defaults=defaults)
 
 
 def _square(x: Value) -> Value:
@@ -117,4 +124,6 @@ KINDS: dict[str, Kind] = {
     "beta": Kind(("alpha", "beta"), _BETA, lambda alpha, beta: (0.0, 1.0)),
     "lkj": Kind(("eta",), None, lambda eta: (-1.0, 1.0), ("correlations", "cor")),
     "dirichlet": Kind(("alpha",), None, lambda *alphas: (0.0, 1.0), ("a simplex", "simo"), is_repeated=True),
+    "horseshoe": _shrinkage(df=1, scale_global=1, df_global=1, scale_slab=2, df_slab=4, par_ratio=0, autoscale=1),
+    "R2D2": _shrinkage(mean_R2=0.5, prec_R2=2, cons_D2=0.5, autoscale=1),
 }

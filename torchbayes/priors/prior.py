@@ -14,7 +14,7 @@ from torchbayes.numerics.inversion import invert_tails, tails_of_shares
 from torchbayes.numerics.ops import Value
 from torchbayes.numerics.tails import Tails, log_between
 from torchbayes.priors.distribution import PriorDistribution
-from torchbayes.priors.kinds import KINDS, SIGNED_ARGUMENTS, Formulas
+from torchbayes.priors.kinds import KINDS, OPTIONAL_ARGUMENTS, SIGNED_ARGUMENTS, Formulas
 
 # SciPy inverts tail probabilities, not their logarithms, and some of its inverses are rough this far out.
 _FAR_TAIL = math.log(1e-10)
@@ -64,7 +64,9 @@ class Prior:
         for name, value in zip(names, self.arguments, strict=True):
             if not math.isfinite(value):
                 raise PriorError(f"In the prior {self}, {name} must be a finite number. The form is {usage}.")
-            if value <= 0 and name not in SIGNED_ARGUMENTS:
+            if name == "mean_R2" and value >= 1:
+                raise PriorError(f"In the prior {self}, mean_R2 must be below 1.")
+            if value <= 0 and name not in SIGNED_ARGUMENTS and not (value == 0 and name in OPTIONAL_ARGUMENTS):
                 raise PriorError(f"In the prior {self}, {name} must be above 0. The form is {usage}.")
 
     def _check_overlap(self, support: tuple[float, float], lower: float, upper: float) -> None:
@@ -75,7 +77,11 @@ class Prior:
             )
 
     def __str__(self) -> str:
-        numbers = ", ".join(repr(value).removesuffix(".0") for value in self.arguments)
+        texts, defaults = [repr(value).removesuffix(".0") for value in self.arguments], KINDS[self.kind].defaults
+        if len(defaults) == len(texts) > 0:  # Only what was chosen, by name.
+            chosen = zip(defaults.items(), self.arguments, texts, strict=True)
+            return f"{self.kind}({', '.join(f'{name} = {text}' for (name, usual), value, text in chosen if value != usual)})"
+        numbers = ", ".join(texts)
         return f"{self.kind}({numbers})" if numbers else self.kind
 
     @property
@@ -90,6 +96,10 @@ class Prior:
     @property
     def is_constant(self) -> bool:
         return self.kind == "constant"
+
+    @property
+    def is_shrinkage(self) -> bool:
+        return bool(KINDS[self.kind].defaults)
 
     @property
     def is_unbounded(self) -> bool:

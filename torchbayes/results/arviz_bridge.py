@@ -64,8 +64,8 @@ def _parameters(fit: FitRecord) -> tuple[dict[str, Any], dict[str, Any]]:
     coordinates: dict[str, Any] = {}
     for (term, sites), effects in zip(fit.program.groups, posterior.effects, strict=True):
         level, coefficient = _safe(f"{sites.label}__level"), _safe(f"{sites.label}__coefficient")
-        variables[f"r_{sites.label}"] = ((*_SAMPLE, level, coefficient), effects)
-        coordinates |= {level: list(term.levels), coefficient: list(term.coefficients)}
+        variables[f"r_{sites.label}"] = ((*_SAMPLE, level, coefficient), term.reported(effects))
+        coordinates |= {level: list(term.levels), coefficient: list(term.reported_coefficients)}
     return variables, coordinates
 
 

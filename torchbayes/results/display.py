@@ -46,13 +46,13 @@ def sections(fit: FitRecord) -> dict[str, pd.DataFrame]:
         return {"Parameters": table}
     program, names = fit.program, {}
     for term, sites in program.groups:
-        own = (site for site in (*sites.sds, *sites.correlations) if site)
         title = f"Group-level effects of {sites.label} ({len(term.levels):,} levels)"
-        names[title] = [name for site in own for name in site.parameter_names]
+        names[title] = [name for site in sites.scales for name in site.parameter_names]
     names["Population-level effects"] = [name for each in program.sites.predictors for name in each.coefficient_names]
     for special in (term for predictor in program.sites.predictors for term in predictor.others):
-        blocks = (block for block in special.blocks if block not in special.coefficients)
-        names.setdefault(special.section, []).extend(name for block in blocks for name in block.parameter_names)
+        blocks = (block for block in special.blocks if block not in special.coefficients and not block.is_detail)
+        own = [*special.derived_names, *(name for block in blocks for name in block.parameter_names)]
+        names.setdefault(special.section, []).extend(own)
     names["Family parameters"] = [name for block in program.sites.likelihood.blocks for name in block.parameter_names]
     return {title: table.loc[rows] for title, rows in names.items() if rows}
 

@@ -55,8 +55,9 @@ class Fit(FitRecord):
         names, blocks = list(posterior.names), [posterior.values]
         for number, (term, _) in enumerate(self.program.groups if kept else ()):
             if term.group in kept:
-                names += self.program.effect_names(number)
-                blocks += list(np.moveaxis(posterior.effects[number], -1, 0))
+                own = np.array(self.program.effect_names(number), object).reshape(-1, len(term.levels)).T
+                names += term.reported(own).T.ravel().tolist()
+                blocks += list(np.moveaxis(term.reported(posterior.effects[number]), -1, 0))
         index = pd.MultiIndex.from_product(map(range, posterior.values.shape[:2]), names=["chain", "draw"])
         return pd.DataFrame(np.concatenate(blocks, axis=-1).reshape(len(index), -1), index, names, copy=False)
 
@@ -68,8 +69,8 @@ class Fit(FitRecord):
         check_choice("group", group, labels)
         number = labels.index(group)
         term = self.program.groups[number][0]
-        index = pd.MultiIndex.from_product([term.levels, term.coefficients], names=["level", "coefficient"])
-        draws = self.posterior.effects[number]
+        index = pd.MultiIndex.from_product([term.levels, term.reported_coefficients], names=["level", "coefficient"])
+        draws = term.reported(self.posterior.effects[number])
         return summarise(draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
 
     def fitted(

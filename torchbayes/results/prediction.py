@@ -85,8 +85,9 @@ def pieces(
             return effects
         # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
         streams = (np.random.default_rng([*seed.generate_state(2), number, level]) for level in levels[len(known) :])
-        noise = np.stack([each.standard_normal((len(chosen), effects.shape[-1])) for each in streams], axis=1)
-        scale = program.sites.groups[number].scale_factor(values)[:, 0]
+        group = program.sites.groups[number]
+        noise = np.concatenate([group.draw_standard(each, values, (len(chosen), 1)) for each in streams], axis=1)
+        scale = group.scale_factor(values)[:, 0]
         return torch.cat([effects, torch.from_numpy(noise) @ scale.mT], dim=1)
 
     for rows in chunks(design.num_rows, len(chosen) * max(1, len(design.response.levels))):
@@ -95,10 +96,10 @@ def pieces(
         for predictor in part.predictors:
             terms = []
             for term in predictor.groups:
-                levels, index = np.unique(term.index, return_inverse=True)
+                levels, compact = term.compacted()
                 number = terms_fitted.index((predictor.parameter, term.group))
                 effects[program.sites.groups[number].effects_site] = effects_of(number, term, levels)
-                terms.append(replace(term, index=index))
+                terms.append(compact)
             predictors.append(replace(predictor, groups=tuple(terms)))
         equations = program.equations(replace(part, predictors=tuple(predictors)))
         yield Piece(equations, values, equations.linear_predictors(values | effects), len(chosen))

@@ -56,6 +56,11 @@ class FitRecord:
         return isinstance(self.source, Program)
 
     @property
+    def main_names(self) -> tuple[str, ...]:
+        """The first of the parameters. The rest are a term's details, such as the coefficients of a smooth."""
+        return self.source.main_names if isinstance(self.source, Program) else self.posterior.names
+
+    @property
     def num_draws(self) -> int:
         """Over all chains."""
         return self.posterior.values[..., 0].size
@@ -69,5 +74,11 @@ class FitRecord:
 
     def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
-        index = pd.Index(self.posterior.names, name="parameter")
-        return summarise(self.posterior.values, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
+        index = pd.Index(self.main_names, name="parameter")
+        return summarise(
+            self.posterior.values[..., : len(index)],
+            index,
+            prob=prob,
+            interval=interval,
+            is_markov=self.method == "nuts",
+        )

@@ -4,15 +4,26 @@ from collections.abc import Callable
 
 from torchbayes.formula.design import Special
 from torchbayes.parameters import PriorBook
+from torchbayes.terms.areas import Areas
 from torchbayes.terms.group import GroupBlock, GroupEffects
 from torchbayes.terms.monotonic import Monotonic
 from torchbayes.terms.ordinal import ByThreshold, CategorySpecific, OrdinalPopulation
 from torchbayes.terms.population import Population
+from torchbayes.terms.process import GaussianProcess
+from torchbayes.terms.scaled import ScaledTerm
+from torchbayes.terms.shrinkage import Shrunk
+from torchbayes.terms.smooth import Penalised, Unpenalised
 from torchbayes.terms.term import LinearTerm, Term
 
-# By the function that writes it in a formula. Each is given the term's rows, the suffix of its predictor's names, such
+# By the `function` of its `Special` columns. Each is given the term's rows, the suffix of its predictor's names, such
 # as "_sigma", and the book of priors.
-SPECIAL_TERMS: dict[str, Callable[[Special, str, PriorBook], Term]] = {"mo": Monotonic.build}
+SPECIAL_TERMS: dict[str, Callable[[Special, str, PriorBook], Term]] = {
+    "mo": Monotonic.build,
+    "unpenalised": Unpenalised.build,
+    "penalised": Penalised.build,
+    "gp": GaussianProcess.build,
+    "car": Areas.build,
+}
 
 __all__ = [
     "SPECIAL_TERMS",
@@ -23,5 +34,8 @@ __all__ = [
     "LinearTerm",
     "OrdinalPopulation",
     "Population",
+    "ScaledTerm",
+    "Shrunk",
+    "GaussianProcess",
     "Term",
 ]

@@ -1,14 +1,21 @@
-"""Group effects: r[level] = diag(sd) L z[level], with z standard normal."""
+"""Group effects: r = M z Λ', with Λ = diag(sd) L, and one row of z for each level.
+
+z is standard normal or, under `dist = "student"`, each row is a multivariate t. M is the identity or, under `cov = A`,
+a matrix with M M' = A.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
 from torchbayes.formula.design import GroupTerm, Predictor
-from torchbayes.numerics.ops import Value, concatenate, pad, stack
+from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.ops import Value, concatenate, like, pad, stack
 from torchbayes.parameters import Block, Correlation, Scalar, Values
 from torchbayes.terms.term import Contribution, Term
 
@@ -21,6 +28,8 @@ class GroupBlock:
     num_levels: int
     sds: tuple[Scalar, ...]
     correlations: tuple[Correlation | None, ...]  # One for each run of coefficients; None where the run has one.
+    df: Scalar | None = None
+    mixing: Floats | None = None  # M
 
     @property
     def standard_site(self) -> str:
@@ -30,8 +39,12 @@ class GroupBlock:
     def effects_site(self) -> str:
         return f"r_{self.label}"
 
+    @property
+    def scales(self) -> tuple[Block, ...]:
+        return *self.sds, *(block for block in (*self.correlations, self.df) if block)
+
     def scale_factor(self, values: Values) -> Value:
-        """Λ = diag(sd) L, the Cholesky factor of the covariance of one level's effects, in portable arithmetic."""
+        """Λ, the Cholesky factor of the covariance of one level's effects, in portable arithmetic."""
         sds, rows, start = stack([values[sd.name] for sd in self.sds]), [], 0
         for correlation in self.correlations:
             size = correlation.dimension if correlation else 1
@@ -40,6 +53,47 @@ class GroupBlock:
             rows.append(pad(own, before=start, after=len(self.sds) - start - size))
             start += size
         return concatenate(rows, axis=-2)
+
+    def effects(self, standard: Tensor, scale: Tensor) -> Tensor:
+        """From z and Λ. Both z and the effects are (..., level, coefficient)."""
+        return self._mixed(standard @ scale.mT, self.mixing)
+
+    def standardised(self, effects: Tensor, scale: Tensor) -> Tensor:
+        """The inverse of `effects`."""
+        return torch.linalg.solve_triangular(scale, self._mixed(effects, self._unmixing).mT, upper=False).mT
+
+    def standard_distribution(self, values: Values, zero: Tensor) -> dist.TorchDistribution:
+        """Of one level's z."""
+        size = len(self.sds)
+        if self.df is None:
+            return dist.Normal(zero, zero + 1).expand([size]).to_event(1)
+        identity = torch.eye(size, dtype=zero.dtype, device=zero.device)
+        return dist.MultivariateStudentT(values[self.df.name], zero.new_zeros(size), identity, validate_args=False)
+
+    def draw_standard(self, rng: np.random.Generator, values: Values, shape: tuple[int, ...]) -> Floats:
+        """z for levels of this shape, with which the values broadcast."""
+        normal = rng.standard_normal((*shape, len(self.sds)))
+        if self.df is None:
+            return normal
+        df = np.broadcast_to(np.asarray(values[self.df.name]), shape)
+        return normal * np.sqrt(df / rng.chisquare(df))[..., None]
+
+    @cached_property
+    def _unmixing(self) -> Floats | None:
+        return None if self.mixing is None else np.asarray(np.linalg.inv(self.mixing), float)
+
+    @staticmethod
+    def _mixed(effects: Tensor, matrix: Floats | None) -> Tensor:
+        return effects if matrix is None else (effects.mT @ like(effects, matrix.T)).mT
+
+
+def mixing_for(covariance: Floats, precisions: Floats) -> Floats:
+    """The M that also makes M' diag(precisions) M diagonal (Demmler and Reinsch 1975).
+
+    Where the levels' data have those precisions, the rows of z are then independent in the posterior too.
+    """
+    root = np.linalg.cholesky(covariance)
+    return root @ np.linalg.eigh((root.T * precisions) @ root)[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,31 +112,36 @@ class GroupEffects(Term):
     def on(self, rows: Predictor, zero: Tensor) -> Contribution | None:
         if not (term := self._own(rows)):
             return None
-        index = torch.tensor(term.index, device=zero.device)
-        columns = [
-            None if (column == 1).all() else zero.new_tensor(np.ascontiguousarray(column)) for column in term.matrix.T
+        parts = [
+            (
+                torch.tensor(index, device=zero.device),
+                [None if (each == 1).all() else like(zero, each) for each in matrix.T],
+            )
+            for index, matrix in term.members
         ]
 
         def contribution(values: Values) -> Tensor:
-            total = None
-            for effect, column in zip(values[self.block.effects_site].unbind(-1), columns, strict=True):
-                by_row = effect.gather(-1, index.expand(*effect.shape[:-1], -1))
-                if total is None:
-                    total = by_row if column is None else by_row * column
-                else:
-                    total = total + by_row if column is None else torch.addcmul(total, by_row, column)
+            total, effects = None, values[self.block.effects_site].unbind(-1)
+            for index, columns in parts:
+                for effect, column in zip(effects, columns, strict=True):
+                    by_row = effect.gather(-1, index.expand(*effect.shape[:-1], -1))
+                    if total is None:
+                        total = by_row if column is None else by_row * column
+                    else:
+                        total = total + by_row if column is None else torch.addcmul(total, by_row, column)
             return total  # type: ignore[return-value]
 
         return contribution
 
     def equation(self, rows: Predictor) -> list[str]:
-        names = term.coefficients if (term := self._own(rows)) else ()
+        names = term.reported_coefficients if (term := self._own(rows)) else ()
         return [
             f"{self.block.effects_site}[{self.group},{name}]" + f" * {name}" * (name != "Intercept") for name in names
         ]
 
     def row_data(self, rows: Predictor) -> Iterable[np.ndarray]:
-        return (term.index, *term.matrix.T) if (term := self._own(rows)) else ()
+        members = term.members if (term := self._own(rows)) else ()
+        return [column for index, matrix in members for column in (index, *matrix.T)]
 
     def _own(self, rows: Predictor) -> GroupTerm | None:
         """A prediction can leave a grouping factor out."""

@@ -62,7 +62,7 @@ class OrdinalPopulation(Population, ByThreshold):
         ]
 
     def columns(self, rows: Predictor) -> Floats:
-        return np.hstack([self.loadings(rows), rows.matrix - self.centre])
+        return np.hstack([self.loadings(rows), super().columns(rows)[:, 1:]])
 
     def row_data(self, rows: Predictor) -> Iterable[np.ndarray]:
         return *rows.matrix.T, *self.loadings(rows).T

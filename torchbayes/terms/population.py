@@ -1,7 +1,7 @@
 """The intercept and the population-level coefficients."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +10,7 @@ from torchbayes.formula.design import Predictor
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, stack
 from torchbayes.parameters import Block, Scalar, Values
+from torchbayes.terms.shrinkage import Shrunk
 from torchbayes.terms.term import LinearTerm
 
 
@@ -21,6 +22,9 @@ class Population(LinearTerm):
     slopes: tuple[Scalar, ...]
     centre: Floats  # (coefficient,); zeros where there is no intercept.
     uncentred_names: tuple[str, ...]  # Of the intercept at zero: `b_Intercept`.
+    shrunk: Shrunk | None = field(
+        default=None, kw_only=True
+    )  # The term that has the coefficients in place of `slopes`.
 
     @property
     def intercepts(self) -> tuple[Block, ...]:
@@ -35,6 +39,10 @@ class Population(LinearTerm):
         return self.slopes
 
     @property
+    def coefficient_names(self) -> tuple[str, ...]:
+        return self.shrunk.names if self.shrunk else super().coefficient_names
+
+    @property
     def movers(self) -> tuple[tuple[Block, float] | None, ...]:
         return tuple((block, 1.0) for block in self.blocks)
 
@@ -42,11 +50,11 @@ class Population(LinearTerm):
         first = int(self.intercept is not None)
         columns = np.empty((len(rows.matrix), first + len(self.slopes)), order="F")
         columns[:, :first] = 1
-        np.subtract(rows.matrix, self.centre, out=columns[:, first:])
+        np.subtract(self.column_of_each(rows), self.centre[: len(self.slopes)], out=columns[:, first:])
         return columns
 
     def column_of_each(self, rows: Predictor) -> Floats:
-        return rows.matrix
+        return rows.matrix[:, : len(self.slopes)]
 
     def row_data(self, rows: Predictor) -> Iterable[np.ndarray]:
         return rows.matrix.T
@@ -71,9 +79,11 @@ class Population(LinearTerm):
 
     def _products(self, rows: Predictor) -> list[str]:
         return [
-            f"{block.name} * " + (f"({name} {'-+'[int(mean < 0)]} {abs(mean):.6g})" if abs(mean) > 1e-12 else name)
-            for name, block, mean in zip(rows.coefficients, self.slopes, self.centre, strict=True)
+            f"{own} * " + (f"({name} {'-+'[int(mean < 0)]} {abs(mean):.6g})" if abs(mean) > 1e-12 else name)
+            for name, own, mean in zip(rows.coefficients, self.coefficient_names, self.centre, strict=True)
         ]
 
     def _at_centre(self, values: Values) -> Value:
+        if self.shrunk:
+            return self.shrunk.at_centre(values)
         return sum(values[block.name] * mean for block, mean in zip(self.slopes, self.centre, strict=True))

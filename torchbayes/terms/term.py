@@ -49,6 +49,25 @@ class Term(ABC):
         """Those of its blocks that are population-level effects."""
         return ()
 
+    @property
+    def coefficient_names(self) -> tuple[str, ...]:
+        return tuple(block.name for block in self.coefficients)
+
+    @property
+    def scales(self) -> tuple[Block, ...]:
+        """Those of its blocks that say how far its others spread."""
+        return ()
+
+    @property
+    def derived_names(self) -> tuple[str, ...]:
+        """Of what is `derived`, other than coefficients, and shown in a summary."""
+        return ()
+
+    @property
+    def detail_names(self) -> tuple[str, ...]:
+        """Of what is `derived`, and left out of a summary."""
+        return ()
+
     def column_of_each(self, rows: Predictor) -> Floats:
         """(row, coefficient): what each of its `coefficients` multiplies."""
         return np.zeros((len(rows.offset), 0))

@@ -83,7 +83,11 @@ class CompiledDensity(NativeDensity):
         effects = {}
         for stage, start in self._starts.items():
             flat = noise[..., :count] if stage is integrated else points[..., start : start + len(stage.shift)]
-            effects[stage.term] = flat.reshape(*flat.shape[:2], *stage.shape).swapaxes(-1, -2)
+            own = flat.reshape(*flat.shape[:2], *stage.shape)
+            if stage.mixing is not None:
+                for chain in own:
+                    chain[:] = (chain.reshape(-1, stage.shape[1]) @ stage.mixing.T).reshape(chain.shape)
+            effects[stage.term] = own.swapaxes(-1, -2)
         return tuple(effects[number] for number in sorted(effects))
 
     def effects_at(self, point: Floats) -> list[Floats]:
@@ -136,6 +140,7 @@ class CompiledDensity(NativeDensity):
                 tape=tape.address,
                 scale_factor=scale.address,
                 sigma=self._recording.sigma_slot if is_scaled else -1,
+                df=self._recording.df_slots[stage.term],
                 coordinate=-1 if stage is integrated else self._starts[stage],
                 all_effects=effects,
                 all_gradients=gradients,
@@ -166,7 +171,7 @@ class CompiledDensity(NativeDensity):
         family, design, linear = structure.program.family, structure.design, structure.inputs[0]
         weights, target = exact_weights_and_target(family, design.response, linear)
         num_fixed, conditional = len(linear.basis), structure.conditionals[0]
-        count = conditional.stages[-1].start if conditional else 0
+        count = sum(len(stage.shift) for stage in structure.stages if stage is not structure.integrated)
         # The basis is orthonormal under the rows' weights, unless standard errors have changed those.
         num_orthonormal = num_fixed if design.response.se is None else 0
         own = np.zeros((num_fixed, 0)) if num_orthonormal else (linear.basis * weights) @ linear.basis.T

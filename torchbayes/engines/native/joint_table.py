@@ -22,17 +22,19 @@ class JointTable:
         structure, tape = self._structure, self._recording.workspace()
         slots = dict(zip((linear.parameter for linear in structure.inputs), self._recording.weight_slots, strict=True))
         blocks = [
-            _pack_block(block, self._recording, tape, slots[block.coefficients.linear.parameter])
-            for block in structure.blocks
+            _pack_block(block, self._recording, tape, slots[block.coefficients.linear.parameter], sd_slots)
+            for block, sd_slots in zip(structure.blocks, self._recording.sd_slots, strict=True)
         ]
         joint = Joint(density, regression.address, tape.address, addresses(blocks), zeros(structure.num_sampled))
         return Packed(joint, keep=(regression, tape, blocks))
 
 
-def _pack_block(block: JointBlock, recording: ParameterTape, tape: Packed, slots: Integers) -> Packed:
+def _pack_block(
+    block: JointBlock, recording: ParameterTape, tape: Packed, slots: Integers, sd_slots: Integers
+) -> Packed:
     own, size = block.coefficients, len(block.shift)
-    num_effects = size - len(own.positions)
-    coordinates, terms = np.concatenate([np.full(num_effects, -1), own.positions]), []
+    num_effects, first_free = size - len(own.all_positions), size - len(own.positions)
+    coordinates, terms = np.concatenate([np.full(num_effects, -1), own.all_positions]), []
     for each in block.terms:
         if each.coordinate >= 0:
             rows = (each.rows + np.arange(each.size)[:, None]).ravel()
@@ -46,7 +48,7 @@ def _pack_block(block: JointBlock, recording: ParameterTape, tape: Packed, slots
     is_stored = (columns >= lefts[:, None]) & (columns < rights[:, None])
     gram = np.pad(np.tril(block.gram), ((0, 0), padding))[is_stored]
     band = zeros(max((each.size for each in block.terms), default=1), len(columns))
-    band[0, num_effects:size] = own.precision
+    band[0, first_free:size] = own.precision
     packed = Block(
         tape.address,
         recording.sigma_slot if block.is_scaled_by_sigma else -1,
@@ -60,9 +62,10 @@ def _pack_block(block: JointBlock, recording: ParameterTape, tape: Packed, slots
         slots[own.given],
         own.given_centre,
         np.ascontiguousarray(np.pad(block.coupling.T, ((0, 0), padding))),
+        sd_slots,
         own.centre,
         np.ascontiguousarray(own.basis),
-        np.pad(own.gradient, (num_effects, padding[1])),
+        np.pad(own.gradient, (first_free, padding[1])),
         band,
         zeros(*band.shape),
         zeros(len(gram)),

@@ -18,7 +18,7 @@ _TAPES: WeakKeyDictionary[GlobalCoordinates, "ParameterTape"] = WeakKeyDictionar
 
 
 class ParameterTape:
-    """Attributes ending in `slot` or `slots` say where the tape leaves each result."""
+    """Attributes ending in `slot` or `slots` say where the tape leaves each result, or are -1 if there is none."""
 
     def __init__(self, structure: Structure, fixed: dict[int, float] | None = None) -> None:
         """With some coordinates `fixed`, it is the tape of a joint block, which has no use for the prior."""
@@ -29,10 +29,19 @@ class ParameterTape:
         log_prior = sum((block.log_prior(values[block.name]) for block in sites), log_prior) if fixed is None else 0.0
         scales = [group.scale_factor(values) for group in sites.groups]
         weights = [linear.weights(values) for linear in structure.inputs]
-        self.steps, slots = recorder.finish([log_prior, values.get("sigma", 0.0), *scales, *weights])
-        self.log_prior_slot, self.sigma_slot = int(slots[0][0]), int(slots[1][0]) if "sigma" in values else -1
+        sds = [block.coefficients.scaled_sds(values) for block in (structure.blocks if fixed is not None else ())]
+        if fixed is not None:
+            # Those of the scaled terms come last, and the block finds them itself.
+            weights = [own[..., : linear.num_unscaled] for own, linear in zip(weights, structure.inputs, strict=True)]
+        names = ["sigma", *(group.df.name if group.df else "" for group in sites.groups)]
+        named = [np.ravel(values.get(name, 0.0))[0] for name in names]
+        self.steps, slots = recorder.finish([log_prior, np.array(named, object), *scales, *weights, *sds])
+        self.log_prior_slot = int(slots[0][0])
+        self.sigma_slot, *self.df_slots = (
+            int(at) if name in values else -1 for name, at in zip(names, slots[1], strict=True)
+        )
         self._scale_slots = [own.reshape(scale.shape[1:]) for own, scale in zip(slots[2:], scales, strict=False)]
-        self.weight_slots = slots[2 + len(scales) :]
+        self.weight_slots, self.sd_slots = slots[2 + len(scales) :][: len(weights)], slots[len(slots) - len(sds) :]
 
     @classmethod
     def of(cls, structure: Structure) -> "ParameterTape":

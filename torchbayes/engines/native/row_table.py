@@ -9,6 +9,7 @@ once for a row, and levels that are near in memory are near in the table.
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,10 +19,11 @@ from torchbayes.coordinates.inputs import Input, columns_of
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.kernels.likelihood import InputRows, Rows, TermRows
+from torchbayes.engines.native.kernels.mixing import Mixing
 from torchbayes.engines.native.row_kernel import BLOCK, RowForm, row_kernel
 from torchbayes.engines.native.sparse_columns import FEWEST_COLUMNS, SplitColumns, split_columns
 from torchbayes.families.family import observed
-from torchbayes.formula.design import OBSERVED, Design, GroupTerm
+from torchbayes.formula.design import OBSERVED, Design
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Indices, Packed, addresses, zeros
@@ -86,9 +88,9 @@ class RowTable:
             for values, places in zip(split.values, split.places, strict=True):
                 yield columns.add([values]), False, places[order].astype(np.uint32)
 
-        def term_fields(term: GroupTerm) -> tuple[Integers, bool, Indices]:
-            is_by_slot = leading is not None and _is_nested(leading, term.index)
-            return columns.add(term.matrix.T), is_by_slot, term.index[slots if is_by_slot else order].astype(np.uint32)
+        def member_fields(index: Integers, matrix: Floats) -> tuple[Integers, bool, Indices]:
+            is_by_slot = leading is not None and _is_nested(leading, index)
+            return columns.add(matrix.T), is_by_slot, index[slots if is_by_slot else order].astype(np.uint32)
 
         # The leading fields of each struct, which all threads share. A column that is not there is not read.
         data = (response.known, row_weights(response), response.censoring, response.upper, *bounds)
@@ -96,18 +98,26 @@ class RowTable:
         splits = [_split(linear, structure.design) for linear in structure.inputs]
         self._inputs = list(map(input_fields, structure.inputs, splits))
         self._exceptions = [split and list(exception_fields(split)) for split in splits]
-        self._terms = [[term_fields(term) for _, term in linear.groups] for linear in structure.inputs]
+        self._terms = [
+            [(list(starmap(member_fields, term.members)), linear.mixings.get(number)) for number, term in linear.groups]
+            for linear in structure.inputs
+        ]
         (ones,) = columns.add([np.ones(1)])
         self._rows = (blocks, columns.cells(order), len(columns.varying), response_columns, ones)
 
     def workspace(self, inputs: list[Packed]) -> Packed:
         """The `Rows` that work on one thread's `InputData`, each of which keeps its stages."""
         values, gradients, packed = zeros(len(inputs), BLOCK), zeros(len(inputs), BLOCK), []
+        mixings = []
         for number, linear in enumerate(inputs):
-            terms = [
-                Packed(TermRows(*fields, stage.struct.effects, stage.struct.gradients))
-                for fields, stage in zip(self._terms[number], linear.keep, strict=True)
-            ]
+            terms = []
+            for (members, mixing), stage in zip(self._terms[number], linear.keep, strict=True):
+                read = stage.struct.effects, stage.struct.gradients
+                if mixing is not None:
+                    mixed = zeros(*read[0].shape), zeros(*read[0].shape)
+                    mixings.append(Packed(Mixing(mixing, *read, *mixed)))
+                    read = mixed
+                terms += [Packed(TermRows(*fields, *read)) for fields in members]
             coefficients = linear.struct.effects, linear.struct.gradients
             if (exceptions := self._exceptions[number]) is not None:
                 coefficients = linear.struct.changes, linear.struct.change_gradients
@@ -116,7 +126,7 @@ class RowTable:
                 (*self._inputs[number], addresses(terms), *coefficients, values[number], gradients[number])
             )
             packed.append(Packed(own, keep=terms))
-        return Packed(Rows(*self._rows, addresses(packed)), keep=packed)
+        return Packed(Rows(*self._rows, addresses(packed), addresses(mixings)), keep=(packed, mixings))
 
 
 class _Columns:

@@ -29,7 +29,7 @@ def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
     names = []
     intercept = draws.values[..., [draws.names.index("Intercept")]] if "Intercept" in draws.names else 0
     for number, term in enumerate(program.design.predictors[0].groups):
-        if (term.matrix[:, 0] == 1).all():
+        if term.is_plain and (term.matrix[:, 0] == 1).all():
             # With the intercept, which can be far less certain than the sum.
             own = draws.effects[number][..., 0] + intercept
             chosen = np.unique(np.linspace(0, own[..., 0].size - 1, _DRAWS).astype(np.intp))

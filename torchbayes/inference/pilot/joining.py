@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import connected_components
 
 from torchbayes.coordinates.conditional import Conditional, build_conditional, effects_matrix
 from torchbayes.coordinates.inputs import Input
-from torchbayes.coordinates.joint import JointBlock, build_block, free_coefficients
+from torchbayes.coordinates.joint import MOST_ROWS, JointBlock, build_block, free_coefficients
 from torchbayes.coordinates.structure import Structure, exact_weights_and_target
 from torchbayes.engines.density import Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
@@ -24,8 +24,6 @@ _BUDGET, LARGEST_BUDGET = 60_000, 3_000_000
 _IN_SCALES = 0.7  # Of the distance between two modes.
 # Up to this many, the largest factor's sd is too uncertain to be frozen.
 _LEVELS_WORTH_ELIMINATING = 30
-# Rows of a block. Its tensor form is dense, whatever the nesting.
-_MOST_ROWS = 600
 # Effects of the stages after a block, times its rows, up to which several of them can be integrated out.
 _MOST_SOLVED = 2_000_000
 
@@ -51,9 +49,13 @@ def joined_if_needed(pilots: list[Pilot]) -> list[Pilot]:
 
 
 def needs_joining(structure: Structure) -> bool:
-    """Whether some factor has few levels, or overlaps another."""
+    """Whether there are scaled terms, or some factor has few levels, or overlaps another."""
+    if structure.blocks:
+        return True
     conditionals = [each for each in structure.conditionals if each]
-    return any(stage.shape[1] <= _FEW_LEVELS for stage in structure.stages) or any(map(_overlaps, conditionals))
+    return any(stage.shape[1] <= _FEW_LEVELS or not stage.is_separable for stage in structure.stages) or any(
+        map(_overlaps, conditionals)
+    )
 
 
 def _overlaps(conditional: Conditional) -> bool:
@@ -74,16 +76,17 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
     values, _ = structure.coordinates.constrain(point)
     scales = term_scales(structure, values)
 
+    earlier = {block.coefficients.linear: block for block in structure.blocks}
     blocks, conditionals, start = [], list(structure.conditionals), structure.num_globals
     for number, (linear, of_groups) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
         if not (conditional := of_groups or _of_coefficients_alone(structure, linear)):
             continue
         coefficients = free_coefficients(linear, structure.coordinates, point)
-        for num_members, eliminates_last in _plans(conditional, len(coefficients.positions)):
+        for num_members, eliminates_last in _plans(conditional, len(coefficients.all_positions), linear in earlier):
             block = build_block(
                 conditional,
                 coefficients,
-                linear.coefficients(values),
+                values,
                 scales,
                 num_members=num_members,
                 eliminates_last=eliminates_last,
@@ -94,6 +97,8 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
                 blocks.append(block)
                 conditionals[number] = of_groups and of_groups.non_centred(num_members)
                 break
+        else:
+            blocks += [earlier[linear]] if linear in earlier else []
         start += len(conditional.projection)
     if not blocks:
         return None
@@ -110,25 +115,28 @@ def _of_coefficients_alone(structure: Structure, linear: Input) -> Conditional |
     return build_conditional(linear, effects_matrix(linear), weights, weights * target, [])
 
 
-def _plans(conditional: Conditional, num_coefficients: int) -> list[tuple[int, bool]]:
+def _plans(conditional: Conditional, num_coefficients: int, has_scaled: bool) -> list[tuple[int, bool]]:
     """The number of member stages and whether the last is eliminated, from the best to the cheapest."""
+    alone = [(0, False)] * (0 < num_coefficients <= MOST_ROWS)
     if not conditional.stages:
-        return [(0, False)] if 0 < num_coefficients <= _MOST_ROWS else []
+        return alone
     *smaller, last = conditional.stages
     total, plans = len(conditional.projection), []
-    if last.shape[1] <= _LEVELS_WORTH_ELIMINATING and total + num_coefficients <= _MOST_ROWS:
+    if not last.is_separable and total + num_coefficients <= MOST_ROWS:
+        plans.append((len(conditional.stages), False))
+    if last.is_separable and last.shape[1] <= _LEVELS_WORTH_ELIMINATING and total + num_coefficients <= MOST_ROWS:
         plans += [(len(smaller), True)] if smaller or num_coefficients else []
     for count in range(len(smaller), 0, -1):
         rows = smaller[count - 1].effects.stop + num_coefficients
-        if rows <= _MOST_ROWS and (count == len(smaller) or rows * total <= _MOST_SOLVED):
+        if rows <= MOST_ROWS and (count == len(smaller) or rows * total <= _MOST_SOLVED):
             plans.append((count, False))
-    return plans
+    return plans + alone * has_scaled
 
 
 def _carried_over(geometry: Geometry, blocks: list[JointBlock]) -> Geometry:
     """The blocks' ε are standard normal, and the rest of θ keeps its marginal."""
     centre, size = geometry.centre.copy(), len(geometry.dense_scale)
-    own = np.concatenate([block.coefficients.positions for block in blocks])
+    own = np.concatenate([block.coefficients.all_positions for block in blocks])
     centre[own] = 0
     for term in (term for block in blocks for term in block.terms if term.coordinate >= 0):
         centre[term.coordinate :][: term.size * len(term.rows)] = 0

@@ -6,6 +6,8 @@ All of this is frozen before any draw is made, so NUTS stays exact.
 """
 
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from torchbayes.coordinates.conditional import Conditional, build_conditional, effects_matrix
 from torchbayes.coordinates.inputs import Input
+from torchbayes.coordinates.joint import MOST_ROWS, build_block, free_coefficients
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure, exact_weights_and_target
 from torchbayes.engines.density import Density, Geometry
@@ -46,27 +49,32 @@ class Pilot:
         return self.mode.geometry
 
 
-def settle(
-    approximator: "Approximator", guess: Geometry, around: tuple[Structure, list[Floats]] | None = None
-) -> Pilot:
-    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates.
+class Around(NamedTuple):
+    """Where to build q(u | θ)."""
 
-    `around` is an earlier q and the effects at the guess, if they are known.
-    """
-    density = CompiledDensity(approximator.build(guess.centre, *(around or (approximator.bare,))))
+    point: Floats  # θ, as the model has it: with no joint block's ε.
+    structure: Structure  # With an earlier q, if there is one.
+    effects: list[Floats] | None = None  # Each (level, coefficient). By default that q's mean.
+
+    @classmethod
+    def of(cls, density: CompiledDensity, point: Floats) -> "Around":
+        return cls(density.unjoin(point)[: density.structure.num_globals], density.structure, density.effects_at(point))
+
+
+def settle(approximator: "Approximator", guess: Geometry, around: Around | None = None) -> Pilot:
+    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
+    density = CompiledDensity(approximator.build(around or Around(guess.centre, approximator.bare)))
     start = _with_effects(guess, density.size)
     start = start if around and np.isfinite(density(start.centre[None])[0][0]) else _safe_start(density, start)
     pilot = at_mode(density, start)
-    if len(pilot.structure.stages) <= pilot.structure.is_exact:
+    if not pilot.structure.depends_on_pilot:
         return pilot
     for _ in range(_ROUNDS - 1):
         mode, of_theta = pilot.geometry, slice(pilot.structure.num_globals)
         if np.sqrt(np.mean(mode.whiten(start.centre)[of_theta] ** 2)) < _SETTLED:
             break
         guess = mode.head()
-        density = CompiledDensity(
-            approximator.build(guess.centre, pilot.structure, pilot.density.effects_at(mode.centre))
-        )
+        density = CompiledDensity(approximator.build(Around.of(pilot.density, mode.centre)))
         start = _with_effects(guess, density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
@@ -158,16 +166,15 @@ class Approximator:
 
     def __init__(self, structure: Structure) -> None:
         self.bare = replace(structure, conditionals=(None,) * len(structure.inputs))
-        self._matrices = {linear: effects_matrix(linear) for linear in structure.inputs if linear.groups}
+        self._matrices = {
+            linear: effects_matrix(linear) for linear in structure.inputs if linear.groups or _has_block(linear)
+        }
         if self._matrices and not structure.is_exact:
             self._equations = structure.program.equations(structure.design)
 
-    def build(self, point: Floats, previous: Structure, effects: list[Floats] | None = None) -> Structure:
-        """One step towards the best q at this unconstrained θ.
-
-        The parabolas are fitted around `effects`, each (level, coefficient), or else the previous q's mean.
-        """
-        bare = self.bare
+    def build(self, around: Around) -> Structure:
+        """One step towards the best q."""
+        bare, (point, previous, effects) = self.bare, around
         if not self._matrices:
             return bare
         values, _ = bare.coordinates.constrain(point)
@@ -182,7 +189,7 @@ class Approximator:
             for linear, conditional in zip(bare.inputs, previous.conditionals, strict=True):
                 if linear.parameter:
                     fitted[linear] = self._fitted(linear, conditional, values, scales, effects)
-                if linear.groups:
+                if linear in self._matrices:
                     spreads[linear] = _row_spread(linear, conditional, scales, root_kappas[linear])
             etas = {str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()}
             parabolas, tensors = {}, {name: torch.tensor(value) for name, value in values.items()}
@@ -190,11 +197,22 @@ class Approximator:
                 gradient, curvature = self._expected_derivatives(tensors, etas, str(linear.parameter), spread)
                 kappa = root_kappas[linear] ** 2
                 parabolas[linear] = (curvature / kappa, (curvature * fitted[linear] + gradient) / kappa)
-        conditionals = (
-            build_conditional(linear, self._matrices[linear], *parabolas[linear], scales) if linear.groups else None
-            for linear in bare.inputs
+        conditionals = {
+            linear: build_conditional(linear, self._matrices[linear], *parabolas[linear], scales)
+            for linear in parabolas
+        }
+        blocks = (
+            build_block(
+                conditional,
+                free_coefficients(linear, bare.coordinates, point, only_scaled=True),
+                values,
+                scales,
+                is_scaled_by_sigma=bare.scales_by_sigma(linear),
+            )
+            for linear, conditional in conditionals.items()
+            if _has_block(linear)
         )
-        return replace(bare, conditionals=tuple(conditionals))
+        return replace(bare, conditionals=tuple(map(conditionals.get, bare.inputs)), blocks=tuple(blocks))
 
     def _fitted(
         self,
@@ -207,7 +225,7 @@ class Approximator:
         """The linear predictor, less its offset."""
         coefficients = linear.coefficients(values)
         fitted = coefficients @ linear.basis
-        if conditional is None:
+        if conditional is None or not conditional.stages:
             return fitted
         if effects is None:
             return fitted + self._matrices[linear] @ conditional.means(coefficients, scales)
@@ -232,11 +250,18 @@ class Approximator:
         return np.where(is_valid, weights * gradient, 0), np.where(is_valid, weights * np.maximum(curvature, 0), 0)
 
 
+def _has_block(linear: Input) -> bool:
+    """Scaled terms are standardised from the start, if that can be afforded: their joint mode is far from the mass."""
+    return 0 < len(linear.origin) - linear.num_unscaled <= MOST_ROWS
+
+
 def _row_spread(linear: Input, conditional: Conditional | None, scales: list[Floats], root_kappa: float) -> Floats:
     """The sd of each row's linear predictor under q, given θ."""
     variance = np.full(len(linear.offset), (1e-3 * linear.unit) ** 2)
     for stage, (_, term) in zip(conditional.stages if conditional else (), linear.groups, strict=False):
         covariances = stage.covariances(scales[stage.term]) / root_kappa**2
-        for a, b in np.ndindex(*covariances.shape[1:]):
-            variance += term.matrix[:, a] * covariances[term.index, a, b] * term.matrix[:, b]
+        if stage.mixing is not None:
+            covariances = np.tensordot(stage.mixing**2, covariances, 1)
+        for (index, matrix), (a, b) in product(term.members, np.ndindex(*covariances.shape[1:])):
+            variance += matrix[:, a] * covariances[index, a, b] * matrix[:, b]
     return np.sqrt(np.abs(variance))

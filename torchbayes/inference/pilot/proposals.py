@@ -34,7 +34,9 @@ class Proposals:
         self.guess, self.rng = guess_from_data(structure), np.random.default_rng(0)
         self.at_mode, _ = structure.coordinates.constrain(first.geometry.centre)
         self.sds = [sd.name for sd in structure.program.sites.sds]
-        self.has_subsets = not structure.program.sites.likelihood.is_log_concave and len(structure.inputs[0].basis) > 0
+        self.has_subsets = (
+            not structure.program.sites.likelihood.is_log_concave and structure.inputs[0].num_unscaled > 0
+        )
 
     def of_terms_and_priors(self) -> Iterator[Start]:
         return chain(
@@ -121,23 +123,26 @@ class Proposals:
         structure, linear = self.structure, self.structure.inputs[0]
         likelihood, response = structure.program.sites.likelihood, structure.design.response
         target, counts = likelihood.rough_eta(likelihood.means[0], response) - linear.offset, row_weights(response)
+        # A few rows cannot fit the scaled terms, whose columns come last.
+        basis, rotation = linear.basis[: linear.num_unscaled], linear.rotation[: linear.num_unscaled]
+        rotation = rotation * (np.arange(len(linear.origin)) < linear.num_unscaled)
         coefficients = np.vstack(
             [
-                _least_squares(linear.basis, target, self._rows(counts, (_SUBSETS // 2, size)))
-                for size in (len(linear.basis), 2 * len(linear.basis) + 4)
+                _least_squares(basis, target, self._rows(counts, (_SUBSETS // 2, size)))
+                for size in (len(basis), 2 * len(basis) + 4)
             ]
         )[self.rng.permutation(_SUBSETS)]
-        weights = linear.origin + coefficients @ np.linalg.pinv(linear.rotation, rcond=1e-14).T
+        weights = linear.origin + coefficients @ np.linalg.pinv(rotation, rcond=1e-14).T
         rows, fitted = self._rows(counts, _ROWS_FOR_SCALE), linear.start(weights)
         points = point_of(
-            structure, self.guess | fitted | self._dispersion(target[rows] - coefficients @ linear.basis[:, rows])
+            structure, self.guess | fitted | self._dispersion(target[rows] - coefficients @ basis[:, rows])
         )
         heights = [density(self._with_effects(points[some]))[0] for some in np.array_split(range(_SUBSETS), 8)]
         ranks = np.argsort(-np.nan_to_num(np.concatenate(heights), nan=-np.inf))
         unlike = _least_alike(coefficients, ranks[:count], ranks[: _SUBSETS // 2], count // 2 + 1)
         for number in dict.fromkeys([*ranks[:count], *range(count), *unlike]):
             yield Start(self._with_effects(points[number]), self._positions(fitted), self._positions(self.sds))
-        yield from self._of_majorities(linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ linear.basis)
+        yield from self._of_majorities(linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ basis)
 
     def _of_majorities(self, fitted: Values, residuals: Floats) -> Iterator[Start]:
         """Each level of a factor follows the larger cluster of its own rows, and in a tie the lower or the higher."""
@@ -147,7 +152,7 @@ class Proposals:
                 pd.Series(residuals).groupby(term.index),
                 structure.program.sites.groups[number].sds[0].name,
             )
-            for tie in ("lower", "higher") if (term.matrix[:, 0] == 1).all() else ():
+            for tie in ("lower", "higher") if term.is_plain and (term.matrix[:, 0] == 1).all() else ():
                 medians = by_level.quantile(0.5, tie).reindex(range(len(term.levels)), fill_value=0).to_numpy()
                 sd = max(np.sqrt(np.mean(medians**2)), _SMALL * self.guess[name])
                 point = self._start({**fitted, name: sd} | self._dispersion(residuals - medians[term.index])).point

@@ -13,7 +13,7 @@ from torchbayes.coordinates.triangles import find_triangles
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import Start, is_same, may_matter, new_tops
-from torchbayes.inference.pilot.pilot import Approximator, Pilot, objective, separate_hills, settle
+from torchbayes.inference.pilot.pilot import Approximator, Around, Pilot, objective, separate_hills, settle
 from torchbayes.inference.pilot.proposals import Proposals
 from torchbayes.inference.pilot.start import first_guess
 from torchbayes.inference.pilot.straightening import straighten
@@ -53,7 +53,7 @@ def _search(approximator: Approximator, first: Pilot) -> list[Pilot]:
     def explore(ground: _Ground, starts: Iterable[Start]) -> None:
         for top in ground.promising_tops(starts, first.geometry)[: _MOST_PILOTS - len(pilots)]:
             guess = replace(first.geometry, centre=top).head()
-            pilot = settle(approximator, guess, (first.structure, ground.compiled.effects_at(top)))
+            pilot = settle(approximator, guess, Around.of(ground.compiled, top)._replace(structure=first.structure))
             twin = next((other for other in pilots if is_same(pilot.mode, other.mode)), None)
             if twin is None:
                 pilots.append(pilot)

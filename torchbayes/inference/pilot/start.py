@@ -11,9 +11,11 @@ from torchbayes.engines.density import Geometry
 from torchbayes.errors import DataError
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Values
+from torchbayes.terms import ScaledTerm
 
 # The spread assumed for a parameter on the log or logit scale, until the curvature says otherwise.
 _UNIT_FREE_SPREAD = 0.1
+_USUAL_DF = 10.0
 
 
 def first_guess(structure: Structure) -> Geometry:
@@ -28,12 +30,22 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
         guess |= linear.start(linear.origin)
         for number, term in linear.groups:
             group, sizes = program.sites.groups[number], np.sqrt((term.matrix**2).mean(axis=0))
+            sizes = sizes * (1 if term.covariance is None else np.sqrt(term.covariance.diagonal().mean()))
             guess |= {sd.name: 0.5 * linear.unit / (size or 1) for sd, size in zip(group.sds, sizes, strict=True)}
             guess |= {block.name: np.eye(block.dimension) for block in group.correlations if block}
+            guess |= {group.df.name: np.asarray(_USUAL_DF)} if group.df else {}
     for parameter in program.sites.likelihood.parameters:
         guess |= parameter.start(program.design.response)
     if structure.is_exact:
         guess["sigma"] = np.asarray(structure.inputs[0].unit)
+    for linear in structure.inputs:
+        for term, rotation in linear.by_term(linear.rotation):
+            if isinstance(term, ScaledTerm):
+                guess |= term.start_scales()
+                if term.common_sd:
+                    count = row_weights(structure.design.response).sum()
+                    size = np.linalg.norm(rotation * term.sds(guess)) / np.sqrt(count)
+                    guess[term.common_sd.name] = np.asarray(0.5 * linear.unit / (size or 1))
     return allowed(structure, guess)
 
 
@@ -84,8 +96,11 @@ def _spread(structure: Structure) -> Floats:
                 if block.is_movable:
                     scale[structure.coordinates.positions[block.name]] /= column.std() or 1
     for linear in structure.inputs:
+        for term in linear.scaled:
+            at = structure.coordinates.positions[term.standard.name]
+            scale[at, at] = 1
         if free := linear.free:
-            at = [structure.coordinates.positions[block.name][0] for block in free]
+            at = np.array([structure.coordinates.positions[block.name][0] for block in free])
             prior_part = np.diag([1 / block.prior.location_and_scale[1] for block in free])
             root = np.linalg.qr(np.vstack([linear.free_directions / linear.unit, prior_part]), mode="r")
             scale[np.ix_(at, at)] = solve_triangular(root, np.eye(len(free)))

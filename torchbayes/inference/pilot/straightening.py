@@ -55,6 +55,17 @@ def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
                 found = site.size and find_knees(precision, site.prior, float(values[site.name]))
                 if found and where[site.name][0] not in sides:
                     knees[site.name] = found
+    for block in structure.blocks:
+        linear = block.coefficients.linear
+        kappa, end = float(values["sigma"]) ** -2 if block.is_scaled_by_sigma else 1.0, 0
+        for term in linear.scaled:
+            own = slice(end, end := end + term.standard.size)
+            if (sd := term.common_sd) and sd.size:
+                # The eigenvectors of its cross-products play the part of levels.
+                relative = np.broadcast_to(term.sds(values) / values[sd.name], term.standard.size)
+                precisions = np.linalg.eigvalsh(kappa * block.gram[own, own] * np.outer(relative, relative))
+                if found := find_knees(precisions.clip(min=0), sd.prior, float(values[sd.name])):
+                    knees[sd.name] = found
     return knees
 
 

@@ -81,7 +81,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     geometry = Geometry(np.pad(centre, (0, size - num_globals)), dense_scale, np.ones(size - len(dense_scale)))
     flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
     unlearnt = [stage.shape for stage, end in zip(structure.stages, structure.ends, strict=True) if end > num_learnt]
-    corrections = Corrections(num_learnt, unlearnt) if unlearnt and not structure.is_exact else None
+    corrections = Corrections(num_learnt, unlearnt) if unlearnt and not structure.integrated else None
     return Guide(flow, coordinates.constrain, program.latents, moves, corrections), count
 
 
@@ -94,12 +94,14 @@ def _flexibility(structure: Structure, program: PyroProgram) -> tuple[int, int, 
     count, num_learnt = _particles(program, num_globals), num_globals
     if not structure.stages:
         count = max(count, affordable_particles(_COST_OF_CHEAP * program.cost, most=_MOST_PARTICLES))
-    if not structure.is_exact:
+    if not structure.is_exact or (structure.stages and not structure.integrated):
         count = max(count, _FEWEST_FOR_INEXACT)
     num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
     most_particles = affordable_particles(program.cost, most=_MOST_PARTICLES)
     for end in structure.ends:
-        is_already_exact = structure.is_exact and (not structure.smaller_effects or end > structure.num_sampled)
+        is_already_exact = structure.integrated is not None and (
+            not structure.smaller_effects or end > structure.num_sampled
+        )
         corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
         needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
         if not is_already_exact and needed <= most_particles:

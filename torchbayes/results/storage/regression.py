@@ -103,7 +103,7 @@ def _coding(program: Program) -> Floats:
     design = program.design
     blocks: list[np.ndarray] = [observed(design.response)]
     blocks += [block for each in design.predictors for block in (each.offset, each.matrix)]
-    blocks += [block for term, _ in program.groups for block in (term.index, term.matrix)]
+    blocks += [block for term, _ in program.groups for member in term.members for block in member]
     blocks += [special.matrix for each in design.predictors for special in each.specials]
     rows = np.arange(_ROWS_CHECKED) * design.num_rows // _ROWS_CHECKED
     return np.column_stack([np.concatenate([each[rows], abs(each).mean(axis=0)[None]]) for each in blocks])

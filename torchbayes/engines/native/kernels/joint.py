@@ -27,7 +27,18 @@ from torchbayes.engines.native.kernels.scale import (
 )
 from torchbayes.engines.native.kernels.tape import Tape, run_backward, run_forward
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total
-from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, emitted, load, vector_at
+from torchbayes.numerics.native import (
+    Matrix,
+    Vector,
+    Words,
+    c_function,
+    call,
+    compiled,
+    emitted,
+    inlined,
+    load,
+    vector_at,
+)
 from torchbayes.numerics.vectors import add, assign, dot, fill
 
 
@@ -55,7 +66,8 @@ class Block(NamedTuple):
     given: Words  # Slots.
     given_centre: Vector
     coupling: Matrix  # (given, row)
-    centre: Vector  # Of the coefficients, which are the last rows.
+    sds: Words  # The slots of those of the scaled weights, whose rows come just before
+    centre: Vector  # the coefficients', which are the last.
     basis: Matrix
     prior_gradient: Vector  # q, for every row.
     # Workspace. A band's [d, i] is the entry [i + d, i]. That of Q starts with the coefficients' part in place.
@@ -106,6 +118,7 @@ def _place_blocks(address: int, point: Vector, inner_point: Vector) -> float:
         terms = load(Block, own.blocks[number]).terms
         for term in range(len(terms)):
             _set_precision(own.blocks[number], terms[term])
+        _set_scaled_precision(own.blocks[number])
         _factorise(own.blocks[number])
         total += _place(own.blocks[number], inner_point)
         for term in range(len(terms)):
@@ -131,6 +144,19 @@ def _set_precision(block_address: int, address: int) -> None:
                 entry += inverse[k, i] * inverse[k, j]
             for level in range(len(own.rows)):
                 band[i - j, own.rows[level] + j] = entry
+
+
+@inlined
+def _first_scaled(address: int) -> int:
+    own = load(Block, address)
+    return len(own.firsts) - len(own.centre) - len(own.sds)
+
+
+@compiled
+def _set_scaled_precision(address: int) -> None:
+    own, first = load(Block, address), _first_scaled(address)
+    for k in range(len(own.sds)):
+        own.band[0, first + k] = load(Tape, own.tape).values[own.sds[k]] ** -2
 
 
 @compiled
@@ -178,7 +204,7 @@ def _multiply(address: int, vector: Vector, product: Vector) -> None:
 
 @compiled
 def _place(address: int, point: Vector) -> float:
-    """Find g from the point's ε, and put the coefficients there. Returns log |K| of the rows that have an ε."""
+    """Find g from the point's ε, and put z and the coefficients there. Returns log |K| over the ε, less Σ log sd."""
     own, total = load(Block, address), 0.0
     values, kappa = load(Tape, own.tape).values, find_kappa(own.tape, own.sigma)
     assign(own.score, kappa, own.shift)
@@ -195,7 +221,11 @@ def _place(address: int, point: Vector) -> float:
             own.y[i] += point[own.coordinates[i]]
             total += math.log(row[i - left])
         add(own.g[left : left + len(row)], own.y[i], row)
-    first = len(own.firsts) - len(own.centre)
+    first = _first_scaled(address)
+    for k in range(len(own.sds)):
+        point[own.coordinates[first + k]] = own.g[first + k] / values[own.sds[k]]
+        total -= math.log(values[own.sds[k]])
+    first += len(own.sds)
     for k in range(len(own.centre)):
         point[own.coordinates[first + k]] = own.centre[k] + dot(own.basis[k], own.g[first:])
     return total
@@ -215,11 +245,16 @@ def _standardise(block_address: int, address: int, point: Vector) -> float:
 
 @compiled
 def _backward(address: int, gradient: Vector) -> None:
-    """Turn the gradient by the coefficients and by v into ε̄, and add to the gradients of θ."""
+    """Turn the gradient by the coefficients, z and v into ε̄, and add to the gradients of θ."""
     own = load(Block, address)
     for term in range(len(own.terms)):
         _back_to_effects(address, own.terms[term], gradient)
-    first = len(own.firsts) - len(own.centre)
+    tape, scaled = load(Tape, own.tape), _first_scaled(address)
+    for k in range(len(own.sds)):
+        sd, standard_gradient = tape.values[own.sds[k]], gradient[own.coordinates[scaled + k]]
+        tape.gradients[own.sds[k]] -= (standard_gradient * own.g[scaled + k] / sd + 1) / sd
+        own.g[scaled + k] = standard_gradient / sd
+    first = scaled + len(own.sds)
     fill(own.g[first:], 0.0)
     for k in range(len(own.centre)):
         add(own.g[first : len(own.firsts)], gradient[own.coordinates[first + k]], own.basis[k])
@@ -231,7 +266,10 @@ def _backward(address: int, gradient: Vector) -> None:
     log_kappa_gradient = _find_band_gradient(address)
     score_gradient, kappa = own.scratch[0], find_kappa(own.tape, own.sigma)
     for k in range(len(own.given)):
-        load(Tape, own.tape).gradients[own.given[k]] -= kappa * dot(own.coupling[k], score_gradient)
+        tape.gradients[own.given[k]] -= kappa * dot(own.coupling[k], score_gradient)
+    for k in range(len(own.sds)):
+        precision_gradient = own.band[0, scaled + k] * own.band_gradient[0, scaled + k]
+        tape.gradients[own.sds[k]] -= 2 * precision_gradient / tape.values[own.sds[k]]
     for distance in range(len(own.band)):
         log_kappa_gradient -= (2 if distance else 1) * dot(own.band[distance], own.band_gradient[distance])
     return_kappa_gradient(own.tape, own.sigma, log_kappa_gradient + dot(own.score, score_gradient))

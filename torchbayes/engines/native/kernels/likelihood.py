@@ -10,6 +10,7 @@ from torchbayes.engines.native.kernels.matrices import (
     subtract_dense_product,
     subtract_sparse_product,
 )
+from torchbayes.engines.native.kernels.mixing import mix, mix_back
 from torchbayes.engines.native.kernels.tape import Tape
 from torchbayes.engines.native.row_kernel import BLOCK
 from torchbayes.numerics.lanes import WIDTH
@@ -45,7 +46,8 @@ class Rows(NamedTuple):
     num_varying: int
     response: Words  # The columns that a `row_kernel` reads,
     ones: int  # and one of ones.
-    inputs: Words  # The address of each `InputRows`.
+    inputs: Words  # The address of each `InputRows`,
+    mixings: Words  # and of each `Mixing`.
 
 
 class InputRows(NamedTuple):
@@ -106,6 +108,8 @@ def row_log_likelihood(address: int) -> float:
     """In blocks that stay in the cache between the way forward and the way back."""
     own = load(Rows, address)
     first, total = load(InputRows, own.inputs[0]), 0.0
+    for k in range(len(own.mixings)):
+        mix(own.mixings[k])
     for block in range(len(own.blocks)):
         for k in range(len(own.inputs)):
             _gather(address, block, own.inputs[k])
@@ -117,6 +121,8 @@ def row_log_likelihood(address: int) -> float:
         )
         for k in range(len(own.inputs)):
             _scatter(address, block, own.inputs[k])
+    for k in range(len(own.mixings)):
+        mix_back(own.mixings[k])
     return total
 
 

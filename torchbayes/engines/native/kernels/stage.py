@@ -24,9 +24,11 @@ from numba.core import cgutils
 from torchbayes.engines.native.kernels import matrices
 from torchbayes.engines.native.kernels.matrices import DenseColumns, SparseColumns
 from torchbayes.engines.native.kernels.scale import find_kappa, read_scale, return_kappa_gradient, return_scale_gradient
+from torchbayes.engines.native.kernels.tape import Tape
 from torchbayes.numerics import elementary
-from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, strides
+from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, Total, strides
 from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load, matrix_at
+from torchbayes.numerics.special import log_gamma_ratio
 from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
 
 # A lane multiplies 16 reciprocal pivots before it takes a logarithm. They would have to be under 1e-19 to underflow.
@@ -37,6 +39,7 @@ class StageData(NamedTuple):
     tape: int  # The address of the `Tape`.
     scale_factor: int  # And of the `ScaleFactor`.
     sigma: int  # Its slot if κ = 1/σ², or -1 if κ = 1.
+    df: int  # Its slot if v has a Student prior, or else -1.
     coordinate: int  # Where ε starts in the point, or -1 if the stage is integrated out.
     shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
     coupling: SparseColumns  # Its dense columns are in the tiles.
@@ -68,6 +71,7 @@ class Tile(NamedTuple):
     inner_gradient: Cube  # P, then M̄.
     y_gradient: Matrix
     s_gradient: Matrix
+    pull: Matrix  # (2, level): minus the gradient of a Student prior by v, over v; and its gradient by df.
 
 
 @compiled
@@ -170,15 +174,40 @@ def _standardise(address: int, noise: Matrix) -> None:
 
 @compiled
 def _place(stage_address: int, address: int, noise: Matrix, effects: Matrix) -> float:
-    """Find y, v and u. Returns -|v|²/2."""
-    scale, own = load(StageData, stage_address).scale, load(Tile, address)
+    """Find y, v and u. Returns v's log prior, but for a normal's constant."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
     size, count = own.w.shape
     _standardise(address, noise)
     total = 0.0
     for i in range(size):
-        _transform(effects[i, own.start : own.start + count], 1.0, scale[i, : i + 1], own.v)
+        _transform(effects[i, own.start : own.start + count], 1.0, stage.scale[i, : i + 1], own.v)
         total -= 0.5 * dot(own.v[i], own.v[i])
-    return total
+    return total if stage.df < 0 else _student_prior(stage_address, address)
+
+
+@compiled
+def _student_prior(stage_address: int, address: int) -> float:
+    """Also finds the tile's `pull`."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    fill(own.pull[0], 0.0)
+    for i in range(len(own.v)):
+        subtract_product(own.pull[0], own.v[i], own.v[i])
+    df = load(Tape, stage.tape).values[stage.df]
+    return _sum_student(own.pull.shape[1], df, float(len(own.v)), own.pull[0], own.pull[1])
+
+
+@emitted
+def _sum_student(builder: Any, count: Any, df: Any, size: Any, squares: Any, by_df: Any) -> Any:
+    """`squares` hold -|v|², and are replaced by twice the derivative by that."""
+    half_df, half_size = (0.5 * Lanes.repeat(builder, df, WIDTH).as_input(0), 0.5 * Lanes.repeat(builder, size, WIDTH))
+    constant, total = log_gamma_ratio(half_df, half_size) - half_size * elementary.log(half_df), Total(half_size)
+    with strides(builder, count, WIDTH) as (start, live):
+        own = live.load(builder.gep(squares, [start])).as_input(1)
+        term = constant - (half_df + half_size) * elementary.log1p(own * (-0.5 / half_df))
+        total.add(live.select(term, 0))
+        live.store(builder.gep(squares, [start]), 2 * term.derivative(1))
+        live.store(builder.gep(by_df, [start]), term.derivative(0))
+    return total.read().sum()
 
 
 @compiled
@@ -198,9 +227,16 @@ def _start_back_from_effects(stage_address: int, address: int, gradient: Vector)
     """Find ε̄ = ȳ, L' s̄ and 2 M̄, and add ū v' to Λ̄."""
     stage, own = load(StageData, stage_address), load(Tile, address)
     (size, count), num_levels = own.w.shape, stage.gradients.shape[1]
+    if stage.df >= 0:
+        _student_prior(stage_address, address)
+        for level in range(count):
+            load(Tape, stage.tape).gradients[stage.df] += own.pull[1, level]
     for i in range(size):
         _combine(own.y_gradient[i], 1.0, stage.scale, i, stage.gradients, own.start)
-        add(own.y_gradient[i], -1.0, own.v[i])
+        if stage.df >= 0:
+            subtract_product(own.y_gradient[i], own.pull[0], own.v[i])
+        else:
+            add(own.y_gradient[i], -1.0, own.v[i])
         for j in range(i + 1):
             stage.scale_gradient[i, j] += dot(own.v[j], stage.gradients[i, own.start :])
     _solve(own.factor, own.y_gradient)
