@@ -51,7 +51,6 @@ def test_a_formula_describes_itself_without_data():
         ("y ~ (1 | ID | g)", "not supported"),
         ("y ~ (1 | gr(g, by = a))", "gr() is not supported"),
         ("y ~ (1 | mm(g, h))", "mm() is not supported"),
-        ("y ~ s(x)", "s() is not supported"),
         ("y ~ mo(x):z", "mo() is not supported"),
         ("y ~ np.log(x)", "Did you mean 'log'?"),
         ("y ~ I(1:3)", "':' is not supported"),

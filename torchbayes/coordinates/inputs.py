@@ -100,7 +100,7 @@ def build_inputs(program: Program, design: Design) -> tuple[Input, ...]:
     for rows, predictor in zip(design.predictors, program.sites.predictors, strict=True):
         groups = [(next(numbers), term) for term in rows.groups]
         groups.sort(key=lambda pair: (len(pair[1].levels) * len(pair[1].coefficients), pair[1].is_plain))
-        mixings = {number: own for number, _ in groups if (own := program.sites.groups[number].mixing) is not None}
+        mixings = {number: each for number, _ in groups if (each := program.sites.groups[number].mixing) is not None}
         own = _linear(rows, predictor, likelihood.rough_eta(rows.parameter, response), row_weights(response))
         linear[predictor.parameter] = replace(own, groups=tuple(groups), mixings=mixings)
     given = [*likelihood.means, *(each for parameter in likelihood.parameters for each in parameter.row_inputs(design))]

@@ -21,22 +21,28 @@ from torchbayes.priors import Prior
 
 # The low knee, as a share of the width of the posterior of an sd that is zero. Anything from 0.15 to 0.3 does as well.
 _LOW_SHARE = 0.2
+_LOW_SHARE_OF_COEFFICIENT = 0.3
 
 
 @dataclass(frozen=True)
 class Knees:
     low: float
     high: float
+    # For a coefficient that has one bound: that, and the side of it that the coefficient is on.
+    bound: float = 0.0
+    side: float = 1.0
 
     def constrain(self, x: Value) -> tuple[Value, Value]:
         """From t, as (..., 1), to the sd and the log Jacobian, in portable arithmetic."""
         soft = softplus(x[..., 0])
         angle = self.low / self.high * soft
         rise, log_cosh = expm1(angle), angle + softplus(-2 * angle) - LOG_2
-        return self.high / 2 * rise * (1 + 1 / (1 + rise)), math.log(self.low) + log_cosh + x[..., 0] - soft
+        return self.bound + self.side * self.high / 2 * rise * (1 + 1 / (1 + rise)), math.log(self.low) + log_cosh + x[
+            ..., 0
+        ] - soft
 
     def unconstrain(self, sd: Floats) -> Floats:
-        soft = np.arcsinh(sd / self.high) * self.high / self.low
+        soft = np.arcsinh(self.side * (sd - self.bound) / self.high) * self.high / self.low
         return (soft + np.log(-np.expm1(-soft)))[..., None]
 
 
@@ -54,3 +60,13 @@ def find_knees(precisions: Floats, prior: Prior, mode: float) -> Knees | None:
     high = smallest_error * np.sqrt(shares.sum() / (shares @ shares))
     narrowing = min(1, mode / width)
     return Knees(float(narrowing * _LOW_SHARE * width), float(narrowing * high))
+
+
+def knees_of_coefficient(prior: Prior, mode: float, log_spread: float) -> Knees | None:
+    """One with a single bound has the same long tail and wall. `log_spread` is the sd of its log distance from that."""
+    if math.isfinite(prior.lower) == math.isfinite(prior.upper):
+        return None
+    bound, side = (prior.lower, 1.0) if math.isfinite(prior.lower) else (prior.upper, -1.0)
+    distance = side * (mode - bound)
+    width = distance * min(log_spread, 1)
+    return Knees(_LOW_SHARE_OF_COEFFICIENT * width, 3 * distance, bound, side) if 0 < width < math.inf else None

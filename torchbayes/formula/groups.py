@@ -68,7 +68,7 @@ def _end_to_end(factors: list[Factor]) -> Factor:
 def _weights(group: GroupFormula, scope: Interpreter) -> Sequence[Floats | None]:
     options = group.options
     if not options.weights:
-        return [np.full(scope.num_rows, 1 / len(options.members)) for _ in options.members] or [None]
+        return [np.full(scope.num_rows, 1 / len(options.members))] * len(options.members) if options.members else [None]
     weights = np.stack([scope.numbers(node) for node in options.weights])
     if not options.is_scaled:
         return list(weights)
@@ -101,8 +101,8 @@ def _by_levels(node: Node, term: GroupTerm, scope: Interpreter) -> GroupTerm:
     by = scope.aligned(node, scope.factor(node))
     if len(by.levels) * len(term.coefficients) > MAX_COEFFICIENTS_BY:
         raise DataError(
-            f"Group {term.group!r} would have {len(by.levels) * len(term.coefficients):,} sds by {node.text!r}, and the "
-            f"limit is {MAX_COEFFICIENTS_BY}. Join some of that factor's levels."
+            f"Group {term.group!r} would have {len(by.levels) * len(term.coefficients):,} sds by {node.text!r}, and "
+            f"the limit is {MAX_COEFFICIENTS_BY}. Join some of that factor's levels."
         )
 
     firsts = pd.Series(by.codes).groupby(term.index).first()
@@ -174,10 +174,11 @@ def _index(
     unseen = positions < 0
     if unseen.any() and not allow_new:
         _, own = combinations([factor.codes[unseen[index]] for factor in factors])
+        rows = np.logical_or.reduce(unseen[index].reshape(-1, scope.num_rows))
         new = [":".join(_parts(factors, combination)) for combination in own]
         raise DataError(
             f"Group {group.name!r} has levels that the model never saw: {listing(new)} "
-            f"({scope.rows(unseen[index].reshape(-1, scope.num_rows).any(axis=0))}). Pass new_levels='sample' to draw effects for them, or "
+            f"({scope.rows(rows)}). Pass new_levels='sample' to draw effects for them, or "
             "groups=False to leave group effects out."
         )
     positions[unseen] = len(labels) + np.arange(unseen.sum())

@@ -54,7 +54,8 @@ def _read(name: str, data2: Mapping[str, object]) -> tuple[list[str], Floats]:
     frame = data2[name]
     if not isinstance(frame, pd.DataFrame):
         raise DataError(
-            f"The matrix {name!r} needs labels, to be matched to the levels. Pass pandas.DataFrame({name}, labels, labels)."
+            f"The matrix {name!r} needs labels, to be matched to the levels. "
+            f"Pass pandas.DataFrame({name}, labels, labels)."
         )
     if frame.shape[0] != frame.shape[1] or not 2 <= len(frame) <= MAX_LEVELS:
         raise DataError(

@@ -43,6 +43,10 @@ class Model(ABC):
         size.check_memory(target.source)
         return target
 
+    def _reviewed(self, fit: Fit) -> Fit:
+        """With any problem that only the model can see in its draws."""
+        return fit
+
     @serial_blas()
     def fit_nuts(
         self,
@@ -97,7 +101,9 @@ class Model(ABC):
         }
         seconds = stopwatch.read()
         return warn_of_problems(
-            Fit(target.source, sample.draws, "nuts", sample.diagnostics, seconds, settings, sample.statistics)
+            self._reviewed(
+                Fit(target.source, sample.draws, "nuts", sample.diagnostics, seconds, settings, sample.statistics)
+            )
         )
 
     @serial_blas()
@@ -142,7 +148,9 @@ class Model(ABC):
         }
         seconds = stopwatch.read()
         return warn_of_problems(
-            Fit(target.source, posterior, "svi", diagnostics, seconds, settings, guide=fitted, elbo=elbo)
+            self._reviewed(
+                Fit(target.source, posterior, "svi", diagnostics, seconds, settings, guide=fitted, elbo=elbo)
+            )
         )
 
 

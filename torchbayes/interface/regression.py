@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self, cast
@@ -14,8 +15,9 @@ from torchbayes.errors import FormulaError, InputError
 from torchbayes.families import FamilyChoice, LinkChoice
 from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.dropped import Dropped
+from torchbayes.inference.process_bases import coarse_bases, finer_encoder, has_free_basis
 from torchbayes.inference.run_size import RunSize
-from torchbayes.inference.targets import Target, regression_target
+from torchbayes.inference.targets import RegressionTarget, Target, regression_target
 from torchbayes.interface.base import Model, warn_of_problems
 from torchbayes.interface.pyro_model import pyro_target
 from torchbayes.model import Program, build_program
@@ -29,6 +31,7 @@ from torchbayes.results.notebook import model_html
 
 Formula = str | Sequence[str]
 Priors = Mapping[str, object] | None
+_REFINEMENTS = 2
 
 
 class Regression(Model):
@@ -172,7 +175,17 @@ class Regression(Model):
             moved = copy.copy(self)
             moved._device = device
             return pyro_target(moved.pyro_model, engine, device)
-        return regression_target(self.program, engine, device)
+        target = regression_target(program := self.program, engine, device)
+        # A model of some of its rows, as in a fold, keeps the basis that it has.
+        for _ in range(_REFINEMENTS if has_free_basis(program) and program.design is program.encoder.design else 0):
+            if not isinstance(target, RegressionTarget) or not (encoder := finer_encoder(target)):
+                break
+            target = regression_target(program.with_encoder(encoder), engine, device)
+        return target
+
+    def _reviewed(self, fit: Fit) -> Fit:
+        problems = coarse_bases(fit.program, fit.posterior) if fit.is_regression else []
+        return replace(fit, diagnostics=replace(fit.diagnostics, problems=fit.diagnostics.problems + problems))
 
     def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
         if self.is_overridden:

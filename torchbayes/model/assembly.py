@@ -220,10 +220,8 @@ class _Assembler:
         """Of each level's first coefficient, up to a factor, if the likelihood were normal."""
         response = self.response
         weights = (1 if response.weights is None else response.weights) / (1 if response.se is None else response.se**2)
-        return sum(
-            (np.bincount(index, weights * matrix[:, 0] ** 2, len(term.levels)) for index, matrix in term.members),
-            np.zeros(len(term.levels)),
-        )
+        sums = [np.bincount(index, weights * matrix[:, 0] ** 2, len(term.levels)) for index, matrix in term.members]
+        return np.sum(sums, axis=0)
 
 
 def _suffix(predictor: Predictor) -> str:

@@ -127,6 +127,19 @@ class Program:
         """The same model of some of its rows, with its coding, centring and priors kept."""
         return replace(self, design=self.design.take(rows))
 
+    def with_encoder(self, encoder: Encoder) -> "Program":
+        """The same model and priors, in another coding of the same rows."""
+        priors = {block.name: block.prior for block in self.sites}
+        sources = {block.name: block.source for block in self.sites}
+        return build_program(
+            encoder.formula.texts,
+            encoder,
+            family=self.family,
+            priors=self.user_priors,
+            defaults=priors,
+            sources=sources,
+        )
+
     def with_response(self, values: Floats) -> "Program":
         """The same model, priors included, of other values of the response."""
         response = replace(self.design.response, values=np.asarray(values, float), censoring=None, upper=None)
@@ -140,7 +153,7 @@ def build_program(
     family: FamilyChoice,
     link: LinkChoice = None,
     priors: Mapping[str, object] | None,
-    defaults: Mapping[str, str] | None = None,
+    defaults: Mapping[str, object] | None = None,
     sources: Mapping[str, Source] | None = None,
     inherited: bool = False,
     data2: Mapping[str, object] | None = None,

@@ -72,9 +72,9 @@ class Sites:
     @cached_property
     def scales(self) -> tuple[Block, ...]:
         """The family's own parameters, the groups' sds and correlations, and the terms' scales."""
-        correlations = (block for group in self.groups for block in group.correlations if block)
-        others = (block for part in (*self.groups, *self.terms) for block in part.scales)
-        return tuple(dict.fromkeys((*self.likelihood.blocks, *self.sds, *correlations, *others)))
+        of_groups = (block for group in self.groups for block in group.scales)
+        of_terms = (block for term in self.terms for block in term.scales)
+        return tuple(dict.fromkeys((*self.likelihood.blocks, *self.sds, *of_groups, *of_terms)))
 
     def __iter__(self) -> Iterator[Block]:
         """In the order of the unconstrained vector: the scales first, since the rest depend on them."""

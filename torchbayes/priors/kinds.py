@@ -23,7 +23,8 @@ class Formulas:
     log_kernel: Callable[..., Value]  # Of x: the terms of the log density that depend on it.
     log_normaliser: Callable[..., Value]  # The other terms.
     log_tails: Callable[..., Tails]  # Of x.
-    in_scipy: Callable[..., Any]  # Of the module `scipy.stats`, which is slow to import.
+    # Of the module `scipy.stats`, which is slow to import: a distribution and its arguments. Freezing one is slow too.
+    in_scipy: Callable[..., tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _location_scale(
         lambda x, mu, sigma: log_kernel((x - mu) / sigma),
         lambda mu, sigma: constant - log(sigma),
         lambda x, mu, sigma: log_tails((x - mu) / sigma),
-        lambda stats, mu, sigma: getattr(stats, scipy_name)(mu, sigma),
+        lambda stats, mu, sigma: (getattr(stats, scipy_name), mu, sigma),
     )
     return Kind(("mu", "sigma"), formulas)
 
@@ -69,43 +70,43 @@ _STUDENT = Formulas(
     lambda x, nu, mu, sigma: -0.5 * (nu + 1) * log1p(_square((x - mu) / sigma) / nu),
     lambda nu, mu, sigma: log_gamma_ratio(nu / 2, 0.5) - 0.5 * log(nu * math.pi) - log(sigma),
     lambda x, nu, mu, sigma: tails.student_tails(nu, (x - mu) / sigma),
-    lambda stats, nu, mu, sigma: stats.t(nu, mu, sigma),
+    lambda stats, nu, mu, sigma: (stats.t, nu, mu, sigma),
 )
 _EXPONENTIAL = Formulas(
     lambda x, rate: -rate * x,
     log,
     lambda x, rate: Tails(log1m_exp(-rate * x), -rate * x),
-    lambda stats, rate: stats.expon(scale=1 / rate),
+    lambda stats, rate: (stats.expon, 0, 1 / rate),
 )
 _GAMMA = Formulas(
     lambda x, shape, rate: (shape - 1) * log(x) - rate * x,
     lambda shape, rate: shape * log(rate) - lgamma(shape),
     lambda x, shape, rate: tails.gamma_tails(shape, log(rate) + log(x)),
-    lambda stats, shape, rate: stats.gamma(shape, scale=1 / rate),
+    lambda stats, shape, rate: (stats.gamma, shape, 0, 1 / rate),
 )
 _INVERSE_GAMMA = Formulas(
     lambda x, shape, scale: -(shape + 1) * log(x) - scale / x,
     _GAMMA.log_normaliser,
     lambda x, shape, scale: tails.gamma_tails(shape, log(scale) - log(x)).mirrored(),
-    lambda stats, shape, scale: stats.invgamma(shape, scale=scale),
+    lambda stats, shape, scale: (stats.invgamma, shape, 0, scale),
 )
 _LOGNORMAL = Formulas(
     lambda x, mu, sigma: -0.5 * _square((log(x) - mu) / sigma) - log(x),
     lambda mu, sigma: -HALF_LOG_2_PI - log(sigma),
     lambda x, mu, sigma: tails.normal_tails((log(x) - mu) / sigma),
-    lambda stats, mu, sigma: stats.lognorm(sigma, scale=math.exp(mu)),
+    lambda stats, mu, sigma: (stats.lognorm, sigma, 0, math.exp(mu)),
 )
 _UNIFORM = Formulas(
     lambda x, lower, upper: 0 * x,
     lambda lower, upper: -log(upper - lower),
     lambda x, lower, upper: Tails(log((x - lower) / (upper - lower)), log((upper - x) / (upper - lower))),
-    lambda stats, lower, upper: stats.uniform(lower, upper - lower),
+    lambda stats, lower, upper: (stats.uniform, lower, upper - lower),
 )
 _BETA = Formulas(
     lambda x, alpha, beta: (alpha - 1) * log(x) + (beta - 1) * log1p(-x),
     lambda alpha, beta: -log_beta(alpha, beta),
     lambda x, alpha, beta: tails.beta_tails(alpha, beta, log(x) - log1p(-x)),
-    lambda stats, alpha, beta: stats.beta(alpha, beta),
+    lambda stats, alpha, beta: (stats.beta, alpha, beta),
 )
 
 KINDS: dict[str, Kind] = {

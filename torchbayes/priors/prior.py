@@ -79,8 +79,9 @@ class Prior:
     def __str__(self) -> str:
         texts, defaults = [repr(value).removesuffix(".0") for value in self.arguments], KINDS[self.kind].defaults
         if len(defaults) == len(texts) > 0:  # Only what was chosen, by name.
-            chosen = zip(defaults.items(), self.arguments, texts, strict=True)
-            return f"{self.kind}({', '.join(f'{name} = {text}' for (name, usual), value, text in chosen if value != usual)})"
+            chosen = zip(defaults, self.arguments, texts, strict=True)
+            named = (f"{name} = {text}" for name, value, text in chosen if value != defaults[name])
+            return f"{self.kind}({', '.join(named)})"
         numbers = ", ".join(texts)
         return f"{self.kind}({numbers})" if numbers else self.kind
 
@@ -201,9 +202,9 @@ class Prior:
             return invert_tails(self.log_tails, target, self.lower, self.upper)
         from scipy import stats
 
-        whole = self._formulas.in_scipy(stats, *self.arguments)
+        whole, *given = self._formulas.in_scipy(stats, *self.arguments)
         on_left = target.below < target.above
-        return np.where(on_left, whole.ppf(np.exp(target.below)), whole.isf(np.exp(target.above)))
+        return np.where(on_left, whole.ppf(np.exp(target.below), *given), whole.isf(np.exp(target.above), *given))
 
 
 def check_kind(name: str) -> None:

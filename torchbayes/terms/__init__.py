@@ -29,6 +29,7 @@ __all__ = [
     "SPECIAL_TERMS",
     "ByThreshold",
     "CategorySpecific",
+    "GaussianProcess",
     "GroupBlock",
     "GroupEffects",
     "LinearTerm",
@@ -36,6 +37,5 @@ __all__ = [
     "Population",
     "ScaledTerm",
     "Shrunk",
-    "GaussianProcess",
     "Term",
 ]

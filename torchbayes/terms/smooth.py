@@ -1,4 +1,4 @@
-"""A penalised spline, as a mixed model (Wood 2004): coefficients for its unpenalised part, and normal ones for the rest."""
+"""A penalised spline, as a mixed model (Wood 2004): plain coefficients for one part, and normal ones for the rest."""
 
 import math
 from dataclasses import dataclass

@@ -1,6 +1,9 @@
 """`gp()`, as the columns and frequencies of its Hilbert-space approximation, with brms's scaling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -12,6 +15,7 @@ from torchbayes.formula.bases.inputs import MAX_BASIS, Inputs, distinct_rows, fo
 from torchbayes.formula.bases.kernels import SMOOTHNESS
 from torchbayes.formula.constants import TRUE, flag, numbers_in
 from torchbayes.formula.interpreter import Interpreter
+from torchbayes.formula.learned import State
 from torchbayes.formula.matrix import check_size
 from torchbayes.formula.syntax import Call, Node
 from torchbayes.numerics.arrays import Floats
@@ -155,3 +159,13 @@ def read_gp(
     if not flag(cmc):
         raise FormulaError(f"In {call.text!r}, cmc = FALSE is not supported: each level of by has its own process.")
     return ProcessCall(inputs, size, box, kernel, flag(iso), flag(scale), flag(gr))
+
+
+def with_resolutions(state: State, changes: Sequence[tuple[ProcessColumns, Resolution]]) -> State:
+    """What was learned, but with these processes' bases changed. Each is known by the array of its domain."""
+
+    def changed(domain: Any, resolution: Any, priors: Any) -> tuple[Any, ...]:
+        new = (new for process, new in changes if process.domain.probes is Domain(*domain).probes)
+        return domain, next(new, resolution), priors
+
+    return {key: list(starmap(changed, each)) if key.startswith("process(") else each for key, each in state.items()}

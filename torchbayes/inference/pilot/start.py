@@ -39,13 +39,13 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
     if structure.is_exact:
         guess["sigma"] = np.asarray(structure.inputs[0].unit)
     for linear in structure.inputs:
-        for term, rotation in linear.by_term(linear.rotation):
-            if isinstance(term, ScaledTerm):
-                guess |= term.start_scales()
-                if term.common_sd:
+        for scaled, rotation in linear.by_term(linear.rotation):
+            if isinstance(scaled, ScaledTerm):
+                guess |= scaled.start_scales()
+                if scaled.common_sd:
                     count = row_weights(structure.design.response).sum()
-                    size = np.linalg.norm(rotation * term.sds(guess)) / np.sqrt(count)
-                    guess[term.common_sd.name] = np.asarray(0.5 * linear.unit / (size or 1))
+                    size = np.linalg.norm(rotation * scaled.sds(guess)) / np.sqrt(count)
+                    guess[scaled.common_sd.name] = np.asarray(0.5 * linear.unit / (size or 1))
     return allowed(structure, guess)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from torchbayes.coordinates.global_map import GlobalCoordinates, Shear
-from torchbayes.coordinates.knees import Knees, find_knees
+from torchbayes.coordinates.knees import Knees, find_knees, knees_of_coefficient
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Geometry
@@ -22,7 +22,10 @@ def straighten(pilots: list[Pilot]) -> list[Pilot]:
     """From the plain coordinates to those with the knees and the shear that suit the first pilot."""
     structure = pilots[0].structure
     values, _ = structure.coordinates.constrain(pilots[0].geometry.centre)
-    knees, shear = _find_knees(structure, values), _find_shear(structure, values)
+    knees, shear = (
+        _find_knees(structure, values) | _knees_of_coefficients(pilots[0], values),
+        _find_shear(structure, values),
+    )
     if not (knees or shear):
         return pilots
     straight = replace(structure.coordinates, knees=knees, shear=shear)
@@ -30,7 +33,7 @@ def straighten(pilots: list[Pilot]) -> list[Pilot]:
 
 
 def _carry_over(pilot: Pilot, coordinates: GlobalCoordinates) -> Pilot:
-    """The geometry is carried over to first order, by central differences. Only the scales and the intercept change."""
+    """The geometry is carried over to first order, by central differences. Few coordinates change."""
     old, geometry = pilot.structure.coordinates, pilot.geometry
     centre, dense_scale = geometry.centre.copy(), geometry.dense_scale.copy()
     steps = _STEP * np.vstack([np.zeros(old.size), dense_scale.T, -dense_scale.T])
@@ -66,6 +69,16 @@ def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
                 precisions = np.linalg.eigvalsh(kappa * block.gram[own, own] * np.outer(relative, relative))
                 if found := find_knees(precisions.clip(min=0), sd.prior, float(values[sd.name])):
                     knees[sd.name] = found
+    return knees
+
+
+def _knees_of_coefficients(pilot: Pilot, values: Values) -> dict[str, Knees]:
+    knees, where, spreads = {}, pilot.structure.coordinates.positions, pilot.geometry.sds
+    for block in (
+        block for each in pilot.structure.program.sites.predictors for block in each.coefficients if block.size
+    ):
+        if found := knees_of_coefficient(block.prior, float(values[block.name]), spreads[where[block.name][0]]):
+            knees[block.name] = found
     return knees
 
 
