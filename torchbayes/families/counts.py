@@ -17,7 +17,7 @@ from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, RIGHT_CENSORE
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, detach, exp, log, log_factorial, log_sigmoid, maximum, weighted_sum, where
 from torchbayes.numerics.special import log1m_exp, log_gamma_ratio
-from torchbayes.numerics.tails import Tails, beta_tails, gamma_tails
+from torchbayes.numerics.tails import Tails, beta_tails, from_one_tail, gamma_tails
 
 # NumPy refuses rates near 2⁶³. Wide priors reach them, and there a count's noise is a billionth of its size.
 _LARGEST_RATE = 1e18
@@ -148,18 +148,18 @@ class BetaBinomial(Binomial):
         return _log_choose(row.known, y) + rising
 
     def log_tails(self, y: Value, row: Row) -> Tails:
-        # It gives the shape of the result, and the NaN of an invalid mean.
-        here = detach(self.log_density(where(y < row.known, y, row.known), row))
-        terms, ones = range(self.num_terms), 0 * here + 1
+        """Only the side away from the mean is summed. By Markov's inequality, the other is at least 1 / 2n."""
+        is_below, is_last = y + 0.5 < self.mean(row), y >= row.known
+        # It has the shape of the result, and the NaN of an invalid mean.
+        zero = 0 * detach(sum(beta_shapes(self.link, row)) + y + row.known)
 
-        def total(first: Value, last: Value) -> Value:
-            def term(k: Value) -> Value:
-                is_counted = (k >= first) & (k <= last) & (k <= row.known)
-                return where(is_counted, exp(self.log_density(where(is_counted, k, 0.0), row)), 0.0)
+        def term(k: Value) -> Value:
+            is_counted = (is_below & (k <= y)) | (~is_below & (k > y) & (k <= row.known))
+            return where(is_counted, exp(self.log_density(where(is_counted, k, 0.0), row)), 0.0)
 
-            return log(maximum(weighted_sum(term, ones, terms, [1.0] * len(terms)), _TINY)) + 0 * here
-
-        return Tails(total(0.0, y), where(y < row.known, total(y + 1, row.known), -math.inf))
+        total = weighted_sum(term, zero + 1, range(self.num_terms), [1.0] * self.num_terms)
+        below, above = from_one_tail(log(maximum(total, _TINY)) + zero, is_below)
+        return Tails(where(is_last, zero, below), where(is_last, -math.inf, above))
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         p = rng.beta(*np.maximum(beta_shapes(self.link, row), _TINY))
