@@ -10,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from torchbayes.engines.native.kernels.bundles import BLOCK
 from torchbayes.errors import InputError
 from torchbayes.families import Family, Row, is_built_in
 from torchbayes.families.intervals import Bounds, Cuts, log_censored
@@ -17,7 +18,6 @@ from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total, prefetch, strides
 from torchbayes.numerics.native import c_function
 
-BLOCK = 256
 _SIGNATURE = types.float64(types.int64, types.int64, types.CPointer(types.int64), *[types.CPointer(types.float64)] * 4)
 # The columns of data that a kernel is given. Those of the response's values follow them.
 COLUMNS = ("known", "weights", "censoring", "upper", "start", "end")

@@ -12,6 +12,8 @@ from numba.core import cgutils
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total, indices_at
 from torchbayes.numerics.native import emitted
 
+BLOCK = 256  # Rows.
+
 
 @emitted
 def add_effects(builder: Any, count: Any, depth: Any, values: Any, column: Any, effects: Any, levels: Any) -> None:

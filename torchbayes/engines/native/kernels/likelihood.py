@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from torchbayes.engines.native.kernels.bundles import add_effects, add_gradients
+from torchbayes.engines.native.kernels.bundles import BLOCK, add_effects, add_gradients
 from torchbayes.engines.native.kernels.matrices import (
     DenseColumns,
     SparseColumns,
@@ -12,7 +12,6 @@ from torchbayes.engines.native.kernels.matrices import (
 )
 from torchbayes.engines.native.kernels.mixing import mix, mix_back
 from torchbayes.engines.native.kernels.tape import Tape
-from torchbayes.engines.native.row_kernel import BLOCK
 from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Indices, Matrix, Vector, WordMatrix, Words, call, compiled, inlined, load
 from torchbayes.numerics.vectors import add, assign, dot, fill
