@@ -1,11 +1,13 @@
 """Small data sets for every family, and checks with tolerances from Monte Carlo error."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
 import torch
 
+from torchbayes import Regression
 from torchbayes.families import get_family
 from torchbayes.inference.pilot.search import run_pilots
 from torchbayes.results.convergence import ess_mean
@@ -63,6 +65,23 @@ def left_side(family):
     chosen = get_family(family)
     additions = {"trials": " | trials(n)", "dec": " | dec(choice)"}
     return ("cbind(y1, y2, y3)" if chosen.has_columns else "y") + "".join(map(additions.get, chosen.required_additions))
+
+
+@cache
+def fit_at_truth(family, rows=120):
+    """Of data without group effects. Narrow priors hold the parameters at their true values, so nothing is compiled."""
+    chosen, data = get_family(family), dataset(family, rows, group_sd=0)
+    left, centre = left_side(family), 0.4 * data["x"].mean()
+    truth = {"Intercept": 0.3 + centre, "b": 0.4}
+    if chosen.response_kind == "ordinal":
+        truth = {f"Intercept[{k}]": each - centre for k, each in enumerate(THRESHOLDS, start=1)} | {"b": 0.4}
+    if chosen.has_several_means:
+        signs = {"muy2": 1, "muy3": -1} if chosen.has_columns else {"mu2": 1, "mu3": -1}
+        truth = {f"{key}_{name}": sign * value for key, value in truth.items() for name, sign in signs.items()}
+    priors = {key: f"normal({value}, 0.001)" for key, value in truth.items()}
+    priors |= {each.name: f"constant({AUXILIARY[each.name]})" for each in chosen.auxiliary if each.name != "disc"}
+    priors |= {"sbhaz": "dirichlet(10000)"} if chosen.shares else {}
+    return Regression(f"{left} ~ x", data, family, priors=priors).sample_prior(draws=100, seed=1)
 
 
 def run_pilot(program):

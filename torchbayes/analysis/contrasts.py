@@ -26,6 +26,7 @@ from torchbayes.errors import (
 from torchbayes.formula import Encoder
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
+from torchbayes.results.categories import categories_of
 from torchbayes.results.group_choice import Groups, chosen_factors, columns_read, grouping_factors
 from torchbayes.results.summary import chunks
 
@@ -60,7 +61,7 @@ def contrast(
             grouping column is given.
 
     Returns:
-        The table of `describe`, with a row for each pair (and category, if ordinal), which prints what it
+        The table of `describe`, with a row for each pair (and category, if it has them), which prints what it
         estimates or, with `summary=False`, an array (draw, pair).
     """
     check_probability("prob", prob)
@@ -114,7 +115,7 @@ def _between_settings(
         warn(f"{objection} Set the other predictors to values that both sides had.", DiagnosticWarning)
         caption += f" {objection}"
     if draws.ndim == 3:
-        index = pd.MultiIndex.from_product([index, fit.program.design.response.levels], names=[None, "category"])
+        index = pd.MultiIndex.from_product([index, categories_of(fit.program, scale)], names=[None, "category"])
     return draws, index, caption
 
 
@@ -165,7 +166,7 @@ def _estimand(fit: Fit, averaging: Averaging, pairs: list[Pair], kept: list[str]
     """What the contrast estimates, in words."""
     response = fit.program.design.response
     subject = _SUBJECTS[scale].format(response.name)
-    if scale == "response" and fit.program.family.has_categories:
+    if scale == "response" and fit.program.family.has_categories and not fit.program.family.has_columns:
         subject = f"The probability of each category of {response.name}"
     if len(pairs) == 1:
         text = "{} at {}, less that at {}".format(subject, *map(in_words, pairs[0]))

@@ -14,7 +14,7 @@ from torchbayes.analysis.quantities import Quantities
 from torchbayes.errors import InputError
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
-from torchbayes.results.summary import interval_bounds
+from torchbayes.results.summary import ESTIMATES, estimates, interval_bounds
 
 Rope = float | tuple[float, float] | None
 Bounds = tuple[float, float]
@@ -46,13 +46,8 @@ def describe(
     ropes, rows = _ropes(quantities.fit, names, rope), []
     for name in names:
         draws = quantities[name]
-        lower, upper = interval_bounds(draws, prob, interval)
-        row = {"median": np.median(draws), "mean": draws.mean(), "sd": draws.std(ddof=1)}
-        row |= {
-            "lower": float(lower),
-            "upper": float(upper),
-            "p_direction": max((draws > 0).mean(), (draws < 0).mean()),
-        }
+        row = {"median": np.median(draws), **dict(zip(ESTIMATES, estimates(draws, prob, interval), strict=True))}
+        row["p_direction"] = max((draws > 0).mean(), (draws < 0).mean())
         rows.append(row | ({"inside_rope": _share_inside(draws, *ropes[name])} if name in ropes else {}))
     return pd.DataFrame(rows, pd.Index(names, name="parameter"))
 

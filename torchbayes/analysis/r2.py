@@ -12,6 +12,7 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DiagnosticWarning, InputError, check_flag, check_probability, warn
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
+from torchbayes.results.angles import is_circular
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
 from torchbayes.results.prediction import pieces
 from torchbayes.results.summary import ESTIMATES, estimates
@@ -56,6 +57,8 @@ def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
     program, response = fit.program, fit.program.design.response
     if program.family.has_categories:
         raise InputError("Categories have no variance, and so no R². Compare models with loo_compare.")
+    if is_circular(program):
+        raise InputError("Angles have no variance, and so the von_mises family has no R². Use loo_compare.")
     if response.censoring is not None and response.censoring.any():
         warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
     design = with_factors(program.design, chosen_factors(groups, grouping_factors(program.design)))

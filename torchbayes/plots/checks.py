@@ -1,6 +1,6 @@
 """Prior and posterior predictive checks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -15,11 +15,12 @@ from torchbayes.errors import InputError, check_choice, listing
 from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import INK, PALE_BLUE, caption, hide_height, legend, literal, panels
-from torchbayes.plots.overlays import draw_bars, draw_densities, draw_survival, note_on_hidden
+from torchbayes.plots.overlays import Outline, draw_bars, draw_densities, draw_survival, note_on_hidden
 from torchbayes.plots.replicates import MAX_REPEATS, Check, Panel, prepare_check
-from torchbayes.plots.statistics import STATISTICS
+from torchbayes.plots.statistics import CIRCULAR_STATISTICS, STATISTICS
 from torchbayes.plots.window import Window
 from torchbayes.results import Fit
+from torchbayes.results.angles import is_circular, unrolled
 from torchbayes.results.categories import has_named_categories, in_own_values
 from torchbayes.results.group_choice import NewLevels
 
@@ -58,7 +59,7 @@ def pp_check(
     if stat is not None and not callable(stat):
         check_choice("stat", stat, STATISTICS)
     check_choice("new_levels", new_levels, ("error", "sample"))
-    check = prepare_check(fit, newdata, group, new_levels)
+    check = prepare_check(fit, newdata, group, new_levels, by_choice=kind == "density")
     parts = check.panels
     if draws is None:
         usual = 100 if kind == "density" else 1000
@@ -68,7 +69,7 @@ def pp_check(
         if kind == "stat":
             key, notes = _check_statistic(all_axes, parts, batches, stat or "mean", fit)
         else:
-            key, notes = _check_distribution(all_axes, parts, np.concatenate(list(batches)), fit)
+            key, notes = _check_distribution(all_axes, parts, np.concatenate(list(batches)), check)
         for axes, part in zip(all_axes, parts, strict=True):
             axes.set_title(literal(part.title, 32), fontsize=9)
         source = "prior" if fit.method == "prior" else "posterior"
@@ -92,27 +93,38 @@ def _is_censored(response: Response) -> bool:
 
 
 def _check_distribution(
-    all_axes: list[Axes], parts: list[Panel], predicted: Floats, fit: Fit
+    all_axes: list[Axes], parts: list[Panel], predicted: Floats, check: Check
 ) -> tuple[dict[str, Any], list[str]]:
     if any(_is_censored(part.response) for part in parts):
         return draw_survival(all_axes, parts, predicted)
-    if fit.is_regression:
-        is_discrete, is_ordinal = fit.program.family.discrete, fit.program.family.response_kind == "ordinal"
-    else:
-        is_discrete, is_ordinal = bool((predicted % 1 == 0).all() and predicted.min() >= 0), False
-    if is_discrete:
-        return draw_bars(all_axes, parts, predicted, first=int(is_ordinal))
-    return draw_densities(all_axes, parts, predicted)
+    fit = check.fit
+    if not fit.is_regression:
+        is_count = (predicted % 1 == 0).all() and predicted.min() >= 0
+        return (
+            draw_bars(all_axes, parts, predicted, first=0)
+            if is_count
+            else draw_densities(all_axes, parts, predicted, Outline())
+        )
+    family = fit.program.family
+    if family.discrete:
+        return draw_bars(all_axes, parts, predicted, first=int(family.has_categories))
+    points = tuple(end for end in family.support if np.isfinite(end) and (predicted == end).any())
+    return draw_densities(all_axes, parts, predicted, Outline(points, check.is_signed, is_circular(fit.program)))
 
 
 def _check_statistic(
     all_axes: list[Axes], parts: list[Panel], batches: Iterator[Floats], stat: str | Statistic, fit: Fit
 ) -> tuple[dict[str, Any], list[str]]:
+    named = _named_statistics(fit, stat)
+
     def statistic(values: Floats, response: Response) -> float:
-        return _apply(stat, in_own_values(fit.program, values) if fit.is_regression else values, response.weights)
+        own = in_own_values(fit.program, values) if fit.is_regression else values
+        return _apply(stat, named, own, response.weights)
 
     name = stat if isinstance(stat, str) else getattr(stat, "__name__", "")
-    label = literal(f"{name if name.isidentifier() else 'statistic'} of {parts[0].response.name}", 40)
+    name = "circular " * (named is CIRCULAR_STATISTICS and stat in named) + (
+        name if name.isidentifier() else "statistic"
+    )
     predicted = np.array(
         [[statistic(y[part.rows], part.response) for part in parts] for batch in batches for y in batch]
     )
@@ -122,12 +134,17 @@ def _check_statistic(
         np.nan if each.values is None or _is_censored(each) else statistic(each.values.copy(), each)
         for each in (part.response for part in parts)
     ]
+    if name == "circular mean":
+        both = np.vstack([predicted, observed])
+        is_known = ~np.isnan(both)
+        both[is_known] = unrolled(both[is_known])
+        predicted, observed = both[:-1], list(both[-1])
     defined = [values for values in predicted.T if not np.isnan(values).all()]
     window = Window.around(defined, include=[value for value in observed if np.isfinite(value)])
     edges = _edges(window, predicted)
-    for axes, values, actual in zip(all_axes, predicted.T, observed, strict=True):
+    for axes, part, values, actual in zip(all_axes, parts, predicted.T, observed, strict=True):
         axes.stairs(np.histogram(values, edges)[0], edges, fill=True, color=PALE_BLUE)
-        window.apply(axes, label)
+        window.apply(axes, literal(f"{name} of {part.response.name}", 40))
         if np.isfinite(actual):
             axes.axvline(actual, color=INK, linewidth=1.8)
         hide_height(axes, "data sets")
@@ -142,14 +159,25 @@ def _check_statistic(
     return key, notes
 
 
-def _apply(stat: str | Statistic, response: Floats, weights: Floats | None) -> float:
+def _named_statistics(fit: Fit, stat: str | Statistic) -> Mapping[str, Any]:
+    """Those that have a meaning for this response, which must include `stat` if that is a name."""
+    if not fit.is_regression:
+        return STATISTICS
+    named, family = CIRCULAR_STATISTICS if is_circular(fit.program) else STATISTICS, fit.program.family
+    if isinstance(stat, str) and (stat not in named or family.response_kind == "categorical"):
+        example = "stat='mean'" if stat not in named else "stat=lambda y: (y == 1).mean()"
+        raise InputError(f"A {family.name} response has no order, and so no {stat}. Use another, such as {example}.")
+    return named
+
+
+def _apply(stat: str | Statistic, named: Mapping[str, Any], response: Floats, weights: Floats | None) -> float:
     if weights is not None and not isinstance(stat, str):
         raise InputError(
             f"A function as stat gets each row as often as its weight says, so the weights must be whole numbers "
             f"that sum to at most {MAX_REPEATS:,}. Name a statistic instead: {listing(STATISTICS, 10)}."
         )
     with np.errstate(all="ignore"):
-        value = np.asarray(STATISTICS[stat](response, weights) if isinstance(stat, str) else stat(response))
+        value = np.asarray(named[stat](response, weights) if isinstance(stat, str) else stat(response))
     if value.size != 1 or value.dtype.kind not in "biuf":
         raise InputError(f"stat must give one number for a data set, but it gave {value.dtype} of shape {value.shape}.")
     return float(value.item())

@@ -13,10 +13,11 @@ from matplotlib.lines import Line2D
 
 from torchbayes.analysis.checks import check_fit
 from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
+from torchbayes.analysis.reference_grid import explanatory_columns, levels_of, typical_value
 from torchbayes.coordinates.merging import row_weights
-from torchbayes.errors import DataError, InputError, check_choice, check_flag
+from torchbayes.errors import InputError, check_choice, check_flag
 from torchbayes.formula import Encoder, Floats
-from torchbayes.formula.factors import factorize, label_of
+from torchbayes.formula.factors import label_of
 from torchbayes.plots.canvas import (
     GREY,
     LINES,
@@ -61,7 +62,7 @@ def effects(
     """Conditional effects: the median and interval of the expected response, without group effects.
 
     Other predictors are held at their mean or first level. A binomial response is shown as a proportion, and
-    an ordinal one as each category's probability.
+    one with categories as each one's probability or share.
 
     Args:
         predictors: A column, an interaction such as "dose:sex", or a list of these for a panel each. By
@@ -73,13 +74,13 @@ def effects(
     check_fit("fit", fit)
     check_flag("points", points)
     encoder, at = fit.program.encoder, dict(at or {})
-    columns = plottable_predictors(fit)
+    columns = explanatory_columns(encoder)
     if not columns:
         raise InputError("This model has no population-level predictor. Use plots.halfeye on its parameters.")
     for column in at:
         check_choice("predictor in `at`", column, encoder.predictor_columns)
     if predictors is None:
-        predictors = plottable_predictors(fit, parameter) or columns
+        predictors = explanatory_columns(encoder, parameter) or columns
     asked = [predictors] if isinstance(predictors, str) else predictors
     terms = [_split(term, columns) for term in asked]
     if not terms:
@@ -87,7 +88,7 @@ def effects(
     is_ordinal = fit.program.family.has_categories and parameter == "mu"
     if points and (is_ordinal or parameter != "mu"):
         raise InputError("The data are not on the scale of this plot. Leave points out.")
-    held = {column: _typical(encoder, column) for column in encoder.predictor_columns} | at
+    held = {column: typical_value(encoder, column) for column in encoder.predictor_columns} | at
     views = [view for term in terms for view in _views(encoder, term, at, held, is_ordinal)]
     with panels(len(views), columns=2, height=2.7) as (figure, all_axes):
         for axes, (x, hue) in zip(all_axes, views, strict=True):
@@ -96,24 +97,19 @@ def effects(
                 if hue.column:
                     axes.set_title(literal(f"{hue.column} = {hue.labels[0]}"))
                 response = fit.program.design.response
-                hue, bands = _Values(response.name, list(response.levels)), bands[:, 0].swapaxes(1, 2)
+                hue, bands = (
+                    _Values("category" if fit.program.family.has_columns else response.name, list(response.levels)),
+                    bands[:, 0].swapaxes(1, 2),
+                )
             _draw(axes, x, hue, bands)
             if points:
                 _draw_data(axes, fit, x)
             axes.set(xlabel=literal(x.column), ylabel=literal(_response_label(fit, parameter), 36))
-        fixed = [f"{x} = {_short(held[x])}" for x in columns if not all(x in term for term in terms)]
+        fixed = [f"{x} = {_short(held[x])}" for x in held if not all(x in term for term in terms)]
         conditions = f"Where not shown, {', '.join(fixed)}." * bool(fixed)
         areas = "A point's area shows its weight." * (points and fit.program.design.response.weights is not None)
         caption(figure, f"Medians and {percent(prob)} intervals.", conditions, areas)
         return figure
-
-
-def plottable_predictors(fit: Fit, parameter: str | None = None) -> list[str]:
-    """The columns that the population-level terms read: of one parameter's formula, or of all."""
-    encoder = fit.program.encoder
-    formulas = (each for each in encoder.formula.predictors if parameter in (None, each.parameter))
-    names = (name for formula in formulas for name in formula.population_columns)
-    return [name for name in dict.fromkeys(names) if name in encoder.data]
 
 
 def _split(term: str, columns: list[str]) -> list[str]:
@@ -123,25 +119,6 @@ def _split(term: str, columns: list[str]) -> list[str]:
     if len(parts) > 2 or len(set(parts)) < len(parts):
         raise InputError(f"Cannot plot {term!r}. Name one or two predictors, and hold others with `at`.")
     return parts
-
-
-def _levels(values: pd.Series) -> list[Any]:
-    return values.iloc[np.unique(factorize(values).codes, return_index=True)[1]].tolist()
-
-
-def _typical(encoder: Encoder, column: str) -> Any:
-    data, weights = counted_rows(encoder)
-    values = data[column]
-    if column in encoder.formula.response.predictor_columns:
-        return values.max()  # A number of trials must be whole, and above 0.
-    if values.dtype.kind in "iuf":
-        mean = np.average(values.to_numpy(float), weights=weights)
-        try:
-            encoder.encode(data.iloc[:1].assign(**{column: mean}), groups=False)
-        except DataError:
-            return values.min()
-        return mean
-    return _levels(values)[0]
 
 
 def _views(
@@ -169,7 +146,7 @@ def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) 
         given = list(at[column]) if pd.api.types.is_list_like(at[column]) else [at[column]]
         return _Values(column, given, is_line and len(given) > 1)
     if not is_line or values.nunique() == 1:
-        return _Values(column, _levels(values))
+        return _Values(column, levels_of(values))
     if is_x:
         return _Values(column, list(np.linspace(values.min(), values.max(), 60)), True)
     mean, sd = (STATISTICS[name](values.to_numpy(float), weights) for name in ("mean", "sd"))
@@ -182,8 +159,8 @@ def _bands(fit: Fit, x: _Values, hue: _Values, held: dict[str, Any], parameter: 
     """The lower bound, median and upper bound: (3, hue, x), and by category last for an ordinal model."""
     rows = pd.DataFrame([{**held, hue.column: h, x.column: v} for h, v in product(hue.values, x.values)])
     draws = fit.fitted(rows, summary=False, groups=False, parameter=parameter, draws=min(fit.num_draws, _MAX_DRAWS))
-    if (trials := fit.program.encoder.encode(rows, groups=False).response.trials) is not None:
-        draws = draws / trials
+    if parameter == "mu" and (trials := fit.program.encoder.encode(rows, groups=False).response.trials) is not None:
+        draws = draws / trials.reshape(-1, *[1] * (draws.ndim - 2))
     draws = np.moveaxis(np.clip(draws, -LARGEST, LARGEST), 0, -1)
     lower, upper = interval_bounds(draws, prob)
     bands = np.stack([lower, np.median(draws, axis=-1), upper])
@@ -237,8 +214,8 @@ def _response_label(fit: Fit, parameter: str) -> str:
         return parameter
     if kind == "binary":
         return f"P({response.name} = {response.levels[-1] if response.levels else 1})"
-    if kind == "ordinal":
-        return "probability"
+    if fit.program.family.has_categories:
+        return "expected share" if kind == "columns" else "probability"
     return f"expected {response.name}" + " per trial" * (response.trials is not None)
 
 

@@ -4,8 +4,10 @@ Each function takes an axes for each panel and the predictions as (draw, row), a
 legend and the sentences of the caption.
 """
 
+import math
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import seaborn as sns
@@ -26,28 +28,85 @@ _MAX_BARS, _MAX_RUG = 30, 100
 
 
 def note_on_hidden(window: Window, predicted: Floats) -> str:
-    share = window.share_outside(predicted)
+    share = window.share_outside(predicted) if predicted.size else 0
     return f"{share:.0%} of the predictions are undefined or beyond the axis." if share >= 0.015 else ""
 
 
-def draw_densities(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
-    window, key = _window(parts, predicted), {"predicted": Line2D([], [], color=BLUE, alpha=0.5)}
+class Outline(NamedTuple):
+    """What a continuous response's density must not be smoothed over."""
+
+    points: tuple[float, ...] = ()  # Values that have a probability of their own, as 0 has under a hurdle.
+    is_signed: bool = False  # Whether its negative and positive values are separate distributions.
+    is_circle: bool = False
+
+    def window(self, parts: list[Panel], predicted: Floats) -> Window:
+        if self.is_circle:
+            return Window(-math.pi, math.pi, is_circle=True)
+        samples = [each[~np.isin(each, self.points)] for each in _samples(parts, predicted)]
+        return _window(samples if samples[0].size else _samples(parts, predicted))
+
+    def curve(self, window: Window, values: Floats, weights: Floats | None) -> tuple[Floats, Floats]:
+        """The density between the points. Its area is the share of the values that lie there."""
+        sides = [values < 0, values > 0] if self.is_signed else [~np.isin(values, self.points)]
+        curves = [np.zeros((2, 0))]
+        for side in filter(np.any, sides):
+            x, heights = window.density(values[side], None if weights is None else weights[side])
+            curve = np.stack([x, heights * np.average(side, weights=weights)])
+            curves.append(np.hstack([[[x[0]], [0]], curve, [[x[-1]], [0]]]) if self.is_signed else curve)
+        x, heights = np.hstack(curves)
+        return x, heights
+
+
+def draw_densities(all_axes: list[Axes], parts: list[Panel], predicted: Floats, outline: Outline) -> Drawn:
+    window, key = outline.window(parts, predicted), {"predicted": Line2D([], [], color=BLUE, alpha=0.5)}
     for axes, part in zip(all_axes, parts, strict=True):
         response = part.response
-        window.apply(axes, literal(response.name))
-        curves = [window.density(y[part.rows], response.weights) for y in predicted]
+        window.apply(axes, literal(response.name, 44))
+        curves = [outline.curve(window, y[part.rows], response.weights) for y in predicted]
         _draw_lines(axes, curves)
         # Under a vague prior, the odd data set is a spike, as is the response. Neither may flatten the rest.
-        top = np.quantile([heights.max() for _, heights in curves], 0.9)
+        top = np.quantile([heights.max(initial=0) for _, heights in curves], 0.9)
         if response.values is not None:
-            x, heights = window.density(response.values, response.weights)
+            x, heights = outline.curve(window, response.values, response.weights)
             (key["observed"],) = axes.plot(x, heights, color=INK, linewidth=1.6)
-            top = np.clip(heights.max(), top, 6 * top)
+            top = np.clip(heights.max(initial=0), top, 6 * top)
             if len(part.rows) <= _MAX_RUG:
                 sns.rugplot(x=response.values, ax=axes, color=INK, height=0.05, expand_margins=False)
         hide_height(axes)
         axes.set_ylim(0, 1.15 * top or 1)
-    return key, [note_on_hidden(window, predicted)]
+        if outline.points:
+            _draw_points(axes.inset_axes((1.05, 0, 0.09 * len(outline.points), 1)), part, predicted, outline.points)
+    values = " or ".join(f"{each:g}" for each in outline.points)
+    at_points = f"On the right, the share of rows at exactly {values}, with the predicted median and 95% interval."
+    hidden = note_on_hidden(window, predicted[~np.isin(predicted, outline.points)])
+    return key, [at_points * bool(outline.points), hidden]
+
+
+def _draw_points(axes: Axes, part: Panel, predicted: Floats, points: tuple[float, ...]) -> None:
+    def shares(values: Floats, weights: Floats | None) -> Floats:
+        return np.average(values[:, None] == points, axis=0, weights=weights)
+
+    _draw_shares(axes, part, predicted, shares)
+    axes.set_xticks(range(len(points)), [f"{each:g}" for each in points])
+    sns.despine(ax=axes, left=True, right=False)
+    axes.yaxis.tick_right()
+
+
+def _draw_shares(
+    axes: Axes, part: Panel, predicted: Floats, shares: Callable[[Floats, Floats | None], Floats]
+) -> dict[str, Any]:
+    """The observed shares as bars, under the predicted ones' intervals. Returns the entries of the legend."""
+    response, key = part.response, dict[str, Any]()
+    each = [shares(y[part.rows], response.weights) for y in predicted]
+    lower, median, upper = np.quantile(each, [0.025, 0.5, 0.975], axis=0)
+    places = np.arange(len(median))
+    if response.values is not None:
+        axes.bar(places, shares(response.values, response.weights), color=PALE_GREY, edgecolor=INK, linewidth=0.5)
+        key["observed"] = Patch(facecolor=PALE_GREY, edgecolor=INK, linewidth=0.5)
+    axes.vlines(places, lower, upper, color=BLUE, zorder=3)
+    (key["predicted median and 95% interval"],) = axes.plot(places, median, "o", color=BLUE, markersize=3.5)
+    axes.set(xlim=(-0.6, len(places) - 0.4), ylim=(0, None))
+    return key
 
 
 def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, first: int) -> Drawn:
@@ -57,7 +116,6 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
     ranges = [f"{a:.0f}" + f"–{b - 1:.0f}" * bool(0 < a < b - 1) for a, b in pairwise(starts)]
     highest = max(np.nanmax(each) for each in _samples(parts, predicted))
     labels = list(levels) or [*ranges, f"{starts[-1]:.0f}" + "+" * bool(highest > starts[-1])]
-    places = np.arange(len(starts))
     key: dict[str, Any] = {}
 
     def shares(values: Floats, weights: Floats | None) -> Floats:
@@ -65,17 +123,8 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
         return counts / counts.sum()
 
     for axes, part in zip(all_axes, parts, strict=True):
-        response = part.response
-        if response.values is not None:
-            heights = shares(response.values, response.weights)
-            sns.barplot(x=places, y=heights, ax=axes, color=PALE_GREY, edgecolor=INK, lw=0.5, errorbar=None)
-            key["observed"] = Patch(facecolor=PALE_GREY, edgecolor=INK, linewidth=0.5)
-        each = [shares(y[part.rows], response.weights) for y in predicted]
-        lower, median, upper = np.quantile(each, [0.025, 0.5, 0.975], axis=0)
-        axes.vlines(places, lower, upper, color=BLUE, zorder=3)
-        (key["predicted median and 95% interval"],) = axes.plot(places, median, "o", color=BLUE, markersize=3.5)
-        axes.set(xlabel=literal(response.name), ylabel="share of rows", xlim=(-0.6, len(places) - 0.4))
-        axes.set_ylim(bottom=0)
+        key |= _draw_shares(axes, part, predicted, shares)
+        axes.set(xlabel=literal(part.response.name, 44), ylabel="share of rows")
         name_columns(axes, labels)
     spans = np.diff(starts[starts > 0])
     if len(set(spans)) > 1:
@@ -87,7 +136,7 @@ def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
 
 def draw_survival(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
     """Predictions are not censored, so they are compared with what the censored rows imply of the whole."""
-    window = _window(parts, predicted, tail=0.05)
+    window = _window(_samples(parts, predicted), tail=0.05)
     x = window.edges(300)
     drawn: dict[str, Any] = {"predicted": Line2D([], [], color=BLUE, alpha=0.5)}
     for axes, part in zip(all_axes, parts, strict=True):
@@ -115,8 +164,8 @@ def _samples(parts: list[Panel], predicted: Floats) -> list[Floats]:
     return [predicted, *(part.response.values for part in parts if part.response.values is not None)]
 
 
-def _window(parts: list[Panel], predicted: Floats, tail: float = 0.005) -> Window:
-    observed = _samples(parts, predicted)[1:]
+def _window(samples: list[Floats], tail: float = 0.005) -> Window:
+    predicted, *observed = (each for each in samples if each.size)
     ends = np.quantile(np.concatenate(observed), [0.001, 0.999], method="nearest") if observed else ()
     return Window.around([predicted.ravel()], tail=tail, include=ends)
 
@@ -137,7 +186,7 @@ def _count_bins(parts: list[Panel], predicted: Floats) -> Floats:
     low = min(each[each > 0].min(initial=np.inf) for each in samples)
     if low == np.inf:
         return np.array([0.0, 1])
-    window = _window(parts, predicted, tail=0.02)
+    window = _window(samples, tail=0.02)
     high = max(low, np.ceil(min(window.high, 1e6 + low, max(map(np.nanmax, samples)))))
     room = _MAX_BARS - len(zero)
     if zero and high <= room:

@@ -16,6 +16,7 @@ from torchbayes.model import Draws
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
+from torchbayes.results.categories import is_choice_and_time, signed_times, with_signed_times
 from torchbayes.results.group_choice import NewLevels
 from torchbayes.results.prediction import join, simulate
 
@@ -43,6 +44,7 @@ class Check:
 
     fit: Fit
     design: Design | None  # None for a Pyro model.
+    is_signed: bool  # Whether the sign of a response time shows the choice.
     panels: list[Panel]
     num_rows: int
     num_counted: float  # The sum of the weights.
@@ -50,7 +52,7 @@ class Check:
     def replicates(self, draws: int, seed: int | None) -> Iterator[Floats]:
         """Predictive draws as (draw, row), a few draws at a time, since a statistic needs all rows at once.
 
-        They are coded as the panels' responses are.
+        They are coded as the panels' responses are. A response of several columns has a row for each cell.
         """
         fit, posterior = self.fit, self.fit.posterior
         check_count("draws", draws)
@@ -66,13 +68,22 @@ class Check:
                 yield replace(fit, posterior=thinned).predict(summary=False, seed=own_seed)
             else:
                 chosen = np.arange(len(batch))
-                parts = simulate(fit.program, thinned, self.design, chosen=chosen, seed=seed_sequence(own_seed))
-                yield join(parts, self.num_rows)
+                program = with_signed_times(fit.program) if self.is_signed else fit.program
+                parts = simulate(program, thinned, self.design, chosen=chosen, seed=seed_sequence(own_seed))
+                yield join(parts, self.num_rows).reshape(len(batch), -1)
 
 
-def prepare_check(fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: NewLevels) -> Check:
-    """One panel for each group. Where a group has a response at all, only the rows that have one are kept."""
+def prepare_check(
+    fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: NewLevels, *, by_choice: bool
+) -> Check:
+    """One panel for each group. Where a group has a response at all, only the rows that have one are kept.
+
+    With `by_choice`, a response time is negative where the lower boundary was chosen.
+    """
     design, known, response = _rows(fit, newdata, new_levels)
+    if is_signed := by_choice and fit.is_regression and is_choice_and_time(fit.program):
+        times = None if response.values is None else signed_times(response)
+        response = replace(response, name=f"{response.name}, negative at the lower boundary", values=times)
     place, weights = np.cumsum(known) - 1, np.ones(len(known))
     weights[known] = 1 if response.weights is None else response.weights
     if not weights.any():
@@ -86,7 +97,17 @@ def prepare_check(fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels
             found.append(Panel(title, rows, own))
         else:
             found.append(Panel(title, np.flatnonzero(codes == code), Response(response.name, None, response.levels)))
-    return Check(fit, design and design.take(source), found, len(source), weights.sum())
+    if fit.is_regression and fit.program.family.has_columns:
+        found = [each for panel in found for each in _by_column(panel)]
+    return Check(fit, design and design.take(source), is_signed, found, len(source), weights.sum())
+
+
+def _by_column(panel: Panel) -> Iterator[Panel]:
+    response = panel.response
+    for number, name in enumerate(response.levels):
+        values = None if response.values is None else response.values[:, number]
+        own = replace(response, name=name, values=values, levels=())
+        yield Panel(panel.title, panel.rows * len(response.levels) + number, own)
 
 
 def _repeats(weights: Floats) -> tuple[Integers, Floats | None]:

@@ -19,13 +19,15 @@ Item = TypeVar("Item")
 
 
 def select(source: Source, parameters: Names) -> dict[str, Floats]:
-    """Draws by name, as (chain, draw). By default, those that a fit prints."""
+    """Draws by name, as (chain, draw). By default, those that a fit prints, less any that is held constant."""
     quantities, chains = Quantities(source), _num_chains(source)
     names = quantities.names if parameters is None else quantities.all_names
     if parameters is None and quantities.fit and quantities.fit.is_regression:
         intercepts = filter(None, (each.population.intercept for each in quantities.fit.program.sites.predictors))
         centred = {name for site in intercepts for name in site.parameter_names}
-        names = [name for name in names if name not in centred]
+        constants = {name for site in quantities.fit.program.sites if not site.size for name in site.parameter_names}
+        printed = [name for name in names if name not in centred]
+        names = [name for name in printed if name not in constants] or printed
     return {name: quantities[name].reshape(chains, -1) for name in pick(dict.fromkeys(names), parameters)}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchbayes.numerics.arrays import Floats
+from torchbayes.results.angles import resultant
 
 
 def _variance(values: Floats, weights: Floats | None) -> float:
@@ -35,4 +36,10 @@ STATISTICS: dict[str, Callable[[Floats, Floats | None], float]] = {
     "var": _variance,
     "min": lambda values, _: values.min(),
     "max": lambda values, _: values.max(),
+}
+# Those of angles (Mardia and Jupp 2000).
+CIRCULAR_STATISTICS: dict[str, Callable[[Floats, Floats | None], float]] = {
+    "mean": lambda values, weights: float(np.angle(resultant(values, weights))),
+    "sd": lambda values, weights: np.sqrt(-2 * np.log(abs(resultant(values, weights)))),
+    "var": lambda values, weights: 1 - float(abs(resultant(values, weights))),
 }

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from scipy.ndimage import gaussian_filter1d
 
 from torchbayes.numerics.arrays import Floats
+from torchbayes.results.angles import unrolled
 
 # The central 99% is 10 times as wide as the central 20% for a normal, 21 for t(3) and 196 for a Cauchy.
 _HEAVY_TAILS = 65
@@ -25,6 +26,7 @@ class Window:
     high: float
     scale: str = "linear"
     unit: float = 1.0
+    is_circle: bool = False  # Whether its two ends are the same point.
 
     @classmethod
     def around(cls, samples: Iterable[Floats], *, tail: float = 0.001, include: Any = ()) -> "Window":
@@ -85,6 +87,8 @@ class Window:
         places, (start, end) = self.forward(np.clip(values, -LARGEST, LARGEST)), self._ends
         least, lower, upper, most = np.nanquantile(places, [0, 0.25, 0.75, 1])
         spread = min(np.nanstd(places), (upper - lower) / 1.34 or np.inf)
+        if self.is_circle:
+            spread = unrolled(places).std()
         bandwidth = np.clip(0.9 * spread * len(values) ** -0.2, (end - start) / 1000, end - start)
         # A large sample traces its own tails. A small one gets the kernel's, unless that end is crowded.
         reach, is_small = 3 * bandwidth, len(values) < 500
@@ -93,11 +97,14 @@ class Window:
         if lower == most or (is_small and (places > most - bandwidth / 2).sum() < 10):
             most += reach
         first, last = max(start - reach, least), min(end + reach, most)
+        if self.is_circle:
+            first, last = start, end
         if not first < last:
             return np.full(2, self.low), np.zeros(2)
         counts, edges = np.histogram(places, _BINS, (first, last), weights=weights)
         step, total = edges[1] - edges[0], len(values) if weights is None else weights.sum()
-        heights = gaussian_filter1d(counts / (total * step), min(bandwidth / step, _BINS), mode="reflect")
+        beyond: Any = "wrap" if self.is_circle else "reflect"
+        heights = gaussian_filter1d(counts / (total * step), min(bandwidth / step, _BINS), mode=beyond)
         return self._inverse(edges[:-1] + step / 2), heights
 
     def share_outside(self, values: Floats) -> float:

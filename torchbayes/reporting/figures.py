@@ -10,8 +10,8 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from torchbayes import plots
+from torchbayes.analysis.reference_grid import explanatory_columns
 from torchbayes.errors import InputError
-from torchbayes.plots.conditional import plottable_predictors
 from torchbayes.plots.selection import select
 from torchbayes.results import Fit
 from torchbayes.results.fit import SavedModel
@@ -52,7 +52,7 @@ def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
         yield "Predictive check", partial(plots.pp_check, fit, seed=0)
     if not fit.is_regression:
         return
-    if predictors := plottable_predictors(fit, "mu")[:_MAX_PREDICTORS]:
+    if predictors := explanatory_columns(fit.program.encoder, "mu")[:_MAX_PREDICTORS]:
         yield "Conditional effects", partial(plots.effects, fit, predictors)
     for sites in fit.program.sites.groups:
         yield f"Effects of {sites.label}", partial(plots.group_effects, fit, sites.label)

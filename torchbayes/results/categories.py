@@ -6,6 +6,8 @@ import numpy as np
 
 from torchbayes.errors import InputError
 from torchbayes.families.diffusion import Wiener
+from torchbayes.families.family import observed
+from torchbayes.formula.design import Response
 from torchbayes.formula.factors import number_in
 from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
@@ -15,6 +17,24 @@ def has_named_categories(program: Program) -> bool:
     """Whether the response is a category that has no mean: one in no order, or one that is not a number."""
     kind = program.family.response_kind
     return kind == "categorical" or (kind == "ordinal" and _numbers(program.design.response.levels) is None)
+
+
+def categories_of(program: Program, scale: str) -> tuple[str, ...]:
+    """The labels of the last dimension of `fitted` on this scale, where it has one."""
+    levels, has_several_means = program.design.response.levels, program.family.has_several_means
+    if scale == "response" or (scale == "parameter" and has_several_means):
+        return levels
+    # One for each category but the reference, or else for the threshold above each but the last.
+    return levels[1:] if has_several_means else levels[:-1]
+
+
+def is_choice_and_time(program: Program) -> bool:
+    return isinstance(program.family, Wiener)
+
+
+def signed_times(response: Response) -> Floats:
+    """The response as a model `with_signed_times` draws it."""
+    return np.where(response.decision == 0, -1, 1) * observed(response)
 
 
 def with_signed_times(program: Program) -> Program:

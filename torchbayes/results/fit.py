@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from typing import Any, Literal
 
@@ -13,8 +14,9 @@ from torchbayes.formula.design import Design
 from torchbayes.model import Program, PyroProgram
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.results.angles import is_circular, unrolled
 from torchbayes.results.arviz_bridge import to_arviz
-from torchbayes.results.categories import has_named_categories, in_own_values, with_signed_times
+from torchbayes.results.categories import categories_of, has_named_categories, in_own_values, with_signed_times
 from torchbayes.results.display import fit_text
 from torchbayes.results.group_choice import (
     Groups,
@@ -112,11 +114,7 @@ class Fit(FitRecord):
 
         design = self._design(newdata, groups, new_levels)
         parts = map(expected, self._pieces(design, draws, seed_sequence(seed)))
-        levels = design.response.levels
-        if not (scale == "response" or (scale == "parameter" and likelihood.family.has_several_means)):
-            # One for each category but the reference, or else for the threshold above each but the last.
-            levels = levels[1:] if likelihood.family.has_several_means else levels[:-1]
-        return _collect(parts, design.row_labels, levels, summary, prob)
+        return _collect(parts, design.row_labels, categories_of(self.program, scale), summary, prob)
 
     def predict(
         self,
@@ -135,6 +133,7 @@ class Fit(FitRecord):
 
         An ordinal response is in its own values where those are numbers. Other categories have no mean, so the
         summary is each one's probability, as from `fitted`, and a draw is a category's place in the order, from 1.
+        Angles are summarised about their mean direction, so an interval can reach past ±π.
 
         Args:
             negative_rt: Under the wiener family, show a choice of the lower boundary by a negative time.
@@ -156,9 +155,8 @@ class Fit(FitRecord):
             return self.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
         design = self._design(newdata, groups, new_levels)
         parts = simulate(program, self.posterior, design, chosen=self._chosen(draws), seed=seed_sequence(seed))
-        return _collect(
-            (in_own_values(program, part) for part in parts), design.row_labels, design.response.levels, summary, prob
-        )
+        shown = unrolled if summary and is_circular(program) else partial(in_own_values, program)
+        return _collect(map(shown, parts), design.row_labels, design.response.levels, summary, prob)
 
     def log_lik(
         self,

@@ -46,8 +46,11 @@ def estimates(draws: Floats, prob: float, interval: str = "eti") -> Floats:
     """From (..., draw) to (..., 4), in the order of ESTIMATES."""
     draws = np.ascontiguousarray(draws)
     with np.errstate(invalid="ignore", over="ignore"):  # Draws from a vague prior can be infinite.
-        sd = draws.std(axis=-1, ddof=1) if draws.shape[-1] > 1 else np.full(draws.shape[:-1], np.nan)
-        return np.stack([draws.mean(axis=-1), sd, *interval_bounds(draws, prob, interval)], axis=-1)
+        # Measured from the first draw, a constant keeps its value to the last digit, and has an sd of just 0.
+        origin = np.nan_to_num(draws[..., :1], posinf=0, neginf=0)
+        moved = draws - origin
+        sd = moved.std(axis=-1, ddof=1) if draws.shape[-1] > 1 else np.full(draws.shape[:-1], np.nan)
+        return np.stack([origin[..., 0] + moved.mean(axis=-1), sd, *interval_bounds(draws, prob, interval)], axis=-1)
 
 
 def summarise(draws: Floats, index: pd.Index, *, prob: float, interval: str, is_markov: bool) -> pd.DataFrame:

@@ -103,8 +103,9 @@ def _summarise(program: Program, prob: float, fitter: Fitter) -> tuple[tuple[pd.
 
 def _moves(summary: pd.DataFrame, baseline: pd.DataFrame) -> pd.DataFrame:
     error = 0.0 if summary is baseline else np.hypot(summary["mcse"], baseline["mcse"])
+    unit = baseline["sd"].where(baseline["sd"] > 0)  # A constant has none.
     return summary[["mean", "sd", "lower", "upper"]].assign(
-        mean_shift=(summary["mean"] - baseline["mean"]) / baseline["sd"],
-        shift_mcse=error / baseline["sd"],
-        sd_ratio=summary["sd"] / baseline["sd"],
+        mean_shift=(summary["mean"] - baseline["mean"]) / unit,
+        shift_mcse=error / unit,
+        sd_ratio=summary["sd"] / unit,
     )

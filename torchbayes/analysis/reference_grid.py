@@ -1,0 +1,60 @@
+"""The values at which predictors are held while others vary."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.analysis.fitted_rows import counted_rows
+from torchbayes.errors import DataError
+from torchbayes.formula import Encoder
+from torchbayes.formula.factors import factorize
+from torchbayes.formula.functions import columns_in
+from torchbayes.formula.syntax import Node
+
+
+def levels_of(values: pd.Series) -> list[Any]:
+    """The distinct values, in the order that the model gives them."""
+    return values.iloc[np.unique(factorize(values).codes, return_index=True)[1]].tolist()
+
+
+def explanatory_columns(encoder: Encoder, parameter: str | None = None) -> list[str]:
+    """The columns that the population-level terms read: of one parameter's formula, or of all.
+
+    Those of an offset are not among them, since nothing is estimated about them.
+    """
+    formulas = {each.parameter: each for each in encoder.formula.predictors}
+    if parameter == "mu":
+        wanted = list(encoder.design.means)
+    else:
+        wanted = [each.parameter for each in encoder.design.predictors if parameter in (None, each.parameter)]
+    names = _columns(encoder.formula.response.thres_by) if "mu" in wanted else []
+    for each in wanted:
+        # The response's own formula serves every category that has none of its own.
+        names += replace(formulas.get(each, formulas["mu"]), offsets=()).population_columns
+    return [name for name in dict.fromkeys(names) if name in encoder.data]
+
+
+def typical_value(encoder: Encoder, column: str) -> Any:
+    """A number's mean, or the first level. Trials are the most that a row has, and bounds are the widest."""
+    (data, weights), response = counted_rows(encoder), encoder.formula.response
+    values = data[column]
+    if column in _columns(response.trials) + _columns(response.ub):
+        return values.max()
+    if column in _columns(response.lb):
+        return values.min()
+    if column in _columns(response.covariate):  # It may have to be whole.
+        return values.quantile(0.5, interpolation="lower")
+    if values.dtype.kind in "iuf":
+        mean = np.average(values.to_numpy(float), weights=weights)
+        try:
+            encoder.encode(data.iloc[:1].assign(**{column: mean}), groups=False)
+        except DataError:
+            return values.min()
+        return mean
+    return levels_of(values)[0]
+
+
+def _columns(node: Node | None) -> list[str]:
+    return [] if node is None else list(columns_in(node))
