@@ -1,11 +1,38 @@
 """What the fitted rows say: how often each counts, and what kind of column a predictor is."""
 
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
 import numpy as np
 import pandas as pd
 
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DataError
 from torchbayes.formula import Encoder, Floats, Integers
+from torchbayes.formula.design import Design
+from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.results import Fit
+from torchbayes.results.prediction import Pieces
+from torchbayes.results.summary import chunks
+from torchbayes.results.work import in_order
+
+Result = TypeVar("Result")
+
+
+def all_pieces(fit: Fit, design: Design, seed: int | None = 0) -> Pieces:
+    """These rows under every draw."""
+    return Pieces(fit.program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=seed_sequence(seed))
+
+
+def map_log_likelihoods(fit: Fit, function: Callable[[slice, Floats], Result], label: str | None) -> Iterator[Result]:
+    """`function` gets a few rows at a time, and their unweighted log-likelihoods as (row, draw)."""
+    if fit.is_regression:
+        pieces = all_pieces(fit, fit.program.design.with_weights(None))
+        return pieces.map(lambda each: function(each.rows, np.ascontiguousarray(each.log_likelihood().T)), label)
+    (whole,) = fit.log_lik_chunks()
+    return in_order(
+        lambda rows: function(rows, whole[:, rows].T.copy()), list(chunks(whole.shape[1], len(whole))), label
+    )
 
 
 def counted_rows(encoder: Encoder) -> tuple[pd.DataFrame, Floats]:

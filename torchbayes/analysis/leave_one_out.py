@@ -98,7 +98,7 @@ def loo(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress
         refit: If false, fit nothing: use an SVI fit's own draws, with the guide's error, and refit no row.
         max_refits: The most fits to make for rows with a high Pareto k. By default 200, and from 1,000 rows on
             fewer, down to 20; and none if the fit is not ok.
-        progress: Show a bar while rows are refitted.
+        progress: Show a bar during slow steps, and while rows are refitted.
     """
     check_flag("refit", refit)
     check_flag("progress", progress)
@@ -143,7 +143,7 @@ def loo_compare(fits: Mapping[str, Any], *, reference: str | None = None) -> pd.
 def _estimate(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress: bool = True) -> Loo:
     check_posterior("loo", fit)
     fit, guide_note, problems = _allow_for_guide(fit, refit=refit)
-    scores, rows = RowScores(fit), Rows.of(fit)
+    scores, rows = RowScores(fit, progress=progress), Rows.of(fit)
     if max_refits is None:
         # Refits of a model that the sampler cannot manage would be slow, and no more to be trusted.
         is_worthwhile = refit and fit.diagnostics.ok

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
-from scipy import special
 
-from torchbayes.analysis.fitted_rows import whole_weights
+from torchbayes.analysis.fitted_rows import map_log_likelihoods, whole_weights
 from torchbayes.analysis.loo_effects import MOST_ROWS_IN_A_LEVEL, integrate_out, level_sizes
 from torchbayes.analysis.loo_refits import Ladder
 from torchbayes.errors import InputError, PriorError
@@ -16,8 +15,7 @@ from torchbayes.inference.progress import progress_bar
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
 from torchbayes.results.convergence import ess_mean
-from torchbayes.results.pareto_smoothing import smooth_weights
-from torchbayes.results.summary import chunks
+from torchbayes.results.importance import log_mean_exp, log_weights, variances
 
 MAX_PARETO_K = 0.7
 # Where k is low by chance, the largest ratios were missed and elpd is too high. To take only the rows of high k
@@ -42,17 +40,23 @@ class RowScores:
         refit_problems: For each row whose refits are not ok, what their diagnostics say first.
     """
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: Fit, *, progress: bool = True) -> None:
         self.fit = fit
         given = fit.program.design.response.weights if fit.is_regression else None
         self.repeats = None if given is None else whole_weights(given)
         # The weight that each row loses, where that is not 1.
         lost = given if self.repeats is None else np.minimum(self.repeats, 1)
-        pieces = [
-            (*self._weigh(_log_ratios(log_lik, None if lost is None else lost[rows]), log_lik), _log_mean(log_lik))
-            for rows, log_lik in _log_likelihoods(fit)
-        ]
-        self.left_out, self.pareto_k, self._variance, self.in_sample = np.hstack(pieces)
+
+        def score(rows: slice, log_lik: Floats) -> Floats:
+            return np.vstack(
+                [
+                    self._weigh(_log_ratios(log_lik, None if lost is None else lost[rows]), log_lik),
+                    log_mean_exp(log_lik),
+                ]
+            )
+
+        parts = map_log_likelihoods(fit, score, "Leave-one-out" if progress else None)
+        self.left_out, self.pareto_k, self._variance, self.in_sample = np.hstack(list(parts))
         self.weights = np.ones(len(self.left_out)) if given is None else given
         self.kept = np.zeros(len(self.left_out)) if self.repeats is None else np.maximum(self.repeats - 1.0, 0)
         for each in (self.left_out, self.pareto_k, self._variance, self.in_sample):
@@ -128,11 +132,11 @@ class RowScores:
 
     def _weigh(self, log_ratios: Floats, log_densities: Floats) -> Floats:
         """From (row, draw) to the log of each row's weighted mean density, its k, and its log ratios' variance."""
-        weights, pareto_k = smooth_weights(log_ratios, self._efficiency(log_densities))
+        weights, pareto_k = log_weights(log_ratios, self._efficiency(log_densities))
         with np.errstate(invalid="ignore"):
-            # A draw of no weight may have any density.
-            terms = np.where(log_ratios == -np.inf, -np.inf, log_densities + weights)
-            return np.stack([special.logsumexp(terms, axis=1), pareto_k, log_ratios.var(axis=1)])
+            weights += log_densities
+        weights[log_ratios == -np.inf] = -np.inf  # A draw of no weight may have any density.
+        return np.stack([log_mean_exp(weights), pareto_k, variances(log_ratios)])
 
     def _efficiency(self, log_densities: Floats) -> Floats | float:
         """r_eff: the effective sample size of each row's density, for each draw."""
@@ -144,19 +148,6 @@ class RowScores:
         return np.nan_to_num(sizes / self.fit.num_draws, nan=1.0)
 
 
-def _log_likelihoods(fit: Fit) -> Iterator[tuple[Integers, Floats]]:
-    """A few rows at a time: their numbers, and their unweighted log-likelihoods as (row, draw)."""
-    start = 0
-    for block in fit.log_lik_chunks(fit.program.design.with_weights(None) if fit.is_regression else None):
-        for some in chunks(block.shape[1], len(block)):
-            yield start + np.arange(some.start, some.stop), np.ascontiguousarray(block[:, some].T)
-        start += block.shape[1]
-
-
 def _log_ratios(log_lik: Floats, lost: Floats | Integers | None) -> Floats:
     with np.errstate(invalid="ignore"):  # A row of weight 0 may have no density.
         return -log_lik if lost is None else -lost[:, None] * log_lik
-
-
-def _log_mean(log_values: Floats) -> Floats:
-    return special.logsumexp(log_values, axis=1) - math.log(log_values.shape[1])

@@ -1,6 +1,5 @@
 """The share of the response's variance that a model explains."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from torchbayes.analysis.by_row import values_by_row
+from torchbayes.analysis.fitted_rows import all_pieces
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DiagnosticWarning, InputError, check_flag, check_probability, warn
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 from torchbayes.results.angles import is_circular
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
-from torchbayes.results.prediction import pieces
 from torchbayes.results.summary import ESTIMATES, estimates
 
 
@@ -62,8 +61,12 @@ def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
     if response.censoring is not None and response.censoring.any():
         warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
     design = with_factors(program.design, chosen_factors(groups, grouping_factors(program.design)))
-    parts = pieces(program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=np.random.SeedSequence(0))
-    return _r2((piece.response.mean.numpy() for piece in parts), np.asarray(response.values), row_weights(response))
+    y, shares = np.asarray(response.values), row_weights(response) / row_weights(response).sum()
+    centre = shares @ y
+    parts = all_pieces(fit, design).map(
+        lambda each: _sums(each.expected(), y[each.rows], shares[each.rows], centre), "R²"
+    )
+    return _r2(sum(parts), shares @ (y - centre) ** 2)
 
 
 def _of_arrays(expected: Any, groups: Groups, observed: Any) -> Floats:
@@ -81,20 +84,23 @@ def _of_arrays(expected: Any, groups: Groups, observed: Any) -> Floats:
         raise InputError(form)
     if not keeps_all(groups):
         raise InputError("groups applies only to a fit. Leave it out.")
-    return _r2(iter([expected]), observed, np.ones(len(observed)))
+    return _r2(
+        _sums(expected.copy(), observed, np.full(len(observed), 1 / len(observed)), observed.mean()), observed.var()
+    )
 
 
-def _r2(parts: Iterator[Floats], y: Floats, weights: Floats) -> Floats:
-    """`parts` are ŷ, as (draw, some rows)."""
-    shares, end = weights / weights.sum(), 0
-    sums: Any = 0
-    # Moments about the first row, since those about zero cancel when y is far from it.
-    origin = None
-    for part in parts:
-        rows = slice(end, end := end + part.shape[1])
-        both = np.stack([part, y[rows] - part])
-        origin = both[..., :1].copy() if origin is None else origin
-        both -= origin
-        sums = sums + np.stack([both @ shares[rows], both**2 @ shares[rows]])
-    explained, residual = sums[1] - sums[0] ** 2
-    return explained / (explained + residual)
+def _sums(expected: Floats, y: Floats, shares: Floats, centre: float) -> Floats:
+    """Some rows' part of the means of ŷ, ŷ y and ŷ², by draw. Both are measured from y's mean, against rounding.
+
+    `expected` is overwritten where it can be, which halves the traffic through memory.
+    """
+    moved = np.require(expected.T, requirements=["C", "W"])
+    moved -= centre
+    return np.vstack([[shares, shares * (y - centre)] @ moved, shares @ np.square(moved, out=moved)])
+
+
+def _r2(sums: Any, total: float) -> Floats:
+    """var(y - ŷ) = var(y) - 2 cov(y, ŷ) + var(ŷ), and `total` is var(y)."""
+    mean, covariance, square = sums
+    explained = np.maximum(square - mean**2, 0)
+    return explained / (explained + np.maximum(total - 2 * covariance + explained, 0))

@@ -28,7 +28,7 @@ from torchbayes.results.group_choice import (
     with_factors,
 )
 from torchbayes.results.notebook import fit_html
-from torchbayes.results.prediction import Piece, join, pieces, simulate
+from torchbayes.results.prediction import Piece, Pieces, Scale, check_scale, join, simulate
 from torchbayes.results.record import FitRecord, SavedModel
 from torchbayes.results.storage import save
 from torchbayes.results.summary import ESTIMATES, estimates, summarise
@@ -81,7 +81,7 @@ class Fit(FitRecord):
         *,
         summary: bool = True,
         groups: Groups = True,
-        scale: Literal["response", "parameter", "linear"] = "response",
+        scale: Scale = "response",
         parameter: str = "mu",
         new_levels: NewLevels = "error",
         prob: float = 0.95,
@@ -102,19 +102,11 @@ class Fit(FitRecord):
             new_levels: "sample" draws effects for unseen groups from the fitted normal distribution.
             draws: Use only this many, evenly spaced.
         """
-        check_choice("scale", scale, ("response", "parameter", "linear"))
-        likelihood = self.program.sites.likelihood
-        check_choice("parameter", parameter, list(dict.fromkeys(["mu", *likelihood.means, *likelihood.named])))
-
-        def expected(piece: Piece) -> Floats:
-            if scale == "linear":
-                return piece.linear(parameter).numpy()
-            is_mean = scale == "response" and parameter == "mu"
-            return (piece.response.mean if is_mean else piece.parameter(parameter)).numpy()
-
-        design = self._design(newdata, groups, new_levels)
-        parts = map(expected, self._pieces(design, draws, seed_sequence(seed)))
-        return _collect(parts, design.row_labels, categories_of(self.program, scale), summary, prob)
+        check_scale(self.program, scale, parameter)
+        form, design = _Form(summary, prob), self._design(newdata, groups, new_levels)
+        pieces = self._pieces(design, draws, seed)
+        parts = pieces.map(lambda piece: form.reduce(piece, piece.expected(scale, parameter)), "Fitted values")
+        return form.collect(parts, design.row_labels, categories_of(self.program, scale))
 
     def predict(
         self,
@@ -139,14 +131,14 @@ class Fit(FitRecord):
             negative_rt: Under the wiener family, show a choice of the lower boundary by a negative time.
         """
         check_choice("scale for predictive draws", scale, ("response",))
-        check_flag("summary", summary)
+        form = _Form(summary, prob)
         if isinstance(self.source, PyroProgram) and newdata is None:
             if not keeps_all(groups):
                 raise InputError("A Pyro model has no grouping factors to choose from. Leave groups out.")
             _, for_response = seed_sequence(seed).spawn(2)
             parameters = self._parameters()[self._chosen(draws)]
             predictions = self.source.predictions(parameters, seed=int(for_response.generate_state(1)[0]))
-            return _collect(iter([predictions]), pd.RangeIndex(predictions.shape[1]), (), summary, prob)
+            return pd.DataFrame(estimates(predictions.T, prob), columns=ESTIMATES) if summary else predictions
         program = self.program
         check_flag("negative_rt", negative_rt)
         if negative_rt:
@@ -154,9 +146,17 @@ class Fit(FitRecord):
         if summary and has_named_categories(program):
             return self.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
         design = self._design(newdata, groups, new_levels)
-        parts = simulate(program, self.posterior, design, chosen=self._chosen(draws), seed=seed_sequence(seed))
         shown = unrolled if summary and is_circular(program) else partial(in_own_values, program)
-        return _collect(map(shown, parts), design.row_labels, design.response.levels, summary, prob)
+        parts = simulate(
+            program,
+            self.posterior,
+            design,
+            chosen=self._chosen(draws),
+            seed=seed_sequence(seed),
+            then=lambda piece, drawn: form.reduce(piece, shown(drawn)),
+            label="Predictions",
+        )
+        return form.collect(parts, design.row_labels, design.response.levels)
 
     def log_lik(
         self,
@@ -168,21 +168,16 @@ class Fit(FitRecord):
     ) -> Floats:
         """The log-likelihood as an array (draw, row), times each row's weight. The options are those of `fitted`."""
         if newdata is None and keeps_all(groups):
-            return join(self.log_lik_chunks(), 0 if self.observed is None else len(self.observed))
+            return join(
+                self._log_likelihoods(None, seed, "Log-likelihood"), 0 if self.observed is None else len(self.observed)
+            )
         design = self._design(newdata, groups, new_levels, response=True)
         self.program.family.check_response(design.response, design.row_labels)
-        return join(self.log_lik_chunks(design, seed=seed), design.num_rows)
+        return join(self._log_likelihoods(design, seed, "Log-likelihood"), design.num_rows)
 
     def log_lik_chunks(self, design: Design | None = None, *, seed: int | None = None) -> Iterator[Floats]:
         """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
-        if isinstance(self.source, Program):
-            chosen = self._pieces(design or self.source.design, None, seed_sequence(seed))
-            return (piece.log_likelihood().numpy() for piece in chosen)
-        if isinstance(self.source, PyroProgram):
-            return iter([self.source.log_likelihood(self._parameters())])
-        if self.source.log_likelihood is None:
-            raise InputError("The saved Pyro model had no observations in a `pyro.plate`. Add one, and fit again.")
-        return iter([self.source.log_likelihood])
+        return self._log_likelihoods(design, seed, None)
 
     def to_arviz(self, *, log_likelihood: bool = True) -> Any:
         """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since."""
@@ -226,18 +221,39 @@ class Fit(FitRecord):
             raise InputError(f"draws={draws} is more than the {self.num_draws:,} that the fit has. Ask for fewer.")
         return np.arange(draws) * self.num_draws // draws
 
-    def _pieces(self, design: Design, draws: int | None, seed: np.random.SeedSequence) -> Iterator[Piece]:
-        return pieces(self.program, self.posterior, design, chosen=self._chosen(draws), seed=seed)
+    def _pieces(self, design: Design, draws: int | None, seed: int | None) -> Pieces:
+        return Pieces(self.program, self.posterior, design, chosen=self._chosen(draws), seed=seed_sequence(seed))
+
+    def _log_likelihoods(self, design: Design | None, seed: int | None, label: str | None) -> Iterator[Floats]:
+        if isinstance(self.source, Program):
+            pieces = self._pieces(design or self.source.design, None, seed)
+            return pieces.map(lambda piece: piece.log_likelihood().numpy(), label)
+        if isinstance(self.source, PyroProgram):
+            return iter([self.source.log_likelihood(self._parameters())])
+        if self.source.log_likelihood is None:
+            raise InputError("The saved Pyro model had no observations in a `pyro.plate`. Add one, and fit again.")
+        return iter([self.source.log_likelihood])
 
 
-def _collect(parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], summary: bool, prob: float) -> Any:
-    """The (draw, row, ...) pieces as one array, or summarised as they come."""
-    check_flag("summary", summary)
-    check_probability("prob", prob)
-    if not summary:
-        return join(parts, len(rows))
-    table = np.concatenate([estimates(np.moveaxis(part, 0, -1), prob) for part in parts])
-    if table.ndim == 2:
-        return pd.DataFrame(table, rows, ESTIMATES)
-    columns = pd.MultiIndex.from_product([ESTIMATES, categories], names=[None, "category"])
-    return pd.DataFrame(table.swapaxes(1, 2).reshape(len(rows), -1), rows, columns)
+@dataclass(frozen=True)
+class _Form:
+    """Whether (draw, row, ...) pieces are kept whole, or summarised as they come."""
+
+    summary: bool
+    prob: float
+
+    def __post_init__(self) -> None:
+        check_flag("summary", self.summary)
+        check_probability("prob", self.prob)
+
+    def reduce(self, piece: Piece, part: Floats) -> Floats:
+        return piece.estimates(part, self.prob) if self.summary else part
+
+    def collect(self, parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...]) -> Any:
+        if not self.summary:
+            return join(parts, len(rows))
+        table = np.concatenate(list(parts))
+        if table.ndim == 2:
+            return pd.DataFrame(table, rows, ESTIMATES)
+        columns = pd.MultiIndex.from_product([ESTIMATES, categories], names=[None, "category"])
+        return pd.DataFrame(table.swapaxes(1, 2).reshape(len(rows), -1), rows, columns)

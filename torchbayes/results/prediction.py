@@ -1,21 +1,40 @@
 """A regression's draws applied to rows, a few rows at a time."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeVar, cast, get_args
 
 import numpy as np
 import torch
-from pyro.distributions import TorchDistribution
 from torch import Tensor
 
-from torchbayes.formula.design import Design, GroupTerm
+from torchbayes.engines.native.formula_kernel import CompiledFormulas
+from torchbayes.engines.native.quick_generator import QuickGenerator
+from torchbayes.errors import check_choice
+from torchbayes.families.distribution import FamilyDistribution
+from torchbayes.families.intervals import Bounds
+from torchbayes.families.row import Formulas
+from torchbayes.formula.design import Design
 from torchbayes.model import Draws, Program
 from torchbayes.model.equations import Equations
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import pad
-from torchbayes.results.summary import chunks
+from torchbayes.results.linear_predictors import LinearPredictors
+from torchbayes.results.summary import chunks, estimates
+from torchbayes.results.tail_filter import quick_estimates
+from torchbayes.results.work import in_order
 from torchbayes.terms import ByThreshold
+
+Scale = Literal["response", "parameter", "linear"]
+Result = TypeVar("Result")
+
+# From this many pairs of a draw and a row, a formula repays the second or so that it takes to compile, once.
+WORTH_COMPILING = 10_000_000
+
+
+def check_scale(program: Program, scale: Scale, parameter: str) -> None:
+    check_choice("scale", scale, get_args(Scale))
+    likelihood = program.sites.likelihood
+    check_choice("parameter", parameter, list(dict.fromkeys(["mu", *likelihood.means, *likelihood.named])))
 
 
 class Piece(NamedTuple):
@@ -25,10 +44,36 @@ class Piece(NamedTuple):
     values: dict[str, Tensor]
     etas: dict[str, Tensor]
     num_draws: int
+    rows: slice  # Of the whole design.
+    is_compiled: bool
 
     @property
-    def response(self) -> TorchDistribution:
-        return self.equations.response(self.values, self.etas).expand(self._shape)
+    def response(self) -> FamilyDistribution:
+        response = cast(FamilyDistribution, self.equations.response(self.values, self.etas)).expand(self._shape)
+        if self.is_compiled:
+            response.family = cast(Formulas, CompiledFormulas(self.equations.family))
+        return response
+
+    def expected(self, scale: Scale = "response", parameter: str = "mu") -> Floats:
+        """What `Fit.fitted` gives."""
+        if scale == "linear":
+            return self.linear(parameter).numpy()
+        is_mean = scale == "response" and parameter == "mu"
+        return (self.response.mean if is_mean else self.parameter(parameter)).numpy()
+
+    def draw(self, seed: np.random.SeedSequence) -> Floats:
+        """Responses, coded as the design's are. Each piece has a stream of its own, whichever thread takes it."""
+        stream = np.random.PCG64(np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, self.rows.start)))
+        rng = (QuickGenerator if self.is_compiled else np.random.Generator)(stream)
+        # NumPy goes through its arguments in the order of their dimensions, which must be that of the memory.
+        turned = self.response.expand(self._shape[::-1])
+        turned.row = turned.row.map(_turned)
+        turned.bounds = Bounds(*(None if each is None else _turned(each) for each in turned.bounds))
+        return turned.draw(rng).swapaxes(0, 1)
+
+    def estimates(self, values: Floats, prob: float) -> Floats:
+        """From its (draw, row, ...) to (row, ..., 4), in the order of `ESTIMATES`."""
+        return (quick_estimates if self.is_compiled else estimates)(np.moveaxis(values, 0, -1), prob)
 
     def linear(self, name: str) -> Tensor:
         """A parameter on the scale of its link. That of mu has a last axis where it differs by category."""
@@ -67,57 +112,75 @@ class Piece(NamedTuple):
         return result if weights is None else torch.where(weights > 0, result * weights, 0.0)
 
 
+def _turned(value: Tensor) -> Tensor:
+    return torch.atleast_2d(value).T
+
+
+class Pieces:
+    """`chosen` numbers the draws, with the chains end to end. `seed` is for the effects of new levels.
+
+    The design may lack some of the program's group terms. `effort` is how many times dearer than a mean the formula
+    is that will be asked for.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        posterior: Draws,
+        design: Design,
+        *,
+        chosen: Integers,
+        seed: np.random.SeedSequence,
+        effort: int = 1,
+    ) -> None:
+        self.program, self.design, self.num_draws = program, design, len(chosen)
+        self._predictors = LinearPredictors(program, posterior, design, chosen, seed)
+        self._is_compiled = effort * design.num_rows * len(chosen) >= WORTH_COMPILING
+
+    def map(self, function: Callable[[Piece], Result], label: str | None = None) -> Iterator[Result]:
+        """The results in order, from several threads. With a label, slow work shows a bar."""
+        return in_order(lambda rows: function(self._piece(rows)), self._slices(), label)
+
+    def __iter__(self) -> Iterator[Piece]:
+        return map(self._piece, self._slices())
+
+    def _slices(self) -> list[slice]:
+        cost = self.num_draws * max(1, len(self.design.response.levels))
+        return list(chunks(self.design.num_rows, cost))
+
+    def _piece(self, rows: slice) -> Piece:
+        part, predictors = self.design.take(rows), self._predictors
+        equations = self.program.equations(part.without_groups())
+        return Piece(equations, predictors.values, predictors.of(part), self.num_draws, rows, self._is_compiled)
+
+
 def pieces(
     program: Program, posterior: Draws, design: Design, *, chosen: Integers, seed: np.random.SeedSequence
 ) -> Iterator[Piece]:
-    """`chosen` numbers the draws, with the chains end to end. `seed` is for the effects of new levels.
-
-    The design may lack some of the program's group terms.
-    """
-    terms_fitted = [(each.parameter, term.group) for each in program.design.predictors for term in each.groups]
-    chains, draws = np.divmod(chosen, posterior.values.shape[1])
-    values = {name: value[:, None] for name, value in program.site_values(posterior.values[chains, draws]).items()}
-
-    def effects_of(number: int, term: GroupTerm, levels: Integers) -> Tensor:
-        known = levels[levels < len(term.levels)]
-        effects = torch.from_numpy(posterior.effects[number][:, :, known][chains, draws])
-        if len(known) == len(levels):
-            return effects
-        # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
-        streams = (np.random.default_rng([*seed.generate_state(2), number, level]) for level in levels[len(known) :])
-        group = program.sites.groups[number]
-        noise = np.concatenate([group.draw_standard(each, values, (len(chosen), 1)) for each in streams], axis=1)
-        scale = group.scale_factor(values)[:, 0]
-        return torch.cat([effects, torch.from_numpy(noise) @ scale.mT], dim=1)
-
-    for rows in chunks(design.num_rows, len(chosen) * max(1, len(design.response.levels))):
-        part, predictors = design.take(rows), []
-        effects = {}
-        for predictor in part.predictors:
-            terms = []
-            for term in predictor.groups:
-                levels, compact = term.compacted()
-                number = terms_fitted.index((predictor.parameter, term.group))
-                effects[program.sites.groups[number].effects_site] = effects_of(number, term, levels)
-                terms.append(compact)
-            predictors.append(replace(predictor, groups=tuple(terms)))
-        equations = program.equations(replace(part, predictors=tuple(predictors)))
-        yield Piece(equations, values, equations.linear_predictors(values | effects), len(chosen))
+    """One after another."""
+    return iter(Pieces(program, posterior, design, chosen=chosen, seed=seed))
 
 
 def simulate(
-    program: Program, posterior: Draws, design: Design, *, chosen: Integers, seed: np.random.SeedSequence
+    program: Program,
+    posterior: Draws,
+    design: Design,
+    *,
+    chosen: Integers,
+    seed: np.random.SeedSequence,
+    then: Callable[[Piece, Floats], Floats] = lambda piece, drawn: drawn,
+    label: str | None = None,
 ) -> Iterator[Floats]:
-    """Responses as (draw, some rows), coded as the design's response is."""
+    """Responses as (draw, some rows), coded as the design's response is. Each part is passed through `then`."""
     for_levels, for_response = seed.spawn(2)
-    rng = np.random.default_rng(for_response)
-    return (piece.response.draw(rng) for piece in pieces(program, posterior, design, chosen=chosen, seed=for_levels))
+    parts = Pieces(program, posterior, design, chosen=chosen, seed=for_levels)
+    return parts.map(lambda piece: then(piece, piece.draw(for_response)), label)
 
 
 def join(parts: Iterator[Floats], num_rows: int) -> Floats:
-    """Put (draw, row, ...) pieces side by side, without holding them all twice."""
+    """Put (draw, row, ...) pieces side by side, without holding them all twice. Like them, it is stored row by row."""
     first = next(parts)
-    whole = np.empty((len(first), num_rows, *first.shape[2:]))
+    whole = np.empty((num_rows, len(first), *first.shape[2:])).swapaxes(0, 1)
     start = first.shape[1]
     whole[:, :start] = first
     for part in parts:

@@ -25,32 +25,40 @@ def interval_bounds(draws: Floats, prob: float, interval: str = "eti") -> tuple[
     >>> interval_bounds(np.array([0.0, 1, 2, 3, 100]), 0.6, "hdi")
     (np.float64(0.0), np.float64(3.0))
     """
-    check_probability("prob", prob)
-    check_choice("interval", interval, ("eti", "hdi"))
     # A vectorised sort is quicker than the selection that np.quantile makes.
-    ordered = np.sort(draws, axis=-1)
-    count = ordered.shape[-1]
-    if interval == "eti":
-        places = (count - 1) * np.array([1 - prob, 1 + prob]) / 2
-        below, above = ordered[..., np.floor(places).astype(int)], ordered[..., np.ceil(places).astype(int)]
-        bounds = np.where(below == above, below, below + (above - below) * (places % 1))
-    else:
-        span = int(prob * count)
-        start = (ordered[..., span:] - ordered[..., : count - span]).argmin(axis=-1)[..., None]
-        bounds = np.take_along_axis(ordered, start + np.array([0, span]), axis=-1)
-    lower, upper = np.moveaxis(np.where(np.isnan(ordered[..., -1:]), np.nan, bounds), -1, 0)
-    return lower, upper
+    return _bounds(np.sort(draws, axis=-1), prob, interval)
 
 
 def estimates(draws: Floats, prob: float, interval: str = "eti") -> Floats:
     """From (..., draw) to (..., 4), in the order of ESTIMATES."""
-    draws = np.ascontiguousarray(draws)
+    work, count = np.array(draws, float, order="C"), draws.shape[-1]
+    work.sort(axis=-1)
+    bounds = _bounds(work, prob, interval)
     with np.errstate(invalid="ignore", over="ignore"):  # Draws from a vague prior can be infinite.
-        # Measured from the first draw, a constant keeps its value to the last digit, and has an sd of just 0.
-        origin = np.nan_to_num(draws[..., :1], posinf=0, neginf=0)
-        moved = draws - origin
-        sd = moved.std(axis=-1, ddof=1) if draws.shape[-1] > 1 else np.full(draws.shape[:-1], np.nan)
-        return np.stack([origin[..., 0] + moved.mean(axis=-1), sd, *interval_bounds(draws, prob, interval)], axis=-1)
+        # Measured from the median, squares do not cancel, and a constant keeps its value and an sd of just 0.
+        median = work[..., count // 2]
+        origin = np.where(np.isfinite(median), median, 0)
+        work -= origin[..., None]
+        mean = work.mean(axis=-1)
+        sd = np.sqrt((np.vecdot(work, work) - count * mean * mean) / (count - 1))
+        return np.stack([origin + mean, sd, *bounds], axis=-1)
+
+
+def _bounds(ordered: Floats, prob: float, interval: str) -> tuple[Floats, Floats]:
+    check_probability("prob", prob)
+    check_choice("interval", interval, ("eti", "hdi"))
+    count = ordered.shape[-1]
+    with np.errstate(invalid="ignore"):
+        if interval == "eti":
+            places = (count - 1) * np.array([1 - prob, 1 + prob]) / 2
+            below, above = ordered[..., np.floor(places).astype(int)], ordered[..., np.ceil(places).astype(int)]
+            bounds = np.where(below == above, below, below + (above - below) * (places % 1))
+        else:
+            span = int(prob * count)
+            start = (ordered[..., span:] - ordered[..., : count - span]).argmin(axis=-1)[..., None]
+            bounds = np.take_along_axis(ordered, start + np.array([0, span]), axis=-1)
+    lower, upper = np.moveaxis(np.where(np.isnan(ordered[..., -1:]), np.nan, bounds), -1, 0)
+    return lower, upper
 
 
 def summarise(draws: Floats, index: pd.Index, *, prob: float, interval: str, is_markov: bool) -> pd.DataFrame:
