@@ -71,11 +71,13 @@ def test_a_model_that_cannot_be_batched_runs_and_says_so():
         x = pyro.sample("x", dist.Normal(0.0, 1.0))
         pyro.factor("narrower on the right", -1.5 * x**2 if x > 0 else 0 * x)
 
-    with pytest.warns(tb.TorchbayesWarning, match="cannot be batched"):
+    with pytest.warns(tb.TorchbayesWarning, match=r"as `if`.*line \d+ of test_pyro_model.py.*cannot be batched"):
         fit = tb.PyroModel(branching).fit_nuts(chains=2, warmup=60, draws=900, target_accept=0.8, **QUIET)
     # Two halves of normals, with sds 1 and 1/2.
     mean = -0.5 * np.sqrt(2 / np.pi)
     assert_moments(chains_of(fit, "x"), mean, 0.75 - mean**2)
+    with pytest.raises(tb.InputError, match="engine='torch'"):
+        tb.PyroModel(branching).fit_nuts(engine="compiled")
 
 
 def test_masked_missing_values_and_sequential_plates():
@@ -125,6 +127,7 @@ def subsampling():
             lambda: pyro.sample("x", dist.Normal(pyro.param("where", torch.tensor(0.0)), 1.0)),
             "'where' has no prior",
         ),
+        (lambda: pyro.sample("count", dist.Poisson(0.5)), "'count' is discrete, and Pyro cannot list"),
         (lambda: None, "no latent variable"),
         (
             lambda: pyro.sample(
@@ -146,14 +149,12 @@ class Tilted(tb.LinearRegression):
         pyro.factor("tilt", 3 * trace.nodes["b_x"]["value"])
 
 
-def test_an_overridden_pyro_model_never_runs_on_the_compiled_density():
+def test_an_overridden_pyro_model_is_the_one_that_is_fitted():
     data = dataset(rows=10)
     model = Tilted("y | se(s) ~ 0 + x", data)
     precision = (data.x**2 / data.s**2).sum()
     fit = model.fit_nuts(**MANY_CHAINS)
-    assert fit.settings["engine"] == "torch"
+    assert fit.settings["engine"] == "compiled"
     assert_moments(chains_of(fit, "b_x"), ((data.x * data.y / data.s**2).sum() + 3) / precision, 1 / precision)
-    with pytest.raises(tb.InputError, match="engine='torch'"):
-        model.fit_nuts(engine="compiled")
     with pytest.raises(tb.InputError, match="overrides pyro_model"):
         model.sample_prior()

@@ -83,7 +83,7 @@ def test_no_rows_are_merged_and_no_effect_is_integrated_out(model):
 
 
 def test_nuts_gets_the_right_posterior(fit, exact):
-    assert (fit.diagnostics.ok, fit.settings["engine"]) == (True, "torch")
+    assert (fit.diagnostics.ok, fit.settings["engine"]) == (True, "compiled")
     for name, (mean, variance) in exact.items():
         assert_moments(chains_of(fit, name), mean, variance)
 
@@ -113,7 +113,5 @@ def test_it_is_cross_validated_and_saved(fit, model, tmp_path):
 
 
 def test_what_needs_a_declaration_is_refused_by_name(model):
-    with pytest.raises(tb.InputError, match="cannot run the term 'Wave'"):
-        model.fit_nuts(engine="compiled")
     with pytest.raises(tb.InputError, match="special term"):
         model.update(formula="y | se(s) ~ wave(x)", priors={}).fit_grid()

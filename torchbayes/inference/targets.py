@@ -14,8 +14,10 @@ from torch import Tensor
 from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.coordinates.merging import merge_rows
 from torchbayes.engines import Density, Geometry
+from torchbayes.engines.graph.density import GraphDensity
+from torchbayes.engines.graph.schedule import Untraceable
 from torchbayes.engines.torch.traced import TorchDensity
-from torchbayes.errors import InputError, check_choice, listing, warn
+from torchbayes.errors import InputError, check_choice, warn
 from torchbayes.formula.design import Design
 from torchbayes.inference.modes.laplace import Mode
 from torchbayes.inference.modes.search import search_anywhere
@@ -31,6 +33,9 @@ from torchbayes.results.summary import chunks
 Values = dict[str, Tensor]
 # A dense metric costs the square of this in every step.
 _MOST_DENSE = 128
+# In the units of `Target.cost`: the sampler's own work in a step, and a traced graph's work for each unit.
+_COST_OF_A_STEP, _WORK_PER_NUMBER = 1000, 8
+_WORK_PER_SITE_NUMBER = 128  # The same for `PyroProgram.cost`.
 
 
 class Target(ABC):
@@ -166,31 +171,53 @@ class RegressionTarget(Target):
 
 
 class PyroTarget(Target):
-    engine = "torch"
     default_warmup, shortest_warmup = 400, 80
     accept_rates = (0.9, 0.99)
     mode: Mode | None = None
 
-    def __init__(self, program: PyroProgram) -> None:
+    def __init__(self, program: PyroProgram, engine: str = "auto") -> None:
         program.check_observations()
         self.source = self.pyro = program
-        self.density = TorchDensity(program, program.constrain, program.size)
         # No pilot: the mode of an arbitrary model can lie at the tip of a funnel, far from its mass.
         unit = Geometry(np.zeros(program.size), np.zeros((0, 0)), np.ones(program.size))
         self.geometry = unit.with_dense(program.size if program.size <= _MOST_DENSE else 0)
+        _check_engine_suits(engine, program.device)
+        if engine != "torch" and program.device.type == "cpu":
+            try:
+                self.density = graph = GraphDensity(program.log_density, program.size)
+            except Untraceable as cause:
+                problem = f"The model cannot run as compiled code, because {cause}."
+                if engine == "compiled":
+                    raise InputError(f"{problem} Use engine='torch'.") from None
+                self._use_torch(problem)
+            else:
+                self.engine, self.cost = "compiled", _COST_OF_A_STEP + graph.work // _WORK_PER_NUMBER
+                # A guide has as many particles as this affords, and a factorisation can cost far more than its site.
+                program.cost = max(program.cost, graph.work // _WORK_PER_SITE_NUMBER)
+        else:
+            self._use_torch()
+
+    def _use_torch(self, problem: str = "") -> None:
+        program = self.pyro
+        self.engine, self.density = "torch", TorchDensity(program, None, program.size)
         # Even a tiny model pays for some hundred torch operations.
+        program.cost = program.footprint
         self.cost = 20_000 + 20 * program.cost
         if not program.can_batch:
             # A run of the model through Pyro's handlers takes as long as arithmetic on this many numbers.
             program.cost, self.cost = max(program.cost, 100_000), max(self.cost, 1_000_000)
+            cause = "" if problem else f" Torch said: {program.obstacle_to_batching}."
             warn(
-                "The model cannot be batched, so it runs one chain or particle at a time, which is much slower. "
-                "The usual causes are `if`, `.item()` or in-place writes on a latent variable: use `torch.where`."
+                f"{problem or 'The model is run by torch.'} It cannot be batched{' either' * bool(problem)}, so it "
+                f"runs one chain or particle at a time, which is much slower.{cause} In place of a branch on a latent "
+                "variable, use `torch.where`."
             )
+        elif problem:
+            warn(f"{problem} It runs on the torch engine, which is slower.")
 
     def at_modes(self, batch_size: int) -> list[Target]:
-        # The first call settles the size of batch that is traced.
-        self.density(np.zeros((batch_size, self.density.size)))
+        # On the torch engine, the first call settles the size of batch that is traced.
+        self.density(np.zeros((batch_size if self.engine == "torch" else 1, self.density.size)))
         modes, self.has_every_mode = search_anywhere(self.density, self._starts())
         return [self._at(mode) for mode in modes] or [self]
 
@@ -209,10 +236,13 @@ class PyroTarget(Target):
             # An improper prior has no draws, and an extreme draw can break the model's own arithmetic.
             with suppress(NotImplementedError, RuntimeError, ValueError):
                 with isolated_pyro(seed=int(rng.integers(2**31)), device=program.device), torch.no_grad():
-                    point = program.unconstrain(program.draw_from_prior())
+                    point = program.point_from_prior()
                 yield point.numpy(force=True)
 
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
+        if isinstance(self.density, GraphDensity) and self.density.has_quantities and self.source is self.pyro:
+            parameters = self.density.quantities(points.reshape(-1, self.pyro.size))
+            return Draws(self.pyro.parameter_names, parameters.reshape(*points.shape[:2], -1))
         flat = torch.from_numpy(points.reshape(-1, self.pyro.size)).to(self.pyro.device)
         with isolated_pyro(), torch.no_grad():
             chunks = [self.pyro.constrain_batch(some)[0] for some in flat.split(self.pyro.batch_size)]
@@ -237,8 +267,8 @@ class PyroTarget(Target):
 class PlainRegressionTarget(PyroTarget):
     """A regression with a term that only its Pyro model can run. It is fitted as any Pyro model is."""
 
-    def __init__(self, program: Program, device: torch.device) -> None:
-        super().__init__(_pyro_program(program, merge_rows(program), device))
+    def __init__(self, program: Program, engine: str, device: torch.device) -> None:
+        super().__init__(_pyro_program(program, merge_rows(program), device), engine)
         self.source: Program = program
 
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
@@ -252,14 +282,15 @@ class PlainRegressionTarget(PyroTarget):
 
 def regression_target(program: Program, engine: str, device: torch.device) -> Target:
     """By the quickest way that every term has declared safe."""
-    if engine == "compiled" and device.type != "cpu":
-        raise InputError("The compiled engine runs only on the CPU. Use engine='torch', or device='cpu'.")
+    _check_engine_suits(engine, device)
     if program.sites.is_linear:
         return RegressionTarget(program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device)
-    if engine == "compiled":
-        names = {type(term).__name__ for term in program.sites.terms if not term.is_linear}
-        raise InputError(f"The compiled engine cannot run the term {listing(sorted(names))}. Use engine='torch'.")
-    return PlainRegressionTarget(program, device)
+    return PlainRegressionTarget(program, engine, device)
+
+
+def _check_engine_suits(engine: str, device: torch.device) -> None:
+    if engine == "compiled" and device.type != "cpu":
+        raise InputError("The compiled engine runs only on the CPU. Use engine='torch', or device='cpu'.")
 
 
 def _pyro_program(program: Program, design: Design, device: torch.device) -> PyroProgram:

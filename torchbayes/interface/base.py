@@ -23,7 +23,7 @@ from torchbayes.inference.nuts.runs import Init, NutsRequest
 from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.svi.built_in import GUIDES
 from torchbayes.inference.svi.fit import GuideFactory, SviRequest, run_svi
-from torchbayes.inference.targets import Target
+from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas
@@ -73,7 +73,7 @@ class Model(ABC):
                 They are not used where the posterior has several modes, each of which gets chains of its own.
             cores: Threads for the chains; by default all. The draws do not depend on it.
             device: "cuda" runs the torch engine on a GPU.
-            engine: "auto" is "compiled" for a regression on the CPU, and otherwise "torch".
+            engine: "auto" is "compiled" on the CPU, unless a Pyro model has no compiled form, and otherwise "torch".
         """
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         check_count("chains", chains)
@@ -88,6 +88,11 @@ class Model(ABC):
         cores, device = _resolve_cores(cores), _resolve_device(device)
 
         target = self._target_with_room(size, engine, device)
+        if not isinstance(target, RegressionTarget) and (plates := target.pyro.subsampled_plates):
+            raise InputError(
+                f"The plate {plates[0]!r} subsamples its rows, and NUTS needs all of them at every step. "
+                "Remove its subsample_size, or use fit_svi."
+            )
         warmup = target.default_warmup if warmup is None else warmup
         request = NutsRequest(chains, draws, warmup, target_accept, max_treedepth, init, cores, progress)
         sample = run_nuts(target, request, sequence)
@@ -114,6 +119,7 @@ class Model(ABC):
         guide: Literal["auto", "meanfield", "fullrank"] | GuideFactory = "auto",
         max_steps: int | None = None,
         batch_size: int | None = None,
+        cores: int | None = None,
         seed: int | None = None,
         device: str | torch.device = "cpu",
         progress: bool = True,
@@ -121,9 +127,11 @@ class Model(ABC):
         """Approximate the posterior by variational inference, and judge the approximation.
 
         Args:
-            guide: A built-in guide, or a function from a Pyro model to a Pyro guide, such as `AutoNormal`.
+            guide: A built-in guide, or a function from a Pyro model to a Pyro guide, such as `AutoNormal`. For a
+                `PyroModel`, also a guide that takes the model's arguments.
             max_steps: Stop here at the latest. A fit that this cuts short is not ok.
             batch_size: Take most steps on random batches of this many rows.
+            cores: Threads for the particles and for the check; by default all. The draws do not depend on it.
         """
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         size = RunSize(draws)
@@ -131,14 +139,12 @@ class Model(ABC):
         for name, count in {"max_steps": max_steps, "batch_size": batch_size}.items():
             if count is not None:
                 check_count(name, count)
-        if isinstance(guide, torch.nn.Module):
-            raise InputError(f"guide must make a guide from a model. Pass {type(guide).__name__} itself, or a lambda.")
         if not callable(guide):
             check_choice("guide", guide, GUIDES)
-        device = _resolve_device(device)
+        cores, device = _resolve_cores(cores), _resolve_device(device)
 
         target = self._target_with_room(size, "auto", device)
-        request = SviRequest(draws, guide, max_steps, batch_size, _resolve_cores(None), progress)
+        request = SviRequest(draws, guide, max_steps, batch_size, cores, progress)
         posterior, fitted, elbo, diagnostics = run_svi(target, request, sequence)
         settings: dict[str, str | int | float] = {
             "seed": cast(int, sequence.entropy),

@@ -1,7 +1,8 @@
 """Any Pyro model, seen as a function of one unconstrained vector."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +10,17 @@ import numpy as np
 import pyro
 import torch
 from pyro import poutine
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from torchbayes.errors import DataError, InputError
+from torchbayes.errors import DataError, InputError, listing
+from torchbayes.model.double_precision import DoublePrecision
+from torchbayes.model.enumeration import given_the_rest, held_at, summed_out
+from torchbayes.model.pyro_handlers import Finished, NoParameters, Place, Placing, all_rows, plain_logarithm
 from torchbayes.model.pyro_state import default_device, isolated_pyro
+from torchbayes.model.reported_sites import ReportedSites
+from torchbayes.model.site_draws import draw_from
 from torchbayes.model.trace_sites import (
+    Latent,
     adds_to_density,
     by_observation,
     check_broadcasting,
@@ -23,53 +28,58 @@ from torchbayes.model.trace_sites import (
     describe,
     has_moving_support,
     is_data,
-    is_derived,
+    is_discrete,
     is_pointwise,
     row_shape,
     sample_sites,
     site_log_prob,
 )
-from torchbayes.model.transforms import transform_to
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Values
 
 _NUMBERS_PER_BATCH = 1_000_000
+_MOST_DIMENSIONS = 64  # Of any tensor.
+_CONVERTING: ContextVar[DoublePrecision | None] = ContextVar("converting", default=None)
 
 
 class PyroProgram:
-    """A Pyro model that takes no arguments and has only continuous latent variables.
+    """A Pyro model that takes no arguments. Its `latents` are continuous, and any discrete ones are summed out.
 
     Methods that take tensors must be called inside `isolated_pyro`. Those that take arrays see to it.
     """
 
     def __init__(self, model: Callable[[], object], device: torch.device | str = "cpu") -> None:
         self.model, self.device = model, torch.device(device)
-        with isolated_pyro():
-            try:
-                self.dtype = torch.float64
-                first = self._prototype()
-            except RuntimeError:
-                # Single-precision data, which cannot be multiplied by double-precision coefficients.
-                self.dtype = torch.float32
-                first = self._prototype()
-        latents = [describe(site) for site in sample_sites(first) if not site["is_observed"]]
-        if not latents:
-            raise InputError("The Pyro model has no latent variable. Add a `pyro.sample` without `obs`.")
-        # Scales and then the small sites come first: a guide lets later coordinates depend on the first few.
-        self.latents = tuple(sorted(latents, key=lambda latent: (not latent.is_scale, latent.size)))
-        self.size = sum(latent.size for latent in latents)
-        self._reported = {latent.name: latent.shape for latent in latents}
-        self._reported |= {site["name"]: site["value"].shape for site in filter(is_derived, sample_sites(first))}
-        self._data = [site for site in sample_sites(first) if is_data(site)]
-        self._observed = list(filter(is_pointwise, self._data))
-        self.plate_depth = max(len(site["fn"].batch_shape) for site in sample_sites(first))
-        # A measure of the work in one run, for sizing batches.
-        self.cost = sum(site["value"].numel() for site in sample_sites(first))
-        self.batch_size = max(1, _NUMBERS_PER_BATCH // self.cost)
+        self.discrete: tuple[str, ...] = ()
+        with isolated_pyro(), self.converting():
+            with all_rows() as subsampled:
+                self.subsampled_plates: tuple[str, ...] = ()
+                sites = list(sample_sites(first := self._prototype()))
+            self.subsampled_plates = tuple(subsampled)
+            hidden = [site for site in sites if not site["is_observed"]]
+            self.discrete = tuple(site["name"] for site in hidden if is_discrete(site))
+            latents = [describe(site) for site in hidden if not is_discrete(site)]
+            self.size = sum(latent.size for latent in latents)
+            if not self.size:
+                which = f": {listing(self.discrete)} is discrete" if self.discrete else ""
+                raise InputError(
+                    f"The Pyro model has no latent variable that is continuous{which}. "
+                    "Add a `pyro.sample` without `obs`."
+                )
+            self._last = latents[-1].name
+            # Scales and then the small sites come first: a guide lets later coordinates depend on the first few.
+            self.latents = tuple(sorted(latents, key=lambda latent: (not latent.is_scale, latent.size)))
+            self.data_sites = list(filter(is_data, sites))
+            self._observed = list(filter(is_pointwise, self.data_sites))
+            self.plate_depth = max(len(site["fn"].batch_shape) for site in sites)
+            self._row_depth = max([self.plate_depth, *(len(row_shape(site)) for site in self.data_sites)])
+            self.reported = ReportedSites(latents, first, self._enumerated(first) if self.discrete else first)
+            # A measure of the work in one run.
+            self.cost = sum(site["value"].numel() for site in sites)
 
     def check_observations(self) -> None:
         """Refuse data outside a fixed support. Pyro's own check is off while the model runs."""
-        for site in self._data:
+        for site in self.data_sites:
             is_outside = ~declared_support(site).check(site["value"])
             if not has_moving_support(site) and (is_outside & (site["mask"] is None or site["mask"])).any():
                 raise DataError(
@@ -77,36 +87,86 @@ class PyroProgram:
                     f"{declared_support(site)}. Correct or mask them, or choose another distribution."
                 )
 
-    # The joint density.
+    # Runs of the model.
+
+    @contextmanager
+    def converting(self) -> Iterator[DoublePrecision]:
+        """For all that touches the model's tensors, some of which its distributions keep as they were given."""
+        if (mode := _CONVERTING.get()) is not None:
+            yield mode
+            return
+        token = _CONVERTING.set(mode := DoublePrecision(self.device))
+        try:
+            with default_device(self.device), plain_logarithm(), mode:
+                yield mode
+        finally:
+            _CONVERTING.reset(token)
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """For the model, or a guide of it: in double precision, on the device, and with all its rows."""
+        with self.converting(), all_rows() if self.subsampled_plates else nullcontext():
+            yield
+
+    def trace(self, place: Placing, model: Callable[[], object] | None = None) -> Any:
+        """`place` gives each latent variable its value. It can end the run by raising `Finished`."""
+        with ExitStack() as stack:
+            # Blocked, so that a guide or a model can call this without the sites leaking into its own trace.
+            for context in (suppress(Finished), self.prepared(), poutine.block(), tracer := poutine.trace()):
+                stack.enter_context(context)
+            if self.discrete:
+                stack.enter_context(poutine.enum(first_available_dim=-1 - self._row_depth))
+            with NoParameters(), Place(place):
+                (model or self.model)()
+        return tracer.trace
 
     def run(self, values: Values) -> Any:
-        """The model's trace at one value of each latent variable."""
-        return self._trace(lambda site: values[site["name"]].to(self.dtype))
+        """The model's trace at one value of each continuous latent variable."""
+        return self.trace(lambda site: None if site["name"] in self.discrete else values[site["name"]].double())
 
-    def draw_from_prior(self) -> dict[str, Tensor]:
-        nodes = self._trace(lambda site: site["fn"].sample().to(self.dtype)).nodes
-        return {latent.name: nodes[latent.name]["value"] for latent in self.latents}
+    def _until_placed(self, place: Callable[[Any, Latent], Tensor]) -> dict[str, Tensor]:
+        """Each latent's value. The model is not run past the last, which spares most of a likelihood."""
+        values: dict[str, Tensor] = {}
 
-    def log_joint(self, values: Values) -> Tensor:
-        terms = (site_log_prob(site) for site in sample_sites(self.run(values)) if adds_to_density(site))
-        return sum(term.sum(dtype=torch.float64) for term in terms)  # type: ignore[return-value]
+        def note(site: Any) -> Tensor | None:
+            if (name := site["name"]) not in self.discrete:
+                values[name] = place(site, self._by_name[name])
+            if name == self._last:
+                raise Finished
+            return values.get(name)
+
+        self.trace(note)
+        return values
+
+    @cached_property
+    def _by_name(self) -> dict[str, Latent]:
+        return {latent.name: latent for latent in self.latents}
+
+    # The joint density.
+
+    def log_joint(self, values: Values, padded: Collection[str] = ()) -> Tensor:
+        """In the `padded` sites, rows that `obs_mask` leaves unused get a density, for a guide that draws them too."""
+        with self.converting():
+            trace, own = self.run(values), (each for each in self.latents if each.rows is not None)
+            padding = sum(each.log_padding(trace.nodes[each.name]) for each in own if each.name in padded)
+            return summed_out(trace, _terms(trace), self._depth) + padding
+
+    def log_density(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """Of an unconstrained vector, and the parameters there, from one run of the model."""
+        place, log_jacobians = self._placing(point)
+        with self.converting():
+            trace = self.trace(
+                lambda site: None if site["name"] in self.discrete else place(site, self._by_name[site["name"]])
+            )
+            return summed_out(trace, _terms(trace), self._depth) + sum(log_jacobians), self.reported.flatten(trace)
 
     def constrain(self, point: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """From one unconstrained vector to each latent's value, and the log Jacobian.
 
         This runs the model, since one variable's support can depend on another's value.
         """
-        pieces = dict(zip((latent.name for latent in self.latents), self._split(point), strict=True))
-        values, log_jacobians = {}, []
-
-        def place(site: Any) -> Tensor:
-            transform, piece = transform_to(site["fn"].support), pieces[site["name"]].to(self.dtype)
-            value = values[site["name"]] = transform(piece)
-            log_jacobians.append(transform.log_abs_det_jacobian(piece, value).sum(dtype=torch.float64))
-            return value
-
-        self._trace(place)
-        return values, sum(log_jacobians)  # type: ignore[return-value]
+        place, log_jacobians = self._placing(point)
+        return self._until_placed(place), sum(log_jacobians)  # type: ignore[return-value]
 
     def constrain_batch(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The same for (point, coordinate). It needs no `isolated_pyro`, so a fitted guide can call it."""
@@ -115,25 +175,94 @@ class PyroProgram:
 
     def unconstrain(self, values: Values) -> Tensor:
         """The inverse of `constrain`."""
-        nodes = self.run(values).nodes
-        sites = [nodes[latent.name] for latent in self.latents]
-        return torch.cat([transform_to(site["fn"].support).inv(site["value"]).flatten() for site in sites]).double()
+        return self._point(lambda site: values[site["name"]].double())
+
+    def point_from_prior(self) -> Tensor:
+        return self._point(lambda site: draw_from(site["fn"]))
+
+    def _point(self, value_of: Callable[[Any], Tensor]) -> Tensor:
+        pieces = {}
+
+        def place(site: Any, latent: Latent) -> Tensor:
+            pieces[latent.name] = latent.unconstrain(site, value := value_of(site))
+            return value
+
+        self._until_placed(place)
+        return torch.cat([pieces[latent.name] for latent in self.latents])
+
+    def _placing(self, point: Tensor) -> tuple[Callable[[Any, Latent], Tensor], list[Tensor]]:
+        """A function that constrains each latent's part of the point, and a list to which it adds the log Jacobian."""
+        pieces = dict(zip(self._by_name, point.split([latent.size for latent in self.latents]), strict=True))
+        log_jacobians = []
+
+        def place(site: Any, latent: Latent) -> Tensor:
+            value, log_jacobian = latent.constrain(site, pieces[latent.name])
+            log_jacobians.append(log_jacobian)
+            return value
+
+        return place, log_jacobians
+
+    @property
+    def _depth(self) -> int:
+        """The dimensions that a site's log density can have without any being a discrete variable's."""
+        return self._row_depth if self.discrete else _MOST_DIMENSIONS
+
+    # Batches.
 
     @cached_property
-    def can_batch(self) -> bool:
-        """Whether `torch.vmap` can run the model, which it cannot if control flow depends on a latent."""
-        points = torch.zeros(2, self.size, dtype=torch.float64, device=self.device)
-        try:
-            with isolated_pyro():
-                torch.vmap(lambda point: self.log_joint(self.constrain(point)[0]))(points)
-        except (RuntimeError, TypeError, ValueError):
-            return False
-        return True
+    def largest_tensor(self) -> int:
+        """The most numbers in any tensor that depends on the latent variables, in one run."""
+        with isolated_pyro(), self.converting() as mode:
+            self.log_density(torch.zeros(self.size, requires_grad=True))
+        return mode.largest
 
-    def batched(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @property
+    def footprint(self) -> int:
+        """For sizing batches. A covariance matrix can be far larger than any site."""
+        return max(self.cost, self.largest_tensor)
+
+    @property
+    def batch_size(self) -> int:
+        return max(1, _NUMBERS_PER_BATCH // self.footprint)
+
+    @cached_property
+    def _batching(self) -> tuple[bool, str]:
+        """Whether the model writes in place; and what `torch.vmap` says, if it cannot run it even so."""
+        points, obstacle = torch.zeros(2, self.size, dtype=torch.float64, device=self.device), ""
+        for writes in (False, True):
+            try:
+                with isolated_pyro():
+                    self._at_once(self.log_density, writes)(points)
+            except (RuntimeError, TypeError, ValueError) as error:
+                obstacle = str(error).split(". ")[0]
+            else:
+                return writes, ""
+        return False, obstacle
+
+    @property
+    def obstacle_to_batching(self) -> str:
+        return self._batching[1]
+
+    @property
+    def can_batch(self) -> bool:
+        """It cannot if control flow depends on a latent."""
+        return not self.obstacle_to_batching
+
+    def _at_once(self, function: Callable[[Any], Any], writes: bool) -> Callable[[Any], Any]:
+        def with_own_tensors(one: Any) -> Any:
+            with self.converting() as mode:
+                before, mode.member = mode.member, torch.utils._pytree.tree_leaves(one)[0]
+                try:
+                    return function(one)
+                finally:
+                    mode.member = before
+
+        return torch.vmap(with_own_tensors if writes else function, randomness="different")
+
+    def batched(self, function: Callable[[Any], Any], *, at_once: bool = True) -> Callable[[Any], Any]:
         """Map a function of one point over a batch: at once where the model allows it, or else in a loop."""
-        if self.can_batch:
-            return torch.vmap(function, randomness="different")
+        if at_once and self.can_batch:
+            return self._at_once(function, self._batching[0])
 
         def loop(batch: Any) -> Any:
             leaves, structure = torch.utils._pytree.tree_flatten(batch)
@@ -142,31 +271,33 @@ class PyroProgram:
 
         return loop
 
+    def map(self, function: Callable[[Values], Tensor], values: Values, *, seed: int | None = None) -> Floats:
+        """Apply a function of one draw to many. One that draws random numbers is given a seed."""
+        size = self.batch_size
+
+        def run(mapped: Callable[[Any], Any]) -> Floats:
+            chunks = zip(*(value.split(size) for value in values.values()), strict=True)
+            with isolated_pyro(seed=seed or 0, device=self.device), torch.no_grad():
+                return torch.cat([mapped(dict(zip(values, each, strict=True))).cpu() for each in chunks]).numpy()
+
+        # Some of torch's samplers cannot be batched.
+        with suppress(*(() if seed is None else (RuntimeError,))):
+            return run(self.batched(function))
+        return run(self.batched(function, at_once=False))
+
     # Draws, as a fit holds them.
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
-        """`site` or `site[i,j]`, for the latent variables and then the deterministic and reparameterised sites."""
-        return tuple(
-            f"{name}[{','.join(map(str, index))}]" if index else name
-            for name, shape in self._reported.items()
-            for index in np.ndindex(*shape)
-        )
+        return self.reported.names
 
     def parameters(self, values: Values) -> Floats:
         """From the latents' values, with one leading dimension, to (draw, parameter)."""
-
-        def flatten(one: Values) -> Tensor:
-            nodes = self.run(one).nodes
-            return torch.cat([nodes[name]["value"].flatten().double() for name in self._reported])
-
-        return self.map(flatten, values)
+        return self.map(lambda one: self.reported.flatten(self.run(one)), values)
 
     def site_values(self, parameters: Floats) -> dict[str, Tensor]:
         """The inverse of `parameters`."""
-        sizes = [shape.numel() for shape in self._reported.values()]
-        columns = dict(zip(self._reported, torch.tensor(parameters).split(sizes, dim=-1), strict=True))
-        return {each.name: columns[each.name].reshape(-1, *each.shape).to(self.device) for each in self.latents}
+        return self.reported.unflatten(parameters, self._by_name)
 
     @property
     def observed(self) -> Floats | None:
@@ -177,87 +308,70 @@ class PyroProgram:
 
     def log_likelihood(self, parameters: Floats) -> Floats:
         """From (draw, parameter) to (draw, observation)."""
-        self._check_has_observations()
+        names = [site["name"] for site in self.pointwise_sites()]
 
         def pointwise(one: Values) -> Tensor:
-            nodes = self.run(one).nodes
-            terms = (site_log_prob(nodes[site["name"]]) for site in self._observed)
-            return torch.cat([by_observation(*each) for each in zip(self._observed, terms, strict=True)])
+            with self.converting():
+                terms = given_the_rest(trace := self.run(one), _terms(trace), names, self._depth)
+                return torch.cat([by_observation(*each) for each in zip(self._observed, terms, strict=True)])
 
         return self.map(pointwise, self.site_values(parameters))
 
     def predictions(self, parameters: Floats, *, seed: int) -> Floats:
-        """From (draw, parameter) to predictive draws, (draw, observation)."""
-        self._check_has_observations()
-        values = self.site_values(parameters)
-        rows = []
-        with isolated_pyro(seed=seed, device=self.device):
-            for number in range(len(parameters)):
-                nodes = self.run({name: value[number] for name, value in values.items()}).nodes
-                drawn = (nodes[site["name"]]["fn"].expand(row_shape(site)).sample() for site in self._observed)
-                rows.append(torch.cat([by_observation(*each) for each in zip(self._observed, drawn, strict=True)]))
-        return torch.stack(rows).numpy(force=True)
+        """From (draw, parameter) to predictive draws, (draw, observation). Discrete latents are drawn afresh."""
+        sites = self.pointwise_sites()
 
-    def _check_has_observations(self) -> None:
+        def predict(one: Values) -> Tensor:
+            with self.converting():
+                nodes = self.trace(
+                    lambda site: one[site["name"]] if site["name"] in one else draw_from(site["fn"])
+                ).nodes
+                drawn = (draw_from(nodes[site["name"]]["fn"].expand(row_shape(site))) for site in sites)
+                return torch.cat([by_observation(*each) for each in zip(sites, drawn, strict=True)])
+
+        return self.map(predict, self.site_values(parameters), seed=seed)
+
+    def pointwise_sites(self) -> list[Any]:
         if not self._observed:
             raise InputError(
                 "The model has no observations in a plate, so they cannot be taken one by one. "
                 "Put the `pyro.sample(..., obs=...)` inside `with pyro.plate(...)`."
             )
+        return self._observed
 
-    def map(self, function: Callable[[Values], Tensor], values: Values) -> Floats:
-        """Apply a function of one draw to many."""
-        chunks = zip(*(value.split(self.batch_size) for value in values.values()), strict=True)
-        with isolated_pyro(), torch.no_grad():
-            mapped = self.batched(function)
-            return torch.cat([mapped(dict(zip(values, each, strict=True))).cpu() for each in chunks]).numpy()
-
-    def _split(self, point: Tensor) -> Iterator[Tensor]:
-        pieces = point.split([latent.size for latent in self.latents])
-        return (piece.reshape(each.free_shape) for piece, each in zip(pieces, self.latents, strict=True))
+    # The first runs, which find the sites.
 
     def _prototype(self) -> Any:
         def place(site: Any) -> Tensor:
-            free = torch.zeros(describe(site).free_shape, dtype=self.dtype, device=self.device)
-            return transform_to(site["fn"].support)(free)
+            if is_discrete(site):
+                return site["fn"].sample()
+            return (latent := describe(site)).constrain(site, torch.zeros(latent.size))[0]
 
-        trace = self._trace(place)
-        for name, site in trace.nodes.items():
-            if site["type"] == "param":
-                raise InputError(
-                    f"The model's `pyro.param` {name!r} has no prior, so it has no posterior. "
-                    "Make it a `pyro.sample`, or a constant."
-                )
+        trace = self.trace(place)
         for site in filter(adds_to_density, sample_sites(trace)):
             if is_data(site):
                 check_broadcasting(site)
             site_log_prob(site)
-            if is_pointwise(site) and site["value"].dtype == torch.float32:
-                with suppress(NotImplementedError):
-                    site["fn"].sample()
         return trace
 
-    def _trace(self, place: Callable[[Any], Tensor]) -> Any:
-        # Blocked, so that a guide or a model can call this without the sites leaking into its own trace.
-        with default_device(self.device), poutine.block(), poutine.trace() as tracer, _Place(place):
-            self.model()
-        return tracer.trace
+    def _enumerated(self, first: Any) -> Any:
+        """The same run with every value of the discrete variables, which must agree with it at the values it had."""
+        values = {name: site["value"] for name, site in first.nodes.items() if site["type"] == "sample"}
+        advice = (
+            f"The discrete {listing(self.discrete)} cannot be summed out. The model must take all its values at once, "
+            "along a new dimension on the left: index from the right or with `Vindex`, declare each batch dimension "
+            "with a `pyro.plate`, and neither branch on it nor combine its rows."
+        )
+        try:
+            trace = self.run(values)
+            held = held_at(trace, _terms(trace), {name: values[name] for name in self.discrete})
+            found = summed_out(trace, held, self._depth)
+        except (RuntimeError, ValueError, IndexError, TypeError, KeyError, NotImplementedError) as error:
+            raise InputError(f"{advice} It failed with: {str(error).splitlines()[0]}") from error
+        if not np.isclose(found.item(), summed_out(first, _terms(first), _MOST_DIMENSIONS).item(), equal_nan=True):
+            raise InputError(advice)
+        return trace
 
 
-class _Place(Messenger):
-    """Gives each latent variable its value, and each subsampling plate all its rows."""
-
-    def __init__(self, place: Callable[[Any], Tensor]) -> None:
-        self.place = place
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is not None:
-            return
-        if site_is_subsample(msg):
-            if msg["fn"].subsample_size not in (None, msg["fn"].size):
-                raise InputError(
-                    f"The plate {msg['name']!r} subsamples its rows, which would make the posterior density "
-                    "random. Remove its subsample_size."
-                )
-        else:
-            msg["value"] = self.place(msg)
+def _terms(trace: Any) -> dict[str, Tensor]:
+    return {site["name"]: site_log_prob(site) for site in sample_sites(trace) if adds_to_density(site)}

@@ -17,30 +17,78 @@ from torchbayes.errors import DataError, InputError
 from torchbayes.model.transforms import transform_to
 
 _WRAPPERS = (MaskedDistribution, ExpandedDistribution, torch.distributions.Independent)
+# Of the site that Pyro makes for the values that an `obs_mask` marks as missing.
+MISSING_SUFFIX = "_unobserved"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Latent:
+    """A continuous latent variable."""
+
     name: str
     shape: torch.Size
     free_shape: torch.Size  # Unconstrained.
     event_dims: int
     plates: tuple[tuple[str, int, int], ...]  # Name, size and dimension.
     is_scale: bool  # Positive, so probably the spread of other variables.
+    # Under `obs_mask`, the flattened batch's missing rows. The others have no density and no use, so no coordinates.
+    rows: Tensor | None = None
 
     @property
     def size(self) -> int:
-        return self.free_shape.numel()
+        return self.free_shape.numel() if self.rows is None else len(self.rows) * self._free_per_row
+
+    def constrain(self, site: Any, piece: Tensor) -> tuple[Tensor, Tensor]:
+        """From its coordinates to its value, and the log Jacobian."""
+        if self.rows is not None:
+            whole = piece.new_zeros(self._num_rows, self._free_per_row)
+            piece = whole.index_put((self.rows,), piece.reshape(len(self.rows), self._free_per_row))
+        transform, free = transform_to(site["fn"].support), piece.reshape(self.free_shape)
+        value = transform(free)
+        return value, self.by_row(transform.log_abs_det_jacobian(free, value)).sum()
+
+    def unconstrain(self, site: Any, value: Tensor) -> Tensor:
+        return self.by_row(transform_to(site["fn"].support).inv(value)).flatten()
+
+    def log_padding(self, site: Any) -> Tensor:
+        """A density for the rows without coordinates, which is standard normal when unconstrained."""
+        transform, value = transform_to(site["fn"].support), site["value"]
+        free = transform.inv(value)
+        terms = (free.square() + math.log(2 * math.pi)) / 2, transform.log_abs_det_jacobian(free, value)
+        return sum(self.by_row(term).sum() - term.sum() for term in terms)  # type: ignore[return-value]
+
+    def by_row(self, tensor: Tensor) -> Tensor:
+        """The part of a tensor, whose leading dimensions are the batch, that belongs to rows with coordinates."""
+        return tensor if self.rows is None else tensor.reshape(self._num_rows, -1)[self.rows]
+
+    @property
+    def _num_rows(self) -> int:
+        return math.prod(self.shape[: len(self.shape) - self.event_dims])
+
+    @property
+    def _free_per_row(self) -> int:
+        return self.free_shape.numel() // self._num_rows
+
+
+def is_discrete(site: Any) -> bool:
+    """Of a latent variable. One that cannot be summed out is refused."""
+    name, distribution = site["name"], site["fn"]
+    if not distribution.support.is_discrete:
+        return False
+    if not distribution.has_enumerate_support:
+        advice = "give it a `Categorical` distribution, or put its elements in a `pyro.plate` in place of `to_event`"
+        if name.endswith(MISSING_SUFFIX):
+            advice = "leave the missing values out with `poutine.mask` in place of `obs_mask`"
+        raise InputError(
+            f"The latent variable {name!r} is discrete, and Pyro cannot list its values to sum it out. "
+            f"NUTS and SVI need gradients, so {advice}."
+        )
+    return True
 
 
 def describe(site: Any) -> Latent:
     name, distribution = site["name"], site["fn"]
     support = distribution.support
-    if support.is_discrete:
-        raise InputError(
-            f"The latent variable {name!r} is discrete, and NUTS and SVI need gradients. "
-            "Sum it out, for instance with `MixtureSameFamily`."
-        )
     try:
         transform = transform_to(support)
     except NotImplementedError:
@@ -51,7 +99,15 @@ def describe(site: Any) -> Latent:
     plates = tuple((frame.name, frame.size, frame.dim) for frame in site["cond_indep_stack"] if frame.vectorized)
     # Asked of a scalar map, torch would import SymPy to broadcast its bounds, which takes longer than a small fit.
     free_shape = torch.Size(transform.inverse_shape(shape)) if support.event_dim else shape
-    return Latent(name, shape, free_shape, distribution.event_dim, plates, is_scale)
+    rows = None
+    if name.endswith(MISSING_SUFFIX) and torch.is_tensor(mask := site["mask"]):
+        if np.broadcast_shapes(mask.shape, distribution.batch_shape) != distribution.batch_shape:
+            raise InputError(
+                f"The obs_mask of {name.removesuffix(MISSING_SUFFIX)!r} has the shape {tuple(mask.shape)}, but its "
+                f"distribution has the batch shape {tuple(distribution.batch_shape)}. Put the site in a `pyro.plate`."
+            )
+        rows = mask.expand(distribution.batch_shape).flatten().nonzero()[:, 0]
+    return Latent(name, shape, free_shape, distribution.event_dim, plates, is_scale and rows is None, rows)
 
 
 def sample_sites(trace: Any) -> Iterator[Any]:
@@ -106,7 +162,13 @@ def site_log_prob(site: Any) -> Tensor:
         # A masked NaN, the usual mark of a missing value, would still reach the gradient.
         is_hidden = value.isnan() & ~mask[(..., *[None] * site["fn"].event_dim)]
         value = torch.where(is_hidden, value.nanmedian(), value)
-    log_prob = site["fn"].log_prob(value)
+    try:
+        log_prob = site["fn"].log_prob(value)
+    except RuntimeError:
+        if value.is_floating_point():
+            raise
+        # Some distributions of counts, such as Bernoulli, take them only as floats.
+        log_prob = site["fn"].log_prob(value.double())
     if site["is_observed"] and has_moving_support(site):
         # Torch's formulas go on giving finite numbers outside the support.
         log_prob = torch.where(site["fn"].support.check(value), log_prob, -math.inf)
@@ -151,7 +213,9 @@ def check_broadcasting(site: Any) -> None:
 
 def row_shape(site: Any) -> torch.Size:
     value, distribution = site["value"], site["fn"]
-    return torch.broadcast_shapes(value.shape[: value.dim() - distribution.event_dim], distribution.batch_shape)
+    return torch.Size(
+        np.broadcast_shapes(value.shape[: value.dim() - distribution.event_dim], distribution.batch_shape)
+    )
 
 
 def by_observation(site: Any, tensor: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from torchbayes.numerics.correlations import correlation_factor
 
 
 def transform_to(support: constraints.Constraint) -> Transform:
+    if isinstance(support, constraints.MixtureSameFamilyConstraint):
+        return transform_to(support.base_constraint)
     return _CorrelationFactor() if support is constraints.corr_cholesky else biject_to(support)
 
 

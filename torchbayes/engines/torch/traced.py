@@ -25,15 +25,18 @@ _WORTH_FUSING = 20_000_000
 class TorchDensity(Density):
     """The model is traced once, for the first size of batch, to tensor operations without Pyro's handlers."""
 
-    def __init__(self, program: PyroProgram, constrain: Constrain, size: int) -> None:
-        """`constrain` maps one point to the value of each latent variable, and the log Jacobian."""
+    def __init__(self, program: PyroProgram, constrain: Constrain | None, size: int) -> None:
+        """`constrain` maps one point to the value of each latent variable, and the log Jacobian.
+
+        By default the points are the program's own.
+        """
         self.program, self.constrain, self.size = program, constrain, size
         self._traced: Function | None = None
         self._batch_size = 0
 
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         if self._traced is None:
-            most = max(1, _LARGEST_TENSOR[self.program.device.type] // self.program.cost)
+            most = max(1, _LARGEST_TENSOR[self.program.device.type] // self.program.footprint)
             self._batch_size = math.ceil(len(points) / math.ceil(len(points) / most))
             self._traced = self._trace(torch.tensor(points[: self._batch_size], device=self.program.device))
         size = self._batch_size if self.program.can_batch else 1
@@ -45,6 +48,8 @@ class TorchDensity(Density):
         """Without tracing: from (point, coordinate) to rows of the log density followed by its gradient."""
 
         def log_density(point: Tensor) -> Tensor:
+            if self.constrain is None:
+                return self.program.log_density(point)[0]
             values, log_jacobian = self.constrain(point)
             return self.program.log_joint(values) + log_jacobian
 

@@ -101,8 +101,9 @@ class BroadcastModel:
     a wrong number with no error. This one has the same sites, and maps the model's own density over them.
     """
 
-    def __init__(self, program: PyroProgram) -> None:
-        self.program = program
+    def __init__(self, program: PyroProgram, log_joint: Callable[[Tensor], Tensor] | None = None) -> None:
+        """`log_joint` stands in for the program's. It takes the latents' values end to end, a row for each particle."""
+        self.program, self.log_joint = program, log_joint
 
     def __call__(self) -> None:
         program = self.program
@@ -111,7 +112,11 @@ class BroadcastModel:
             zeros = torch.zeros(latent.shape, dtype=torch.float64, device=program.device)
             placeholder = dist.Delta(zeros, event_dim=latent.event_dims).mask(False)
             values[latent.name] = pyro.sample(latent.name, placeholder).reshape(-1, *latent.shape)
-        pyro.factor("_joint", program.batched(program.log_joint)(values).reshape(-1, *[1] * program.plate_depth))
+        if self.log_joint:
+            joint = self.log_joint(torch.cat([each.reshape(len(each), -1) for each in values.values()], dim=1).double())
+        else:
+            joint = program.batched(program.log_joint)(values)
+        pyro.factor("_joint", joint.reshape(-1, *[1] * program.plate_depth))
 
 
 class DensityModel:
@@ -123,10 +128,7 @@ class DensityModel:
 
     def __call__(self) -> None:
         placeholder = dist.Delta(torch.zeros(self.site.shape, dtype=torch.float64), event_dim=1).mask(False)
-        points = pyro.sample(self.site.name, placeholder)
-        values, gradients = map(torch.from_numpy, self.density(points.numpy(force=True), self.cores))
-        # The second term is zero, and has the density's gradient.
-        pyro.factor("_joint", values + torch.linalg.vecdot(gradients, points - points.detach()))
+        pyro.factor("_joint", log_densities(self.density, pyro.sample(self.site.name, placeholder), cores=self.cores))
 
     def guide_like(self, guide: Guide) -> Guide:
         """A guide of this model, which shares its parameters with one whose first coordinates are the density's."""
@@ -137,6 +139,13 @@ class DensityModel:
             guide.moves,
             guide.corrections,
         )
+
+
+def log_densities(density: NativeDensity, points: Tensor, *, cores: int) -> Tensor:
+    """From (particle, coordinate), as a tensor that has the density's gradient."""
+    values, gradients = map(torch.from_numpy, density(points.numpy(force=True), cores))
+    # The second term is zero.
+    return values + torch.linalg.vecdot(gradients, points - points.detach())
 
 
 class _FixedNoise(Messenger):

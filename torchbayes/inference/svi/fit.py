@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
-import pyro
-import torch
-from pyro import poutine
 
-from torchbayes.errors import InputError, listing
+from torchbayes.errors import InputError
 from torchbayes.inference.modes.stranded_effects import stranded_effects
 from torchbayes.inference.nuts.runs import CHAINS
 from torchbayes.inference.progress import progress_bar
@@ -18,6 +15,8 @@ from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_
 from torchbayes.inference.svi.built_in import build_guide
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm
 from torchbayes.inference.svi.guide_draws import draw_log_ratios
+from torchbayes.inference.svi.traced_forms import TracedForm, form_for_users_guide
+from torchbayes.inference.svi.users_guide import UsersGuide
 from torchbayes.inference.svi.verdict import judge, other_modes
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws
@@ -26,7 +25,8 @@ from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.threads import serial_torch
 from torchbayes.results import Diagnostics
 
-GuideFactory = Callable[[Callable[[], object]], Callable[[], object]]
+# A function from a model to a guide or, for a `PyroModel`, a guide itself.
+GuideFactory = Callable[..., object]
 _WORTH_THREADS = 50_000
 
 
@@ -79,7 +79,7 @@ def run_svi(
             problems = problems or judge(target, judged, seed=for_chains, cores=request.cores)
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
 
-    fitted = guide if isinstance(guide, torch.nn.Module) else _WithParameters(guide, store)
+    fitted = guide.fitted(store) if isinstance(guide, UsersGuide) else guide
     return draws, fitted, np.array(ascent.elbo), Diagnostics(problems, log_ratios=log_ratios)
 
 
@@ -88,20 +88,26 @@ def _fit(
 ) -> tuple[Callable[[], object], Form]:
     """The fitted guide of the Pyro model, and the form of the model that it was fitted to."""
     form: Form
+    is_regression = isinstance(target, RegressionTarget)
     if not isinstance(request.guide, str):
-        form = PyroForm(target, users := request.guide(target.pyro.model))
-        parameters = _users_parameters(users, target)
-        fit_users_guide(_problem(form, request.batch_size, rng), form.particles, parameters, target.pyro.size, ascent)
+        users = UsersGuide(request.guide, target.pyro, is_regression=is_regression)
+        form = form_for_users_guide(target, users, request.cores)
+        problem = _problem(form, request.batch_size, rng)
+        fit_users_guide(problem, form.particles, users.parameters, target.pyro.size, ascent)
         return users, form
     guide, count = build_guide(target, request.guide, request.cores)
-    form = CompiledForm(target, guide, request.cores) if _can_compile(target, request) else PyroForm(target, guide)
-    starts_far = not isinstance(target, RegressionTarget)
-    fit_own_guide(_problem(form, request.batch_size, rng), form.particles, count, ascent, starts_far=starts_far)
+    if _can_compile(target, request):
+        form = (CompiledForm if is_regression else TracedForm)(target, guide, request.cores)  # type: ignore[arg-type]
+    else:
+        form = PyroForm(target, guide)
+    fit_own_guide(_problem(form, request.batch_size, rng), form.particles, count, ascent, starts_far=not is_regression)
     return guide, form
 
 
-def _can_compile(target: Target, request: SviRequest) -> TypeGuard[RegressionTarget]:
-    return target.engine == "compiled" and request.guide == "auto"
+def _can_compile(target: Target, request: SviRequest) -> bool:
+    """Whether the guide's points are those of a compiled density."""
+    suits = request.guide == "auto" if isinstance(target, RegressionTarget) else isinstance(request.guide, str)
+    return target.engine == "compiled" and suits
 
 
 def _problem(form: Form, batch_size: int | None, rng: np.random.Generator) -> Problem:
@@ -114,41 +120,3 @@ def _problem(form: Form, batch_size: int | None, rng: np.random.Generator) -> Pr
     return Problem(
         form.model, lambda: form.model_of(structure.subsample(rng.choice(num_rows, batch_size, replace=False)))
     )
-
-
-def _users_parameters(guide: Any, target: Target) -> list[torch.Tensor]:
-    """Run the guide once, which creates its parameters, and check that it covers the model."""
-    if not callable(guide):
-        raise InputError(
-            f"guide must be a function from a Pyro model to a guide, such as AutoNormal; it gave {guide!r}."
-        )
-    nodes = poutine.trace(guide).get_trace().nodes
-    if missing := [latent.name for latent in target.pyro.latents if latent.name not in nodes]:
-        raise InputError(
-            f"The guide does not sample {listing(missing)}. It must sample every latent site of the model."
-        )
-    if rough := [name for name, site in nodes.items() if site["type"] == "sample" and not _is_smooth(site)]:
-        raise InputError(
-            f"The guide's {listing(rough)} cannot be reparameterised. Use distributions that have `rsample`."
-        )
-    parameters = [value for _, value in pyro.get_param_store().named_parameters()]
-    parameters += guide.parameters() if isinstance(guide, torch.nn.Module) else []
-    if not parameters:
-        raise InputError("The guide has no parameters to fit. Declare them with `pyro.param`.")
-    return list({id(each): each for each in parameters}.values())
-
-
-def _is_smooth(site: Any) -> bool:
-    return site["is_observed"] or poutine.util.site_is_subsample(site) or site["fn"].has_rsample
-
-
-@dataclass(frozen=True, eq=False)
-class _WithParameters:
-    """A guide function with the parameters that were fitted for it, which are not in Pyro's global store."""
-
-    guide: Callable[..., object]
-    store: Any
-
-    def __call__(self, *args: Any, **kwargs: Any) -> object:
-        with pyro.get_param_store().scope(self.store):
-            return self.guide(*args, **kwargs)
