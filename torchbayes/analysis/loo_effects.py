@@ -34,10 +34,10 @@ _NODES = 5
 
 
 def level_sizes(program: Program) -> Integers:
-    """(row, term): the number of rows in the row's level."""
+    """(row, term): the number of rows in the row's level. Effects that depend on others count as shared by all."""
     sizes = np.empty((program.design.num_rows, len(program.groups)), np.intp)
     for number, (term, _) in enumerate(program.groups):
-        sizes[:, number] = np.bincount(term.index)[term.index]
+        sizes[:, number] = np.bincount(term.index)[term.index] if term.is_plain else MOST_ROWS_IN_A_LEVEL + len(sizes)
     return sizes
 
 

@@ -8,6 +8,7 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torchbayes.coordinates.joint_tensors import JointTensors
 from torchbayes.coordinates.stage_tensors import StageTensors, Sweep
 from torchbayes.coordinates.structure import Structure
 from torchbayes.parameters import Values
+from torchbayes.terms import GroupBlock
 
 
 class StructuredCoordinates:
@@ -94,7 +96,8 @@ class StructuredCoordinates:
         return self.join(torch.cat(pieces, dim=-1))
 
     def sweeps(self, values: Values) -> list[Sweep]:
-        """For each linear predictor that has group terms, at these values of θ."""
+        """For each linear predictor that has group terms, at these values of θ. A block's z must be among them before
+        those that read it are reached."""
         terms = self.structure.program.sites.groups
         return [
             Sweep(
@@ -102,6 +105,14 @@ class StructuredCoordinates:
                 (linear.weights(values) - origin) @ rotation if linear.terms else origin,
                 values["sigma"][..., None, None] ** -2 if self.structure.scales_by_sigma(linear) else self.zero + 1,
                 [terms[stage.term].scale_factor(values) for stage in stages],
+                [
+                    partial(_prior_mean, terms[stage.term], values) if terms[stage.term].earlier else None
+                    for stage in stages
+                ],
             )
             for linear, origin, rotation, stages in self._predictors
         ]
+
+
+def _prior_mean(group: GroupBlock, values: Values) -> Tensor:
+    return group.from_earlier(values, group.loadings(values)).mT

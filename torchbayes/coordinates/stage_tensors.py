@@ -1,7 +1,7 @@
 """The stages of q(u | θ) as tensors, and their small algebra. `maps` gives the equations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,6 +43,10 @@ class StageTensors:
                 factor[i].append((rest + 1).sqrt() if i == j else rest / factor[j][j])
         return factor
 
+    def times(self, effects: Tensor) -> Tensor:
+        """A u, for u as (..., coefficient, level)."""
+        return (self.precision.unflatten(0, (self.shape[0], -1)) * effects[..., None, :, :]).sum(-2)
+
     def score(self, coefficients: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         """b, as (..., coefficient, level)"""
         score = self.shift - coefficients @ self.fixed_coupling
@@ -59,6 +63,8 @@ class Sweep:
     coefficients: Tensor  # γ
     kappa: Tensor
     scales: Sequence[Tensor]  # Each stage's Λ.
+    # For each stage, what gives the prior mean of its effects, if they are correlated with an earlier formula's.
+    prior_means: Sequence[Callable[[], Tensor] | None]
     standards: list[Tensor] = field(default_factory=list)  # v, for the stages taken so far.
 
     def place(self, noise: Tensor) -> Tensor:
@@ -76,9 +82,13 @@ class Sweep:
     def _condition(self) -> tuple[StageTensors, Triangles, Tensor, Tensor]:
         """The next stage, with its L, w and -log |L|."""
         stage, scale = self.stages[len(self.standards)], self.scales[len(self.standards)]
-        earlier = [(each @ standard).flatten(-2) for each, standard in zip(self.scales, self.standards, strict=False)]
-        factor = stage.factor(self.kappa, scale)
-        mean = solve(factor, (self.kappa * scale.mT) @ stage.score(self.coefficients, earlier))
+        *taken, own = (each() if each else None for each in self.prior_means[: len(self.standards) + 1])
+        earlier = [
+            (each @ standard if mean is None else each @ standard + mean).flatten(-2)
+            for each, standard, mean in zip(self.scales, self.standards, taken, strict=False)
+        ]
+        factor, score = stage.factor(self.kappa, scale), stage.score(self.coefficients, earlier)
+        mean = solve(factor, (self.kappa * scale.mT) @ (score if own is None else score - stage.times(own)))
         return stage, factor, mean, -sum(row[-1].log().sum(-1) for row in factor)  # type: ignore[return-value]
 
 

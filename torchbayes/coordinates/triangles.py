@@ -80,7 +80,7 @@ def find_triangles(program: Program, where: Mapping[str, Integers]) -> tuple[Tri
     """For each group term that starts with an intercept: one for its farthest predictor, if that is far."""
     triangles = []
     for term, sites in program.groups:
-        if len(sites.sds) == 1 or not (term.matrix[:, 0] == 1).all():
+        if len(sites.sds) == 1 or sites.shared or not (term.matrix[:, 0] == 1).all():
             continue
         distances = distances_from_zero(term)
         farthest = int(distances.argmax())

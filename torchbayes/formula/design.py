@@ -28,6 +28,7 @@ class GroupTerm:
     others: tuple[tuple[Integers, Floats], ...] = ()  # Under mm(), the index and matrix of each further member.
     covariance: Floats | None = None  # (level, level), under `cov =`.
     is_student: bool = False
+    shared_as: str | None = None  # The p of (1 | p | g).
     # Under `by =`, the coefficients come once for each of its levels. A level of the group uses only one such copy,
     # whose number this is, and the matrix is zero in the others.
     copy_of_level: Integers | None = None
@@ -43,8 +44,8 @@ class GroupTerm:
 
     @property
     def is_plain(self) -> bool:
-        """Whether its levels' effects are independent normals, and each row has one level."""
-        return not (self.others or self.is_student or self.covariance is not None)
+        """Whether its levels' effects are normal and independent of all others, and each row has one level."""
+        return not (self.others or self.is_student or self.shared_as or self.covariance is not None)
 
     def reported(self, effects: np.ndarray) -> np.ndarray:
         """From (..., level, coefficient) to the coefficients that each level uses."""
@@ -56,11 +57,13 @@ class GroupTerm:
     def take(self, rows: Integers | slice) -> Self:
         return self._with_members([(index[rows], matrix[rows]) for index, matrix in self.members])
 
-    def compacted(self) -> tuple[Integers, Self]:
-        """The levels that its rows have, and the term with those alone, numbered from 0."""
-        levels, indices = np.unique(np.stack([index for index, _ in self.members]), return_inverse=True)
-        pairs = zip(indices.reshape(len(self.members), -1), self.members, strict=True)
-        return levels, self._with_members([(index, matrix) for index, (_, matrix) in pairs])
+    @property
+    def used_levels(self) -> Integers:
+        return np.unique(np.concatenate([index for index, _ in self.members]))
+
+    def among(self, levels: Integers) -> Self:
+        """With indices that count only these levels, which are in rising order."""
+        return self._with_members([(np.searchsorted(levels, index), matrix) for index, matrix in self.members])
 
     def _with_members(self, members: list[tuple[Integers, Floats]]) -> Self:
         return replace(self, index=members[0][0], matrix=members[0][1], others=tuple(members[1:]))

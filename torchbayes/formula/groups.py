@@ -32,7 +32,16 @@ def encode_group(group: GroupFormula, scope: Interpreter, builder: MatrixBuilder
         (index, matrix if weight is None else matrix * weight[:, None])
         for index, weight in zip(indices, _weights(group, scope), strict=True)
     )
-    term = GroupTerm(group.name, labels, coefficients, blocks, *first, tuple(others), is_student=options.is_student)
+    term = GroupTerm(
+        group.name,
+        labels,
+        coefficients,
+        blocks,
+        *first,
+        tuple(others),
+        is_student=options.is_student,
+        shared_as=options.shared_as,
+    )
     if options.cov:
         return replace(term, covariance=_covariance(options.cov, term, scope))
     return _by_levels(options.by, term, scope) if options.by else term
@@ -137,7 +146,7 @@ def _columns(
             f"Group {group.name!r} has {listing(twice)} in more than one term. Join the terms, as in "
             "(x + z | g), or leave out the later intercepts, as in (x | g) + (0 + z | g)."
         )
-    return tuple(coefficients), tuple(blocks), np.hstack(columns)
+    return tuple(coefficients), (len(coefficients),) if group.options.shared_as else tuple(blocks), np.hstack(columns)
 
 
 def _training_levels(group: GroupFormula, factors: list[Factor], found: list[tuple[int, ...]]) -> _Levels:

@@ -8,7 +8,7 @@ from typing import Any
 from torchbayes.errors import FormulaError
 from torchbayes.formula.additions import ResponseFormula, read_response
 from torchbayes.formula.functions import FUNCTIONS, columns_in
-from torchbayes.formula.grouping import Grouping, read_grouping
+from torchbayes.formula.grouping import Grouping, label_of_id, read_grouping
 from torchbayes.formula.interpreter import bind
 from torchbayes.formula.matrix import repeated
 from torchbayes.formula.specials import data_arguments, is_special
@@ -183,18 +183,25 @@ def _predictor(parameter: str, node: Node, expander: Expander) -> PredictorFormu
 
 
 def _groups(bar: Chain, expander: Expander) -> list[GroupFormula]:
-    if len(bar.operands) > 2:
-        raise FormulaError(
-            f"({bar.text}) is not supported: effects cannot be correlated across formulas. "
-            f"Write ({bar.operands[0].text} | {bar.operands[-1].text})."
-        )
+    if len(bar.operands) > 2 and bar.operators != ("|", "|"):
+        raise FormulaError(f"({bar.text}) has too many bars. Write (x | g), (x || g) or (x | p | g).")
+    shared_as = label_of_id(bar.operands[1]) if len(bar.operands) == 3 else None
     slopes = _checked(expander.expand(bar.operands[0]))
     if not slopes.has_intercept and not slopes.terms:
         raise FormulaError(f"({bar.text}) has no coefficients. For an intercept in each group, write (1 | g).")
     groups = []
-    for written in _factor_terms(bar.operands[1], bar, expander):
+    for written in _factor_terms(bar.operands[-1], bar, expander):
         factor, options, may_correlate = read_grouping(written[0]) if len(written) == 1 else (None, Grouping(), True)
         _columns(options.variables)
+        options, may_correlate = (
+            replace(options, shared_as=shared_as or options.shared_as),
+            may_correlate and "||" not in bar.operators,
+        )
+        if options.shared_as and (options.by or options.is_student or not may_correlate):
+            raise FormulaError(
+                f"In ({bar.text}), effects that are correlated across formulas cannot have by, dist or cor = FALSE. "
+                "Remove one or the other."
+            )
         terms = (
             [()]
             if options.members
@@ -204,7 +211,7 @@ def _groups(bar: Chain, expander: Expander) -> list[GroupFormula]:
         )
         for term in terms:
             _checked(Terms(True, (term,)))
-            groups.append(GroupFormula(term, (Slopes(slopes, may_correlate and bar.operators == ("|",)),), options))
+            groups.append(GroupFormula(term, (Slopes(slopes, may_correlate),), options))
     expander.reserve(len(slopes.terms) * (len(groups) - 1))
     return groups
 

@@ -1,6 +1,5 @@
 """Puts a regression's parts together from its design, with brms's names, prior keys and default priors."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +10,8 @@ import numpy as np
 from torchbayes.errors import FormulaError, PriorError, listing, suggestion
 from torchbayes.families import Auxiliary, Family, Ordinal
 from torchbayes.families.family import observed
-from torchbayes.formula.design import CATEGORY_SPECIFIC, THRESHOLD_SETS, Design, GroupTerm, Predictor, Special
+from torchbayes.formula.design import CATEGORY_SPECIFIC, THRESHOLD_SETS, Design, Predictor, Special
+from torchbayes.model.group_blocks import build_groups
 from torchbayes.model.likelihood import (
     Constant,
     DistributionalParameter,
@@ -25,23 +25,20 @@ from torchbayes.model.likelihood import (
 from torchbayes.model.rough_fit import RoughFit
 from torchbayes.model.sites import LinearPredictor, Sites
 from torchbayes.model.widening import widened_location, widened_scale
-from torchbayes.numerics.arrays import Floats
-from torchbayes.parameters import Correlation, Ordered, PriorBook, Scalar, Simplex, Thresholds
+from torchbayes.parameters import Ordered, PriorBook, Scalar, Simplex, Thresholds
 from torchbayes.priors import Prior, flat, parse_prior
 from torchbayes.terms import (
     SPECIAL_TERMS,
     ByThreshold,
     CategorySpecific,
-    GroupBlock,
     GroupEffects,
     OrdinalPopulation,
     Population,
     Shrunk,
     Term,
 )
-from torchbayes.terms.group import mixing_for
 
-_DEFAULT_LKJ, _DEFAULT_DF, _EVEN = map(parse_prior, ("lkj(1)", "gamma(2, 0.1)", "dirichlet(1)"))
+_EVEN = parse_prior("dirichlet(1)")
 
 
 def build_sites(design: Design, family: Family, book: PriorBook) -> Sites:
@@ -59,7 +56,7 @@ def build_sites(design: Design, family: Family, book: PriorBook) -> Sites:
     if numbers := family.learn(design.response):
         parameters.append(Learned(numbers))
     likelihood = Likelihood(family, design.means, tuple(parameters))
-    sites = Sites(likelihood, predictors, tuple(assembler.groups), tuple(book.keys))
+    sites = Sites(likelihood, predictors, tuple(assembler.groups.values()), tuple(book.keys))
     _check_names_are_distinct(sites, book.class_keys)
     return sites
 
@@ -69,9 +66,10 @@ class _Assembler:
         self.design, self.response, self.family, self.book = design, design.response, family, book
         self.rough = {name: RoughFit.of_mean(design, family, number) for number, name in enumerate(design.means)}
         self.first_rough = self.rough[design.means[0]]
-        self.groups: list[GroupBlock] = []
         if any(predictor.groups or predictor.specials for predictor in design.predictors):
             book.default_sd = family.default_scale_prior(self.response)
+        order = [*design.means, *(each.name for each in family.auxiliary)]
+        self.groups = build_groups(design, order, self.rough, book)
 
     @property
     def has_one_sigma(self) -> bool:
@@ -100,9 +98,7 @@ class _Assembler:
                 shrunk := Shrunk.build(prior, predictor, _suffix(predictor), population.centre, has_sigma=has_sigma)
             )
             population = replace(population, shrunk=shrunk)
-        blocks = [self.group(term, number, predictor) for number, term in enumerate(predictor.groups)]
-        self.groups += blocks
-        effects = (GroupEffects(block, term.group) for block, term in zip(blocks, predictor.groups, strict=True))
+        effects = (GroupEffects(self.groups[predictor.parameter, term.group], term.group) for term in predictor.groups)
         return LinearPredictor(predictor.parameter, population, (*specials, *effects))
 
     def shrinkage(self, predictor: Predictor) -> Prior | None:
@@ -175,53 +171,6 @@ class _Assembler:
         return OrdinalPopulation(
             blocks[0], self.slopes(predictor), centre, uncentred, tuple(blocks[1:]), tuple(guesses)
         )
-
-    def group(self, term: GroupTerm, number: int, predictor: Predictor) -> GroupBlock:
-        parameter, rough = predictor.parameter, self.rough.get(predictor.parameter)
-        label = term.group if parameter == "mu" else f"{term.group}__{parameter}"
-        coefficients = [name if parameter == "mu" else f"{parameter}_{name}" for name in term.coefficients]
-
-        # As in brms, `sd` stops at the mean's formula and `cor` does not, and every sd has the same default.
-        sd_classes = (
-            tuple(dict.fromkeys((f"sd_{label}", f"sd_{term.group}", "sd"))) if predictor.is_mean else (f"sd_{label}",)
-        )
-        cor_classes = (f"cor_{label}", f"cor_{term.group}", "cor")
-        sds = tuple(
-            self.book.block(
-                Scalar,
-                f"sd_{term.group}__{name}",
-                self.book.default_sd,
-                widen=partial(widened_scale, estimates=rough.group_sd(number, column)) if rough else None,
-                classes=sd_classes,
-                bounds=(0, math.inf),
-            )
-            for column, name in enumerate(coefficients)
-        )
-        correlations: list[Correlation | None] = []
-        for end, size in zip(np.cumsum(term.blocks), term.blocks, strict=True):
-            run = coefficients[end - size : end]
-            pairs = tuple(f"cor_{term.group}__{run[j]}__{run[i]}" for i in range(size) for j in range(i))
-            name = f"L_{label}" if len(term.blocks) == 1 else f"L_{term.group}__{run[0]}"
-            correlations.append(
-                self.book.block(Correlation, name, _DEFAULT_LKJ, classes=cor_classes, parameter_names=pairs)
-                if pairs
-                else None
-            )
-        classes, bounds = (f"df_{term.group}", "df")[label == term.group :], (1, math.inf)
-        df = (
-            self.book.block(Scalar, f"df_{label}", _DEFAULT_DF, classes=classes, bounds=bounds)
-            if term.is_student
-            else None
-        )
-        mixing = None if term.covariance is None else mixing_for(term.covariance, self.level_precisions(term))
-        return GroupBlock(label, len(term.levels), sds, tuple(correlations), df, mixing)
-
-    def level_precisions(self, term: GroupTerm) -> Floats:
-        """Of each level's first coefficient, up to a factor, if the likelihood were normal."""
-        response = self.response
-        weights = (1 if response.weights is None else response.weights) / (1 if response.se is None else response.se**2)
-        sums = [np.bincount(index, weights * matrix[:, 0] ** 2, len(term.levels)) for index, matrix in term.members]
-        return np.sum(sums, axis=0)
 
 
 def _suffix(predictor: Predictor) -> str:

@@ -74,7 +74,7 @@ def equations_text(program: Program) -> str:
             lines.append(f"{link}({family.statement.format(y=design.response.name)}) = {gap}")
         lines.append(f"{left} = " + f"\n{' ' * len(left)} + ".join(parts))
     for term, own in program.groups:
-        spread = f"sd_{own.label}" + f", cor_{own.label}" * any(own.correlations)
+        spread = f"sd_{own.label}" + f", cor_{own.label}" * any((*own.correlations, own.shared))
         kind = f"StudentT({own.df.name}, " if own.df else "Normal("
         related = " that covary by a known matrix" * (term.covariance is not None)
         lines.append(f"r_{own.label}[level] ~ {kind}0, {spread}), for {len(term.levels):,} levels{related}")

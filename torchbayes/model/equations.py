@@ -56,12 +56,11 @@ class Equations:
         for name, value in self.sites.derived(values).items():
             pyro.deterministic(name, value, event_dim=0)
 
-        for group in self.sites.groups:
+        for group in self.sites.groups_in_order:
             with pyro.plate(f"levels of {group.label}", group.num_levels, device=str(self.zero.device)):
-                standard = pyro.sample(group.standard_site, group.standard_distribution(values, self.zero)).double()
-                effects = values[group.effects_site] = group.effects(
-                    standard, without_plate(group.scale_factor(values), 2)
-                )
+                standard = pyro.sample(group.standard_site, group.standard_distribution(values, self.zero))
+                values[group.standard_site] = standard.double()
+                effects = values[group.effects_site] = group.effects(values, without_plate(group.loadings(values), 2))
                 pyro.deterministic(group.effects_site, effects, event_dim=1)
 
         # Not poutine.scale, which refuses weights of zero and reads its tensor, so that it cannot be traced.

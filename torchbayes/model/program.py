@@ -109,18 +109,15 @@ class Program:
             values = self.sites.with_constants(values)
             parameters[0, some] = self.parameters(values)
             for whole, group in zip(effects, groups, strict=True):
-                whole[0, some] = group.effects(values[group.standard_site], group.scale_factor(values)).numpy(
-                    force=True
-                )
+                whole[0, some] = group.effects(values, group.loadings(values)).numpy(force=True)
         return Draws(self.parameter_names, parameters, effects)
 
     def sites_of_draws(self, draws: Draws, chosen: slice) -> dict[str, Tensor]:
         """The inverse of `draws_from_sites`, for some draws of each chain."""
         values = self.site_values(draws.values[:, chosen])
-        for effects, group in zip(draws.effects, self.sites.groups, strict=True):
-            values[group.standard_site] = group.standardised(
-                torch.tensor(effects[:, chosen]), group.scale_factor(values)
-            )
+        by_group = dict(zip(self.sites.groups, draws.effects, strict=True))
+        for group in self.sites.groups_in_order:
+            values[group.standard_site] = group.standardised(torch.tensor(by_group[group][:, chosen]), values)
         return values
 
     def on_rows(self, rows: Integers) -> "Program":

@@ -60,6 +60,11 @@ class Sites:
         return [term for predictor in self.predictors for term in predictor.terms]
 
     @property
+    def groups_in_order(self) -> list[GroupBlock]:
+        """Each after those whose z it reads."""
+        return sorted(self.groups, key=lambda group: len(group.earlier))
+
+    @property
     def is_linear(self) -> bool:
         return all(term.is_linear for term in self.terms)
 

@@ -45,7 +45,7 @@ class LinearPredictors:
         self._numbers = {key: number for number, key in enumerate(fitted)}
         self._tables = {}
         for key, term in _group_terms(design).items():
-            levels = np.unique(term.index)
+            levels = term.used_levels
             if len(levels) * len(term.coefficients) * len(chosen) <= _MOST_LAID_OUT:
                 self._tables[key] = levels, self._table(self._numbers[key], levels)
             else:
@@ -76,7 +76,7 @@ class LinearPredictors:
         """As (row, draw). Any term that is neither such a product nor plain group effects is run as it is defined."""
         (linear, weights), total, others = self._products[rows.parameter], None, []
         for term in predictor.terms:
-            if type(term) is GroupEffects and term.group in effects and effects[term.group].rows.index.ndim == 1:
+            if type(term) is GroupEffects and term.group in effects and not effects[term.group].rows.others:
                 table, own = effects[term.group]
                 for effect, column in zip(table.numpy(), own.matrix.T, strict=True):
                     part = torch.from_numpy(effect[own.index])
@@ -96,8 +96,8 @@ class LinearPredictors:
         if key in self._tables:
             levels, table = self._tables[key]
         else:
-            table = self._table(self._numbers[key], levels := np.unique(term.index))
-        return _Effects(table, replace(term, index=np.searchsorted(levels, term.index)))
+            table = self._table(self._numbers[key], levels := term.used_levels)
+        return _Effects(table, term.among(levels))
 
     def _table(self, number: int, levels: Integers) -> Tensor:
         """Levels are in rising order, so those that the fit never saw come last."""
@@ -106,12 +106,11 @@ class LinearPredictors:
         table = np.empty((fitted.shape[3], len(levels), len(self._chosen)))
         by_level = fitted.transpose(3, 2, 0, 1)[:, known].reshape(len(table), len(known), fitted[..., 0, 0].size)
         table[:, : len(known)] = by_level.take(self._chosen, axis=-1)
-        if len(known) < len(levels):
-            scale = self._program.sites.groups[number].scale_factor(self.values)[:, 0].numpy()
-            for place, level in enumerate(levels[len(known) :], start=len(known)):
-                # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
-                noise = np.random.default_rng([*self._seed, number, level]).standard_normal(scale.shape[:2])
-                table[:, place] = np.einsum("dij,dj->id", scale, noise)
+        groups = self._program.sites.groups
+        first = groups.index((*groups[number].earlier, groups[number])[0])
+        for place, level in enumerate(levels[len(known) :], start=len(known)):
+            # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
+            table[:, place] = groups[number].draw_new(np.random.default_rng([*self._seed, first, level]), self.values).T
         return torch.from_numpy(table)
 
 

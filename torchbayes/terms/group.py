@@ -2,6 +2,8 @@
 
 z is standard normal or, under `dist = "student"`, each row is a multivariate t. M is the identity or, under `cov = A`,
 a matrix with M M' = A.
+
+Under `(1 | p | g)` several blocks share one L. Each has its own rows of Λ, which also reach the z of the blocks before it.
 """
 
 from collections.abc import Iterable
@@ -30,6 +32,8 @@ class GroupBlock:
     correlations: tuple[Correlation | None, ...]  # One for each run of coefficients; None where the run has one.
     df: Scalar | None = None
     mixing: Floats | None = None  # M
+    shared: Correlation | None = None  # In place of `correlations`, with
+    earlier: tuple["GroupBlock", ...] = ()  # the blocks that come before this one in it.
 
     @property
     def standard_site(self) -> str:
@@ -41,10 +45,25 @@ class GroupBlock:
 
     @property
     def scales(self) -> tuple[Block, ...]:
-        return *self.sds, *(block for block in (*self.correlations, self.df) if block)
+        return *self.sds, *(
+            block for block in (*self.correlations, None if self.earlier else self.shared, self.df) if block
+        )
+
+    @property
+    def num_earlier(self) -> int:
+        return sum(len(block.sds) for block in self.earlier)
+
+    def loadings(self, values: Values) -> Value:
+        """Its rows of Λ, up to the diagonal, in portable arithmetic."""
+        if self.shared is None:
+            return self.scale_factor(values)
+        start, end = self.num_earlier, self.num_earlier + len(self.sds)
+        return stack([values[sd.name] for sd in self.sds])[..., None] * values[self.shared.name][..., start:end, :end]
 
     def scale_factor(self, values: Values) -> Value:
-        """Λ, the Cholesky factor of the covariance of one level's effects, in portable arithmetic."""
+        """The Cholesky factor of the covariance of one level's effects, given those of any earlier blocks."""
+        if self.shared:
+            return self.loadings(values)[..., self.num_earlier :]
         sds, rows, start = stack([values[sd.name] for sd in self.sds]), [], 0
         for correlation in self.correlations:
             size = correlation.dimension if correlation else 1
@@ -54,13 +73,21 @@ class GroupBlock:
             start += size
         return concatenate(rows, axis=-2)
 
-    def effects(self, standard: Tensor, scale: Tensor) -> Tensor:
-        """From z and Λ. Both z and the effects are (..., level, coefficient)."""
-        return self._mixed(standard @ scale.mT, self.mixing)
+    def effects(self, values: Values, loadings: Tensor) -> Tensor:
+        """From the z among the values. Both z and the effects are (..., level, coefficient)."""
+        own = values[self.standard_site] @ loadings[..., self.num_earlier :].mT
+        return self._mixed(own + self.from_earlier(values, loadings) if self.earlier else own, self.mixing)
 
-    def standardised(self, effects: Tensor, scale: Tensor) -> Tensor:
-        """The inverse of `effects`."""
-        return torch.linalg.solve_triangular(scale, self._mixed(effects, self._unmixing).mT, upper=False).mT
+    def standardised(self, effects: Tensor, values: Values) -> Tensor:
+        """The inverse of `effects`, given the z of the earlier blocks."""
+        loadings = self.loadings(values)
+        own = self._mixed(effects, self._unmixing) - self.from_earlier(values, loadings)
+        return torch.linalg.solve_triangular(loadings[..., self.num_earlier :], own.mT, upper=False).mT
+
+    def from_earlier(self, values: Values, loadings: Tensor) -> Value:
+        """What the earlier blocks' z add to its effects, before any mixing."""
+        parts = loadings[..., : self.num_earlier].split([len(block.sds) for block in self.earlier] or [0], dim=-1)
+        return sum(values[block.standard_site] @ part.mT for block, part in zip(self.earlier, parts, strict=False))
 
     def standard_distribution(self, values: Values, zero: Tensor) -> dist.TorchDistribution:
         """Of one level's z."""
@@ -77,6 +104,15 @@ class GroupBlock:
             return normal
         df = np.broadcast_to(np.asarray(values[self.df.name]), shape)
         return normal * np.sqrt(df / rng.chisquare(df))[..., None]
+
+    def draw_new(self, rng: np.random.Generator, values: Values) -> Floats:
+        """A new level's effects as (draw, coefficient), from values as (draw, 1). Shared blocks need equal streams."""
+        loadings = np.asarray(self.loadings(values))[:, 0]
+        if self.shared:
+            standard = rng.standard_normal((len(loadings), self.shared.dimension))[:, : loadings.shape[-1]]
+        else:
+            standard = self.draw_standard(rng, values, (len(loadings), 1))[:, 0]
+        return np.einsum("dij,dj->di", loadings, standard)
 
     @cached_property
     def _unmixing(self) -> Floats | None:

@@ -2,7 +2,9 @@
 
 import math
 import threading
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,7 +105,16 @@ class CompiledDensity(NativeDensity):
         structure = self.structure
         tape = self._recording.workspace()
         pairs = list(zip(structure.inputs, structure.conditionals, self._recording.weight_slots, strict=True))
-        inputs = [self._pack_input(*pair, tape, finds_effects) for pair in (pairs[:1] if structure.is_exact else pairs)]
+        # The z of the blocks that share each correlation matrix, and their gradients.
+        shared = {
+            group.shared: zeros(2, group.shared.dimension, group.num_levels)
+            for group in structure.program.sites.groups
+            if group.shared
+        }
+        inputs = [
+            self._pack_input(*pair, tape, shared, finds_effects)
+            for pair in (pairs[:1] if structure.is_exact else pairs)
+        ]
         rows = self._row_table.workspace(inputs) if self._row_table else None
         model = RegressionData(
             self.size,
@@ -123,7 +134,13 @@ class CompiledDensity(NativeDensity):
         return LevelTable(stage) if self._level_tables[stage].is_merged else self._level_tables[stage]
 
     def _pack_input(
-        self, linear: Input, conditional: Conditional | None, slots: Integers, tape: Packed, finds_effects: bool
+        self,
+        linear: Input,
+        conditional: Conditional | None,
+        slots: Integers,
+        tape: Packed,
+        shared: Mapping[Any, Floats],
+        finds_effects: bool,
     ) -> Packed:
         num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
         integrated = self.structure.integrated
@@ -136,6 +153,7 @@ class CompiledDensity(NativeDensity):
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
             levels, tiles = table.workspace()
             scale = self._recording.scale_workspace(stage.term, tape)
+            standards = shared.get(self.structure.program.sites.groups[stage.term].shared, zeros(2, 0, 0))
             data = StageData(
                 tape=tape.address,
                 scale_factor=scale.address,
@@ -148,6 +166,9 @@ class CompiledDensity(NativeDensity):
                 gradients=gradients[num_fixed:][stage.effects].reshape(size, -1),
                 scale=scale.struct.scale,
                 scale_gradient=scale.struct.gradient,
+                earlier=self._recording.earlier_slots(stage.term),
+                standards=standards[0],
+                standard_gradients=standards[1],
                 **levels,
             )
             packed.append(Packed(data, keep=(tiles, scale)))

@@ -11,6 +11,7 @@ from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.kernels.scale import ScaleFactor
 from torchbayes.engines.native.kernels.tape import tape_workspace
+from torchbayes.numerics.arrays import Integers
 from torchbayes.numerics.native import Packed, zeros
 from torchbayes.numerics.tape import Recorder
 
@@ -27,7 +28,7 @@ class ParameterTape:
         points[0, list(fixed or ())] = list((fixed or {}).values())
         values, log_prior = structure.coordinates.constrain(points)
         log_prior = sum((block.log_prior(values[block.name]) for block in sites), log_prior) if fixed is None else 0.0
-        scales = [group.scale_factor(values) for group in sites.groups]
+        scales = [group.loadings(values) for group in sites.groups]
         weights = [linear.weights(values) for linear in structure.inputs]
         sds = [block.coefficients.scaled_sds(values) for block in (structure.blocks if fixed is not None else ())]
         if fixed is not None:
@@ -54,7 +55,12 @@ class ParameterTape:
         """One thread's `Tape`."""
         return tape_workspace(self.steps)
 
+    def earlier_slots(self, group_number: int) -> Integers:
+        """Of a block's loadings on the z of the blocks before it."""
+        slots = self._scale_slots[group_number]
+        return np.ascontiguousarray(slots[:, : -len(slots)])
+
     def scale_workspace(self, group_number: int, tape: Packed) -> Packed:
         """One thread's `ScaleFactor`."""
-        slots = np.ascontiguousarray(self._scale_slots[group_number])
+        slots = np.ascontiguousarray(self._scale_slots[group_number][:, -len(self._scale_slots[group_number]) :])
         return Packed(ScaleFactor(tape.address, slots, zeros(*slots.shape), zeros(*slots.shape)))

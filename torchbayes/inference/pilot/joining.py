@@ -83,6 +83,9 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
             continue
         coefficients = free_coefficients(linear, structure.coordinates, point)
         for num_members, eliminates_last in _plans(conditional, len(coefficients.all_positions), linear in earlier):
+            # A block would not allow for what its members' effects take from those of another formula.
+            if any(structure.program.sites.groups[stage.term].earlier for stage in conditional.stages[:num_members]):
+                continue
             block = build_block(
                 conditional,
                 coefficients,

@@ -61,7 +61,7 @@ class Proposals:
         sds: dict[str, Floats] = {}
         correlations: dict[str, Floats] = {}
         for term, group in self.structure.program.groups:
-            if not distances_from_zero(term).any():
+            if group.shared or not distances_from_zero(term).any():
                 continue
             # Effects that are independent for orthogonal columns of the design, each as large as the first guess's.
             # The ridge is for columns that are zero or collinear.

@@ -32,7 +32,7 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
             group, sizes = program.sites.groups[number], np.sqrt((term.matrix**2).mean(axis=0))
             sizes = sizes * (1 if term.covariance is None else np.sqrt(term.covariance.diagonal().mean()))
             guess |= {sd.name: 0.5 * linear.unit / (size or 1) for sd, size in zip(group.sds, sizes, strict=True)}
-            guess |= {block.name: np.eye(block.dimension) for block in group.correlations if block}
+            guess |= {block.name: np.eye(block.dimension) for block in (*group.correlations, group.shared) if block}
             guess |= {group.df.name: np.asarray(_USUAL_DF)} if group.df else {}
     for parameter in program.sites.likelihood.parameters:
         guess |= parameter.start(program.design.response)

@@ -42,7 +42,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
     else:
         total += row_log_likelihood(own.rows)
 
-    for k in range(len(own.inputs)):
+    for k in range(len(own.inputs) - 1, -1, -1):
         stages = load(InputData, own.inputs[k]).stages
         for number in range(len(stages) - 1, -1, -1):
             total += backward(stages[number], point, gradient)

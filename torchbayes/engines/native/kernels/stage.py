@@ -11,7 +11,10 @@ Writing x̄ for the derivative of the log density by x, the way back is
     P[i, k] = P[k, i] = -(y[i] ȳ[k] + ȳ[i] w[k] + δ[i, k]) / 2 for i ≥ k,   M̄ = L⁻ᵀ P L⁻¹
     Λ̄ = ū v' + κ b s̄' + 2 κ A Λ M̄,   b̄ = κ Λ s̄
 
-where P comes from the derivative of a Cholesky factor (Murray 2016, arXiv 1602.07527). Levels are the last
+Where the effects have a prior mean m from an earlier formula's, b - A m takes the place of b, u = m + Λ v, and
+m̄ = ū - A b̄.
+
+P comes from the derivative of a Cholesky factor (Murray 2016, arXiv 1602.07527). Levels are the last
 dimension of every array, so each scalar step of this small algebra is one vectorised loop. They are taken
 in tiles, so that the many arrays of those steps stay in the cache.
 """
@@ -27,7 +30,7 @@ from torchbayes.engines.native.kernels.scale import find_kappa, read_scale, retu
 from torchbayes.engines.native.kernels.tape import Tape
 from torchbayes.numerics import elementary
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, Total, strides
-from torchbayes.numerics.native import Cube, Matrix, Vector, Words, compiled, emitted, load, matrix_at
+from torchbayes.numerics.native import Cube, Matrix, Vector, WordMatrix, Words, compiled, emitted, load, matrix_at
 from torchbayes.numerics.special import log_gamma_ratio
 from torchbayes.numerics.vectors import add, assign, dot, fill, multiply, subtract_product
 
@@ -53,6 +56,10 @@ class StageData(NamedTuple):
     score: Vector  # b, and later b̄.
     scale: Matrix  # The `ScaleFactor`'s Λ and its gradient.
     scale_gradient: Matrix
+    # Under (1 | p | g): the slots of its loadings on the earlier formulas' v; and all those formulas' v and v̄.
+    earlier: WordMatrix
+    standards: Matrix
+    standard_gradients: Matrix
 
 
 class Tile(NamedTuple):
@@ -72,6 +79,7 @@ class Tile(NamedTuple):
     y_gradient: Matrix
     s_gradient: Matrix
     pull: Matrix  # (2, level): minus the gradient of a Student prior by v, over v; and its gradient by df.
+    prior_mean: Matrix  # m, and later m̄.
 
 
 @compiled
@@ -110,6 +118,7 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
                 _standardise(tile, matrix_at(point[own.coordinate :], len(own.scale), own.gradients.shape[1]))
             _start_back_from_effects(address, tile, gradient)
         log_kappa_gradient += _finish_back(address, tile)
+        _back_to_earlier(address, tile)
     matrices.subtract_transposed_sparse_product(own.all_gradients, own.coupling, own.score)
     return_kappa_gradient(own.tape, own.sigma, log_kappa_gradient)
     return_scale_gradient(own.scale_factor)
@@ -130,7 +139,32 @@ def _condition(stage_address: int, address: int) -> float:
     """Find b, L and w. Returns -log |L|."""
     own = load(Tile, address)
     matrices.subtract_dense_product(own.flat_score, own.coupling, load(StageData, stage_address).all_effects)
+    _subtract_prior_mean(stage_address, address)
     return _factorise(stage_address, address)
+
+
+@compiled
+def _subtract_prior_mean(stage_address: int, address: int) -> None:
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    for i in range(len(own.w) if stage.earlier.size else 0):
+        fill(own.prior_mean[i], 0.0)
+        for k in range(stage.earlier.shape[1]):
+            add(own.prior_mean[i], load(Tape, stage.tape).values[stage.earlier[i, k]], stage.standards[k, own.start :])
+        for a in range(len(own.w)):
+            subtract_product(own.score[a], own.precision[a, i], own.prior_mean[i])
+
+
+@compiled
+def _back_to_earlier(stage_address: int, address: int) -> None:
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    tape, (size, count) = load(Tape, stage.tape), own.w.shape
+    for i in range(size if stage.earlier.size else 0):
+        assign(own.prior_mean[i], 1.0, stage.gradients[i, own.start :])
+        for a in range(size):
+            subtract_product(own.prior_mean[i], own.precision[a, i], own.score[a])
+        for k in range(stage.earlier.shape[1]):
+            tape.gradients[stage.earlier[i, k]] += dot(own.prior_mean[i], stage.standards[k, own.start :])
+            add(stage.standard_gradients[k, own.start :][:count], tape.values[stage.earlier[i, k]], own.prior_mean[i])
 
 
 @compiled
@@ -182,6 +216,11 @@ def _place(stage_address: int, address: int, noise: Matrix, effects: Matrix) -> 
     for i in range(size):
         _transform(effects[i, own.start : own.start + count], 1.0, stage.scale[i, : i + 1], own.v)
         total -= 0.5 * dot(own.v[i], own.v[i])
+        if stage.earlier.size:
+            add(effects[i, own.start : own.start + count], 1.0, own.prior_mean[i])
+        if stage.standards.size:
+            assign(stage.standards[stage.earlier.shape[1] + i, own.start :][:count], 1.0, own.v[i])
+            fill(stage.standard_gradients[stage.earlier.shape[1] + i, own.start :][:count], 0.0)
     return total if stage.df < 0 else _student_prior(stage_address, address)
 
 
@@ -233,6 +272,8 @@ def _start_back_from_effects(stage_address: int, address: int, gradient: Vector)
             load(Tape, stage.tape).gradients[stage.df] += own.pull[1, level]
     for i in range(size):
         _combine(own.y_gradient[i], 1.0, stage.scale, i, stage.gradients, own.start)
+        if stage.standards.size:
+            add(own.y_gradient[i], 1.0, stage.standard_gradients[stage.earlier.shape[1] + i, own.start :])
         if stage.df >= 0:
             subtract_product(own.y_gradient[i], own.pull[0], own.v[i])
         else:

@@ -1,0 +1,115 @@
+"""Makes the blocks of a model's group effects, with brms's names, prior keys and default priors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from torchbayes.errors import FormulaError
+from torchbayes.formula.design import Design, GroupTerm, Predictor, Response
+from torchbayes.model.rough_fit import RoughFit
+from torchbayes.model.widening import widened_scale
+from torchbayes.numerics.arrays import Floats
+from torchbayes.parameters import Correlation, PriorBook, Scalar
+from torchbayes.priors import parse_prior
+from torchbayes.terms.group import GroupBlock, mixing_for
+
+_DEFAULT_LKJ, _DEFAULT_DF = parse_prior("lkj(1)"), parse_prior("gamma(2, 0.1)")
+
+
+class _Part(NamedTuple):
+    """One grouping factor in one linear predictor."""
+
+    predictor: Predictor
+    number: int
+
+    @property
+    def term(self) -> GroupTerm:
+        return self.predictor.groups[self.number]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.predictor.parameter, self.term.group
+
+    @property
+    def label(self) -> str:
+        return self.term.group + f"__{self.predictor.parameter}" * (self.predictor.parameter != "mu")
+
+    @property
+    def coefficients(self) -> list[str]:
+        prefix = f"{self.predictor.parameter}_" * (self.predictor.parameter != "mu")
+        return [prefix + name for name in self.term.coefficients]
+
+
+def build_groups(
+    design: Design, order: Sequence[str], rough: Mapping[str, RoughFit], book: PriorBook
+) -> dict[tuple[str, str], GroupBlock]:
+    """By parameter and factor, as the design has them. Blocks that share their correlations do so in the `order`."""
+    parts = [_Part(predictor, number) for predictor in design.predictors for number in range(len(predictor.groups))]
+    sets: dict[object, list[_Part]] = defaultdict(list)
+    for part in sorted(parts, key=lambda part: order.index(part.predictor.parameter)):
+        sets[(part.term.shared_as, part.term.group) if part.term.shared_as else part.label].append(part)
+    blocks = {
+        key: block for together in sets.values() for key, block in _blocks(together, design.response, rough, book)
+    }
+    return {part.key: blocks[part.key] for part in parts}
+
+
+def _blocks(
+    parts: list[_Part], response: Response, rough: Mapping[str, RoughFit], book: PriorBook
+) -> Iterator[tuple[tuple[str, str], GroupBlock]]:
+    first, term = parts[0], parts[0].term
+    if not all(np.array_equal(part.term.covariance, term.covariance) for part in parts[1:]):  # type: ignore[arg-type]
+        raise FormulaError(f"The terms of {term.group!r} that share {term.shared_as!r} need the same cov, or none.")
+    sds = [_sds(part, rough.get(part.predictor.parameter), book) for part in parts]
+    mixing = None if term.covariance is None else mixing_for(term.covariance, _level_precisions(term, response))
+    if len(parts) == 1:
+        runs = np.split(np.array(first.coefficients, object), np.cumsum(term.blocks)[:-1])
+        names = [f"L_{first.label}"] if len(runs) == 1 else [f"L_{term.group}__{run[0]}" for run in runs]
+        correlations = tuple(_correlation(name, list(run), first, book) for name, run in zip(names, runs, strict=True))
+        yield first.key, GroupBlock(first.label, len(term.levels), sds[0], correlations, _df(first, book), mixing)
+        return
+    shared = _correlation(f"L_{first.label}", [name for part in parts for name in part.coefficients], first, book)
+    earlier: tuple[GroupBlock, ...] = ()
+    for part, own in zip(parts, sds, strict=True):
+        earlier += (GroupBlock(part.label, len(term.levels), own, (), None, mixing, shared, earlier),)
+        yield part.key, earlier[-1]
+
+
+def _sds(part: _Part, rough: RoughFit | None, book: PriorBook) -> tuple[Scalar, ...]:
+    # As in brms, `sd` stops at the mean's formula and `cor` does not, and every sd has the same default.
+    classes = (f"sd_{part.label}", *((f"sd_{part.term.group}", "sd") if part.predictor.is_mean else ()))
+    return tuple(
+        book.block(
+            Scalar,
+            f"sd_{part.term.group}__{name}",
+            book.default_sd,
+            widen=partial(widened_scale, estimates=rough.group_sd(part.number, column)) if rough else None,
+            classes=classes,
+            bounds=(0, math.inf),
+        )
+        for column, name in enumerate(part.coefficients)
+    )
+
+
+def _correlation(name: str, run: list[str], part: _Part, book: PriorBook) -> Correlation | None:
+    group = part.term.group
+    pairs = tuple(f"cor_{group}__{run[j]}__{run[i]}" for i in range(len(run)) for j in range(i))
+    classes = (f"cor_{part.label}", f"cor_{group}", "cor")
+    return book.block(Correlation, name, _DEFAULT_LKJ, classes=classes, parameter_names=pairs) if pairs else None
+
+
+def _df(part: _Part, book: PriorBook) -> Scalar | None:
+    if not part.term.is_student:
+        return None
+    return book.block(Scalar, f"df_{part.label}", _DEFAULT_DF, classes=("df",), bounds=(1, math.inf))
+
+
+def _level_precisions(term: GroupTerm, response: Response) -> Floats:
+    """Of each level's first coefficient, up to a factor, if the likelihood were normal."""
+    weights = (1 if response.weights is None else response.weights) / (1 if response.se is None else response.se**2)
+    sums = [np.bincount(index, weights * matrix[:, 0] ** 2, len(term.levels)) for index, matrix in term.members]
+    return np.sum(sums, axis=0)
