@@ -30,16 +30,20 @@ CASES = [
 class OnlyOn(TorchDispatchMode):
     """Fails on any operation that mixes devices. Torch itself lets some pass, such as an index on the CPU."""
 
-    def __init__(self, device):
+    def __init__(self, device, *, strictly=False):
+        """`strictly`, no tensor at all may be made elsewhere."""
         super().__init__()
-        self.device, self.count = device, 0
+        self.device, self.strictly, self.count = device, strictly, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf) and leaf.dim()]
         if any(each.device == self.device for each in tensors):
             self.count += 1
             assert all(each.device == self.device for each in tensors), f"{function} mixes devices"
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        made = {leaf.device for leaf in tree_leaves(result) if torch.is_tensor(leaf)}
+        assert not self.strictly or made <= {self.device}, f"{function} makes a tensor on another device"
+        return result
 
 
 def test_the_check_catches_a_stray_tensor():
@@ -129,6 +133,21 @@ def test_nuts_and_svi_on_the_gpu_agree_with_the_cpu(is_fused, monkeypatch):
     assert quick.diagnostics.ok
     assert tb.compare_fits(quick, on_cpu).agrees
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("error:.*Torch said:torchbayes.TorchbayesWarning")
+@pytest.mark.parametrize("name", ["closure", "module", "enumerated", "obs_mask", "grouped", "OrderedLogistic"])
+def test_pyros_idioms_are_captured_on_the_gpu(name):
+    """A step that could not be captured would warn."""
+    from tests.engines.test_device_graphs import MODELS
+
+    model = tb.PyroModel(MODELS[name])
+    on_cpu, on_gpu = (
+        model.fit_nuts(chains=16, draws=400, device=each, seed=1, progress=False) for each in ("cpu", "cuda")
+    )
+    for parameter in on_cpu.posterior.names[:2]:
+        assert_same_posterior(chains_of(on_cpu, parameter), chains_of(on_gpu, parameter))
 
 
 @needs_gpu

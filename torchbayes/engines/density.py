@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from torchbayes.numerics.arrays import Floats
 
@@ -17,6 +18,20 @@ class Density(ABC):
     @abstractmethod
     def __call__(self, points: Floats) -> tuple[Floats, Floats]:
         """From (point, coordinate) to the log densities and their gradients."""
+
+
+class DeviceDensity(Density):
+    """One that can be asked without a copy to or from the host."""
+
+    device: torch.device
+
+    @abstractmethod
+    def on_device(self, points: torch.Tensor) -> torch.Tensor:
+        """From (point, coordinate) to rows of the log density followed by its gradient."""
+
+    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+        answers = self.on_device(torch.tensor(points, device=self.device)).numpy(force=True)
+        return answers[:, 0], answers[:, 1:]
 
 
 @dataclass(frozen=True, eq=False)

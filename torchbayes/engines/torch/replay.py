@@ -1,7 +1,5 @@
 """Runs a traced graph of fixed shapes again and again, with as little overhead as each device allows."""
 
-import re
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -10,20 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
-from torch.utils._triton import has_triton
 
+from torchbayes.engines.torch.capture import DeviceReplay
+from torchbayes.engines.torch.graphs import Function, trace
 from torchbayes.numerics.threads import serial_torch
 
-Function = Callable[[Tensor], Tensor]
 _ARITHMETIC = {getattr(torch.ops.aten, name) for name in ("add", "sub", "mul", "div")}
 _WORTH_THREADS = 100_000
-_READS_ONLY_SHAPE = re.compile(r"aten\.(new_(zeros|ones|full)|(zeros|ones|full)_like)\.")
+
+
+def replayed(function: Function, example: Tensor, *, fuse: bool) -> Function:
+    """The function, traced for tensors like this one. On a GPU, each call overwrites the last one's result."""
+    graph = trace(function, example)
+    return CpuReplay(graph, example) if example.is_cpu else DeviceReplay(graph, example, fuse=fuse)
 
 
 class CpuReplay(fx.Interpreter):
     """Each operation writes into the tensor that it made the first time, as in a CUDA graph.
 
-    Views then stay valid and constants stay constant, so only the arithmetic is repeated. On small tensors,
+    Views then stay valid, so only the arithmetic is repeated. On small tensors,
     where the cost is all in dispatch, that is several times quicker than running the graph, which
     must have no operation that works in place.
     """
@@ -31,7 +34,6 @@ class CpuReplay(fx.Interpreter):
     def __init__(self, graph: fx.GraphModule, example: Tensor) -> None:
         super().__init__(graph, garbage_collect_values=False)
         self.steps: list[Callable[[], object]] = []
-        self._varying: set[fx.Node] = set()
         with torch.inference_mode():
             self._input = example.clone()
             self._output: Tensor = self.run(self._input)
@@ -46,13 +48,9 @@ class CpuReplay(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        operation: Any = node.target
-        is_varying = node.op == "placeholder" or not self._varying.isdisjoint(node.all_input_nodes)
-        if is_varying and not _READS_ONLY_SHAPE.match(str(operation)):
-            self._varying.add(node)
-            arguments, options = self.fetch_args_kwargs_from_env(node)
-            if node.op == "call_function" and not _is_view(result, arguments):
-                self.steps.append(_writing_into(result, operation, arguments, options))
+        arguments, options = self.fetch_args_kwargs_from_env(node)
+        if node.op == "call_function" and not _is_view(result, arguments):
+            self.steps.append(_writing_into(result, node.target, arguments, options))
         return result
 
 
@@ -86,33 +84,3 @@ def _writing_into(result: Any, operation: Any, arguments: Any, options: Any) -> 
         return compute_and_copy
     is_same = trial.shape == result.shape and torch.allclose(trial, result, equal_nan=True)
     return partial(function, *direct, **options, out=result) if is_same else compute_and_copy
-
-
-class CudaReplay:
-    """One CUDA graph, so that a step costs one launch, one copy in and one copy out."""
-
-    def __init__(self, graph: fx.GraphModule, example: Tensor, *, fuse: bool) -> None:
-        """`fuse` spends some seconds in torch's compiler, to make fewer passes over large tensors."""
-        self._input = example.clone()
-        function: Function = torch.compile(graph, dynamic=False) if fuse and has_triton() else graph
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.no_grad(), torch.cuda.device(example.device):
-            # Libraries set themselves up on their first call, which cannot be captured.
-            function(self._input)
-            # An operation that waits for the device cannot be captured. This raises the error before it can
-            # leave a capture half made.
-            mode = torch.cuda.get_sync_debug_mode()
-            with warnings.catch_warnings(action="ignore"):
-                torch.cuda.set_sync_debug_mode("error")
-                try:
-                    function(self._input)
-                finally:
-                    torch.cuda.set_sync_debug_mode(mode)
-            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._output = function(self._input)
-        self._function = function  # It owns the constants that the captured kernels read.
-
-    def __call__(self, points: Tensor) -> Tensor:
-        self._input.copy_(points)
-        self._graph.replay()
-        return self._output.cpu()

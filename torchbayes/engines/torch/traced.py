@@ -3,18 +3,16 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchbayes.engines.density import Density
-from torchbayes.engines.torch.replay import CpuReplay, CudaReplay, Function
+from torchbayes.engines.density import DeviceDensity
+from torchbayes.engines.torch.capture import first_line
+from torchbayes.engines.torch.graphs import Function
+from torchbayes.engines.torch.replay import replayed
 from torchbayes.errors import warn
 from torchbayes.model import PyroProgram
 from torchbayes.model.pyro_state import isolated_pyro
-from torchbayes.numerics.arrays import Floats
 
 Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
 # A batch is split so that no tensor holds many more numbers than this.
@@ -22,7 +20,7 @@ _LARGEST_TENSOR = {"cpu": 1_000_000, "cuda": 140_000_000}
 _WORTH_FUSING = 20_000_000
 
 
-class TorchDensity(Density):
+class TorchDensity(DeviceDensity):
     """The model is traced once, for the first size of batch, to tensor operations without Pyro's handlers."""
 
     def __init__(self, program: PyroProgram, constrain: Constrain | None, size: int) -> None:
@@ -30,19 +28,21 @@ class TorchDensity(Density):
 
         By default the points are the program's own.
         """
-        self.program, self.constrain, self.size = program, constrain, size
+        self.program, self.constrain, self.size, self.device = program, constrain, size, program.device
         self._traced: Function | None = None
         self._batch_size = 0
 
-    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+    def on_device(self, points: Tensor) -> Tensor:
         if self._traced is None:
-            most = max(1, _LARGEST_TENSOR[self.program.device.type] // self.program.footprint)
+            most = max(1, _LARGEST_TENSOR.get(self.device.type, _LARGEST_TENSOR["cuda"]) // self.program.footprint)
             self._batch_size = math.ceil(len(points) / math.ceil(len(points) / most))
-            self._traced = self._trace(torch.tensor(points[: self._batch_size], device=self.program.device))
+            self._traced = self._trace(points[: self._batch_size].clone())
         size = self._batch_size if self.program.can_batch else 1
-        padded = np.resize(points, (-(-len(points) // size), size, self.size))
-        answers = np.concatenate([self._traced(torch.from_numpy(batch)).numpy() for batch in padded])
-        return answers[: len(points), 0], answers[: len(points), 1:]
+        answers = points.new_empty(len(points), 1 + self.size)
+        for batch, own in zip(points.split(size), answers.split(size), strict=True):
+            padded = batch if len(batch) == size else torch.cat([batch, batch[:1].expand(size - len(batch), -1)])
+            own.copy_(self._traced(padded)[: len(own)])
+        return answers
 
     def evaluate(self, points: Tensor) -> Tensor:
         """Without tracing: from (point, coordinate) to rows of the log density followed by its gradient."""
@@ -60,30 +60,17 @@ class TorchDensity(Density):
         return torch.cat([log_densities.detach()[:, None], gradients], dim=1)
 
     def _trace(self, example: Tensor) -> Function:
-        def untraced(points: Tensor) -> Tensor:
-            return self.evaluate(points.to(example.device)).cpu()
-
         if not self.program.can_batch:
-            return untraced
+            return self.evaluate
         try:
             with isolated_pyro():
-                # vmap has shown that no latent's value is read, so whatever else is read is a constant.
-                graph = make_fx(lambda points: self.evaluate(points), _error_on_data_dependent_ops=False)(example)
-                graph = _pruned(make_fx(torch.func.functionalize(_pruned(graph)))(example))
-            if example.is_cuda:
-                return CudaReplay(graph, example, fuse=len(example) * self.program.cost >= _WORTH_FUSING)
-            return CpuReplay(graph, example)
+                # vmap has shown that no latent's value is read.
+                return replayed(self.evaluate, example, fuse=len(example) * self.program.footprint >= _WORTH_FUSING)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             warn(
                 "The model cannot be traced, so each step runs it through Pyro, which is slower. "
-                f"Torch said: {str(error).splitlines()[0]}"
+                f"Torch said: {first_line(error)}"
             )
-            return untraced
-
-
-def _pruned(graph: GraphModule) -> GraphModule:
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
-    return graph
+            return self.evaluate

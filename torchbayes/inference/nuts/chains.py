@@ -8,10 +8,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from torchbayes.engines import Density, Geometry, NativeDensity
+from torchbayes.engines.density import DeviceDensity
 from torchbayes.errors import InputError
 from torchbayes.inference.nuts import adaptation
+from torchbayes.inference.nuts.device_kernel import DeviceKernel
+from torchbayes.inference.nuts.device_run import DeviceRun
 from torchbayes.inference.nuts.kernel import CURRENT, STATE, STATISTICS, Chain, Drive, sampler
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.native import Packed, addresses
@@ -21,6 +25,8 @@ from torchbayes.numerics.triangular import strip_ends
 # Doubles between one chain's numbers and the next's, so that two threads never write to one cache line.
 _PADDING = 16
 _POLL_SECONDS = 0.1
+# Where torch runs here, the compiled kernel keeps the chains. On any other device they are kept there.
+_HOST = "cpu"
 _EVERY_STEP = 2**62
 # The shares of a run at which it is looked at, if a divergence would end it.
 _CHECKPOINTS = (0.1, 0.25, 0.5, 0.75, 1.0)
@@ -146,7 +152,7 @@ class Chains:
                 break
         self._finished_iterations += done * self.num_chains
         # The draws are the caller's now, to be freed with the run.
-        del self._drive
+        del self._drive, self._draws, self._on_device
         kinds = {"tree_depth": int, "n_steps": int, "diverging": bool}
         named: dict[str, np.ndarray] = {
             name: statistics[..., k].astype(kinds.get(name, float)) for k, name in enumerate(STATISTICS)
@@ -204,7 +210,9 @@ class Chains:
         states["iteration"], states["num_iterations"] = start, end
         states["has_gradient"], states["max_depth"] = 0, max_depth
         self._queries[:] = self.geometry.unwhiten(self._positions[:, CURRENT])
-        if not self._workspaces:
+        if self._on_device:
+            self._run_on_device(self._on_device, slice(start, end))
+        elif not self._workspaces:
             self._run_in_batches()
         elif min(self.options.cores, self.num_chains) == 1:
             self._run_on_this_thread()
@@ -243,6 +251,21 @@ class Chains:
             if (calls := calls + 1) % 16 == 0:
                 self._report()
 
+    def _run_on_device(self, run: DeviceRun, rows: slice) -> None:
+        states, positions = self._states[:, 0], self._positions[:, CURRENT]
+        run.kernel.load(states, self.geometry, positions, self.options.target_accept)
+        run.run(rows.stop * self.num_chains, lambda done: self.on_progress(self._finished_iterations + done))
+        run.fetch_state(states, positions, self._moments)
+        run.fetch_records(rows, self._statistics, self._traces, self._draws)
+
+    def _prepare_device(self, length: int, is_adapting: bool) -> DeviceRun | None:
+        density = self.density
+        if not isinstance(density, DeviceDensity) or density.device.type == _HOST:
+            return None
+        shape, num_dense = self._queries.shape, len(self._dense_scale)
+        kernel = DeviceKernel(shape, num_dense, self.options.max_depth, length, is_adapting, density.device)
+        return DeviceRun(density, kernel, torch.Generator(density.device).manual_seed(self._generators[0].random_raw()))
+
     def _report(self) -> None:
         self.on_progress(self._finished_iterations + int(self._states["iteration"].sum()))
 
@@ -251,7 +274,8 @@ class Chains:
         self._states["is_adapting"] = is_adapting
         self._statistics = self._allocate(length, len(STATISTICS))
         self._traces = [self._allocate(length if is_adapting else 0, len(self._dense_scale)) for _ in range(2)]
-        draws = np.empty((self.num_chains, 0 if is_adapting else length, self.density.size))
+        self._on_device = self._prepare_device(length, is_adapting)
+        draws = self._draws = np.empty((self.num_chains, 0 if is_adapting else length, self.density.size))
         own = [
             *(self._noise, self._queries, self._answers, self._positions, self._gradients, self._momenta),
             *(*self._stacks, *self._traces, self._moments, draws, self._statistics),

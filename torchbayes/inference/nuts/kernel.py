@@ -2,7 +2,7 @@
 
 A chain never calls the density. It leaves a point in `query`; whoever drives it writes the gradient there
 into `answer` and calls `advance` with the log density. So the same code serves a compiled loop on one thread
-and a batched call on a GPU, where each chain is at its own place in its own tree.
+and a batched call of torch, where each chain is at its own place in its own tree. On a GPU it is `device_kernel`.
 
 The chain moves in whitened coordinates y, with x = centre + T y and unit mass. T is lower triangular in its
 leading block and diagonal after it.
@@ -35,8 +35,8 @@ from torchbayes.numerics.vectors import dot, uniform_to_normal
 
 DIVERGENT_ENERGY = 1000.0
 # Three such steps pass the half turn at which a trajectory ends. Larger ones save nothing, and near π go nowhere.
-_LOG_LARGEST_STEP = math.log(1.25)
-_DEEP = 6  # A tree this deep has steps too short to gain by following a normal.
+LOG_LARGEST_STEP = math.log(1.25)
+DEEP = 6  # A tree this deep has steps too short to gain by following a normal.
 STATISTICS = ("lp", "energy", "acceptance_rate", "step_size", "tree_depth", "n_steps", "diverging")
 
 STATE = np.dtype(
@@ -152,7 +152,7 @@ def _begin_trajectory(address: int) -> None:
         state.step = math.exp(state.log_step)
         state.kick, state.drift = state.step / 2, state.step
     else:
-        state.step = math.exp(min(state.log_step, _LOG_LARGEST_STEP))
+        state.step = math.exp(min(state.log_step, LOG_LARGEST_STEP))
         state.kick, state.drift = math.tan(state.step / 2), math.sin(state.step)
     state.depth = state.num_steps = 0
     state.weight = state.summed_acceptance = 0.0
@@ -276,7 +276,7 @@ def _record(address: int, has_diverged: bool) -> None:
         _add_moments(position[num_dense:], chain.moments[0], chain.moments[1])
         _add_moments(gradient[num_dense:], chain.moments[2], chain.moments[3])
         # A settled chain's log density varies by √(size / 2), and its trajectories are short.
-        has_far_to_go = state.highest_lp - state.first_lp > 10 + 5 * math.sqrt(len(position)) or state.depth >= _DEEP
+        has_far_to_go = state.highest_lp - state.first_lp > 10 + 5 * math.sqrt(len(position)) or state.depth >= DEEP
         state.is_falling = has_far_to_go or (state.is_falling and has_diverged)
         _adapt_step_size(state, chain.target_accept - acceptance)
     else:
@@ -291,7 +291,7 @@ def _adapt_step_size(state: Any, shortfall: float) -> None:
     state.mean_shortfall += (shortfall - state.mean_shortfall) / (count + 10)
     state.log_step = state.log_step_start - math.sqrt(count) * state.mean_shortfall / state.damping
     if not state.is_falling:
-        state.log_step = min(state.log_step, _LOG_LARGEST_STEP)
+        state.log_step = min(state.log_step, LOG_LARGEST_STEP)
     state.log_step_mean += (state.log_step - state.log_step_mean) * math.exp(-0.75 * math.log(count))
 
 

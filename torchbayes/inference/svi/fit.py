@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torchbayes.inference.nuts.runs import CHAINS
 from torchbayes.inference.progress import progress_bar
 from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_users_guide
 from torchbayes.inference.svi.built_in import build_guide
+from torchbayes.inference.svi.captured import CapturedLoss
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm
 from torchbayes.inference.svi.guide_draws import draw_log_ratios
 from torchbayes.inference.svi.traced_forms import TracedForm, form_for_users_guide
@@ -28,6 +29,7 @@ from torchbayes.results import Diagnostics
 # A function from a model to a guide or, for a `PyroModel`, a guide itself.
 GuideFactory = Callable[..., object]
 _WORTH_THREADS = 50_000
+_HOST = "cpu"  # On any other device, launching a step's operations takes longer than they do.
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ def _fit(
         form = (CompiledForm if is_regression else TracedForm)(target, guide, request.cores)  # type: ignore[arg-type]
     else:
         form = PyroForm(target, guide)
+        if target.pyro.device.type != _HOST and target.pyro.can_batch:
+            form.particles = replace(form.particles, captured=CapturedLoss(form.particles, form.model))
     fit_own_guide(_problem(form, request.batch_size, rng), form.particles, count, ascent, starts_far=not is_regression)
     return guide, form
 

@@ -1,0 +1,201 @@
+"""The NUTS of `kernel`, for all chains at once as tensors on one device. Tests hold it to that, draw for draw.
+
+A step has no branch and reads no value: every chain goes through every part, and masks say which parts count. So it can
+be captured as one graph, and the host has nothing to do but launch it.
+
+The stack of subtrees is kept by height, with the trajectory so far at the height `depth`. A new leaf then completes
+those up to some height, and all their U-turn tests can be made at once.
+"""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, where
+from torch.linalg import vecdot
+
+from torchbayes.engines import Geometry
+from torchbayes.inference.nuts.kernel import DEEP, DIVERGENT_ENERGY, LOG_LARGEST_STEP, STATE, STATISTICS
+from torchbayes.numerics.arrays import Floats
+
+_FLAGS = ("is_adapting", "has_gradient", "is_falling")
+# Position, momentum and gradient: at the end that is growing, and at the other. Then those that `kernel` also has.
+_VECTORS = ("y", "p", "g", "far_y", "far_p", "far_g", "current_y", "current_g", "candidate_y", "candidate_g")
+
+
+class DeviceKernel:
+    """Before each step, its driver fills `answers` for the `queries`, and draws `uniforms` and `normals` afresh."""
+
+    def __init__(
+        self, shape: tuple[int, int], num_dense: int, max_depth: int, length: int, is_adapting: bool, device: Any
+    ) -> None:
+        """`shape` is (chain, coordinate), and `length` the iterations that there must be room to record."""
+        count, size = shape
+        self.is_adapting, self.num_dense = is_adapting, num_dense
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        kinds = {name: torch.int64 if STATE[name].kind == "i" else torch.float64 for name in STATE.names or ()}
+        self.state = {name: zeros(count, dtype=torch.bool if name in _FLAGS else kind) for name, kind in kinds.items()}
+        self.state |= {name: zeros(count, size) for name in _VECTORS}
+        self.queries, self.answers = zeros(count, size), zeros(count, 1 + size)
+        # To choose a leaf, a half of the trajectory, and a direction; and for a momentum.
+        self.uniforms, self.normals = zeros(3, count), zeros(count, size)
+        self.target_accept, self.centre = zeros(), zeros(size)
+        self.dense_scale, self.scale = zeros(num_dense, num_dense), zeros(size - num_dense)
+        self.first, self.last, self.summed = (zeros(count, max_depth, size) for _ in range(3))
+        self._heights, self._chains = (torch.arange(each, device=device) for each in (max_depth, count))
+        # With a spare row, for chains that have finished.
+        self.statistics = zeros(count, length + 1, len(STATISTICS))
+        self.positions = zeros(count, length + 1, num_dense if is_adapting else size)
+        self.gradients = zeros(count, length + 1, num_dense * is_adapting)
+        self.moments = zeros(count, 4, size - num_dense)
+
+    def load(self, states: np.ndarray, geometry: Geometry, positions: Floats, target_accept: float) -> None:
+        """At the start of a run, from `kernel`'s own records and the chains' whitened positions."""
+        given = {name: states[name] for name in STATE.names or ()} | {"current_y": positions}
+        pairs = [(self.state[name], value) for name, value in given.items()]
+        pairs += [
+            (self.centre, geometry.centre),
+            (self.dense_scale, geometry.dense_scale),
+            (self.scale, geometry.scale),
+        ]
+        for tensor, value in pairs:
+            tensor.copy_(torch.from_numpy(np.array(value)))
+        self.target_accept.fill_(target_accept)
+        self.moments.zero_()
+        self.queries.copy_(self.unwhiten(self.state["current_y"]))
+
+    def advance(self) -> None:
+        s = SimpleNamespace(**self.state)
+        is_running = s.iteration < s.num_iterations
+        starts, steps = is_running & ~s.has_gradient, is_running & s.has_gradient
+        log_density, (head, tail) = self.answers[:, 0], self._split(self.answers[:, 1:])
+        s.g = torch.cat([head @ self.dense_scale, tail * self.scale], dim=1)
+        _set(s, starts, has_gradient=starts, current_lp=log_density, current_g=s.g)
+
+        is_sound = self._add_leaf(s, steps, log_density)
+        goes_on, has_doubled, subtree = self._grow(s, is_sound)
+        ends = steps & ~goes_on
+        self._record(s, ends, steps & ~is_sound)
+        begins = starts | (ends & (s.iteration < s.num_iterations))
+        self._begin_trajectory(s, begins)
+        self._push(s, subtree, begins, begins | (has_doubled & goes_on))
+
+        sign = (2 * s.side - 1)[:, None]
+        s.p = s.p + sign * s.kick[:, None] * s.g
+        s.y = s.y + sign * s.drift[:, None] * s.p
+        # A chain that has finished asks only for its last draw, which is sure to be a valid point.
+        self.queries.copy_(self.unwhiten(_choose(s.iteration < s.num_iterations, s.y, s.current_y)))
+        for name, tensor in self.state.items():
+            if (value := getattr(s, name)) is not tensor:
+                tensor.copy_(value)
+
+    def unwhiten(self, positions: Tensor) -> Tensor:
+        head, tail = self._split(positions)
+        return torch.cat([head @ self.dense_scale.T, tail * self.scale], dim=-1) + self.centre
+
+    def _split(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        return vectors[..., : self.num_dense], vectors[..., self.num_dense :]
+
+    def _add_leaf(self, s: Any, steps: Tensor, log_density: Tensor) -> Tensor:
+        """Returns the chains that took a step, and did not diverge."""
+        s.p = s.p + ((2 * s.side - 1) * s.kick)[:, None] * s.g
+        s.num_steps = s.num_steps + steps
+        s.highest_lp = where(log_density > s.highest_lp, log_density, s.highest_lp)
+        energy = 0.5 * vecdot(s.p, s.p) - log_density
+        weight = s.first_energy - energy
+        is_sound = steps & (weight > -DIVERGENT_ENERGY) & (weight < math.inf)
+        s.summed_acceptance = s.summed_acceptance + where(is_sound, weight.clamp(max=0).exp(), 0)
+        s.subtree_weight, share = _join(where(s.leaves > 0, s.subtree_weight, -math.inf), weight)
+        is_chosen = is_sound & (self.uniforms[0] < share)
+        _set(s, is_chosen, candidate_y=s.y, candidate_g=s.g, candidate_lp=log_density, candidate_energy=energy)
+        s.leaves = s.leaves + is_sound
+        return is_sound
+
+    def _grow(self, s: Any, is_sound: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
+        """Whether the trajectory goes on, and has doubled; and the merged subtree's height, first momentum and sum."""
+        # At each height, the subtree that ends in the new leaf, once all those below have been merged into it.
+        leaf = s.p[:, None]
+        new_first = torch.cat([leaf, self.first[:, :-1]], dim=1)
+        new_sum = torch.cat([leaf, self.summed[:, :-1]], dim=1).cumsum(dim=1)
+        whole, early, late = self.summed + new_sum, self.summed + new_first, self.last + new_sum
+        pairs = [
+            (whole, self.first),
+            (whole, leaf),
+            (early, self.first),
+            (early, new_first),
+            (late, self.last),
+            (late, leaf),
+        ]
+        turns = ~torch.stack([vecdot(*pair) > 0 for pair in pairs]).all(dim=0) & (self._heights > 0)
+
+        merges = s.leaves[:, None] % 2 ** (self._heights + 1) == 0
+        height = merges.sum(dim=1).clamp(max=len(self._heights) - 1)
+        is_whole = is_sound & ~(turns & merges).any(dim=1)
+        has_doubled = is_whole & (s.leaves == 2**s.depth)
+        weight, share = _join(s.weight, s.subtree_weight)
+        _set(s, has_doubled, weight=weight, depth=s.depth + 1)
+        is_taken = has_doubled & (self.uniforms[1] * (1 - share) < share)
+        _set(s, is_taken, **{f"current_{each}": getattr(s, f"candidate_{each}") for each in ("y", "g", "lp", "energy")})
+        at = self._chains, height
+        goes_on = is_whole & ~(has_doubled & (turns[at] | (s.depth == s.max_depth)))
+        return goes_on, has_doubled, (height, new_first[at], _choose(has_doubled, whole[at], new_sum[at]))
+
+    def _record(self, s: Any, ends: Tensor, has_diverged: Tensor) -> None:
+        """Every chain writes its row. One whose trajectory goes on will write it again."""
+        at, acceptance = (self._chains, s.iteration), s.summed_acceptance / s.num_steps
+        row = s.current_lp, s.current_energy, acceptance, s.step, s.depth, s.num_steps, has_diverged
+        self.statistics[at] = torch.stack([each.double() for each in row], dim=1)
+        self.positions[at] = s.current_y[:, : self.positions.shape[-1]]
+        if self.is_adapting:
+            (_, y), (head, g) = self._split(s.current_y), self._split(s.current_g)
+            self.gradients[at] = head
+            self.moments += _choose(ends, torch.stack([y, y * y, g, g * g], dim=1), 0)
+            has_far_to_go = (s.highest_lp - s.first_lp > 10 + 5 * math.sqrt(s.y.shape[1])) | (s.depth >= DEEP)
+            is_falling, count = has_far_to_go | (s.is_falling & has_diverged), (s.iteration + 1).double()
+            shortfall = s.mean_shortfall + (self.target_accept - acceptance - s.mean_shortfall) / (count + 10)
+            log_step = s.log_step_start - count.sqrt() * shortfall / s.damping
+            log_step = where(is_falling, log_step, log_step.clamp(max=LOG_LARGEST_STEP))
+            mean = s.log_step_mean + (log_step - s.log_step_mean) * count**-0.75
+            _set(s, ends, is_falling=is_falling, mean_shortfall=shortfall, log_step=log_step, log_step_mean=mean)
+        s.iteration = s.iteration + ends
+
+    def _begin_trajectory(self, s: Any, begins: Tensor) -> None:
+        y, p, g = s.current_y, self.normals, s.current_g
+        energy, leaps = 0.5 * vecdot(p, p) - s.current_lp, s.is_falling & self.is_adapting
+        step = where(leaps, s.log_step, s.log_step.clamp(max=LOG_LARGEST_STEP)).exp()
+        kick, drift = where(leaps, step / 2, (step / 2).tan()), where(leaps, step, step.sin())
+        _set(s, begins, y=y, p=p, g=g, far_y=y, far_p=p, far_g=g, step=step, kick=kick, drift=drift)
+        _set(s, begins, first_energy=energy, current_energy=energy, first_lp=s.current_lp, highest_lp=s.current_lp)
+        _set(s, begins, depth=0, num_steps=0, weight=0, summed_acceptance=0)
+
+    def _push(self, s: Any, subtree: tuple[Tensor, Tensor, Tensor], begins: Tensor, is_new: Tensor) -> None:
+        """Stack what was merged. Where that is the whole trajectory, a new subtree begins at either end of it."""
+        height, first, summed = subtree
+        side = (self.uniforms[2] < 0.5).long()
+        near, far = ({name: getattr(s, prefix + name) for name in "ypg"} for prefix in ("", "far_"))
+        _set(s, is_new & (side != s.side), **far, **{f"far_{name}": value for name, value in near.items()})
+        _set(s, is_new, side=side, leaves=0)
+        at = self._chains, where(is_new, s.depth, height)
+        self.first[at], self.last[at] = _choose(is_new, s.far_p, first), s.p
+        self.summed[at] = _choose(begins, s.p, summed)
+
+
+def _choose(chains: Tensor, chosen: Any, other: Any) -> Tensor:
+    dims = (chosen if isinstance(chosen, Tensor) else other).dim()
+    return where(chains[(..., *[None] * (dims - 1))], chosen, other)
+
+
+def _set(s: Any, chains: Tensor, **values: Any) -> None:
+    """In these chains only."""
+    for name, value in values.items():
+        setattr(s, name, _choose(chains, value, getattr(s, name)))
+
+
+def _join(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """From the logarithms of two weights, that of their sum, and the new one's share of it."""
+    return torch.logaddexp(old, new), (new - old).sigmoid()
