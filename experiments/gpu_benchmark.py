@@ -1,153 +1,152 @@
-"""Effective draws per second of the torch engine, the compiled engine on two cores, and NumPyro.
+"""Effective draws per second on a GPU, beside NumPyro and beside the compiled engine on the CPU.
 
-    python experiments/gpu_benchmark.py                      # on a GPU
+    python experiments/gpu_benchmark.py                      # scripts/check_gpu.sh runs this
     python experiments/gpu_benchmark.py --device cpu --small
 
 Times run from the data in memory to the draws, and so include compiling for the device, pilot fits and warm-up.
-The ESS is the smallest bulk ESS of the population-level coefficients and the group sd. NumPyro gets vectorised
-chains, a non-centred model and the same priors, in double precision as we use and in its default single
-precision. It is left out where it is not installed.
+The ESS is the smallest bulk ESS of the population-level coefficients and the group sd. NumPyro gets an environment of
+its own, vectorised chains, a non-centred model and the same priors, in double precision as we use and in its default
+single precision. Each fit is a process, which is stopped at a time limit, so the default run ends within ten minutes.
 """
 
 import argparse
-import importlib.util
+import json
 import os
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-from scipy.special import expit
+from pyro_benchmark.peer_environment import peer_python
 
-import torchbayes as tb
-from torchbayes.results.convergence import convergence
-
+OUTPUT = Path(__file__).parent / "output"
 NUM_PREDICTORS = 10
-# model:rows:chains
-FULL = [
-    *("logistic:1e4:4", "logistic:1e4:1024", "logistic:1e5:1024", "logistic:1e6:4", "logistic:1e6:256"),
-    *("logistic:1e7:16", "mixed:1e4:256", "mixed:1e6:64"),
-]
-SMALL = ["logistic:1e3:4", "logistic:1e3:64", "mixed:1e3:16"]
-SIDES = ["compiled", "torch", "numpyro64", "numpyro32"]
+# rows:groups:chains
+FULL, SMALL = ["1e6:0:64", "1e5:1e4:64"], ["1e3:0:16", "1e3:30:8"]
+SIDES = ["torch", "numpyro64", "numpyro32", "compiled"]
 
 
-def simulate(kind, rows):
+def simulate(rows, num_groups):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((rows, NUM_PREDICTORS))
+    eta, group = 0.3 + x @ np.linspace(-0.5, 0.5, NUM_PREDICTORS), rng.permutation(rows) % max(1, num_groups)
+    if num_groups:
+        eta += rng.normal(0, 0.7, num_groups)[group]
+    return x, group, (rng.logistic(size=rows) < eta).astype(float)
+
+
+def fit_torchbayes(x, group, y, chains, draws, **options):
+    import pandas as pd
+
+    import torchbayes as tb
+
+    warnings.simplefilter("ignore", tb.DiagnosticWarning)
     data = pd.DataFrame(x, columns=[f"x{k}" for k in range(NUM_PREDICTORS)])
-    eta = 0.3 + x @ np.linspace(-0.5, 0.5, NUM_PREDICTORS)
-    if kind == "mixed":
-        num_groups = round(rows**0.5)
-        data["group"] = rng.permutation(rows) % num_groups
-        eta += rng.normal(0, 0.7, num_groups)[data["group"]]
-    return data.assign(y=(rng.random(rows) < expit(eta)).astype(float))
+    terms, start = [*data, *["(1 | group)"] * bool(group.any())], time.perf_counter()
+    priors = {"Intercept": "normal(0, 2.5)", "b": "normal(0, 2.5)"} | ({"sd": "normal(0, 1)"} if group.any() else {})
+    model = tb.LogisticRegression(f"y ~ {' + '.join(terms)}", data.assign(group=group, y=y), priors=priors)
+    fit = model.fit_nuts(chains=chains, draws=draws, seed=1, progress=False, **options)
+    return fit.posterior.values, time.perf_counter() - start
 
 
-def fit_torchbayes(data, chains, draws, **options):
-    terms = [*data.filter(like="x"), *["(1 | group)"] * ("group" in data)]
-    priors = {"Intercept": "normal(0, 2.5)", "b": "normal(0, 2.5)"} | (
-        {"sd": "normal(0, 1)"} if "group" in data else {}
-    )
-    model = tb.LogisticRegression(f"y ~ {' + '.join(terms)}", data, priors=priors)
-    return model.fit_nuts(chains=chains, draws=draws, seed=1, progress=False, **options).posterior.values
-
-
-def fit_numpyro(data, chains, draws, *, double, device):
+def fit_numpyro(x, group, y, chains, draws, *, double, device):
     import jax
     import numpyro
     import numpyro.distributions as dist
 
     jax.config.update("jax_enable_x64", double)
-    num_groups = data["group"].nunique() if "group" in data else 0
+    numpyro.enable_validation(False)
+    num_groups = int(group.max()) + 1
 
     def model(x, group, y):
-        eta = numpyro.sample("a", dist.Normal(0, 2.5)) + x @ numpyro.sample(
-            "b", dist.Normal(0, 2.5).expand([x.shape[1]])
-        )
-        if num_groups:
+        slopes = numpyro.sample("b", dist.Normal(0, 2.5).expand([x.shape[1]]))
+        eta = numpyro.sample("a", dist.Normal(0, 2.5)) + x @ slopes
+        if num_groups > 1:
             standard = numpyro.sample("z", dist.Normal(0, 1).expand([num_groups]))
             eta += (numpyro.sample("sd", dist.HalfNormal(1)) * standard)[group]
         numpyro.sample("y", dist.Bernoulli(logits=eta), obs=y)
 
     # Its default on a GPU, TF32, has three digits: too few for a log density summed over many rows.
     with jax.default_device(jax.devices(device)[0]), jax.default_matmul_precision("highest"):
-        columns = (data.filter(like="x"), data.get("group", data["y"]), data["y"])
-        kernel = numpyro.infer.NUTS(model, init_strategy=numpyro.infer.init_to_median)
-        sampler = numpyro.infer.MCMC(
-            kernel,
-            num_warmup=200,
-            num_samples=draws,
-            num_chains=chains,
-            chain_method="vectorized",
-            progress_bar=False,
-            jit_model_args=True,
-        )
-        sampler.run(jax.random.PRNGKey(1), *(jax.numpy.asarray(each.to_numpy()) for each in columns))
+        start, kernel = time.perf_counter(), numpyro.infer.NUTS(model, init_strategy=numpyro.infer.init_to_median)
+        options = {"chain_method": "vectorized", "progress_bar": False, "jit_model_args": True}
+        sampler = numpyro.infer.MCMC(kernel, num_warmup=200, num_samples=draws, num_chains=chains, **options)
+        sampler.run(jax.random.PRNGKey(1), *map(jax.numpy.asarray, (x, group, y)))
         found = sampler.get_samples(group_by_chain=True)
-        return np.concatenate(
-            [np.asarray(found[name], float).reshape(chains, draws, -1) for name in found if name != "z"],
-            axis=-1,
-        )
+        values = [np.asarray(found[name], float).reshape(chains, draws, -1) for name in found if name != "z"]
+        return np.concatenate(values, axis=-1), time.perf_counter() - start
 
 
-def measure(side, data, chains, options):
-    start = time.perf_counter()
+def work(side, rows, groups, chains, draws, device, path):
+    data = simulate(rows, groups)
     if side == "compiled":
-        chains, draws = 4, fit_torchbayes(data, 4, options.draws, cores=2)
+        values, seconds = fit_torchbayes(*data, 4, draws)
     elif side == "torch":
-        draws = fit_torchbayes(data, chains, options.draws, engine="torch", device=options.device)
+        values, seconds = fit_torchbayes(*data, chains, draws, engine="torch", device=device)
     else:
-        draws = fit_numpyro(data, chains, options.draws, double=side == "numpyro64", device=options.device)
-    seconds = time.perf_counter() - start
-    found = convergence(np.ascontiguousarray(np.moveaxis(draws, -1, 0)))
+        values, seconds = fit_numpyro(*data, chains, draws, double=side == "numpyro64", device=device)
+    np.savez(path, values=values, seconds=seconds)
+
+
+def measure(python, limit, **task):
+    from torchbayes.results.convergence import convergence
+
+    with tempfile.TemporaryDirectory() as folder:
+        command = [python, __file__, "--work", json.dumps(task | {"path": (path := f"{folder}/draws.npz")})]
+        try:
+            subprocess.run(command, check=True, timeout=limit)
+        except subprocess.TimeoutExpired:
+            return {"outcome": f"stopped at {limit:g} s"}
+        except subprocess.CalledProcessError:
+            return {"outcome": "failed"}
+        with np.load(path) as saved:
+            found, seconds = convergence(np.ascontiguousarray(np.moveaxis(saved["values"], -1, 0))), saved["seconds"]
     ess = found.ess_bulk.min()
-    return {
-        "chains": chains,
-        "seconds": seconds,
-        "ess": ess,
-        "r_hat": found.r_hat.max(),
-        "ess_per_second": ess / seconds,
-    }
+    return {"outcome": "done", "seconds": float(seconds), "r_hat": found.r_hat.max(), "ess_per_second": ess / seconds}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help="such as logistic:1e6:256")
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--small", action="store_true", help="cases that suit a CPU")
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    parser.add_argument("--draws", type=int, default=1000, help="for each chain")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "output" / "gpu_benchmark.csv")
-    options = parser.parse_args()
+def main(options):
+    import pandas as pd
+    import torch
+
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    sides = [side for side in options.sides if "numpyro" not in side or importlib.util.find_spec("numpyro")]
-    warnings.simplefilter("ignore", tb.DiagnosticWarning)
-    fit_torchbayes(simulate("mixed", 100), 1, 10)  # Numba's cache, which is filled once for each installation.
+    name = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
+    has_peer = any("numpyro" in side for side in options.sides)
+    folder = options.peer_environment or OUTPUT / f"numpyro-{options.device}"
+    peer = peer_python(folder, cuda=options.device == "cuda") if has_peer else None
+    fit_torchbayes(*simulate(100, 10), 1, 10)  # Our compiled code, which is cached once for each installation.
 
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    rows, compiled = [], set()
+    runs = []
     for case in options.cases or (SMALL if options.small else FULL):
-        kind, size, chains = case.split(":")
-        data = simulate(kind, int(float(size)))
-        for side in sides:
-            if side != "compiled" or (kind, size) not in compiled:
-                rows.append(
-                    {
-                        "model": kind,
-                        "rows": len(data),
-                        "side": side,
-                        **measure(side, data, int(chains), options),
-                    }
-                )
-                print(
-                    *(f"{name}={value:.5g}" if isinstance(value, float) else value for name, value in rows[-1].items()),
-                    flush=True,
-                )
-                pd.DataFrame(rows).to_csv(options.output, index=False)
-        compiled.add((kind, size))
+        rows, groups, chains = (int(float(each)) for each in case.split(":"))
+        for side in options.sides:
+            task = {"rows": rows, "groups": groups, "chains": 4 if side == "compiled" else chains, "side": side}
+            python, size = peer if "numpyro" in side else sys.executable, {"draws": options.draws}
+            found = measure(python, options.limit, device=options.device, **task, **size)
+            runs.append({"device": name, "case": case, "side": side, "ess_per_second": np.nan, **found})
+            table = pd.DataFrame(runs)
+            ours = table["case"].map(table[table["side"] == "torch"].set_index("case")["ess_per_second"])
+            table["ours over it"] = ours / table["ess_per_second"]
+            table.to_csv(options.output, index=False)
+    print(table.to_string(index=False, float_format=lambda value: f"{value:,.2f}", na_rep=""))
+    print(f"The figures are in {options.output}")
+    return int((table["outcome"][table["side"] == "torch"] != "done").any())
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", help="rows:groups:chains, such as 1e6:0:256")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--small", action="store_true", help="cases that suit a CPU")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--draws", type=int, default=500, help="for each chain")
+    parser.add_argument("--limit", type=float, default=70, help="seconds for each fit")
+    parser.add_argument("--peer-environment", type=Path)
+    parser.add_argument("--output", type=Path, default=OUTPUT / "gpu_benchmark.csv")
+    parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    sys.exit(work(**arguments.work) if arguments.work else main(arguments))
