@@ -29,6 +29,7 @@ from torchbayes.results.group_choice import (
 )
 from torchbayes.results.notebook import fit_html
 from torchbayes.results.prediction import Piece, Pieces, Scale, check_scale, join, simulate
+from torchbayes.results.pyro_draws import pyro_predictions, site_samples
 from torchbayes.results.record import FitRecord, SavedModel
 from torchbayes.results.storage import save
 from torchbayes.results.summary import ESTIMATES, estimates, summarise
@@ -62,6 +63,10 @@ class Fit(FitRecord):
                 blocks += list(np.moveaxis(term.reported(posterior.effects[number]), -1, 0))
         index = pd.MultiIndex.from_product(map(range, posterior.values.shape[:2]), names=["chain", "draw"])
         return pd.DataFrame(np.concatenate(blocks, axis=-1).reshape(len(index), -1), index, names, copy=False)
+
+    def samples(self) -> dict[str, Any]:
+        """A tensor of draws for each latent site of the Pyro model, as Pyro's `Predictive` takes them."""
+        return site_samples(self)
 
     def group_effects(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
@@ -120,6 +125,8 @@ class Fit(FitRecord):
         draws: int | None = None,
         seed: int | None = None,
         negative_rt: bool = False,
+        args: tuple[Any, ...] | None = None,
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         """Draws of the response, with the options of `fitted`. A binary response is 0 or 1.
 
@@ -127,17 +134,19 @@ class Fit(FitRecord):
         summary is each one's probability, as from `fitted`, and a draw is a category's place in the order, from 1.
         Angles are summarised about their mean direction, so an interval can reach past ±π.
 
+        A Pyro model takes new inputs as `args` and `kwargs`, and gives every element of its observed sites.
+
         Args:
             negative_rt: Under the wiener family, show a choice of the lower boundary by a negative time.
         """
         check_choice("scale for predictive draws", scale, ("response",))
         form = _Form(summary, prob)
-        if isinstance(self.source, PyroProgram) and newdata is None:
+        if (isinstance(self.source, PyroProgram) and newdata is None) or args is not None or kwargs is not None:
             if not keeps_all(groups):
                 raise InputError("A Pyro model has no grouping factors to choose from. Leave groups out.")
             _, for_response = seed_sequence(seed).spawn(2)
             parameters = self._parameters()[self._chosen(draws)]
-            predictions = self.source.predictions(parameters, seed=int(for_response.generate_state(1)[0]))
+            predictions = pyro_predictions(self, parameters, args, kwargs, seed=int(for_response.generate_state(1)[0]))
             return pd.DataFrame(estimates(predictions.T, prob), columns=ESTIMATES) if summary else predictions
         program = self.program
         check_flag("negative_rt", negative_rt)
