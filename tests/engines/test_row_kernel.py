@@ -1,20 +1,23 @@
-import ctypes
-import os
 import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache
 
+import numba
 import numpy as np
 import torch
 from numpy.testing import assert_allclose
 
 from tests.families.cases import DEFAULT_LINK, EVERY_LINK, each, make_case, with_tails
-from torchbayes.engines.native.row_kernel import BLOCK, COLUMNS, RowForm, row_kernel
+from torchbayes.engines.native import row_kernel
+from torchbayes.engines.native.row_kernel import BLOCK, RowForm, run_kernel
 from torchbayes.families import LINKS, get_family
 from torchbayes.numerics.lanes import WIDTH
 
-UNTOUCHED = 123.0
+# A wrapper's formulas are the same whatever it wraps, so one count and one continuous family stand for the rest.
+WRAPPERS = ("zero_inflated_poisson", "hurdle_poisson", "hurdle_lognormal")
+EACH_FORMULA_ONCE = [family for family in DEFAULT_LINK if family.name in WRAPPERS or not hasattr(family, "base")]
 EACH_LINK_ONCE = [
     next(family for family in EVERY_LINK if family.link is link) for link in LINKS.values() if link.name != "logm1"
 ]
@@ -23,7 +26,7 @@ COMPILED = list(
 )
 
 
-def run_kernel(case, weights):
+def compiled(case, weights):
     rows, given = len(case.y), [case.eta, *case.parameters]
     # The auxiliary parameters are uniform wherever they can be, as they are in most models.
     form = RowForm(
@@ -33,19 +36,11 @@ def run_kernel(case, weights):
         has_start=case.bounds.exist,
         has_end=case.bounds.exist,
     )
-    inputs, gradients = np.full((len(given), BLOCK), np.nan), np.full((len(given), BLOCK), UNTOUCHED)
-    inputs[:, :rows] = given
-    data = np.full((len(COLUMNS) + 1, BLOCK), np.nan)
-    for line, column in zip(data, (case.known, weights, case.censoring, case.upper, *case.bounds, case.y), strict=True):
-        line[:rows] = np.nan if column is None else column
-    places = np.arange(len(data))
-    pointers = [
-        x.ctypes.data_as(ctypes.POINTER(np.ctypeslib.as_ctypes_type(x.dtype)))
-        for x in (places, data, data, inputs, gradients)
-    ]
-    value = row_kernel(form).ctypes(rows, 2, *pointers)
+    data = {"known": case.known, "weights": weights, "censoring": case.censoring, "upper": case.upper}
+    data = {name: column for name, column in (data | case.bounds._asdict()).items() if column is not None}
+    value, gradients = run_kernel(form, case.y, data, given)
     for line, is_uniform in zip(gradients, form.is_uniform, strict=True):
-        assert np.all(line[WIDTH if is_uniform else rows :] == UNTOUCHED)
+        assert np.isnan(line[WIDTH if is_uniform else rows :]).all()
     return value, [
         line[:WIDTH].sum() if is_uniform else line[:rows]
         for line, is_uniform in zip(gradients, form.is_uniform, strict=True)
@@ -59,7 +54,7 @@ def uniform(case):
 def assert_matches_torch(case):
     weights, inputs = np.linspace(0.5, 3, len(case.y)), case.tensors()
     expected = case.log_prob(*inputs) @ torch.tensor(weights)
-    value, gradients = run_kernel(case, weights)
+    value, gradients = compiled(case, weights)
     assert np.isfinite(value)
     assert_allclose(value, expected.item(), rtol=1e-11)
     for actual, by_row in zip(gradients, torch.autograd.grad(expected, inputs), strict=True):
@@ -72,9 +67,11 @@ def test_kernel_matches_torch(family):
         assert_matches_torch(uniform(make_case(family, rows)))
 
 
-@each(with_tails(DEFAULT_LINK))
+@each(with_tails(EACH_FORMULA_ONCE))
 def test_censored_and_truncated_kernel_matches_torch(family):
-    assert_matches_torch(make_case(family, 43, censored=True, truncated=True))
+    """Truncation only calls the same tails twice more, which doubles the time to compile."""
+    is_truncated = family.name in ("gaussian", "geometric", "hurdle_lognormal", "cox")
+    assert_matches_torch(make_case(family, 43, censored=True, truncated=is_truncated))
 
 
 @each([family for family in COMPILED if family.link.limits == family.mu_range or family.link.limits == (0, 1)])
@@ -89,25 +86,38 @@ def test_a_row_that_cannot_be_computed_spoils_the_sum_unless_its_weight_is_zero(
     case, weights = uniform(make_case(family)), np.ones(13)
     row = np.flatnonzero(family.evidence(case.response(), "mu").rows)[0]
     case.eta[row] = np.nan
-    assert np.isnan(run_kernel(case, weights)[0])
+    assert np.isnan(compiled(case, weights)[0])
     weights[row] = 0
-    value, gradients = run_kernel(case, weights)
+    value, gradients = compiled(case, weights)
     assert_allclose(value, np.delete(case.log_prob().detach().numpy(), row).sum())
     assert gradients[0][row] == 0
     assert np.isfinite(gradients[1:]).all()
 
 
-def test_a_later_process_finds_the_vectorised_kernel_in_the_cache(tmp_path):
-    script = (
-        "from torchbayes.engines.native.row_kernel import RowForm, row_kernel; from torchbayes.families import get_family\n"
-        "kernel = row_kernel(RowForm(get_family('bernoulli'), (False,)))\n"
-        "print(kernel.cache_hits, kernel.inspect_llvm())"
-    )
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    first, second = (
-        subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
-        for _ in range(2)
-    )
-    assert (first.stdout.split()[0], second.stdout.split()[0]) == ("0", "1")
-    assert re.search(r"fdiv .*<8 x double>", first.stdout)
-    assert not re.search(r"call .*@(llvm\.)?(exp|log|log1p)\b", first.stdout)
+SCRIPT = """
+import sys, numpy as np
+from torchbayes.engines.native.row_kernel import RowForm, row_kernel, run_kernel
+from torchbayes.families import Family, get_family
+class Mine(Family):
+    name, links, draw = "mine", ("identity",), None
+    def log_density(self, y, row): return row.eta * SLOPE
+for SLOPE in map(float, sys.argv[1]):
+    form = RowForm(Mine(), (False,))
+    print(run_kernel(form, np.zeros(1), {"weights": 1}, [1.0])[0], row_kernel(form).cache_hits)
+kernel = row_kernel(RowForm(get_family("bernoulli"), (False,)))
+print(kernel.cache_hits, kernel.inspect_llvm())
+"""
+
+
+def test_a_later_process_finds_the_vectorised_kernel_in_the_cache_unless_its_family_was_edited(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(row_kernel, "_compiled", cache(row_kernel._compiled.__wrapped__))
+    monkeypatch.setattr(sys, "argv", ["", "2"])
+    exec(SCRIPT, {"__name__": "__main__"})
+    first, second = capsys.readouterr().out, subprocess.check_output([sys.executable, "-c", SCRIPT, "32"], text=True)
+    assert (first.split()[:3], second.split()[:5]) == (["2.0", "0", "0"], ["3.0", "0", "2.0", "1", "1"])
+    assert re.search(r"fdiv .*<8 x double>", first)
+    assert not re.search(r"call .*@(llvm\.)?(exp|log|log1p)\b", first)

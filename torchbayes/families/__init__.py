@@ -7,6 +7,7 @@ from torchbayes.families.links import LINKS, Link
 from torchbayes.families.ordinal import Ordinal
 from torchbayes.families.parameter import Auxiliary
 from torchbayes.families.row import Row
+from torchbayes.families.zeros import Hurdle, ZeroInflated
 
 __all__ = [
     "FAMILIES",
@@ -15,10 +16,12 @@ __all__ = [
     "Family",
     "FamilyChoice",
     "FamilyDistribution",
+    "Hurdle",
     "Link",
     "LinkChoice",
     "Ordinal",
     "Row",
+    "ZeroInflated",
     "get_family",
     "is_built_in",
 ]

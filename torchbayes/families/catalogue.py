@@ -9,6 +9,7 @@ from torchbayes.errors import InputError, check_choice, listing
 from torchbayes.families import categories, circular, counts, diffusion, hazards, ordinal, positive, real, zeros
 from torchbayes.families.family import Family
 from torchbayes.families.links import LINKS
+from torchbayes.families.parameter import Auxiliary
 
 FamilyChoice = str | Family | type[Family]
 LinkChoice = str | Mapping[str, str] | None
@@ -33,7 +34,7 @@ _DEFINITIONS: tuple[type[Family], ...] = (
 )
 
 # Each with its default links.
-FAMILIES: Mapping[str, Family] = {family.name: family(LINKS[family.links[0]]) for family in _DEFINITIONS}
+FAMILIES: Mapping[str, Family] = {family.name: family() for family in _DEFINITIONS}
 
 _ONLY_IN_BRMS = frozenset(
     {
@@ -60,9 +61,10 @@ def get_family(family: FamilyChoice, link: LinkChoice = None) -> Family:
     for name, wanted in links.items():
         check_choice(f"{chosen.name} parameter", name, ["mu", *(each.name for each in chosen.auxiliary)])
         check_choice(f"link of {name}", wanted, chosen.definition(name).links)
-        others[name] = LINKS[wanted]
-    kept = ((name, own) for name, own in sorted(others.items()) if own.name != chosen.definition(name).links[0])
-    return replace(chosen, other_links=tuple(kept))
+        others.pop(name, None)
+        if wanted != chosen.definition(name).links[0]:
+            others[name] = LINKS[wanted]
+    return replace(chosen, other_links=tuple(sorted(others.items())))
 
 
 def is_built_in(family: Family) -> bool:
@@ -72,7 +74,7 @@ def is_built_in(family: Family) -> bool:
 def _unbound(family: FamilyChoice) -> Family:
     if isinstance(family, type) and issubclass(family, Family):
         _check_is_complete(family)
-        return family(LINKS[family.links[0]])
+        return family()
     if isinstance(family, Family):
         _check_is_complete(type(family))
         return family
@@ -87,12 +89,27 @@ def _unbound(family: FamilyChoice) -> Family:
             "You can write it as a subclass of torchbayes.Family."
         )
     if name not in FAMILIES:
+        _refuse_wrapper(name)
         # A wrapper's name is nearer to that of the family that it wraps than to any other, and that is another model.
-        is_wrapped = re.match("zero|hurdle", name)
-        check_choice(
-            "family", family, [each for each in FAMILIES if not is_wrapped or re.match("zero|hurdle", each)], limit=40
-        )
+        names = [each for each in FAMILIES if re.match("zero|hurdle", each) or not re.match("zero|hurdle", name)]
+        check_choice("family", family, names, limit=40)
     return FAMILIES[name]
+
+
+def _refuse_wrapper(name: str) -> None:
+    """The nearest name is that of another model, so none is suggested unless the wrapped family is misspelt."""
+    if not (found := re.fullmatch("(zero_inflated|hurdle)_(.*)", name)) or found[2] not in FAMILIES:
+        return
+    base = FAMILIES[found[2]]
+    if not base.discrete and (same := {f"zero_inflated_{base.name}", f"hurdle_{base.name}"} & FAMILIES.keys()):
+        raise InputError(
+            f"{base.name} has no zeros of its own, so the family {name!r} is the same as {same.pop()!r}. Write that."
+        )
+    wrapper = "ZeroInflated" if base.discrete and found[1] != "hurdle" else "Hurdle"
+    raise InputError(
+        f"The family {name!r} is not built in. With the names in torchbayes.families, you can write it as "
+        f"`class Mine({wrapper}, wraps=type(FAMILIES[{base.name!r}])): ...`."
+    )
 
 
 def _check_is_complete(family: type[Family]) -> None:
@@ -101,5 +118,15 @@ def _check_is_complete(family: type[Family]) -> None:
         raise InputError(
             f"The family {family.__name__} must define {listing([*missing, *sorted(family.__abstractmethods__)])}."
         )
+    if isinstance(family.links, str):
+        raise InputError(f"{family.__name__}.links must be a tuple. Write ({family.links!r},), with the comma.")
+    if not isinstance(family.auxiliary, tuple | list) or not all(isinstance(x, Auxiliary) for x in family.auxiliary):
+        raise InputError(
+            f"{family.__name__}.auxiliary must be a tuple such as (Auxiliary('shape', 'gamma(2, 0.1)'),), "
+            "with the comma."
+        )
+    names = ["mu", *(each.name for each in family.auxiliary)]
+    if len(set(names)) < len(names):
+        raise InputError(f"The parameters of {family.__name__} need different names, and are {listing(names, 10)}.")
     for link in family.links:
         check_choice(f"link in {family.__name__}.links", link, LINKS)

@@ -37,13 +37,25 @@ class VonMises(Family):
 
     def rough_mu(self, response: Response) -> Floats:
         """Drawn in towards the mean direction, and kept on its side of ±π, where tan_half is infinite."""
-        turned = np.exp(1j * observed(response))
-        direction = np.angle(np.average(turned, weights=response.weights))
+        direction = _direction(response)
         reach = (math.pi - abs(direction)) / 2
-        return direction + np.angle(turned * np.exp(-1j * direction)).clip(-reach, reach)
+        return direction + np.angle(np.exp(1j * (observed(response) - direction))).clip(-reach, reach)
+
+    def other_intercepts(self, response: Response) -> tuple[float, ...]:
+        """tan_half cuts the circle at ±π. What lies beyond the cut is a mode at the other end of the line."""
+        if self.link.name != "tan_half":
+            return ()
+        count = len(observed(response)) if response.weights is None else response.weights.sum()
+        error = min(1 / math.sqrt(count * self.start("kappa", response)), 1)
+        direction = _direction(response)
+        return (-math.copysign(2 / error, direction),) if abs(direction) > math.pi - 6 * error else ()
 
     def default_intercept_prior(self, response: Response, *, offset: float = 0.0) -> Prior:
         """Under tan_half, a Cauchy prior is uniform on the circle."""
         if self.link.name == "tan_half":
             return Prior("student_t", (1, 0, 1))
         return super().default_intercept_prior(response, offset=offset)
+
+
+def _direction(response: Response) -> float:
+    return float(np.angle(np.average(np.exp(1j * observed(response)), weights=response.weights)))

@@ -64,8 +64,12 @@ class FamilyDistribution(TorchDistribution):
         return result - cuts.log_mass() if self.bounds.exist else result
 
     def _with_censored(self, exact: Tensor, value: Tensor, censoring: Tensor, cuts: Cuts) -> Tensor:
+        def of(y: Tensor, row: Row, codes: Tensor, upper: Tensor | None, cuts: Cuts) -> Tensor:
+            at_upper = None if upper is None else self.family.log_tails(upper, row)
+            return log_censored(self.family.log_tails(y, row), codes, at_upper, cuts)
+
         if (rows := self.censored_rows) is None:
-            censored = log_censored(self.family, value, self.row, censoring, self.upper, cuts)
+            censored = of(value, self.row, censoring, self.upper, cuts)
             return torch.where(censoring == OBSERVED, exact, censored)
 
         def take(values: Tensor) -> Tensor:
@@ -73,7 +77,7 @@ class FamilyDistribution(TorchDistribution):
 
         upper = None if self.upper is None else take(self.upper)
         cuts = Cuts(*(each and Tails(*map(take, each)) for each in cuts))
-        censored = log_censored(self.family, take(value), self.row.map(take), take(censoring), upper, cuts)
+        censored = of(take(value), self.row.map(take), take(censoring), upper, cuts)
         return exact.index_copy(-1, rows, censored.expand(*exact.shape[:-1], len(rows)))
 
     @property
@@ -83,7 +87,7 @@ class FamilyDistribution(TorchDistribution):
             with np.errstate(all="ignore"):
                 mean = self.family.truncated_mean(*self._arrays(lambda value: value.numpy(force=True)))
             return self.row.eta.new_tensor(mean).expand(self.batch_shape)
-        return self.family.mean(self.row).expand(*self.batch_shape, *[-1] * self.family.has_categories)
+        return self.family.mean(self.row).expand((*self.batch_shape, *[-1] * self.family.has_categories))
 
     @property
     def variance(self) -> Tensor:

@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchbayes.errors import DataError, listing
+from torchbayes.errors import DataError, InputError, check_choice, listing
 from torchbayes.families.defaults import scaled_student_t
 from torchbayes.families.distribution import UNBOUNDED, FamilyDistribution
 from torchbayes.families.intervals import Bounds
@@ -29,6 +29,12 @@ from torchbayes.numerics.tails import Tails
 from torchbayes.priors import Prior
 
 Mask = NDArray[np.bool_]
+
+# What holds for one density, and need not for another.
+_FOLLOW_FROM_DENSITY = (
+    *("draw", "mean", "variance", "log_tails", "has_tails", "log_at_zero", "stein_kernel", "truncated_mean"),
+    *("concave_links", "to_gaussian", "from_gaussian", "equation"),
+)
 
 
 def observed(response: Response) -> Floats:
@@ -47,7 +53,7 @@ class Evidence(NamedTuple):
 class Family(ABC):
     """A distribution of the response, bound to the links of its parameters."""
 
-    link: Link  # Of mu.
+    link: Link = None  # type: ignore[assignment]  # Of mu. It may be given by name, and by default is the first.
     other_links: tuple[tuple[str, Link], ...] = field(default=(), kw_only=True)  # Those that are not the default.
 
     name: ClassVar[str]
@@ -66,6 +72,22 @@ class Family(ABC):
     on_log_scale: ClassVar[bool] = False  # Whether mu and sigma describe log(y).
     scaled_by_sigma: ClassVar[bool] = False  # Whether the information about eta is proportional to 1 / sigma².
     has_heavy_tails: ClassVar[bool] = False  # Whether far rows have little say about mu and sigma.
+
+    def __init_subclass__(cls) -> None:
+        """A user's class that changes the density of a finished family inherits nothing that follows from that."""
+        parent = next((each for each in cls.__mro__ if _has_other_density(each, cls)), None)
+        author = next(each for each in cls.__mro__ if "log_density" in vars(each))
+        if parent is None or author.__module__.startswith("torchbayes."):
+            return
+        own = {name for each in cls.__mro__[: cls.__mro__.index(parent)] for name in vars(each)}
+        for name in _FOLLOW_FROM_DENSITY:
+            if name not in own and getattr(parent, name) is not getattr(Family, name):
+                setattr(cls, name, _refusal(name, parent) if name in ("draw", "mean") else vars(Family)[name])
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.link, Link):
+            check_choice(f"{self.name} link", name := self.link or self.links[0], LINKS.keys() & self.links)
+            object.__setattr__(self, "link", LINKS[name])
 
     @abstractmethod
     def log_density(self, y: Value, row: Row) -> Value:
@@ -95,9 +117,7 @@ class Family(ABC):
 
     def truncated_mean(self, row: Row, bounds: Bounds) -> Floats:
         truncated = Truncated(self, row, bounds)
-        # A subclass that changes the density must not inherit its parent's kernel.
-        has_kernel = next(each for each in type(self).__mro__ if {"stein_kernel", "log_density"} & vars(each).keys())
-        if "stein_kernel" in vars(has_kernel):
+        if type(self).stein_kernel is not Family.stein_kernel:
             return truncated.mean_by_stein_kernel(self.stein_kernel)
         return truncated.mean_by_tails()
 
@@ -114,6 +134,9 @@ class Family(ABC):
                 "a whole number of at least 0. Give the counts themselves, not rates or proportions.",
             )
         yield (y < low) | (y > high), f"from {low:g} to {high:g}. Correct or drop those rows."
+
+    def allows(self, y: Floats, response: Response) -> Mask:
+        return ~np.logical_or.reduce([~np.isfinite(y), *(broken for broken, _ in self.violations(y, response))])
 
     def rough_mu(self, response: Response) -> Floats:
         """A guess at each row's mu from that row alone."""
@@ -134,6 +157,10 @@ class Family(ABC):
         """A plain family and response that say roughly the same of one mean. Estimates and starts come from them."""
         return self, response
 
+    def other_intercepts(self, response: Response) -> tuple[float, ...]:
+        """Values of mu's intercept near which the posterior may have other modes."""
+        return ()
+
     def for_response(self, response: Response) -> Self:
         """The family, ready for these rows."""
         return self
@@ -147,7 +174,7 @@ class Family(ABC):
 
     def link_of(self, name: str) -> Link:
         """Of a parameter beside the mean."""
-        return dict(self.other_links).get(name) or LINKS[self.definition(name).links[0]]
+        return dict(self.other_links).get(name) or self.definition(name).default_link
 
     def start(self, name: str, response: Response) -> float:
         """A rough value of such a parameter."""
@@ -166,7 +193,7 @@ class Family(ABC):
 
     @property
     def allowed_additions(self) -> frozenset[str]:
-        return self.additions | ({"cens", "trunc"} if self.has_tails else set())
+        return frozenset(self.additions) | self.required_additions | ({"cens", "trunc"} if self.has_tails else set())
 
     @property
     def has_categories(self) -> bool:
@@ -212,8 +239,10 @@ class Family(ABC):
     def bounds(self, response: Response) -> Bounds:
         """From `trunc()`, whose own bounds are both inclusive. One that cuts nothing off is left out."""
         (low, high), start, end = self.support, None, None
-        if response.lb is not None and (cuts := response.lb > (0 if self.discrete else low)).any():
-            start = np.where(cuts, np.ceil(response.lb) - 1 if self.discrete else response.lb, -math.inf)
+        if (lb := response.lb) is not None:
+            # A user's family may show that it is positive by its `violations` alone.
+            cuts = (lb > low) & ((lb > 0) | (not self.discrete and self.allows(lb, response)))
+            start = np.where(cuts, np.ceil(lb) - 1 if self.discrete else lb, -math.inf) if cuts.any() else None
         if (
             response.ub is not None
             and (cuts := response.ub < (high if response.trials is None else response.trials)).any()
@@ -291,6 +320,23 @@ class Family(ABC):
         if self.link.name == "log" and self.mu_range[0] < 0:
             return 0.01
         return 0.1 * math.pi / math.sqrt(3) if self.link.name == "logit" else 0.1
+
+
+def _has_other_density(parent: type, child: type[Family]) -> bool:
+    density = getattr(parent, "log_density", Family.log_density)
+    return issubclass(parent, Family) and density not in (Family.log_density, child.log_density)
+
+
+def _refusal(method: str, parent: type) -> Callable[..., NoReturn]:
+    """A model can be fitted without this method, so its absence is an error only when it is needed."""
+
+    def refuse(family: Family, *arguments: object) -> NoReturn:
+        raise InputError(
+            f"{type(family).__name__} changes the density of {parent.__name__}, so it needs its own {method}(). "
+            f"If the old one still holds, write `{method} = {parent.__name__}.{method}` in the class."
+        )
+
+    return refuse
 
 
 def _cell_text(value: Floats) -> str:

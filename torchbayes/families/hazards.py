@@ -11,7 +11,7 @@ from torchbayes.families.family import Family, Mask, observed
 from torchbayes.families.intervals import Bounds
 from torchbayes.families.links import POSITIVE_LINKS
 from torchbayes.families.row import Row
-from torchbayes.formula.design import Response
+from torchbayes.formula.design import LEFT_CENSORED, Response
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, exp, expm1, log, maximum, minimum, where
 from torchbayes.numerics.quadrature import integrate
@@ -92,6 +92,11 @@ class Cox(Family):
 
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         yield y < 0, "a time of at least 0. Correct or drop those rows."
+        if response.censoring is not None:
+            yield (
+                (y == 0) & (response.censoring == LEFT_CENSORED),
+                "above 0 where it is left-censored. Drop those rows.",
+            )
 
 
 class _Baseline:

@@ -39,21 +39,21 @@ class Cuts(NamedTuple):
         return log_between(self.start, self.end)
 
 
-def log_censored(family: Formulas, y: Value, row: Row, censoring: Value, upper: Value | None, cuts: Cuts) -> Value:
+def log_censored(here: Tails, censoring: Value, upper: Tails | None, cuts: Cuts) -> Value:
     """log P(start < Y ≤ y) on the left, log P(y < Y ≤ end) on the right, and log P(y < Y ≤ upper) for an interval."""
-    here, is_left = family.log_tails(y, row), censoring == LEFT_CENSORED
+    is_left = censoring == LEFT_CENSORED
     left = here.below if cuts.start is None else log_between(cuts.start, here, is_left)
     right = here.above if cuts.end is None else log_between(here, cuts.end, censoring == RIGHT_CENSORED)
     if upper is None:
         return where(is_left, left, right)
     is_interval = censoring == INTERVAL_CENSORED
-    return where(is_interval, log_between(here, family.log_tails(upper, row), is_interval), where(is_left, left, right))
+    return where(is_interval, log_between(here, upper, is_interval), where(is_left, left, right))
 
 
 def inner_value(family: Formulas) -> float:
     """A response at which the family's formulas are finite, to stand in where a row has none."""
     low, high = family.support
-    return 0.0 if family.discrete else (max(low, min(high, 0) - 1) + min(high, max(low, 0) + 1)) / 2
+    return 0.0 if family.discrete else (max(low, min(high, 1) - 1) + min(high, max(low, 0) + 1)) / 2
 
 
 def _tails_at(family: Formulas, row: Row, bound: Value, beyond: Tails) -> Tails | None:

@@ -116,6 +116,18 @@ LINKS: dict[str, Link] = {
     )
 }
 
+
+def rescaled(link: Link, name: str, start: float, unit: float) -> Link:
+    """Its mean is `start` plus `unit` times the link's."""
+    low, high = link.limits or (-math.inf, math.inf)
+    return _general(
+        name,
+        lambda mean: link.forward((mean - start) / unit),
+        lambda eta: start + unit * link.mean(eta),
+        (start + unit * low, start + unit * high),
+    )
+
+
 POSITIVE_LINKS = ("log", "identity", "softplus", "squareplus")
 PROBABILITY_LINKS = ("logit", "probit", "probit_approx", "cloglog", "cauchit", "softit")
 CONCAVE_PROBABILITY_LINKS = ("logit", "probit", "cloglog")  # Their distributions are log-concave.

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchbayes.families.links import POSITIVE_LINKS, PROBABILITY_LINKS, Link
+import numpy as np
+
+from torchbayes.families.links import LINKS, POSITIVE_LINKS, PROBABILITY_LINKS, Link, rescaled
 from torchbayes.families.moments import Estimate, Residuals
 from torchbayes.formula.design import Response
 from torchbayes.numerics.ops import Value, log, log1p, where
@@ -24,7 +26,7 @@ _LINKS_BY_BOUNDS = {
 
 @dataclass(frozen=True)
 class Auxiliary:
-    """A parameter beside the mean. It is positive unless its bounds say otherwise.
+    """A parameter beside the mean. It is positive unless its bounds say otherwise, and they choose its links.
 
     >>> Auxiliary("share", "beta(2, 2)", upper=1).links[0]
     'logit'
@@ -49,7 +51,17 @@ class Auxiliary:
     @property
     def links(self) -> tuple[str, ...]:
         """The default first."""
-        return _LINKS_BY_BOUNDS.get(self._range, ("identity",))
+        return _LINKS_BY_BOUNDS.get(self._range) or (self.default_link.name, "identity")
+
+    @property
+    def default_link(self) -> Link:
+        """Its values fill the parameter's range."""
+        low, high = self._range
+        if self._range in _LINKS_BY_BOUNDS:
+            return LINKS[_LINKS_BY_BOUNDS[self._range][0]]
+        if math.isfinite(high - low):
+            return rescaled(LINKS["logit"], "scaled_logit", low, high - low)
+        return rescaled(LINKS["log"], "shifted_log", *((low, 1) if math.isfinite(low) else (high, -1)))
 
     def bounds(self, response: Response) -> tuple[float, float]:
         return self.lower, self.upper(response) if callable(self.upper) else self.upper
@@ -64,13 +76,14 @@ class Auxiliary:
 
     def start(self, family: Any, response: Response) -> float:
         if self.initial is None:
-            return self.prior(family, response).truncated(*self.bounds(response)).quantile(0.5)
+            prior = self.prior(family, response).truncated(*self.bounds(response))
+            return prior.quantile(0.5) if prior.proper else float(self.default_link.mean(np.float64(0)))
         return self.initial(family, response) if callable(self.initial) else self.initial
 
     def from_eta(self, link: Link, eta: Value) -> Value:
         """NaN where the link gives a value out of range."""
         value, (low, high) = link.mean(eta), self._range
-        if link.limits and low <= link.limits[0] and link.limits[1] <= high:
+        if link.limits and low <= min(link.limits) and max(link.limits) <= high:
             return value
         return where((value > low) & (value < high), value, math.nan)
 

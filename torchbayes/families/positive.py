@@ -24,7 +24,8 @@ class Positive(Family):
     support = (0, math.inf)
 
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
-        yield y <= 0, "above 0. Correct or drop those rows, or choose another family."
+        yield y < 0, "above 0. Correct or drop those rows, or choose another family."
+        yield y == 0, "above 0. Correct or drop those rows, or model the zeros by hurdle_gamma or hurdle_lognormal."
 
 
 class Lognormal(Positive):
@@ -233,9 +234,10 @@ class Beta(Family):
 
     def violations(self, y: Floats, response: Response) -> Iterator[tuple[Mask, str]]:
         yield (
-            (y <= 0) | (y >= 1),
+            (y < 0) | (y > 1),
             "strictly between 0 and 1. Divide percentages by 100; for counts out of a total, use the binomial family.",
         )
+        yield (y == 0) | (y == 1), "strictly between 0 and 1. To model those rows too, use zero_one_inflated_beta."
 
     def rough_mu(self, response: Response) -> Floats:
         y = observed(response)

@@ -6,6 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
+from torchbayes.errors import InputError
 from torchbayes.families.auxiliary import COI, HU, ZI, ZOI
 from torchbayes.families.counts import BetaBinomial, Binomial, NegativeBinomial, Poisson
 from torchbayes.families.family import Evidence, Family, Mask, observed
@@ -37,15 +38,25 @@ class _Wrapper(Family):
     _wrapped: ClassVar[type[Family]]
 
     def __init_subclass__(cls, wraps: type[Family] | None = None) -> None:
+        super().__init_subclass__()
         if wraps is None:
             return
-        for attribute in _INHERITED:
-            setattr(cls, attribute, getattr(wraps, attribute))
-        cls._wrapped, cls.name, cls.auxiliary = wraps, f"{cls.prefix}_{wraps.name}", (*wraps.auxiliary, *cls.own)
-        cls.concave_links = wraps.concave_links if cls.own[0].is_separate else ()
-        cls.equation = cls.equation.format(base=wraps.equation, own=cls.own[0].name)
+        if wraps.response_kind != "numeric" or wraps.shares or "dec" in wraps.additions:
+            raise InputError(f"{cls.__name__} can wrap a count or a continuous response, but not {wraps.name}.")
+        if not (wraps.discrete or cls.own[0].is_separate):
+            raise InputError(f"{wraps.name} is continuous, so it has no zeros to inflate. Wrap it in Hurdle.")
+        derived = {attribute: getattr(wraps, attribute) for attribute in _INHERITED} | {
+            "name": f"{cls.prefix}_{wraps.name}",
+            "auxiliary": (*wraps.auxiliary, *cls.own),
+            "concave_links": wraps.concave_links if cls.own[0].is_separate else (),
+            "_wrapped": wraps,
+        }
+        for attribute in derived.keys() - vars(cls).keys():
+            setattr(cls, attribute, derived[attribute])
+        cls.equation = cls.equation.format(base=wraps.equation or wraps.name, own=cls.own[0].name)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         base = replace(self.base, link=self.link) if self.base else self._wrapped(self.link)
         object.__setattr__(self, "base", base)
 
@@ -119,7 +130,8 @@ class _WithZeros(_Wrapper):
 
     @property
     def has_tails(self) -> bool:
-        return self.base.has_tails
+        """Those above are for a base with no negative values."""
+        return self.base.has_tails and (self.discrete or self.support[0] >= 0)
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         inner, log_odds = self._split(row)

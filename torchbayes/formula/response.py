@@ -31,6 +31,7 @@ def encode_response(
     values, levels = None, scope.state.get("categories", ())
     if observed:
         values, levels = _values(formula, kind, scope, keep_listed)
+    is_real = "vreal" in formula.additions
     response = Response(
         formula.value.text,
         values,
@@ -38,7 +39,7 @@ def encode_response(
         trials=_checked(formula.trials, scope, "a whole number of trials, 0 or more", _is_count),
         se=_checked(formula.se, scope, "a standard error above 0", lambda x: x > 0),
         se_with_sigma=formula.se_with_sigma,
-        covariate=None if formula.covariate is None else scope.numbers(formula.covariate),
+        covariate=_checked(formula.covariate, scope, "a whole number", lambda x: (x % 1 == 0) | is_real),
     )
     response = _with_bounds(formula, scope, _with_thresholds(formula, scope, response))
     response = replace(response, levels=scope.learn("categories", lambda: response.levels))

@@ -84,8 +84,10 @@ def _check_rank(flat: _Flat, predictor: LinearPredictor, where: str = "") -> Non
             cause, key = f"The column of {names[0]!r} is constant", names[0]
         else:
             cause, key = f"The columns of {listing(names, 10)} are constant or collinear", _class_key(predictor)
+        if where:
+            cause = f"{cause} in the rows {where}" if len(flat.columns) else f"There are no rows {where}"
         raise PriorError(
-            f"{cause}{f' in the rows {where}' * bool(where)}, so under a flat prior no posterior exists. "
+            f"{cause}, so under a flat prior no posterior exists. "
             f"Drop a redundant term, or set a proper prior, such as priors={{{key!r}: 'normal(0, 1)'}}."
         )
 
@@ -143,7 +145,7 @@ def _check_thresholds(flat: _Flat, predictor: LinearPredictor, contests: Contest
         is_loose = number < block.size and not (wins[place] and losses[place])
         if is_loose and (own.blocks or not block.priors[number].proper):
             raise PriorError(
-                f"No row of {response.name!r} is in a category next to {block.parameter_names[number]}, so under a "
+                f"A category of {response.name!r} next to {block.parameter_names[number]} has no rows, so under a "
                 "flat prior nothing bounds that threshold. Set a proper prior, such as "
                 f"priors={{{'bcs' if own.blocks else 'Intercept'!r}: 'normal(0, 5)'}}."
             )

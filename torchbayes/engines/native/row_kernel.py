@@ -1,10 +1,13 @@
 """The compiled log-likelihood of a block of rows, and its gradient, from a family's definition."""
 
+import ctypes
 import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -15,6 +18,7 @@ from torchbayes.errors import InputError
 from torchbayes.families import Family, Row, is_built_in
 from torchbayes.families.intervals import Bounds, Cuts, log_censored
 from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total, prefetch, strides
 from torchbayes.numerics.native import c_function
 
@@ -61,6 +65,19 @@ def row_kernel(form: RowForm) -> Any:
     key = repr(form) if is_built_in(form.family) else _digest_of_code(form)
     _FORMS[key] = form
     return _compiled(key, f"the_{'censored_' * form.is_censored}{form.family.name}_{form.family.link.name}_likelihood")
+
+
+def run_kernel(form: RowForm, y: Floats, data: Mapping[str, Floats], inputs: Sequence[Floats]) -> tuple[float, Floats]:
+    """The sum and the gradients of up to BLOCK rows. `data` has the `COLUMNS` that the form reads.
+
+    Whatever the kernel should not read is NaN, and so is whatever it does not write.
+    """
+    table, given, gradients = (np.full((size, BLOCK), np.nan) for size in (len(COLUMNS) + 1, len(inputs), len(inputs)))
+    for line, values in zip((*table, *given), (*(data.get(name, np.nan) for name in COLUMNS), y, *inputs), strict=True):
+        line[: len(y)] = values
+    arrays = (np.arange(len(table), dtype=np.int64), table, table, given, gradients)
+    pointers = [each.ctypes.data_as(ctypes.POINTER(np.ctypeslib.as_ctypes_type(each.dtype))) for each in arrays]
+    return row_kernel(form).ctypes(len(y), 2, *pointers), gradients
 
 
 @cache
@@ -152,9 +169,11 @@ def _write_loop(
             exact, interval = censoring == OBSERVED, censoring == INTERVAL_CENSORED
             with (live & exact).if_any():
                 add(live & exact, family.log_density(y, row))
-            for rows, end in ((~exact & ~interval, None), (interval, upper)):
-                with rows.if_any():
-                    add(rows, log_censored(family, y, row, censoring, end, cuts))
+            with (~exact).if_any():
+                here = family.log_tails(y, row)
+                add(~exact & ~interval, log_censored(here, censoring, None, cuts))
+                with interval.if_any():
+                    add(interval, log_censored(here, censoring, family.log_tails(upper, row), cuts))
         else:
             add(live, family.log_density(y, row))
     for k, own in sums.items():
