@@ -85,6 +85,9 @@ class Proposals:
     def _of_family(self) -> Iterator[Start]:
         family, sites = self.structure.program.family, self.structure.program.sites
         intercepts = {each.parameter: each.population.intercept for each in sites.predictors}
+        if of_mu := intercepts.get("mu"):
+            others = family.other_intercepts(self.structure.design.response)
+            yield from (self._start({of_mu.name: np.float64(eta)}) for eta in others)
         for name, value in ((each.name, value) for each in family.auxiliary for value in each.other_starts):
             if name in self.guess:
                 yield self._start({name: np.float64(value)})
