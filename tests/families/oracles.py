@@ -1,5 +1,7 @@
 """Each family's distribution by other means: SciPy's own, or a plain formula with the methods of one of those."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy import integrate, interpolate, special, stats
 
@@ -66,7 +68,7 @@ class Cox:
 
     def mean(self):
         ends = [0, *self.knots, np.inf]
-        pieces = zip(ends, ends[1:], strict=False)
+        pieces = pairwise(ends)
         return sum(integrate.quad_vec(lambda y: np.exp(self.logsf(y)), *piece, epsrel=1e-12)[0] for piece in pieces)
 
 

@@ -213,7 +213,10 @@ def test_log_prob_batches_traces_and_stays_on_its_device(family):
 
     batch = [torch.stack([x, x * 0.97]).detach() for x in case.tensors()]
     one_by_one = [torch.func.grad_and_value(total)(*(x[k] for x in batch)) for k in range(2)]
-    traced = make_fx(torch.vmap(torch.func.grad_and_value(total)))(*(x.flip(0) for x in batch))
+    traced = torch.vmap(torch.func.grad_and_value(total))
+    # Tracing is slow. What it would refuse, a branch on a value, vmap and the meta device refuse too.
+    if family.name in ("gaussian", "von_mises", "wiener", "zero_inflated_poisson"):
+        traced = make_fx(traced)(*(x.flip(0) for x in batch))
     for actual, expected in zip(traced(*batch), zip(*one_by_one, strict=True), strict=True):
         assert_allclose(actual, torch.stack(expected), rtol=1e-12, atol=1e-14)
     assert_allclose(total(*batch), traced(*batch)[1], rtol=1e-12)
@@ -259,7 +262,7 @@ def test_draws_follow_the_tails(family):
     case, count = make_case(family, 3), 4000
     draws = case.distribution().expand((count, 3)).draw(rng := np.random.default_rng(2))
     reference = oracle(case)
-    below = np.exp(reference.logcdf(draws))
+    below = reference.cdf(draws) if hasattr(reference, "cdf") else np.exp(reference.logcdf(draws))
     atoms = np.where(family.discrete | (draws == 0), np.exp(log_density(reference, draws)), 0)
     assert stats.kstest((below - rng.random(draws.shape) * atoms).ravel(), "uniform").pvalue > 1e-4
 

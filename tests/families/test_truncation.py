@@ -1,6 +1,7 @@
 """trunc(), for every family that has tails."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -32,10 +33,7 @@ def exact_mean(reference, start, end, family, kink):
     low, high = max(start, family.support[0]), min(end, family.support[1])
     # The pieces keep quadrature from stepping over a kink.
     stops = np.unique(np.clip([low, *np.linspace(-4, 8, 7), kink, high], low, high))
-    pieces = (
-        integrate.quad(lambda y: y * np.exp(log_density(reference, y)).item(), *ends)
-        for ends in zip(stops, stops[1:], strict=False)
-    )
+    pieces = (integrate.quad(lambda y: y * np.exp(log_density(reference, y)).item(), *ends) for ends in pairwise(stops))
     return sum(piece[0] for piece in pieces) / np.exp(log_probability_between(reference, start, end)).item()
 
 
