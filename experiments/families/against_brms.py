@@ -131,7 +131,7 @@ def spread_of_differences(model: Generated, regression: tb.Regression, answer: d
 
 
 def compare(model: Generated, answer: dict) -> tuple[list[str], list[str], float]:
-    """The differences that are meant, those that are not, and how far the densities are from differing by a constant."""
+    """The differences that are meant, those that are not, and how much the gap between the densities varies."""
     regression, meant, faults, theirs = model.build(), [], [], {}
     blocks = {block.name: block for block in regression.program.sites}
     for name, prior in default_priors(regression.program, answer):
