@@ -166,7 +166,7 @@ class _Point:
                     )
             form = RowForm(self._family, (False,) * len(names), is_censored=code != OBSERVED)
             data = {"known": self._known, "weights": 1.0, "censoring": code}
-            total, compiled = run_kernel(form, rows, data, self._inputs)
+            total, compiled = run_kernel(form, rows, data, list(self._inputs))
             if not (
                 np.isclose(total, value.sum(), rtol=1e-8) and np.allclose(compiled[:, : len(rows)], gradient, rtol=1e-6)
             ):
@@ -228,7 +228,8 @@ class _Point:
 
     def _distribution(self, inputs: torch.Tensor, censoring: int = OBSERVED) -> torch.distributions.Distribution:
         codes = None if censoring == OBSERVED else torch.tensor(censoring)
-        return self._family.distribution(inputs[0], inputs[1:], known=inputs.new_tensor(self._known), censoring=codes)
+        eta, *others = inputs
+        return self._family.distribution(eta, others, known=inputs.new_tensor(self._known), censoring=codes)
 
     def _log_likelihood(self, y: Floats, censoring: int, step: Floats | float = 0.0) -> tuple[Floats, Floats]:
         """By torch, with the gradient as (input, row)."""

@@ -67,7 +67,9 @@ def row_kernel(form: RowForm) -> Any:
     return _compiled(key, f"the_{'censored_' * form.is_censored}{form.family.name}_{form.family.link.name}_likelihood")
 
 
-def run_kernel(form: RowForm, y: Floats, data: Mapping[str, Floats], inputs: Sequence[Floats]) -> tuple[float, Floats]:
+def run_kernel(
+    form: RowForm, y: Floats, data: Mapping[str, Floats | float], inputs: Sequence[Floats | float]
+) -> tuple[float, Floats]:
     """The sum and the gradients of up to BLOCK rows. `data` has the `COLUMNS` that the form reads.
 
     Whatever the kernel should not read is NaN, and so is whatever it does not write.
