@@ -1,6 +1,9 @@
 # The public names, for type checkers and for __init__.py. Each needs a relative import with `as`.
 from . import datasets as datasets
 from . import plots as plots
+from .analysis import avg_comparisons as avg_comparisons
+from .analysis import avg_predictions as avg_predictions
+from .analysis import avg_slopes as avg_slopes
 from .analysis import bayes_factor as bayes_factor
 from .analysis import bayes_r2 as bayes_r2
 from .analysis import compare_fits as compare_fits
@@ -10,6 +13,7 @@ from .analysis import equivalence_test as equivalence_test
 from .analysis import hypothesis as hypothesis
 from .analysis import loo as loo
 from .analysis import loo_compare as loo_compare
+from .analysis import marginal_means as marginal_means
 from .analysis import table as table
 from .analysis.refits import calibrate as calibrate
 from .analysis.refits import kfold as kfold

@@ -6,6 +6,7 @@ from torchbayes.analysis.description import describe, equivalence_test
 from torchbayes.analysis.evidence import BayesFactor, bayes_factor
 from torchbayes.analysis.hypotheses import Hypothesis, hypothesis
 from torchbayes.analysis.leave_one_out import Loo, loo, loo_compare
+from torchbayes.analysis.marginal import avg_comparisons, avg_predictions, avg_slopes, marginal_means
 from torchbayes.analysis.r2 import bayes_r2
 from torchbayes.analysis.tables import Table, table
 
@@ -15,6 +16,9 @@ __all__ = [
     "Hypothesis",
     "Loo",
     "Table",
+    "avg_comparisons",
+    "avg_predictions",
+    "avg_slopes",
     "bayes_factor",
     "bayes_r2",
     "compare_fits",
@@ -24,5 +28,6 @@ __all__ = [
     "hypothesis",
     "loo",
     "loo_compare",
+    "marginal_means",
     "table",
 ]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchbayes.errors import InputError, listing
-from torchbayes.formula import Integers
+from torchbayes.errors import InputError, listing, suggestion
+from torchbayes.formula import Encoder, Integers
 
 
 def values_by_row(
@@ -37,6 +37,21 @@ def values_by_row(
     if (missing := in_order.isna().to_numpy()).any():
         raise InputError(f"{option} can have no missing value, but has one for the rows {listing(labels[missing])}.")
     return in_order.set_axis(labels)
+
+
+def column_by_row(option: str, given: Any, encoder: Encoder, newdata: pd.DataFrame | None) -> pd.Series:
+    """The same for the fitted rows, or for those of `newdata`. It may also be the name of one of their columns."""
+    data = encoder.data if newdata is None else newdata
+    if isinstance(given, str):
+        if given not in data:
+            names = list(map(str, data.columns))
+            advice = f" A fit keeps only the columns of its formula: pass newdata=data, or {option}=data[{given!r}]."
+            raise InputError(
+                f"There is no column {given!r} for `{option}`.{suggestion(given, names)} "
+                f"The columns are {listing(names, 12)}.{advice * (newdata is None)}"
+            )
+        given = data[given]
+    return values_by_row(option, given, data.index, dropped=encoder.dropped_positions if newdata is None else ())
 
 
 def _by_label(option: str, given: pd.Series, labels: pd.Index) -> pd.Series:

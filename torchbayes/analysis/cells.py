@@ -1,14 +1,17 @@
 """The fitted rows as a table of cells: which combinations of values occur, and in which rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from torchbayes.formula import Integers
+from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
+from torchbayes.errors import DiagnosticWarning, listing, warn
+from torchbayes.formula import Encoder, Integers
 from torchbayes.formula.factors import combinations, factorize, label_of, match_levels
+from torchbayes.formula.functions import columns_in
 
 Values = Mapping[Any, Any]  # By column.
 
@@ -49,6 +52,31 @@ class Cells:
         if (code := self._codes(name).get(label_of(value))) is not None:
             return code
         return int(match_levels(factorize(pd.Series([value], name=name)), self.factor(name), name)[0])
+
+
+def warn_of_unseen_cells(encoder: Encoder, tables: Iterable[pd.DataFrame], changed: str | None = None) -> list[str]:
+    """Warn if the tables have a cell of an interaction that the data lack. Returns a clause that says so, or none.
+
+    Only interactions of the column that was `changed` count, if one was.
+    """
+    data = counted_rows(encoder)[0]
+    is_factor, cells = cache(lambda name: name in data and not is_continuous(encoder, name)), Cells(data)
+    terms = (term for each in encoder.formula.predictors for term in each.population.terms)
+    read = (list(dict.fromkeys(name for node in term for name in columns_in(node))) for term in terms)
+    factors = (list(filter(is_factor, names)) for names in read if len(names) > 1 and changed in (None, *names))
+    interactions = [names for names in factors if len(names) > 1 and changed in (None, *names)]
+    used = (
+        cell for table in tables for names in interactions for cell in table[names].drop_duplicates().to_dict("records")
+    )
+    # A value that its column never has, such as the 0 between the codes -1 and 1, names no cell.
+    empty = (
+        cell for cell in used if not cells.occurs(cell) and all(cells.occurs(dict([each])) for each in cell.items())
+    )
+    if not (unseen := list(dict.fromkeys(map(in_words, empty)))):
+        return []
+    objection = f"data have no rows with {listing(unseen, 3)}, so this rests there on the model's form and priors alone"
+    warn(f"The {objection}. Leave those levels out.", DiagnosticWarning)
+    return [f"the {objection}"]
 
 
 def in_words(values: Values) -> str:

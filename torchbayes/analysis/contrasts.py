@@ -1,7 +1,7 @@
 """Effects on the scale of the response."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,13 +10,13 @@ from torchbayes.analysis.averaging import Averaging, Pair
 from torchbayes.analysis.cells import Values, in_words
 from torchbayes.analysis.checks import check_fit
 from torchbayes.analysis.description import describe
+from torchbayes.analysis.marginal.engine import Expectation
 from torchbayes.analysis.quantities import Quantities
 from torchbayes.analysis.result import CaptionedFrame
 from torchbayes.errors import (
     DataError,
     DiagnosticWarning,
     InputError,
-    check_choice,
     check_flag,
     check_probability,
     listing,
@@ -26,16 +26,11 @@ from torchbayes.errors import (
 from torchbayes.formula import Encoder
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
-from torchbayes.results.categories import categories_of
-from torchbayes.results.group_choice import Groups, chosen_factors, columns_read, grouping_factors
-from torchbayes.results.summary import chunks
+from torchbayes.results.group_choice import Groups
+from torchbayes.results.prediction import Scale
+from torchbayes.results.work import with_progress
 
 Setting: TypeAlias = Mapping[str, Any] | pd.DataFrame | str
-_SUBJECTS = {
-    "response": "The expected {}",
-    "parameter": "The inverse link of the linear predictor of {}",
-    "linear": "The linear predictor of {}",
-}
 
 
 def contrast(
@@ -44,7 +39,7 @@ def contrast(
     b: Setting,
     *,
     groups: Groups | None = None,
-    scale: Literal["response", "parameter", "linear"] = "response",
+    scale: Scale = "response",
     prob: float = 0.95,
     summary: bool = True,
 ) -> Any:
@@ -88,7 +83,6 @@ def _between_names(quantities: Quantities, a: str, b: str) -> Floats:
 def _between_settings(
     fit: Fit, a: Setting, b: Setting, groups: Groups | None, scale: Any
 ) -> tuple[Floats, pd.Index, str]:
-    check_choice("scale", scale, _SUBJECTS)
     encoder = fit.program.encoder
     first, second = _frame("a", a, encoder), _frame("b", b, encoder)
     if unshared := sorted(set(first.columns) ^ set(second.columns)):
@@ -97,16 +91,13 @@ def _between_settings(
         raise DataError(f"a has {len(first)} rows and b has {len(second)}. Give both as many, or one just one.")
     given, index = list(first.columns), max(first.index, second.index, key=len)
     names_a_group = any(name not in encoder.predictor_columns for name in given)
-    kept = chosen_factors(names_a_group if groups is None else groups, grouping_factors(encoder.design))
-    averaging = Averaging(encoder, given, [name for name in columns_read(encoder, kept) if name not in given])
+    asked = Expectation.of(fit, groups=names_a_group if groups is None else groups, scale=scale)
+    averaging = Averaging(encoder, given, [name for name in asked.columns if name not in given])
     sides = [each.to_dict("records") * (len(index) // len(each)) for each in (first, second)]
     pairs = list(zip(*sides, strict=True))
 
-    if averaging.free:
-        draws = _averaged(fit, averaging, pairs, groups=kept, scale=scale)
-    else:
-        draws = np.subtract(*(fit.fitted(each, summary=False, groups=kept, scale=scale) for each in (first, second)))
-    caption = _estimand(fit, averaging, pairs, kept, scale)
+    draws = _averaged(asked, averaging, pairs) if averaging.free else asked.of_rows(first) - asked.of_rows(second)
+    caption = _estimand(asked, averaging, pairs)
     if unseen := averaging.unseen_cells(pairs):
         objection = (
             f"The data have no rows with {listing(unseen, 3)}, so the contrast rests there on the model's form and "
@@ -115,7 +106,7 @@ def _between_settings(
         warn(f"{objection} Set the other predictors to values that both sides had.", DiagnosticWarning)
         caption += f" {objection}"
     if draws.ndim == 3:
-        index = pd.MultiIndex.from_product([index, categories_of(fit.program, scale)], names=[None, "category"])
+        index = pd.MultiIndex.from_product([index, asked.categories], names=[None, "category"])
     return draws, index, caption
 
 
@@ -145,37 +136,27 @@ def _frame(role: str, setting: Any, encoder: Encoder) -> pd.DataFrame:
     return frame
 
 
-def _averaged(fit: Fit, averaging: Averaging, pairs: list[Pair], **options: Any) -> Floats:
+def _averaged(asked: Expectation, averaging: Averaging, pairs: list[Pair]) -> Floats:
     """The differences, as (draw, pair, ...). A side that recurs in many pairs is worked out once."""
-    found: dict[tuple[str, str], Any] = {}
+    found: dict[tuple[str, str], Floats] = {}
 
     def expected(side: Values, other: Values) -> Floats:
         if (key := (repr(side), averaging.group_of(other))) not in found:
             mixture = averaging.mixture(side, other)
-            rows = averaging.table(side, mixture)
-            found[key] = sum(
-                np.tensordot(fit.fitted(rows.iloc[some], summary=False, **options), mixture.shares[some], (1, 0))
-                for some in chunks(len(rows), fit.num_draws)
-            )
+            found[key] = asked.sums(averaging.table(side, mixture), mixture.shares[None])
         return found[key]
 
-    return np.stack([expected(one, other) - expected(other, one) for one, other in pairs], axis=1)
+    shown = with_progress(pairs, "Contrasts", len(pairs))
+    return np.concatenate([expected(one, other) - expected(other, one) for one, other in shown], axis=1)
 
 
-def _estimand(fit: Fit, averaging: Averaging, pairs: list[Pair], kept: list[str], scale: str) -> str:
+def _estimand(asked: Expectation, averaging: Averaging, pairs: list[Pair]) -> str:
     """What the contrast estimates, in words."""
-    response = fit.program.design.response
-    subject = _SUBJECTS[scale].format(response.name)
-    if scale == "response" and fit.program.family.has_categories and not fit.program.family.has_columns:
-        subject = f"The probability of each category of {response.name}"
     if len(pairs) == 1:
-        text = "{} at {}, less that at {}".format(subject, *map(in_words, pairs[0]))
+        text = "The {} at {}, less that at {}".format(asked.subject(), *map(in_words, pairs[0]))
     else:
-        text = f"{subject} at each of a's values of {', '.join(averaging.given)}, less that at b's"
+        text = f"The {asked.subject()} at each of a's values of {', '.join(averaging.given)}, less that at b's"
     if averaging.free:
         text += f", averaged over {', '.join(averaging.free)} in {averaging.rows_in_words(pairs)}"
-        text += ", by their weights" * (response.weights is not None)
-    left_out = [name for name in grouping_factors(fit.program.design) if name not in kept]
-    effects = [f"with the effects of {', '.join(kept)}"] * bool(kept)
-    effects += [f"for a typical {', '.join(left_out)} (effects of 0)"] * bool(left_out)
-    return "; ".join([text, *effects]) + "."
+        text += ", by their weights" * (asked.fit.program.design.response.weights is not None)
+    return "; ".join([text, *asked.groups_in_words()]) + "."

@@ -1,6 +1,8 @@
 """The expected response as one or two predictors vary and the rest are held."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from matplotlib.lines import Line2D
 
 from torchbayes.analysis.checks import check_fit
 from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
+from torchbayes.analysis.marginal.engine import Expectation
 from torchbayes.analysis.reference_grid import explanatory_columns, levels_of, typical_value
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import InputError, check_choice, check_flag
@@ -158,9 +161,8 @@ def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) 
 def _bands(fit: Fit, x: _Values, hue: _Values, held: dict[str, Any], parameter: str, prob: float) -> Floats:
     """The lower bound, median and upper bound: (3, hue, x), and by category last for an ordinal model."""
     rows = pd.DataFrame([{**held, hue.column: h, x.column: v} for h, v in product(hue.values, x.values)])
-    draws = fit.fitted(rows, summary=False, groups=False, parameter=parameter, draws=min(fit.num_draws, _MAX_DRAWS))
-    if parameter == "mu" and (trials := fit.program.encoder.encode(rows, groups=False).response.trials) is not None:
-        draws = draws / trials.reshape(-1, *[1] * (draws.ndim - 2))
+    asked = Expectation.of(fit, groups=False, parameter=parameter, per_trial=True)
+    draws = replace(asked, chosen=asked.chosen[:: math.ceil(fit.num_draws / _MAX_DRAWS)]).of_rows(rows)
     draws = np.moveaxis(np.clip(draws, -LARGEST, LARGEST), 0, -1)
     lower, upper = interval_bounds(draws, prob)
     bands = np.stack([lower, np.median(draws, axis=-1), upper])

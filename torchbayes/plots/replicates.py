@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchbayes.analysis.by_row import values_by_row
+from torchbayes.analysis.by_row import column_by_row, values_by_row
 from torchbayes.analysis.fitted_rows import whole_weights
-from torchbayes.errors import InputError, check_count, listing, suggestion
+from torchbayes.errors import InputError, check_count
 from torchbayes.formula.design import Design, Response
 from torchbayes.formula.factors import factorize
 from torchbayes.model import Draws
@@ -151,21 +151,10 @@ def _groups(
     codes = np.zeros(len(is_counted), np.intp)
     if group is None:
         return codes, [""]
-    if isinstance(group, str):
-        data = fit.program.encoder.data if newdata is None else newdata
-        if group not in data:
-            names = list(map(str, data.columns))
-            advice = f" A fit keeps only the columns of its formula: pass newdata=data, or group=data[{group!r}]."
-            raise InputError(
-                f"There is no column {group!r} to group by.{suggestion(group, names)} "
-                f"The columns are {listing(names, 12)}.{advice * (newdata is None)}"
-            )
-        group = data[group]
-    if design is None:
+    if design is None and not isinstance(group, str):
         values = values_by_row("group", group, pd.RangeIndex(len(codes)), has_labels=False)
     else:
-        dropped = fit.program.encoder.dropped_positions if newdata is None else ()
-        values = values_by_row("group", group, design.row_labels, dropped=dropped)
+        values = column_by_row("group", group, fit.program.encoder, newdata)
     factor = factorize(values[is_counted])
     if len(factor.levels) > MAX_GROUPS:
         raise InputError(
