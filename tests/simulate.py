@@ -69,7 +69,10 @@ def left_side(family):
 
 @cache
 def fit_at_truth(family, rows=120):
-    """Of data without group effects. Narrow priors hold the parameters at their true values, so nothing is compiled."""
+    """Of data without group effects. Narrow priors hold the parameters at their true values, so nothing is compiled.
+
+    A Cox model takes its knots from the data, so its baseline is not the true one.
+    """
     chosen, data = get_family(family), dataset(family, rows, group_sd=0)
     left, centre = left_side(family), 0.4 * data["x"].mean()
     truth = {"Intercept": 0.3 + centre, "b": 0.4}

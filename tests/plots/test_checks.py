@@ -5,6 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import torchbayes as tb
 from torchbayes import plots
@@ -212,3 +213,53 @@ def test_an_ordinal_statistic_is_in_the_responses_own_values(prior_of, data):
     assert_allclose(seen[-1], rows["y"])
     (axes,) = plots.pp_check(prior).axes
     assert_allclose([bar.get_height() for bar in axes.patches], rows["y"].value_counts(normalize=True).sort_index())
+
+
+def test_a_histogram_and_an_ecdf_are_of_the_observed_rows(fit, data):
+    bars = plots.pp_check(fit, kind="hist", draws=20, seed=1).axes[0].patches
+    edges = [*(bar.get_x() - 1e-9 for bar in bars), np.inf]
+    assert_allclose([bar.get_height() for bar in bars], np.histogram(data["y"], edges)[0] / 240)
+    x, below = plots.pp_check(fit, kind="ecdf", draws=20, seed=1).axes[0].lines[0].get_data()
+    assert_allclose(below, (data["y"].to_numpy() <= x[:, None]).mean(axis=1), atol=1e-12)
+
+
+def test_a_rootogram_hangs_the_observed_roots_from_the_expected_ones(prior_of, data):
+    prior = prior_of("count ~ x", "poisson", Intercept="normal(1, 1e-9)", b="normal(0, 1e-9)")
+    (axes,) = plots.pp_check(prior, kind="rootogram", draws=300, seed=1).axes
+    bars, expected = axes.patches[:4], axes.lines[0].get_ydata()[:4]
+    assert_allclose([bar.get_height() ** 2 for bar in bars], np.bincount(data["count"])[:4])
+    assert_allclose([bar.get_y() + bar.get_height() for bar in bars], expected)
+    assert_allclose(expected**2, 240 * stats.poisson(np.e).pmf(range(4)), rtol=0.06)
+
+
+def test_each_row_is_set_beside_its_own_predictions(fit, data):
+    mean, observed = plots.pp_check(fit, kind="scatter", seed=1).axes[0].lines[0].get_data()
+    assert_allclose(observed, data["y"])
+    assert_allclose(mean, fit.fitted()["mean"], atol=0.2)
+    (axes,) = plots.pp_check(fit, kind="intervals", seed=1).axes
+    (lower, upper), observed = np.array(axes.collections[0].get_segments())[..., 1].T, axes.lines[0].get_ydata()
+    assert sorted(observed) == sorted(data["y"][::2])
+    assert 0.8 < ((lower < observed) & (observed < upper)).mean() < 0.99
+
+
+def test_loo_pit_and_the_residual_plot_show_the_quantile_residuals(fit, data):
+    residuals = fit.residuals("quantile")
+    x, excess = plots.pp_check(fit, kind="loo_pit").axes[0].lines[0].get_data()
+    assert_allclose(excess + x, (stats.norm.cdf(residuals) <= x[:, None]).mean(axis=1), atol=1e-12)
+    left, right = plots.residuals(fit, data["x"][::-1]).axes
+    assert_allclose(left.lines[0].get_ydata(), np.sort(residuals))
+    assert_allclose(right.lines[0].get_data(), [data["x"], residuals])
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "kind", "message"),
+    [
+        ("y ~ x", "gaussian", "bars", "Use 'hist'"),
+        ("rating ~ x", "cumulative", "rootogram", "Use 'bars'"),
+        ("f ~ x", "categorical", "scatter", "no order"),
+        ("y | cens(x > 1) ~ x", "gaussian", "ecdf", "censored"),
+    ],
+)
+def test_a_kind_that_does_not_suit_the_response_is_refused(prior_of, formula, family, kind, message):
+    with pytest.raises(tb.InputError, match=message):
+        plots.pp_check(prior_of(formula, family), kind=kind)

@@ -58,7 +58,7 @@ def test_two_fits_of_one_model_are_compared_with_nuts_as_the_reference(both_ways
     assert texts(page, "h2") == [f"Comparison: quick against {HOSTILE}", HOSTILE, "quick"]
     assert texts(page, "#fit-1 h3") == ["Model", "Priors", "Diagnostics", "Summary", "Plots"]
     assert texts(page, "#comparison-1 .ok")[0].startswith("The fits agree")
-    assert len(page.select("#fit-1 img")) == 6
+    assert len(page.select("#fit-1 img")) == 7
 
 
 def test_the_page_is_self_contained_and_users_text_stays_text(both_ways):
@@ -84,7 +84,7 @@ def test_a_browser_shows_every_image_without_overflow_wide_and_narrow(both_ways,
     assert len(frames) == 2
     for frame in frames:
         assert (frame["title"], frame["overflow"]) == (HOSTILE, 0)
-        assert len(frame["images"]) == 8
+        assert len(frame["images"]) == 9
         assert min(frame["images"]) > 0
 
 

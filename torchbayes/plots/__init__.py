@@ -8,6 +8,7 @@ from torchbayes.plots.marginals import areas, halfeye, intervals, ridges, rope
 from torchbayes.plots.methods import elbo, grid, pairs, trace
 from torchbayes.plots.prior_densities import priors
 from torchbayes.plots.refits import calibration, prior_sensitivity
+from torchbayes.plots.residual_plots import residuals
 
 __all__ = [
     "areas",
@@ -23,6 +24,7 @@ __all__ = [
     "pp_check",
     "prior_sensitivity",
     "priors",
+    "residuals",
     "ridges",
     "rope",
     "trace",

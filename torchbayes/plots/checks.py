@@ -1,7 +1,7 @@
 """Prior and posterior predictive checks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,19 @@ from torchbayes.errors import InputError, check_choice, listing
 from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import INK, PALE_BLUE, caption, hide_height, legend, literal, panels
-from torchbayes.plots.overlays import Outline, draw_bars, draw_densities, draw_survival, note_on_hidden
+from torchbayes.plots.overlays import (
+    Drawn,
+    Outline,
+    draw_bars,
+    draw_densities,
+    draw_ecdf,
+    draw_histogram,
+    draw_rootogram,
+    draw_survival,
+    note_on_hidden,
+)
 from torchbayes.plots.replicates import MAX_REPEATS, Check, Panel, prepare_check
+from torchbayes.plots.row_checks import draw_intervals, draw_loo_pit, draw_scatter
 from torchbayes.plots.statistics import CIRCULAR_STATISTICS, STATISTICS
 from torchbayes.plots.window import Window
 from torchbayes.results import Fit
@@ -25,12 +36,14 @@ from torchbayes.results.categories import has_named_categories, in_own_values
 from torchbayes.results.group_choice import NewLevels
 
 Statistic = Callable[[Floats], Any]
+Kind = Literal["density", "bars", "hist", "ecdf", "rootogram", "intervals", "scatter", "loo_pit", "stat"]
+_OF_WHOLE_DISTRIBUTIONS = ("density", "bars", "hist", "ecdf", "rootogram")
 
 
 def pp_check(
     fit: Fit,
     *,
-    kind: Literal["density", "stat"] | None = None,
+    kind: Kind | None = None,
     stat: str | Statistic | None = None,
     group: Any = None,
     newdata: pd.DataFrame | None = None,
@@ -45,36 +58,45 @@ def pp_check(
     Args:
         kind: "density" overlays whole distributions: bars for a discrete response, and survival curves for
             a censored one. "stat", the default where `stat` is given, shows one statistic's distribution.
+            "bars", "hist", "ecdf" and "rootogram" are other views of the whole distribution. "intervals",
+            "scatter" and "loo_pit" set each row beside its own predictions.
         stat: "mean" (the default), "median", "sd", "var", "min", "max", or a function from one data set's
             response, an array in the order of the rows, to a number.
         group: A column's name, or a value for each row, for a panel each. A Series is matched by its index.
         newdata: Check on these rows, against their own response. A group without one shows only predictions.
-        draws: How many data sets: by default 100 for "density" and 1,000 for "stat"; fewer for large data.
+        draws: How many data sets: by default 100 if each is a line, and else 1,000; fewer for large data.
     """
     check_fit("fit", fit)
     kind = ("density" if stat is None else "stat") if kind is None else kind
-    check_choice("kind", kind, ("density", "stat"))
-    if kind == "density" and stat is not None:
+    check_choice("kind", kind, get_args(Kind))
+    if kind != "stat" and stat is not None:
         raise InputError("stat is for kind='stat'. Use that kind, or leave stat out.")
     if stat is not None and not callable(stat):
         check_choice("stat", stat, STATISTICS)
     check_choice("new_levels", new_levels, ("error", "sample"))
-    check = prepare_check(fit, newdata, group, new_levels, by_choice=kind == "density")
+    if kind == "loo_pit" and (newdata is not None or draws is not None):
+        raise InputError("kind='loo_pit' judges the fitted rows, and draws no data sets. Leave out newdata and draws.")
+    is_whole = kind in _OF_WHOLE_DISTRIBUTIONS
+    check = prepare_check(fit, newdata, group, new_levels, by_choice=is_whole, by_column=kind != "loo_pit")
     parts = check.panels
+    _check_kind_suits(kind, check)
     if draws is None:
-        usual = 100 if kind == "density" else 1000
+        usual = 100 if is_whole else 1000
         draws = min(fit.num_draws, usual, max(usual // 10, usual * 100_000 // check.num_rows))
-    batches = check.replicates(draws, seed)
     with panels(len(parts), height=1.9) as (figure, all_axes):
-        if kind == "stat":
-            key, notes = _check_statistic(all_axes, parts, batches, stat or "mean", fit)
+        if is_whole:
+            key, notes = _check_distribution(all_axes, kind, np.concatenate(list(check.replicates(draws, seed))), check)
+        elif kind == "stat":
+            key, notes = _check_statistic(all_axes, parts, check.replicates(draws, seed), stat or "mean", fit)
+        elif kind == "loo_pit":
+            key, notes = draw_loo_pit(all_axes, check, seed)
         else:
-            key, notes = _check_distribution(all_axes, parts, np.concatenate(list(batches)), check)
+            key, notes = (draw_intervals if kind == "intervals" else draw_scatter)(all_axes, check, draws, seed)
         for axes, part in zip(all_axes, parts, strict=True):
             axes.set_title(literal(part.title, 32), fontsize=9)
         source = "prior" if fit.method == "prior" else "posterior"
         legend(figure, {label.replace("predicted", f"{source} predictive"): key[label] for label in key})
-        caption(figure, f"{draws:,} predicted data sets.", _note_on_weights(check), *notes)
+        caption(figure, f"{draws:,} predicted data sets." * (kind != "loo_pit"), _note_on_weights(check), *notes)
         return figure
 
 
@@ -92,29 +114,51 @@ def _is_censored(response: Response) -> bool:
     return response.censoring is not None and bool(response.censoring.any())
 
 
-def _check_distribution(
-    all_axes: list[Axes], parts: list[Panel], predicted: Floats, check: Check
-) -> tuple[dict[str, Any], list[str]]:
+def _check_kind_suits(kind: Kind, check: Check) -> None:
+    if kind in _OF_WHOLE_DISTRIBUTIONS[1:] and any(_is_censored(part.response) for part in check.panels):
+        raise InputError(f"kind={kind!r} would take censored rows at their bounds. Use 'density' or 'loo_pit'.")
+    if not check.fit.is_regression:
+        return
+    family = check.fit.program.family
+    is_count = family.discrete and family.response_kind in ("numeric", "columns")
+    if (kind == "bars" and not family.discrete) or (kind == "rootogram" and not is_count):
+        wanted, other = "counts" + " and categories" * (kind == "bars"), "bars" if family.discrete else "hist"
+        raise InputError(f"kind={kind!r} is for {wanted}, and this is the {family.name} family. Use {other!r}.")
+    if kind in ("ecdf", "intervals", "scatter") and family.response_kind == "categorical":
+        raise InputError(f"A categorical response has no order, which kind={kind!r} needs. Use 'bars'.")
+
+
+def _check_distribution(all_axes: list[Axes], kind: Kind, predicted: Floats, check: Check) -> Drawn:
+    fit, parts = check.fit, check.panels
     if any(_is_censored(part.response) for part in parts):
         return draw_survival(all_axes, parts, predicted)
-    fit = check.fit
-    if not fit.is_regression:
-        is_count = (predicted % 1 == 0).all() and predicted.min() >= 0
+    if fit.is_regression:
+        family = fit.program.family
+        points = tuple(end for end in family.support if np.isfinite(end) and (predicted == end).any())
+        outline = Outline(points, check.is_signed, is_circular(fit.program))
+        is_discrete, first = family.discrete, int(family.has_categories)
+    else:
+        outline, is_discrete, first = Outline(), bool((predicted % 1 == 0).all() and predicted.min() >= 0), 0
+    if kind == "ecdf":
+        return draw_ecdf(all_axes, parts, predicted, first=first)
+    if is_discrete:
         return (
-            draw_bars(all_axes, parts, predicted, first=0)
-            if is_count
-            else draw_densities(all_axes, parts, predicted, Outline())
+            draw_rootogram(all_axes, parts, predicted)
+            if kind == "rootogram"
+            else draw_bars(all_axes, parts, predicted, first=first)
         )
-    family = fit.program.family
-    if family.discrete:
-        return draw_bars(all_axes, parts, predicted, first=int(family.has_categories))
-    points = tuple(end for end in family.support if np.isfinite(end) and (predicted == end).any())
-    return draw_densities(all_axes, parts, predicted, Outline(points, check.is_signed, is_circular(fit.program)))
+    if kind in ("bars", "rootogram"):
+        raise InputError(f"kind={kind!r} is for counts, and the observations are not. Use 'hist'.")
+    return (
+        draw_histogram(all_axes, parts, predicted)
+        if kind == "hist"
+        else draw_densities(all_axes, parts, predicted, outline)
+    )
 
 
 def _check_statistic(
     all_axes: list[Axes], parts: list[Panel], batches: Iterator[Floats], stat: str | Statistic, fit: Fit
-) -> tuple[dict[str, Any], list[str]]:
+) -> Drawn:
     named = _named_statistics(fit, stat)
 
     def statistic(values: Floats, response: Response) -> float:

@@ -93,15 +93,20 @@ def _draw_points(axes: Axes, part: Panel, predicted: Floats, points: tuple[float
 
 
 def _draw_shares(
-    axes: Axes, part: Panel, predicted: Floats, shares: Callable[[Floats, Floats | None], Floats]
+    axes: Axes,
+    part: Panel,
+    predicted: Floats,
+    shares: Callable[[Floats, Floats | None], Floats],
+    edges: Floats | None = None,
 ) -> dict[str, Any]:
     """The observed shares as bars, under the predicted ones' intervals. Returns the entries of the legend."""
     response, key = part.response, dict[str, Any]()
     each = [shares(y[part.rows], response.weights) for y in predicted]
     lower, median, upper = np.quantile(each, [0.025, 0.5, 0.975], axis=0)
-    places = np.arange(len(median))
+    places = np.arange(len(median)) if edges is None else (edges[1:] + edges[:-1]) / 2
     if response.values is not None:
-        axes.bar(places, shares(response.values, response.weights), color=PALE_GREY, edgecolor=INK, linewidth=0.5)
+        heights, width = shares(response.values, response.weights), 0.8 if edges is None else np.diff(edges)
+        axes.bar(places, heights, width, color=PALE_GREY, edgecolor=INK, linewidth=0.5)
         key["observed"] = Patch(facecolor=PALE_GREY, edgecolor=INK, linewidth=0.5)
     axes.vlines(places, lower, upper, color=BLUE, zorder=3)
     (key["predicted median and 95% interval"],) = axes.plot(places, median, "o", color=BLUE, markersize=3.5)
@@ -111,27 +116,94 @@ def _draw_shares(
 
 def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, first: int) -> Drawn:
     """`first` is the code of the lowest category."""
-    levels = parts[0].response.levels
-    starts = np.arange(len(levels)) + first if levels else _count_bins(parts, predicted)
-    ranges = [f"{a:.0f}" + f"–{b - 1:.0f}" * bool(0 < a < b - 1) for a, b in pairwise(starts)]
-    highest = max(np.nanmax(each) for each in _samples(parts, predicted))
-    labels = list(levels) or [*ranges, f"{starts[-1]:.0f}" + "+" * bool(highest > starts[-1])]
-    key: dict[str, Any] = {}
+    bins, key = _Bins.of(parts, predicted, first), {}
+    for axes, part in zip(all_axes, parts, strict=True):
+        key |= _draw_shares(axes, part, predicted, bins.shares)
+        axes.set(xlabel=literal(part.response.name, 44), ylabel="share of rows")
+        name_columns(axes, bins.labels)
+    return key, bins.notes
+
+
+def draw_rootogram(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
+    """The observed frequencies hang from the expected ones, on the scale of their roots (Kleiber and Zeileis 2016)."""
+    bins, key = _Bins.of(parts, predicted, 0), dict[str, Any]()
+    places = np.arange(len(bins.starts))
+    for axes, part in zip(all_axes, parts, strict=True):
+        response = part.response
+        total = len(part.rows) if response.weights is None else response.weights.sum()
+        counts = total * np.array([bins.shares(y[part.rows], response.weights) for y in predicted])
+        expected, (lower, upper) = np.sqrt(counts.mean(axis=0)), np.sqrt(np.quantile(counts, [0.025, 0.975], axis=0))
+        if response.values is not None:
+            roots = np.sqrt(total * bins.shares(response.values, response.weights))
+            axes.bar(places, roots, bottom=expected - roots, color=PALE_GREY, edgecolor=INK, linewidth=0.5)
+            key["observed"] = Patch(facecolor=PALE_GREY, edgecolor=INK, linewidth=0.5)
+        (key["predicted mean"],) = axes.plot(places, expected, "o-", color=BLUE, markersize=3.5)
+        key["where 95% of bars should end"] = axes.fill_between(
+            places, expected - upper, expected - lower, step="mid", color=BLUE, alpha=0.25, linewidth=0, zorder=2
+        )
+        axes.axhline(0, color=INK, linewidth=0.7)
+        axes.use_sticky_edges = False
+        axes.set(xlabel=literal(response.name, 44), ylabel="√ rows", xlim=(-0.6, len(places) - 0.4))
+        name_columns(axes, bins.labels)
+    return key, ["A bar that ends below 0 has more rows than predicted.", *bins.notes]
+
+
+def draw_histogram(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
+    window, key = _window(_samples(parts, predicted)), {}
+    edges = window.edges(int(np.clip(2 * np.median([len(part.rows) for part in parts]) ** (1 / 3), 6, _MAX_BARS)))
 
     def shares(values: Floats, weights: Floats | None) -> Floats:
-        counts = np.bincount(np.searchsorted(starts[1:], values, "right"), weights, len(starts))
-        return counts / counts.sum()
+        return np.histogram(values, edges, weights=weights)[0] / (len(values) if weights is None else weights.sum())
 
     for axes, part in zip(all_axes, parts, strict=True):
-        key |= _draw_shares(axes, part, predicted, shares)
-        axes.set(xlabel=literal(part.response.name, 44), ylabel="share of rows")
-        name_columns(axes, labels)
-    spans = np.diff(starts[starts > 0])
-    if len(set(spans)) > 1:
-        return key, ["Bars further right span more counts."]
-    return key, [
-        f"Each bar{' but that of 0' * bool(starts[0] == 0)} spans {span:,.0f} counts." for span in set(spans) - {1}
-    ]
+        key |= _draw_shares(axes, part, predicted, shares, edges)
+        window.apply(axes, literal(part.response.name, 44))
+        axes.set_ylabel("share of rows")
+    return key, [note_on_hidden(window, predicted)]
+
+
+def draw_ecdf(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, first: int) -> Drawn:
+    window, key = _window(_samples(parts, predicted)), {"predicted": Line2D([], [], color=BLUE, alpha=0.5)}
+    x = window.edges(400)
+    for axes, part in zip(all_axes, parts, strict=True):
+        response = part.response
+        window.apply(axes, literal(response.name, 44))
+        _draw_lines(axes, [(x, 1 - _share_above(y[part.rows], response.weights, x)) for y in predicted])
+        if response.values is not None:
+            (key["observed"],) = axes.plot(x, 1 - _share_above(response.values, response.weights, x), color=INK, lw=1.6)
+        axes.set(ylabel="share of rows at or below", ylim=(0, 1.02))
+        if response.levels:
+            axes.set_xticks(np.arange(len(response.levels)) + first, map(literal, response.levels))
+    return key, []
+
+
+class _Bins(NamedTuple):
+    """Of a discrete response."""
+
+    starts: Floats
+    labels: list[str]
+
+    @classmethod
+    def of(cls, parts: list[Panel], predicted: Floats, first: int) -> "_Bins":
+        if levels := parts[0].response.levels:
+            return cls(np.arange(len(levels), dtype=float) + first, list(levels))
+        starts = _count_bins(parts, predicted)
+        ranges = [f"{a:.0f}" + f"–{b - 1:.0f}" * bool(0 < a < b - 1) for a, b in pairwise(starts)]
+        highest = max(np.nanmax(each) for each in _samples(parts, predicted))
+        return cls(starts, [*ranges, f"{starts[-1]:.0f}" + "+" * bool(highest > starts[-1])])
+
+    def shares(self, values: Floats, weights: Floats | None) -> Floats:
+        counts = np.bincount(np.searchsorted(self.starts[1:], values, "right"), weights, len(self.starts))
+        return counts / counts.sum()
+
+    @property
+    def notes(self) -> list[str]:
+        spans = set(np.diff(self.starts[self.starts > 0]))
+        if len(spans) > 1:
+            return ["Bars further right span more counts."]
+        return [
+            f"Each bar{' but that of 0' * bool(self.starts[0] == 0)} spans {span:,.0f} counts." for span in spans - {1}
+        ]
 
 
 def draw_survival(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:

@@ -74,11 +74,12 @@ class Check:
 
 
 def prepare_check(
-    fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: NewLevels, *, by_choice: bool
+    fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: NewLevels, *, by_choice: bool, by_column: bool
 ) -> Check:
     """One panel for each group. Where a group has a response at all, only the rows that have one are kept.
 
-    With `by_choice`, a response time is negative where the lower boundary was chosen.
+    With `by_choice`, a response time is negative where the lower boundary was chosen. With `by_column`, each
+    column of a response that has several gets panels of its own.
     """
     design, known, response = _rows(fit, newdata, new_levels)
     if is_signed := by_choice and fit.is_regression and is_choice_and_time(fit.program):
@@ -88,7 +89,7 @@ def prepare_check(
     weights[known] = 1 if response.weights is None else response.weights
     if not weights.any():
         raise InputError("Every row has a weight of 0, so there is nothing to check. Pass rows that were observed.")
-    source, shares = _repeats(weights)
+    source, shares = repeats(weights)
     codes, titles = _groups(fit, newdata, group, design, weights > 0)
     codes, known, found = codes[source], known[source], []
     for code, title in enumerate(titles):
@@ -97,7 +98,7 @@ def prepare_check(
             found.append(Panel(title, rows, own))
         else:
             found.append(Panel(title, np.flatnonzero(codes == code), Response(response.name, None, response.levels)))
-    if fit.is_regression and fit.program.family.has_columns:
+    if by_column and fit.is_regression and fit.program.family.has_columns:
         found = [each for panel in found for each in _by_column(panel)]
     return Check(fit, design and design.take(source), is_signed, found, len(source), weights.sum())
 
@@ -110,10 +111,10 @@ def _by_column(panel: Panel) -> Iterator[Panel]:
         yield Panel(panel.title, panel.rows * len(response.levels) + number, own)
 
 
-def _repeats(weights: Floats) -> tuple[Integers, Floats | None]:
+def repeats(weights: Floats) -> tuple[Integers, Floats | None]:
     """The row that each repeat is of, and the weight that it carries; None where each carries 1.
 
-    >>> _repeats(np.array([2.0, 0, 1])), _repeats(np.array([1.5, 1]))
+    >>> repeats(np.array([2.0, 0, 1])), repeats(np.array([1.5, 1]))
     ((array([0, 0, 2]), None), (array([0, 0, 1]), array([0.75, 0.75, 1.  ])))
     """
     if (whole := whole_weights(weights)) is not None:

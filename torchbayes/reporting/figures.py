@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from torchbayes import plots
@@ -52,6 +53,11 @@ def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
         yield "Predictive check", partial(plots.pp_check, fit, seed=0)
     if not fit.is_regression:
         return
+    family, response = fit.program.family, fit.program.design.response
+    if family.discrete and family.response_kind == "numeric" and not np.any(response.censoring):
+        yield "Rootogram", partial(plots.pp_check, fit, kind="rootogram", seed=0)
+    if fit.method != "prior":
+        yield "Quantile residuals", partial(plots.residuals, fit, seed=0)
     if predictors := explanatory_columns(fit.program.encoder, "mu")[:_MAX_PREDICTORS]:
         yield "Conditional effects", partial(plots.effects, fit, predictors)
     for sites in fit.program.sites.groups:

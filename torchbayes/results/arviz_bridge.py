@@ -28,7 +28,7 @@ def _is_before_version_1() -> bool:
     return _arviz().__version__.startswith("0.")
 
 
-def to_arviz(fit: FitRecord, log_likelihood: Floats | None) -> Any:
+def to_arviz(fit: FitRecord, log_likelihood: Floats | None, predicted: Floats | None = None) -> Any:
     """A `/` in a name becomes the division slash `∕`, and a name that a dimension has gains a `_`."""
     import xarray as xr
 
@@ -43,6 +43,10 @@ def to_arviz(fit: FitRecord, log_likelihood: Floats | None) -> Any:
         if log_likelihood is not None:
             values = log_likelihood.reshape(*fit.posterior.values.shape[:2], -1)
             groups["log_likelihood"] = ({name: ((*_SAMPLE, "row"), values)}, rows)
+        if predicted is not None:
+            values = predicted.reshape(*fit.posterior.values.shape[:2], *predicted.shape[1:])
+            group = "prior_predictive" if fit.method == "prior" else "posterior_predictive"
+            groups[group] = ({name: ((*_SAMPLE, "row", *columns), values)}, rows | columns)
 
     sample = dict(zip(_SAMPLE, map(np.arange, fit.posterior.values.shape), strict=False))
     datasets = {}

@@ -31,6 +31,7 @@ from torchbayes.results.notebook import fit_html
 from torchbayes.results.prediction import Piece, Pieces, Scale, check_scale, join, simulate
 from torchbayes.results.pyro_draws import pyro_predictions, site_samples
 from torchbayes.results.record import FitRecord, SavedModel
+from torchbayes.results.residuals import quantile_residuals, response_residuals
 from torchbayes.results.storage import save
 from torchbayes.results.summary import ESTIMATES, estimates, summarise
 
@@ -188,11 +189,34 @@ class Fit(FitRecord):
         """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
         return self._log_likelihoods(design, seed, None)
 
-    def to_arviz(self, *, log_likelihood: bool = True) -> Any:
-        """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since."""
+    def residuals(self, kind: Literal["response", "quantile"] = "response", *, seed: int | None = None) -> Any:
+        """A Series by row.
+
+        Args:
+            kind: "response" is the response less its posterior mean: NaN where it is censored, and a DataFrame if it
+                has several columns. "quantile" gives randomised quantile residuals, each from the fit without its
+                row. They are standard normal under the true model, in every family.
+        """
+        check_choice("kind", kind, ("response", "quantile"))
+        design, sequence = self.program.design, seed_sequence(seed)
+        values = response_residuals(self) if kind == "response" else quantile_residuals(self, design, sequence)
+        if values.ndim == 1:
+            return pd.Series(values, design.row_labels, name="residual")
+        return pd.DataFrame(values, design.row_labels, list(design.response.levels))
+
+    def to_arviz(
+        self, *, log_likelihood: bool = True, posterior_predictive: bool = False, seed: int | None = None
+    ) -> Any:
+        """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since.
+
+        Args:
+            posterior_predictive: Add a draw of the response for each row and draw, which ArviZ's own checks need.
+        """
         check_flag("log_likelihood", log_likelihood)
+        check_flag("posterior_predictive", posterior_predictive)
         has_likelihood = self.observed is not None and self.method != "prior"
-        return to_arviz(self, self.log_lik() if log_likelihood and has_likelihood else None)
+        predicted = self.predict(summary=False, seed=seed) if posterior_predictive else None
+        return to_arviz(self, self.log_lik() if log_likelihood and has_likelihood else None, predicted)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one netCDF file, which `torchbayes.load` reads. A failed save leaves an older file whole."""
