@@ -11,10 +11,14 @@ from .analysis import contrast as contrast
 from .analysis import describe as describe
 from .analysis import equivalence_test as equivalence_test
 from .analysis import hypothesis as hypothesis
+from .analysis import icc as icc
 from .analysis import loo as loo
 from .analysis import loo_compare as loo_compare
+from .analysis import loo_r2 as loo_r2
 from .analysis import marginal_means as marginal_means
+from .analysis import model_weights as model_weights
 from .analysis import table as table
+from .analysis import waic as waic
 from .analysis.refits import calibrate as calibrate
 from .analysis.refits import kfold as kfold
 from .analysis.refits import prior_sensitivity as prior_sensitivity

@@ -168,3 +168,13 @@ def test_names_stay_text_in_a_notebook():
     shown = tb.hypothesis({"<script>": [1.0, 2.0]}, "<script> > 0")._repr_html_()
     assert "&lt;script&gt;" in shown
     assert "<script>" not in shown
+
+
+def test_several_hypotheses_make_a_table(known_noise):
+    texts = {"rises": "b_x > 0", "same": "b_x = b_z"}
+    table, singles = tb.hypothesis(known_noise.fit, texts), [tb.hypothesis(known_noise.fit, x) for x in texts.values()]
+    assert table.to_dict("index") == {
+        label: {name: pytest.approx(getattr(one, name) or np.nan, nan_ok=True) for name in table}
+        for label, one in zip(texts, singles, strict=True)
+    }
+    assert list(tb.hypothesis(known_noise.fit, list(texts.values())).index) == list(texts.values())

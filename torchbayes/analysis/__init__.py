@@ -5,10 +5,13 @@ from torchbayes.analysis.contrasts import contrast
 from torchbayes.analysis.description import describe, equivalence_test
 from torchbayes.analysis.evidence import BayesFactor, bayes_factor
 from torchbayes.analysis.hypotheses import Hypothesis, hypothesis
+from torchbayes.analysis.information import Waic, waic
 from torchbayes.analysis.leave_one_out import Loo, loo, loo_compare
 from torchbayes.analysis.marginal import avg_comparisons, avg_predictions, avg_slopes, marginal_means
-from torchbayes.analysis.r2 import bayes_r2
+from torchbayes.analysis.r2 import bayes_r2, loo_r2
 from torchbayes.analysis.tables import Table, table
+from torchbayes.analysis.variance_shares import icc
+from torchbayes.analysis.weighting import model_weights
 
 __all__ = [
     "BayesFactor",
@@ -16,6 +19,7 @@ __all__ = [
     "Hypothesis",
     "Loo",
     "Table",
+    "Waic",
     "avg_comparisons",
     "avg_predictions",
     "avg_slopes",
@@ -26,8 +30,12 @@ __all__ = [
     "describe",
     "equivalence_test",
     "hypothesis",
+    "icc",
     "loo",
     "loo_compare",
+    "loo_r2",
     "marginal_means",
+    "model_weights",
     "table",
+    "waic",
 ]

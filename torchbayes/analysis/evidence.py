@@ -74,6 +74,14 @@ def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFacto
     Both models need proper priors, and the result depends strongly on their widths. Bridge sampling needs
     exact draws, so for a fit by SVI or on a grid, NUTS is run here and its draws are used instead.
     """
+    result = estimate_bayes_factor(fit1, fit0, seed)
+    if result.problems:
+        warn(" ".join(result.problems), DiagnosticWarning)
+    return result
+
+
+def estimate_bayes_factor(fit1: Fit, fit0: Fit, seed: int | None) -> BayesFactor:
+    """Without the warning."""
     fits, streams = {"fit1": fit1, "fit0": fit0}, seed_sequence(seed).spawn(2)
     sources = [_checked_source(name, fit) for name, fit in fits.items()]
     check_same_rows("A Bayes factor", {name: Rows.of(fit) for name, fit in fits.items()})
@@ -82,8 +90,6 @@ def bayes_factor(fit1: Fit, fit0: Fit, *, seed: int | None = None) -> BayesFacto
         integral, found = _log_marginal(fit, source, stream)
         integrals.append(integral)
         problems += [f"The marginal likelihood of {name} is not to be trusted. {each}" for each in found[:1]]
-    if problems:
-        warn(" ".join(problems), DiagnosticWarning)
     first, second = integrals
     return BayesFactor((first.log_value, second.log_value), (first.error, second.error), problems)
 

@@ -1,7 +1,7 @@
 """What the fitted rows say: how often each counts, and what kind of column a predictor is."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -45,6 +45,22 @@ def whole_weights(weights: Floats) -> Integers | None:
     """The weights as counts, if they are. Counts that were worked out from shares are whole only to rounding."""
     is_whole = np.allclose(weights, weights.round(), rtol=1e-9, atol=0) and weights.sum() < 2**53
     return weights.round().astype(np.intp) if is_whole else None
+
+
+def bootstrap_means(values: Floats, counts: Floats, size: int, seed: np.random.SeedSequence) -> Floats:
+    """From (row, column) to (size, column): means under Dirichlet(counts) shares of the rows (Rubin 1981)."""
+    slices = list(chunks(len(values), size))
+
+    def part(job: tuple[slice, np.random.SeedSequence]) -> Floats:
+        (rows, own), shape = job, (size, len(counts[job[0]]))
+        rng = np.random.default_rng(own)
+        gammas = (
+            rng.standard_exponential(shape) if (counts[rows] == 1).all() else rng.standard_gamma(counts[rows], shape)
+        )
+        return gammas @ np.column_stack([np.ones(shape[1]), values[rows]])
+
+    sums: Any = sum(in_order(part, list(zip(slices, seed.spawn(len(slices)), strict=True)), "Bootstrap"))
+    return sums[:, 1:] / sums[:, :1]
 
 
 def is_continuous(encoder: Encoder, column: str) -> bool:

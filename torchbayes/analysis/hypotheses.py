@@ -1,9 +1,11 @@
 """How probable is a statement about the parameters?"""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from torchbayes.analysis.checks import check_posterior
@@ -15,6 +17,8 @@ from torchbayes.errors import InputError
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.display import format_estimate
 from torchbayes.results.summary import estimates
+
+_COLUMNS = ["estimate", "sd", "lower", "upper", "probability", "evidence_ratio", "bf01"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,28 +61,49 @@ class Hypothesis(Result):
         )
 
 
-def hypothesis(fit: Any, text: str, *, prob: float = 0.95, prior: Any = None) -> Hypothesis:
-    """Test one comparison, such as "b_x > 0", "exp(b_x) < 1.1" or "b_x - b_z = 0".
+@overload
+def hypothesis(fit: Any, text: str, *, prob: float = 0.95, prior: Any = None) -> Hypothesis: ...
+@overload
+def hypothesis(
+    fit: Any, text: list[str] | Mapping[str, str], *, prob: float = 0.95, prior: Any = None
+) -> pd.DataFrame: ...
+def hypothesis(fit: Any, text: Any, *, prob: float = 0.95, prior: Any = None) -> Any:
+    """Test a comparison, such as "b_x > 0", "exp(b_x) < 1.1" or "b_x - b_z = 0".
 
     Args:
         fit: A fit, or derived draws in any form that `describe` takes. Unnamed draws are called `value`.
-        text: Names are those of `fit.draws()`, bare or in backticks.
+        text: Names are those of `fit.draws()`, bare or in backticks. A list of them, or a dict by label, gives a
+            table with a row for each.
         prior: Prior draws of the same names, which `=` needs unless `fit` is a regression's.
 
     >>> hypothesis({"a": [1, 2, 3, 4], "b": [2, 1, 1, 1]}, "a > b").probability
     0.75
     """
     quantities = Quantities(fit)
-    claim = read_claim(text, quantities.all_names)
+    if not isinstance(text, list | tuple | Mapping):
+        return _test(quantities, [read_claim(text, quantities.all_names)], [text], prob, prior)[0]
+    if not text:
+        raise InputError("There is no hypothesis to test. Give at least one, such as 'b_x > 0'.")
+    texts = list(text.values() if isinstance(text, Mapping) else text)
+    results = _test(quantities, [read_claim(each, quantities.all_names) for each in texts], texts, prob, prior)
+    rows = [[getattr(each, name) for name in _COLUMNS] for each in results]
+    return pd.DataFrame(rows, pd.Index(list(text), name="hypothesis"), _COLUMNS, dtype=float)
+
+
+def _test(quantities: Quantities, claims: list[Claim], texts: list[str], prob: float, prior: Any) -> list[Hypothesis]:
+    if prior is not None and all(claim.relation != "==" for claim in claims):
+        raise InputError("prior is used only to test an equality. Leave it out, or write the hypothesis with =.")
+    return [_test_one(quantities, claim, text, prob, prior) for claim, text in zip(claims, texts, strict=True)]
+
+
+def _test_one(quantities: Quantities, claim: Claim, text: str, prob: float, prior: Any) -> Hypothesis:
     draws = claim.difference(quantities.__getitem__)
     estimate, sd, lower, upper = map(float, estimates(draws, prob))
     if claim.relation == "==":
         log_odds = _log_bf01(claim, quantities, draws, prior)
         probability, bf01 = float(special.expit(log_odds)), float(np.exp(log_odds))
-    elif prior is None:
-        probability, bf01 = float(RELATIONS[claim.relation](draws, 0).mean()), None
     else:
-        raise InputError("prior is used only to test an equality. Leave it out, or write the hypothesis with =.")
+        probability, bf01 = float(RELATIONS[claim.relation](draws, 0).mean()), None
     return Hypothesis(text, draws, estimate, sd, lower, upper, prob, probability, bf01)
 
 

@@ -113,7 +113,7 @@ def loo(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress
 
 
 def loo_compare(fits: Mapping[str, Any], *, reference: str | None = None) -> pd.DataFrame:
-    """Rank models of the same rows, best first. Values may be fits, or results of `loo` or `kfold`.
+    """Rank models of the same rows, best first. Values may be fits, or results of `loo`, `waic` or `kfold`.
 
     `elpd_diff` is each model's elpd less that of the model named `reference`, by default the best one.
     `se_diff` is its standard error. Results that held out unlike things, such as rows and whole groups, are refused.
@@ -121,22 +121,28 @@ def loo_compare(fits: Mapping[str, Any], *, reference: str | None = None) -> pd.
     check_named("loo_compare", fits)
     if reference is not None:
         check_choice("reference", reference, list(fits))
-    check_same_rows("loo_compare", {name: _rows(name, each) for name, each in fits.items()})
-    check_same_scheme("loo_compare", {name: Scheme.of(each) for name, each in fits.items()})
+    results = comparable_results("loo_compare", fits)
+    ranked = dict(sorted(results.items(), key=lambda item: -item[1].elpd))
+    baseline, rows = ranked[next(iter(ranked)) if reference is None else reference], []
+    for each in ranked.values():
+        gap = np.asarray(each.pointwise) - np.asarray(baseline.pointwise)
+        se_diff = standard_error(gap, getattr(each, "repeats", None))
+        rows.append([gap.sum(), se_diff, each.elpd, each.se, getattr(each, "p_loo", getattr(each, "p_waic", np.nan))])
+    index = pd.Index(list(ranked), name="model")
+    return pd.DataFrame(rows, index, ["elpd_diff", "se_diff", "elpd", "se", "p_loo"])
+
+
+def comparable_results(purpose: str, fits: Mapping[str, Any]) -> dict[str, Any]:
+    """Fits are replaced by their `loo`. Results that differ in their rows, or in what they held out, are refused."""
+    check_same_rows(purpose, {name: _rows(name, each) for name, each in fits.items()})
+    check_same_scheme(purpose, {name: Scheme.of(each) for name, each in fits.items()})
     results = {name: _estimate(each) if isinstance(each, Fit) else each for name, each in fits.items()}
     for name, result in results.items():
         if not np.isfinite(result.pointwise).all():
             raise InputError(f"Some rows of {name!r} have no finite elpd. Mend that model, or leave it out.")
         if isinstance(result, Loo) and result.problems:
             warn(f"For {name!r}: {' '.join(result.problems)}", DiagnosticWarning)
-    ranked = dict(sorted(results.items(), key=lambda item: -item[1].elpd))
-    baseline, rows = ranked[next(iter(ranked)) if reference is None else reference], []
-    for each in ranked.values():
-        gap = np.asarray(each.pointwise) - np.asarray(baseline.pointwise)
-        se_diff = standard_error(gap, getattr(each, "repeats", None))
-        rows.append([gap.sum(), se_diff, each.elpd, each.se, getattr(each, "p_loo", np.nan)])
-    index = pd.Index(list(ranked), name="model")
-    return pd.DataFrame(rows, index, ["elpd_diff", "se_diff", "elpd", "se", "p_loo"])
+    return results
 
 
 @serial_blas()
@@ -240,5 +246,5 @@ def _rows(name: str, each: Any) -> Rows:
     if isinstance(each, Fit):
         return Rows.of(each)
     if not all(hasattr(each, field) for field in ("elpd", "se", "pointwise", "observed", "row_labels")):
-        raise InputError(f"{name!r} is a {type(each).__name__}. Pass a fit, or a result of loo or kfold.")
+        raise InputError(f"{name!r} is a {type(each).__name__}. Pass a fit, or a result of loo, waic or kfold.")
     return Rows(each.observed, each.row_labels, getattr(each, "response", None))

@@ -44,13 +44,12 @@ class RowScores:
         self.fit = fit
         given = fit.program.design.response.weights if fit.is_regression else None
         self.repeats = None if given is None else whole_weights(given)
-        # The weight that each row loses, where that is not 1.
-        lost = given if self.repeats is None else np.minimum(self.repeats, 1)
+        lost = lost_weights(given)
 
         def score(rows: slice, log_lik: Floats) -> Floats:
             return np.vstack(
                 [
-                    self._weigh(_log_ratios(log_lik, None if lost is None else lost[rows]), log_lik),
+                    self._weigh(ratios_without(log_lik, lost, rows), log_lik),
                     log_mean_exp(log_lik),
                 ]
             )
@@ -132,22 +131,30 @@ class RowScores:
 
     def _weigh(self, log_ratios: Floats, log_densities: Floats) -> Floats:
         """From (row, draw) to the log of each row's weighted mean density, its k, and its log ratios' variance."""
-        weights, pareto_k = log_weights(log_ratios, self._efficiency(log_densities))
+        weights, pareto_k = log_weights(log_ratios, efficiency(self.fit, log_densities))
         with np.errstate(invalid="ignore"):
             weights += log_densities
         weights[log_ratios == -np.inf] = -np.inf  # A draw of no weight may have any density.
         return np.stack([log_mean_exp(weights), pareto_k, variances(log_ratios)])
 
-    def _efficiency(self, log_densities: Floats) -> Floats | float:
-        """r_eff: the effective sample size of each row's density, for each draw."""
-        if self.fit.method != "nuts":
-            return 1.0
-        with np.errstate(invalid="ignore"):
-            densities = np.exp(log_densities - log_densities.max(axis=1, keepdims=True))
-            sizes = ess_mean(densities.reshape(-1, *self.fit.posterior.values.shape[:2]))
-        return np.nan_to_num(sizes / self.fit.num_draws, nan=1.0)
+
+def efficiency(fit: Fit, log_densities: Floats) -> Floats | float:
+    """r_eff: the effective sample size of each row's density, for each draw."""
+    if fit.method != "nuts":
+        return 1.0
+    with np.errstate(invalid="ignore"):
+        densities = log_densities - log_densities.max(axis=1, keepdims=True)
+        sizes = ess_mean(np.exp(densities, out=densities).reshape(-1, *fit.posterior.values.shape[:2]))
+    return np.nan_to_num(sizes / fit.num_draws, nan=1.0)
 
 
-def _log_ratios(log_lik: Floats, lost: Floats | Integers | None) -> Floats:
+def lost_weights(given: Floats | None) -> Floats | None:
+    """The weight that each row loses when it is left out. None where the model has no weights."""
+    repeats = None if given is None else whole_weights(given)
+    return given if repeats is None else np.minimum(repeats, 1.0)
+
+
+def ratios_without(log_lik: Floats, lost: Floats | None, rows: slice) -> Floats:
+    """The log importance ratios that leave out each of these rows."""
     with np.errstate(invalid="ignore"):  # A row of weight 0 may have no density.
-        return -log_lik if lost is None else -lost[:, None] * log_lik
+        return -log_lik if lost is None else -lost[rows, None] * log_lik

@@ -7,13 +7,19 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from torchbayes.analysis.by_row import values_by_row
-from torchbayes.analysis.fitted_rows import all_pieces
+from torchbayes.analysis.checks import check_posterior
+from torchbayes.analysis.fitted_rows import all_pieces, bootstrap_means
+from torchbayes.analysis.loo_rows import MAX_PARETO_K, efficiency, lost_weights, ratios_without
 from torchbayes.coordinates.merging import row_weights
-from torchbayes.errors import DiagnosticWarning, InputError, check_flag, check_probability, warn
+from torchbayes.errors import DiagnosticWarning, InputError, check_flag, check_probability, listing, warn
+from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
 from torchbayes.results.angles import is_circular
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
+from torchbayes.results.importance import log_weights
+from torchbayes.results.prediction import Piece
 from torchbayes.results.summary import ESTIMATES, estimates
 
 
@@ -42,7 +48,53 @@ def bayes_r2(
     check_probability("prob", prob)
     check_flag("summary", summary)
     draws = _of_fit(fit, groups, observed) if isinstance(fit, Fit) else _of_arrays(fit, groups, observed)
+    return _result(draws, prob, summary)
+
+
+def loo_r2(fit: Fit, *, prob: float = 0.95, summary: bool = True, seed: int | None = None) -> Any:
+    """1 - var(y - ŷ) / var(y), where each row's ŷ is from the fit without it, as brms's `loo_R2` has it.
+
+    Its spread is that of a Bayesian bootstrap of the rows, which `seed` repeats. The result is as from `bayes_r2`.
+    """
+    check_posterior("loo_r2", fit)
+    check_probability("prob", prob)
+    check_flag("summary", summary)
+    response, sequence = _numeric_response(fit), seed_sequence(seed)
+    weights = row_weights(response)
+    design = fit.program.design.take(np.flatnonzero(weights))
+    y, lost = np.asarray(design.response.values), lost_weights(design.response.weights)
+
+    def left_out(piece: Piece) -> Floats:
+        log_lik = np.ascontiguousarray(piece.log_likelihood().T)
+        logs, pareto_k = log_weights(ratios_without(log_lik, lost, piece.rows), efficiency(fit, log_lik))
+        return np.stack([np.vecdot(np.exp(logs, out=logs), piece.expected().T) / fit.num_draws, pareto_k])
+
+    expected, pareto_k = np.hstack(list(all_pieces(fit, design.with_weights(None)).map(left_out, "LOO R²")))
+    if (is_high := pareto_k > MAX_PARETO_K).any():
+        warn(
+            f"Pareto k is above {MAX_PARETO_K} for {is_high.sum():,} of {len(y):,} rows "
+            f"({listing(design.row_labels[is_high])}), so R² is probably too high. Compare models with loo.",
+            DiagnosticWarning,
+        )
+    both = np.column_stack([y - expected, y - y.mean()])
+    means = bootstrap_means(np.hstack([both, both**2]), weights[weights > 0], fit.num_draws, sequence)
+    errors, total = (means[:, 2:] - means[:, :2] ** 2).T
+    return _result(np.clip(1 - errors / total, -1, 1), prob, summary)
+
+
+def _result(draws: Floats, prob: float, summary: bool) -> Any:
     return pd.DataFrame([estimates(draws, prob)], ["R2"], ESTIMATES) if summary else draws
+
+
+def _numeric_response(fit: Fit) -> Response:
+    program, response = fit.program, fit.program.design.response
+    if program.family.has_categories:
+        raise InputError("Categories have no variance, and so no R². Compare models with loo_compare.")
+    if is_circular(program):
+        raise InputError("Angles have no variance, and so the von_mises family has no R². Use loo_compare.")
+    if response.censoring is not None and response.censoring.any():
+        warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
+    return response
 
 
 def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
@@ -53,13 +105,7 @@ def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
             "A Pyro model does not say what its expected response is. Compute that as an array (draw, row) "
             "from fit.draws(), and call bayes_r2(expected, observed=y)."
         )
-    program, response = fit.program, fit.program.design.response
-    if program.family.has_categories:
-        raise InputError("Categories have no variance, and so no R². Compare models with loo_compare.")
-    if is_circular(program):
-        raise InputError("Angles have no variance, and so the von_mises family has no R². Use loo_compare.")
-    if response.censoring is not None and response.censoring.any():
-        warn("R² takes censored responses at their bounds, so it may mislead. Prefer loo.", DiagnosticWarning)
+    program, response = fit.program, _numeric_response(fit)
     design = with_factors(program.design, chosen_factors(groups, grouping_factors(program.design)))
     y, shares = np.asarray(response.values), row_weights(response) / row_weights(response).sum()
     centre = shares @ y

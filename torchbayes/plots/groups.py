@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchbayes.analysis.checks import check_fit
-from torchbayes.errors import InputError, check_choice, check_flag, listing
+from torchbayes.errors import InputError, check_flag, listing
 from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import BLUE, GREY, INK, canvas, caption, literal, name_rows, percent
 from torchbayes.plots.selection import Names, pick
 from torchbayes.results import Fit
+from torchbayes.results.coefficients import number_of_group
 from torchbayes.results.summary import chunks, interval_bounds
 
 Transform = Callable[[Floats], Floats]
@@ -62,13 +63,10 @@ def group_effects(
 
 def _find_term(fit: Fit, group: str | None) -> tuple[int, str]:
     labels = [sites.label for sites in fit.program.sites.groups]
-    if not labels:
-        raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
     if group is None and len(labels) > 1:
         raise InputError(f"Name the group to plot: {listing(labels, 20)}.")
-    group = labels[0] if group is None else group
-    check_choice("group", group, labels)
-    return labels.index(group), group
+    group = "".join(labels) if group is None else group
+    return number_of_group(fit.program, group), group
 
 
 def _population(fit: Fit, name: str) -> Floats:

@@ -17,6 +17,7 @@ from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results.angles import is_circular, unrolled
 from torchbayes.results.arviz_bridge import to_arviz
 from torchbayes.results.categories import categories_of, has_named_categories, in_own_values, with_signed_times
+from torchbayes.results.coefficients import level_coefficients, number_of_group
 from torchbayes.results.display import fit_text
 from torchbayes.results.group_choice import (
     Groups,
@@ -71,15 +72,18 @@ class Fit(FitRecord):
 
     def group_effects(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
-        labels = [sites.label for sites in self.program.sites.groups]
-        if not labels:
-            raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
-        check_choice("group", group, labels)
-        number = labels.index(group)
+        number = number_of_group(self.program, group)
         term = self.program.groups[number][0]
         index = pd.MultiIndex.from_product([term.levels, term.reported_coefficients], names=["level", "coefficient"])
         draws = term.reported(self.posterior.effects[number])
         return summarise(draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
+
+    def coef(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
+        """Each level's own coefficients: the population-level ones plus its effects, summarised as by `group_effects`.
+
+        In an ordinal model, a level's thresholds are the common ones less its intercept.
+        """
+        return level_coefficients(self, group, prob, interval)
 
     def fitted(
         self,

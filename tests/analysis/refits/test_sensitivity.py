@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 import torchbayes as tb
 
@@ -43,3 +44,17 @@ def test_unnamed_alternatives_are_named_by_their_priors(conjugate, priors):
 def test_bad_alternatives(conjugate, priors, message):
     with pytest.raises(tb.InputError, match=message):
         tb.prior_sensitivity(conjugate, priors, **QUIET)
+
+
+def test_bayes_factors_under_each_prior_are_the_exact_ones(known_noise):
+    model, data = known_noise.model, known_noise.data
+    null = model.update(formula="y | se(s) ~ 0 + Intercept + z")
+    result = tb.prior_sensitivity(model, {"wide": {"b": "normal(0, 10)"}}, null=null, seed=1, progress=False)
+
+    def log_marginal(names, sd):
+        columns = data.assign(one=1.0)[["one", *names]].to_numpy()
+        return stats.multivariate_normal(cov=np.eye(30) + sd**2 * columns @ columns.T).logpdf(data["y"])
+
+    for (_, row), sd in zip(result.bayes_factors.iterrows(), (1, 10), strict=True):
+        assert row["log_bf10"] == pytest.approx(log_marginal("xz", sd) - log_marginal("z", sd), abs=5 * row["error"])
+    assert "against the null model" in repr(result)

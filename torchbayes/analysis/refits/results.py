@@ -84,11 +84,13 @@ class PriorSensitivity(Refits):
             `upper`; `mean_shift`, in baseline sds, and its Monte Carlo error `shift_mcse`; and `sd_ratio`.
         draws: By prior, the draws of every parameter but the group effects.
         prob: Of the intervals.
+        bayes_factors: By prior, against the `null` model: `bf10`, `log_bf10` and its Monte Carlo `error`.
     """
 
     table: pd.DataFrame
     draws: dict[str, pd.DataFrame]
     prob: float
+    bayes_factors: pd.DataFrame | None = None
 
     def __repr__(self) -> str:
         lines = [self.table.to_string(float_format="{:.4g}".format)]
@@ -96,6 +98,11 @@ class PriorSensitivity(Refits):
         if len(shifts):
             prior, parameter = largest = shifts.abs().idxmax()
             lines.append(f"The largest shift is {shifts[largest]:+.2f} sd, of {parameter} under {prior!r}.")
+        if self.bayes_factors is not None:
+            lines += [
+                "Bayes factors against the null model:",
+                self.bayes_factors.to_string(float_format="{:.3g}".format),
+            ]
         return "\n".join([*lines, *self.notes])
 
 

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchbayes.analysis.evidence import estimate_bayes_factor
 from torchbayes.analysis.refits.results import BASELINE, PriorSensitivity
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
 from torchbayes.errors import InputError, PriorError, check_probability
 from torchbayes.interface import Regression
 from torchbayes.model import Program, build_program
+from torchbayes.model.prior_draws import check_priors_are_proper
 from torchbayes.results import Fit
 
 Priors = Mapping[str, object]
@@ -23,6 +25,7 @@ def prior_sensitivity(
     model: Regression | Fit,
     priors: Mapping[str, Priors] | Sequence[Priors] | Priors,
     *,
+    null: Regression | Fit | None = None,
     prob: float = 0.95,
     method: Method = "nuts",
     seed: int | None = None,
@@ -35,15 +38,24 @@ def prior_sensitivity(
     Args:
         priors: The alternatives by name, such as `{"tight": {"b": "normal(0, 0.1)"}}`; or a list of them; or
             just one. Each replaces the prior of every parameter that its keys reach, and keeps the rest.
+        null: A simpler model of the same rows. Under each prior, the Bayes factor against it is found by bridge
+            sampling. An alternative also sets those of the null model's priors that its keys reach.
         prob: Of the intervals.
         options: For `fit_nuts` or `fit_svi`.
     """
     program = program_of(model, "prior_sensitivity")
     check_probability("prob", prob)
-    programs = {BASELINE: program}
-    programs |= {name: _with_priors(program, name, each) for name, each in _named(priors).items()}
+    alternatives: dict[str, Priors] = {BASELINE: {}} | _named(priors)
+    programs = {name: _with_priors(program, name, each) for name, each in alternatives.items()}
+    nulls: dict[str, Program] = {}
+    if null is not None:
+        simpler = program_of(null, "prior_sensitivity")
+        for name, each in alternatives.items():
+            nulls[name] = _with_priors(simpler, name, {key: each[key] for key in each if key in simpler.sites.keys})
+            for model_of_two in (programs[name], nulls[name]):
+                check_priors_are_proper(model_of_two, f"A Bayes factor under {name!r}")
     results, refits = run_refits(
-        {name: partial(_summarise, each, prob) for name, each in programs.items()},
+        {name: partial(_summarise, each, nulls.get(name), prob) for name, each in programs.items()},
         label="Priors",
         method=method,
         options=options,
@@ -51,12 +63,11 @@ def prior_sensitivity(
         executor=executor,
         progress=progress,
     )
-    summaries = {name: summary for name, (summary, _) in results.items()}
+    summaries, draws, factors = ({name: each[part] for name, each in results.items()} for part in range(3))
     baseline = summaries.get(BASELINE, next(iter(summaries.values())) * np.nan)
-    moves = {name: _moves(summary, baseline) for name, summary in summaries.items()}
-    draws = {name: each for name, (_, each) in results.items()}
-    table = pd.concat(moves, names=["prior"])
-    return warn_once(PriorSensitivity(**vars(refits), table=table, draws=draws, prob=prob))
+    table = pd.concat({name: _moves(summary, baseline) for name, summary in summaries.items()}, names=["prior"])
+    evidence = pd.DataFrame.from_dict(factors, "index").rename_axis("prior") if nulls else None
+    return warn_once(PriorSensitivity(**vars(refits), table=table, draws=draws, prob=prob, bayes_factors=evidence))
 
 
 def _named(priors: Any) -> dict[str, Priors]:
@@ -79,6 +90,8 @@ def _named(priors: Any) -> dict[str, Priors]:
 
 
 def _with_priors(program: Program, name: str, priors: Priors) -> Program:
+    if not priors:
+        return program
     # As defaults, the model's own priors give way to any key: `b` also replaces one that was set as `b_x`.
     current: dict[str, Any] = {site.name: site.prior for site in program.sites}
     current |= {name: prior for site in program.sites for name, prior in site.own_priors.items()}
@@ -96,9 +109,16 @@ def _with_priors(program: Program, name: str, priors: Priors) -> Program:
     return replace(changed, design=program.design)
 
 
-def _summarise(program: Program, prob: float, fitter: Fitter) -> tuple[tuple[pd.DataFrame, pd.DataFrame], list[str]]:
+def _summarise(
+    program: Program, null: Program | None, prob: float, fitter: Fitter
+) -> tuple[tuple[Any, ...], list[str]]:
     fit = fitter(program)
-    return (fit.summary(prob=prob), fit.draws(groups=False)), fit.diagnostics.problems
+    evidence, problems = {}, fit.diagnostics.problems
+    if null is not None:
+        factor = estimate_bayes_factor(fit, fitter(null), fitter.seed)
+        evidence = {name: getattr(factor, name) for name in ("bf10", "log_bf10", "error")}
+        problems = [*problems, *factor.problems]
+    return (fit.summary(prob=prob), fit.draws(groups=False), evidence), problems
 
 
 def _moves(summary: pd.DataFrame, baseline: pd.DataFrame) -> pd.DataFrame:

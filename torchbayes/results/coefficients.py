@@ -1,0 +1,58 @@
+"""A group's effects together with the population-level coefficients that they depart from."""
+
+import numpy as np
+import pandas as pd
+
+from torchbayes.errors import InputError, check_choice
+from torchbayes.model import Program
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results.record import FitRecord
+from torchbayes.results.summary import chunks, summarise
+
+
+def number_of_group(program: Program, group: str) -> int:
+    """Its place in `program.groups`."""
+    labels = [sites.label for sites in program.sites.groups]
+    if not labels:
+        raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
+    check_choice("group", group, labels)
+    return labels.index(group)
+
+
+def level_coefficients(fit: FitRecord, group: str, prob: float, interval: str) -> pd.DataFrame:
+    program, number = fit.program, number_of_group(fit.program, group)
+    term, effects = program.groups[number][0], fit.posterior.effects[number]
+    owners = [
+        sites
+        for sites, rows in zip(program.sites.predictors, program.design.predictors, strict=True)
+        for _ in rows.groups
+    ]
+    owner, is_ordinal = owners[number], program.family.response_kind == "ordinal"
+    prefix = "b_" if owner.parameter == "mu" else f"b_{owner.parameter}_"
+    common = {
+        name.removeprefix(prefix): fit.posterior.values[..., [fit.posterior.names.index(name)]]
+        for name in owner.coefficient_names
+    }
+    # By coefficient: the column of the effects, and its sign.
+    own = {name: (column, 1) for column, name in enumerate(term.coefficients)}
+    if is_ordinal and owner.parameter == "mu" and "Intercept" in own:
+        # A group that lies higher has, in effect, lower thresholds.
+        thresholds = [name.removeprefix(prefix) for name in owner.population.uncentred_names]
+        own = dict.fromkeys(thresholds, (own.pop("Intercept")[0], -1)) | own
+
+    def summary(draws: Floats) -> pd.DataFrame:
+        return summarise(
+            draws, pd.RangeIndex(draws.shape[2]), prob=prob, interval=interval, is_markov=fit.method == "nuts"
+        )
+
+    def of_levels(name: str) -> pd.DataFrame:
+        if name not in own:
+            return summary(common[name]).iloc[np.zeros(len(term.levels), int)]
+        (column, sign), some_levels = own[name], chunks(len(term.levels), fit.num_draws)
+        return pd.concat(summary(common.get(name, 0) + sign * effects[:, :, some, column]) for some in some_levels)
+
+    tables = {name: of_levels(name) for name in common | own}
+    index = pd.MultiIndex.from_product([term.levels, list(tables)], names=["level", "coefficient"])
+    return pd.DataFrame(
+        np.stack(list(tables.values()), axis=1).reshape(len(index), -1), index, next(iter(tables.values())).columns
+    )
