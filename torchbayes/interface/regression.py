@@ -5,27 +5,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import pandas as pd
 import torch
 
-from torchbayes.errors import FormulaError, InputError
-from torchbayes.families import FamilyChoice, LinkChoice
+from torchbayes.errors import FormulaError, InputError, check_flag
+from torchbayes.families import FamilyChoice, LinkChoice, get_family
 from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.dropped import Dropped
 from torchbayes.inference.process_bases import coarse_bases, finer_encoder, has_free_basis
 from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.targets import RegressionTarget, Target, regression_target
 from torchbayes.interface.base import Model, warn_of_problems
+from torchbayes.interface.planning import Plan, has_no_response
 from torchbayes.interface.pyro_model import pyro_target
+from torchbayes.interface.simulation import simulated_table
 from torchbayes.model import Program, build_program
+from torchbayes.model.assembly import check_keys
 from torchbayes.model.description import model_text, prior_table
 from torchbayes.model.equations import Equations
 from torchbayes.model.prior_draws import draw_from_prior
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
+from torchbayes.priors import parse_prior
 from torchbayes.results import Diagnostics, Fit
 from torchbayes.results.notebook import model_html
 
@@ -49,6 +53,7 @@ class Regression(Model):
     program: Program
     _dropped: Dropped | None = None  # Rows of the user's table that `data` lacks, in a model from a fit.
     _data2: Mapping[str, pd.DataFrame] = MappingProxyType({})
+    _plan: Plan | None = None  # In place of `program`, where the data have no response yet.
 
     def __init__(
         self,
@@ -78,24 +83,61 @@ class Regression(Model):
         self._equations()
 
     def update(
-        self, *, formula: Formula | None = None, data: pd.DataFrame | None = None, priors: Priors = None
+        self,
+        *,
+        formula: Formula | None = None,
+        data: pd.DataFrame | None = None,
+        family: FamilyChoice | None = None,
+        link: LinkChoice = None,
+        priors: Priors = None,
+        keep_priors: bool = False,
     ) -> Self:
         """A new model with these parts replaced. `priors` replaces all the priors that were set before.
 
-        Otherwise they are kept, but for those that the new formula has no use for.
+        Otherwise they are kept, but for those that the new model has no use for.
+
+        Args:
+            family: It gets its usual links, unless `link` is given too.
+            keep_priors: Replace only the keys that `priors` has, and keep the rest.
         """
-        program, updated = self.program, copy.copy(self)
+        check_flag("keep_priors", keep_priors)
+        old, updated = self._plan or Plan.of(self.program), copy.copy(self)
+        if (has_new_family := family is not None) and type(self) in (
+            LinearRegression,
+            LognormalRegression,
+            LogisticRegression,
+        ):
+            updated.__class__ = Regression  # type: ignore[assignment]
+        if family is None:
+            family = old.family if link is None else type(old.family)
+        is_merged = keep_priors and isinstance(priors, Mapping)
         updated._dropped = self._dropped if data is None else None
         updated._build(
-            program.encoder.formula.texts if formula is None else formula,
+            old.formula if formula is None else formula,
             self.data if data is None else data,
-            program.family,
-            None,
-            program.user_priors if priors is None else priors,
-            {**program.encoder.data2, **self._data2},
-            inherited=priors is None,
+            family,
+            link,
+            old.priors if priors is None else {**old.priors, **priors} if is_merged else priors,
+            {**old.data2, **self._data2},
+            # A plan's priors have not been checked yet, so a misspelt key must not be dropped.
+            inherited=(priors is None or is_merged) and (self._plan is None or formula is not None or has_new_family),
         )
+        if priors and updated._plan is None:
+            check_keys({key: parse_prior(each) for key, each in priors.items()}, updated.program.sites)
         return updated
+
+    def simulate(self, values: Mapping[str, float] | pd.Series, *, seed: int | None = None) -> pd.DataFrame:
+        """The data with a new response, drawn at these values of the parameters and at fresh group effects.
+
+        A design that has no response yet needs an empty column for it, as from `design.assign(y=np.nan)`.
+
+        Args:
+            values: A number for each parameter that a fit prints, such as `{"b_Intercept": 1, "sigma": 2}`. A row of
+                `fit.draws()`, or `fit.summary()["mean"]`, will do.
+        """
+        self._check_is_not_overridden("simulate")
+        program, data = self._plan.stand_in(self.data, values) if self._plan else (self.program, self.data)
+        return simulated_table(program, data, values, seed_sequence(seed))
 
     def prior_summary(self) -> pd.DataFrame:
         """By parameter: its `prior`, and whether the `source` of that is `user`, `default` or `widened default`."""
@@ -135,10 +177,17 @@ class Regression(Model):
         return getattr(self.pyro_model, "__func__", None) is not _OWN_PYRO_MODEL
 
     def __repr__(self) -> str:
-        return model_text(self.program)
+        return str(self._plan) if self._plan else model_text(self.program)
 
-    def _repr_html_(self) -> str:
-        return model_html(self.program)
+    def _repr_html_(self) -> str | None:
+        return None if self._plan else model_html(self.program)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "program" and self._plan:
+                raise self._plan.refusal()
+            return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_equations"}
@@ -156,12 +205,17 @@ class Regression(Model):
     ) -> None:
         rows: pd.DataFrame | Encoder = data
         if self._dropped is not None:
-            kind = self.program.family.response_kind
+            kind = get_family(family, link).response_kind
             rows = Encoder(parse_formula(formula), data, response_kind=kind, dropped=self._dropped, data2=data2)
-        self.program = build_program(
-            formula, rows, family=family, link=link, priors=priors, inherited=inherited, data2=data2
-        )
         self._data2 = dict(data2 or {})
+        if has_no_response(formula, data):
+            self._plan = Plan(formula, get_family(family, link), dict(priors or {}), self._data2)
+            vars(self).pop("program", None)
+        else:
+            self.program = build_program(
+                formula, rows, family=family, link=link, priors=priors, inherited=inherited, data2=data2
+            )
+            self._plan = None
         # Every column, since `update` may bring in others. From pandas 3 on, a copy shares memory until written to.
         self.data = data.copy(deep=int(pd.__version__.split(".")[0]) < 3)
         self._device = torch.device("cpu")
@@ -233,7 +287,7 @@ class MixedEffectsRegression(Regression):
 
     def _build(self, *arguments: Any, **options: Any) -> None:
         super()._build(*arguments, **options)
-        if not self.program.groups:
+        if not (self._plan or self.program.groups):
             raise FormulaError(
                 "A mixed-effects model needs a group term, such as `(1 | subject)`. Add one, or use Regression."
             )
