@@ -133,7 +133,7 @@ def test_typical_values_count_weights_as_repeats(prior_of, drawn_text):
     figure = plots.effects(prior, "x", points=True)
     assert any("z = 2.3." in text for text in drawn_text(figure))
     assert figure.axes[0].lines[0].get_xdata().max() == 2
-    assert_allclose(figure.axes[0].collections[-1].get_sizes(), 7 * table["n"][:3])
+    assert_allclose(figure.axes[0].collections[0].get_sizes(), 7 * table["n"][:3])
     sd = table["z"].repeat(table["n"]).std()
     legend = plots.effects(prior, "x:z").axes[0].get_legend()
     assert [text.get_text() for text in legend.get_texts()] == ["1", "2.3", f"{2.3 + sd:.2f}"]

@@ -14,7 +14,7 @@ from torchbayes.analysis.checks import check_fit
 from torchbayes.errors import InputError, check_choice, listing
 from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats
-from torchbayes.plots.canvas import INK, PALE_BLUE, caption, hide_height, legend, literal, panels
+from torchbayes.plots.canvas import INK, PALE_BLUE, ManyAxes, hide_height, literal, panels
 from torchbayes.plots.overlays import (
     Drawn,
     Outline,
@@ -50,6 +50,8 @@ def pp_check(
     draws: int | None = None,
     new_levels: NewLevels = "error",
     seed: int | None = None,
+    ax: Axes | None = None,
+    axes: ManyAxes = None,
 ) -> Figure:
     """Compare the response with data sets drawn from a fit, or from the prior of `model.sample_prior()`.
 
@@ -83,7 +85,7 @@ def pp_check(
     if draws is None:
         usual = 100 if is_whole else 1000
         draws = min(fit.num_draws, usual, max(usual // 10, usual * 100_000 // check.num_rows))
-    with panels(len(parts), height=1.9) as (figure, all_axes):
+    with panels(len(parts), ax, axes, height=1.9) as (sheet, all_axes):
         if is_whole:
             key, notes = _check_distribution(all_axes, kind, np.concatenate(list(check.replicates(draws, seed))), check)
         elif kind == "stat":
@@ -92,12 +94,12 @@ def pp_check(
             key, notes = draw_loo_pit(all_axes, check, seed)
         else:
             key, notes = (draw_intervals if kind == "intervals" else draw_scatter)(all_axes, check, draws, seed)
-        for axes, part in zip(all_axes, parts, strict=True):
-            axes.set_title(literal(part.title, 32), fontsize=9)
+        for panel, part in zip(all_axes, parts, strict=True):
+            panel.set_title(literal(part.title, 32), fontsize=9)
         source = "prior" if fit.method == "prior" else "posterior"
-        legend(figure, {label.replace("predicted", f"{source} predictive"): key[label] for label in key})
-        caption(figure, f"{draws:,} predicted data sets." * (kind != "loo_pit"), _note_on_weights(check), *notes)
-        return figure
+        sheet.legend({label.replace("predicted", f"{source} predictive"): key[label] for label in key})
+        sheet.caption(f"{draws:,} predicted data sets." * (kind != "loo_pit"), _note_on_weights(check), *notes)
+        return sheet.figure
 
 
 def _note_on_weights(check: Check) -> str:

@@ -1,17 +1,30 @@
 """An approximate fit over its reference."""
 
+from typing import cast
+
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from torchbayes import analysis
 from torchbayes.errors import InputError
 from torchbayes.numerics.arrays import Floats
-from torchbayes.plots.canvas import GREY, INK, PALE_BLUE, PALE_GREY, RED, canvas, caption, legend, name_rows
+from torchbayes.plots.canvas import (
+    GREY,
+    INK,
+    PALE_BLUE,
+    PALE_GREY,
+    RED,
+    ManyAxes,
+    canvas,
+    given_axes,
+    legend,
+    name_rows,
+)
 from torchbayes.plots.selection import Names, pick, select
 from torchbayes.plots.window import Window
 from torchbayes.results import Fit
@@ -21,7 +34,7 @@ _MAX_ROWS, _MAX_EFFECTS = 20, 5
 _MARKS = {True: {"marker": "o", "color": INK}, False: {"marker": "X", "color": RED}}
 
 
-def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> Figure:
+def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None, *, axes: ManyAxes = None) -> Figure:
     """Each approximate density over the reference's, beside its errors in the mean and the interval's width.
 
     The verdict and the shaded limits are those of `torchbayes.compare_fits`. By default, what disagrees is
@@ -34,11 +47,15 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> 
     shown, (shift, width) = table.loc[names], comparison.limits
     agree = shown["agrees"].to_numpy()
     ours, theirs = comparison.methods if len(set(comparison.methods)) > 1 else ("approximate", "reference")
-    with canvas(8, 2 + 0.46 * len(names)) as figure:
-        body = figure.add_subfigure(figure.add_gridspec()[0])
-        densities, shifts, widths = body.subplots(
-            1, 3, sharey=True, width_ratios=[5, 2, 2], gridspec_kw={"wspace": 0.06}
+    given = given_axes(3, axes=axes)
+    with canvas(8, 2 + 0.46 * len(names), given) as sheet:
+        body = given[0] if given else sheet.figure.add_subfigure(sheet.figure.add_gridspec()[0])
+        densities, shifts, widths = given or cast(SubFigure, body).subplots(
+            1, 3, width_ratios=[5, 2, 2], gridspec_kw={"wspace": 0.06}
         )
+        for panel in (shifts, widths):
+            panel.sharey(densities)
+            panel.tick_params(labelleft=False)
         reach = float(np.clip(np.nan_to_num(shown["mean_shift"].abs() + 3 * shown["sd_ratio"]).max(), 4, 10))
         for row, name in enumerate(names):
             _overlay(densities, row, first[name].ravel(), second[name].ravel(), reach, agree[row])
@@ -55,9 +72,9 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> 
         factor = float(f"{np.exp(0.75 * end):.2g}")
         widths.set_xticks(np.log(factor) * np.array([-1, 0, 1]), [f"÷{factor:g}", "same", f"×{factor:g}"])
         widths.set_xlabel("width of the\n95% interval")
-        for axes in (densities, shifts, widths):
-            sns.despine(ax=axes, left=True)
-            axes.tick_params(axis="y", length=0)
+        for panel in (densities, shifts, widths):
+            sns.despine(ax=panel, left=True)
+            panel.tick_params(axis="y", length=0)
 
         key = {
             f"{theirs} ({reference.seconds:.2g} s)": Patch(color=PALE_BLUE),
@@ -68,16 +85,16 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None) -> 
             key["disagrees"] = Line2D([], [], color=RED, marker="X")
         legend(body, key)
         colour = INK if comparison.agrees else RED
-        figure.suptitle(_headline(comparison, ours, theirs), color=colour, fontweight="bold")
+        set_title = densities.set_title if given else sheet.figure.suptitle
+        set_title(_headline(comparison, ours, theirs), color=colour, fontweight="bold")
         is_partial = parameters is None and not set(select(reference, None)) <= set(names)
-        caption(
-            figure,
+        sheet.caption(
             "Past a limit by no more than Monte Carlo error still counts as agreeing."
             * _is_borderline(shown, comparison),
             f"Beside each density are the {theirs} mean and sd.",
             f"The {len(names)} rows that differ most; choose others with `parameters`." * is_partial,
         )
-        return figure
+        return sheet.figure
 
 
 def _default_rows(comparison: analysis.Comparison, reference: Fit) -> list[str]:

@@ -1,30 +1,32 @@
 """The expected response as one or two predictors vary and the rest are held."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import withStroke
 
+from torchbayes.analysis.cells import Cells
 from torchbayes.analysis.checks import check_fit
 from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
 from torchbayes.analysis.marginal.engine import Expectation
-from torchbayes.analysis.reference_grid import explanatory_columns, levels_of, typical_value
+from torchbayes.analysis.reference_grid import explanatory_columns, levels_of
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import InputError, check_choice, check_flag
-from torchbayes.formula import Encoder, Floats
+from torchbayes.formula import Encoder, Floats, Integers
 from torchbayes.formula.factors import label_of
 from torchbayes.plots.canvas import (
     GREY,
     LINES,
-    caption,
+    ManyAxes,
+    Sheet,
     colours,
     legend,
     literal,
@@ -32,25 +34,13 @@ from torchbayes.plots.canvas import (
     panels,
     percent,
 )
+from torchbayes.plots.conditions import MAX_LEVELS, Conditions, Varied
 from torchbayes.plots.statistics import STATISTICS
-from torchbayes.plots.window import LARGEST
 from torchbayes.results import Fit
-from torchbayes.results.summary import interval_bounds
+from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors
 
 _MARKERS = "osD^v"
-_MAX_LINES, _MAX_POINTS, _MAX_DRAWS = 12, 3000, 4000
-
-
-class _Values(NamedTuple):
-    """Those that a predictor takes in a plot."""
-
-    column: str | None
-    values: list[Any]
-    is_continuous: bool = False
-
-    @property
-    def labels(self) -> list[str]:
-        return [label_of(value) for value in self.values]
+_MAX_LINES, _MAX_POINTS = 12, 3000
 
 
 def effects(
@@ -59,60 +49,96 @@ def effects(
     *,
     at: Mapping[str, Any] | None = None,
     parameter: str = "mu",
+    groups: Groups = False,
     prob: float = 0.95,
     points: bool = False,
+    ax: Axes | None = None,
+    axes: ManyAxes = None,
 ) -> Figure:
-    """Conditional effects: the median and interval of the expected response, without group effects.
+    """Conditional effects: the median and interval of the expected response, for a typical group.
 
     Other predictors are held at their mean or first level. A binomial response is shown as a proportion, and
     one with categories as each one's probability or share.
 
     Args:
         predictors: A column, an interaction such as "dose:sex", or a list of these for a panel each. By
-            default every predictor.
-        at: Other values to hold predictors at or, as a list, to draw a plotted predictor at.
-        parameter: Another parameter that has a formula, such as "sigma".
+            default every predictor. With a grouping column, as in "dose:subject", the curves are single groups'.
+        at: Other values to hold predictors or grouping columns at or, as a list, to draw a plotted one at.
+        parameter: Another parameter of the family, such as "sigma".
+        groups: Also draw a thin line for each level of these grouping factors.
         points: Also draw the data, with areas that show the rows' weights.
     """
     check_fit("fit", fit)
     check_flag("points", points)
     encoder, at = fit.program.encoder, dict(at or {})
+    typical = Expectation.of(fit, groups=False, parameter=parameter, per_trial=True)
+    thin = chosen_factors(groups, grouping_factors(fit.program.design))
     columns = explanatory_columns(encoder)
     if not columns:
         raise InputError("This model has no population-level predictor. Use plots.halfeye on its parameters.")
     for column in at:
-        check_choice("predictor in `at`", column, encoder.predictor_columns)
+        check_choice("predictor in `at`", column, encoder.predictor_columns + encoder.group_columns)
     if predictors is None:
         predictors = explanatory_columns(encoder, parameter) or columns
     asked = [predictors] if isinstance(predictors, str) else predictors
-    terms = [_split(term, columns) for term in asked]
+    terms = [_split(term, [*columns, *encoder.group_columns]) for term in asked]
     if not terms:
         raise InputError("predictors is empty. Name at least one, or leave it out.")
-    is_ordinal = fit.program.family.has_categories and parameter == "mu"
-    if points and (is_ordinal or parameter != "mu"):
+    has_categories = fit.program.family.has_categories and parameter == "mu"
+    if points and (has_categories or parameter != "mu"):
         raise InputError("The data are not on the scale of this plot. Leave points out.")
-    held = {column: typical_value(encoder, column) for column in encoder.predictor_columns} | at
-    views = [view for term in terms for view in _views(encoder, term, at, held, is_ordinal)]
-    with panels(len(views), columns=2, height=2.7) as (figure, all_axes):
-        for axes, (x, hue) in zip(all_axes, views, strict=True):
-            bands = _bands(fit, x, hue, held, parameter, prob)
-            if is_ordinal:
-                if hue.column:
-                    axes.set_title(literal(f"{hue.column} = {hue.labels[0]}"))
-                response = fit.program.design.response
-                hue, bands = (
-                    _Values("category" if fit.program.family.has_columns else response.name, list(response.levels)),
-                    bands[:, 0].swapaxes(1, 2),
-                )
-            _draw(axes, x, hue, bands)
+    conditions = Conditions(typical, at)
+    views = [view for term in terms for view in _views(encoder, term, at, has_categories)]
+    response, keys = fit.program.design.response, []
+    categories = Varied("category" if fit.program.family.has_columns else response.name, list(response.levels))
+    with panels(len(views), ax, axes, columns=2 + has_categories, height=2.7) as (sheet, all_axes):
+        for panel, (x, hue) in zip(all_axes, views, strict=True):
+            bands = conditions.bands(x, hue, prob)
+            for factor in thin:
+                _draw_levels(panel, x, categories if has_categories else hue, *conditions.levels(factor, x, hue))
             if points:
-                _draw_data(axes, fit, x)
-            axes.set(xlabel=literal(x.column), ylabel=literal(_response_label(fit, parameter), 36))
-        fixed = [f"{x} = {_short(held[x])}" for x in held if not all(x in term for term in terms)]
-        conditions = f"Where not shown, {', '.join(fixed)}." * bool(fixed)
-        areas = "A point's area shows its weight." * (points and fit.program.design.response.weights is not None)
-        caption(figure, f"Medians and {percent(prob)} intervals.", conditions, areas)
-        return figure
+                _draw_data(panel, fit, x, hue, at)
+            if has_categories:
+                panel.set_title(literal(f"{hue.column} = {hue.labels[0]}" * bool(hue.column), 32), fontsize=9)
+                hue, bands = categories, bands[:, 0].swapaxes(1, 2)
+            keys.append((hue.column, _draw(panel, x, hue, bands)))
+            panel.set(xlabel=literal(x.column, 32), ylabel=literal(_response_label(fit, parameter), 36))
+        _add_legends(sheet, all_axes, keys)
+        if has_categories:
+            _share_heights(all_axes)
+        fixed = [
+            f"{x} = {_short(value)}" for x, value in conditions.held.items() if not all(x in term for term in terms)
+        ]
+        is_grouped = bool(thin) or any(conditions.kept(*view) for view in views)
+        sheet.caption(
+            f"Medians and {percent(prob)} intervals"
+            + " for a typical group" * (bool(fit.program.groups) and not any(conditions.kept(*view) for view in views))
+            + ".",
+            f"Thin lines: up to {MAX_LEVELS} levels of {', '.join(thin)}." * bool(thin),
+            f"Where not shown, {', '.join(fixed)}." * bool(fixed),
+            "A group keeps its own value of what is constant within it." * is_grouped,
+            "A point's area shows its weight." * (points and response.weights is not None),
+        )
+        return sheet.figure
+
+
+def _add_legends(sheet: Sheet, all_axes: list[Axes], keys: list[tuple[str | None, dict[str, Any]]]) -> None:
+    """One for the figure, if several panels have the same colours."""
+    title, key = keys[0]
+    if title and len(keys) > 1 and all((name, list(own)) == (title, list(key)) for name, own in keys):
+        sheet.legend(key, title=literal(title), ncols=max(1, min(len(key), 80 // (8 + max(map(len, key))))))
+        return
+    beside = {} if sheet.given else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+    for axes, (title, key) in zip(all_axes, keys, strict=True):
+        if title:
+            legend(axes, key, title=literal(title, 16), **beside)
+
+
+def _share_heights(all_axes: list[Axes]) -> None:
+    top = max(axes.get_ylim()[1] for axes in all_axes)
+    for axes in all_axes[1:]:
+        axes.sharey(all_axes[0])
+    all_axes[0].set(yscale="linear", ylim=(0, min(top, 1.02)))
 
 
 def _split(term: str, columns: list[str]) -> list[str]:
@@ -125,51 +151,42 @@ def _split(term: str, columns: list[str]) -> list[str]:
 
 
 def _views(
-    encoder: Encoder, term: list[str], at: Mapping[str, Any], held: Mapping[str, Any], is_ordinal: bool
-) -> list[tuple[_Values, _Values]]:
+    encoder: Encoder, term: list[str], at: Mapping[str, Any], has_categories: bool
+) -> list[tuple[Varied, Varied]]:
     """What runs along the x axis and what tells the lines apart, for each panel of a term."""
-    for column in held.keys() - set(term):
-        if pd.api.types.is_list_like(held[column]):
+    for column in at.keys() - set(term):
+        if pd.api.types.is_list_like(at[column]):
             raise InputError(f"`at` has several values of {column!r}. Give one, or plot '{term[0]}:{column}'.")
     x, *others = (_range(encoder, name, at, is_x=name == term[0]) for name in term)
-    hue = others[0] if others else _Values(None, [None])
+    hue = others[0] if others else Varied(None, [None])
     if len(hue.values) > _MAX_LINES:
         raise InputError(
             f"{hue.column!r} has {len(hue.values):,} values, too many to tell apart. Name it first in the "
             f"interaction, or choose up to {_MAX_LINES} with `at`."
+            + " For a thin line each, pass groups=True."
+            * (hue.column in encoder.group_columns)
         )
-    # An ordinal response uses the colours for its categories.
-    return [(x, hue._replace(values=[value])) for value in hue.values] if is_ordinal else [(x, hue)]
+    # A response with categories uses the colours for those.
+    return [(x, hue._replace(values=[value])) for value in hue.values] if has_categories else [(x, hue)]
 
 
-def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) -> _Values:
+def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) -> Varied:
     data, weights = counted_rows(encoder)
-    values, is_line = data[column], is_continuous(encoder, column)
+    values, is_line = data[column], column in encoder.predictor_columns and is_continuous(encoder, column)
     if column in at:
         given = list(at[column]) if pd.api.types.is_list_like(at[column]) else [at[column]]
-        return _Values(column, given, is_line and len(given) > 1)
+        return Varied(column, given, is_line and len(given) > 1)
     if not is_line or values.nunique() == 1:
-        return _Values(column, levels_of(values))
+        return Varied(column, levels_of(values))
     if is_x:
-        return _Values(column, list(np.linspace(values.min(), values.max(), 60)), True)
+        return Varied(column, list(np.linspace(values.min(), values.max(), 60)), True)
     mean, sd = (STATISTICS[name](values.to_numpy(float), weights) for name in ("mean", "sd"))
     digits = 2 - int(np.floor(np.log10(sd)))
     spread = np.clip(mean + sd * np.array([-1, 0, 1]), values.min(), values.max())
-    return _Values(column, list(np.unique(spread.round(digits))))
+    return Varied(column, list(np.unique(spread.round(digits))), True)
 
 
-def _bands(fit: Fit, x: _Values, hue: _Values, held: dict[str, Any], parameter: str, prob: float) -> Floats:
-    """The lower bound, median and upper bound: (3, hue, x), and by category last for an ordinal model."""
-    rows = pd.DataFrame([{**held, hue.column: h, x.column: v} for h, v in product(hue.values, x.values)])
-    asked = Expectation.of(fit, groups=False, parameter=parameter, per_trial=True)
-    draws = replace(asked, chosen=asked.chosen[:: math.ceil(fit.num_draws / _MAX_DRAWS)]).of_rows(rows)
-    draws = np.moveaxis(np.clip(draws, -LARGEST, LARGEST), 0, -1)
-    lower, upper = interval_bounds(draws, prob)
-    bands = np.stack([lower, np.median(draws, axis=-1), upper])
-    return bands.reshape(3, len(hue.values), len(x.values), *bands.shape[2:])
-
-
-def _draw(axes: Axes, x: _Values, hue: _Values, bands: Floats) -> None:
+def _draw(axes: Axes, x: Varied, hue: Varied, bands: Floats) -> dict[str, Any]:
     key, count = {}, len(hue.values)
     for number, (label, colour) in enumerate(zip(hue.labels, colours(count), strict=True)):
         lower, median, upper = bands[:, number]
@@ -180,8 +197,9 @@ def _draw(axes: Axes, x: _Values, hue: _Values, bands: Floats) -> None:
             sns.lineplot(x=x.values, y=median, ax=axes, errorbar=None, **style)
         else:
             style |= {"marker": _MARKERS[number % len(_MARKERS)], "linestyle": ""}
-            places = np.arange(len(median)) + (number - (count - 1) / 2) * min(0.15, 0.7 / count)
-            axes.vlines(places, lower, upper, color=colour)
+            places = np.arange(len(median)) + _shift(number, count)
+            halo = [withStroke(linewidth=3.5, foreground="white")]  # It sets them off from points of their colour.
+            axes.vlines(places, lower, upper, color=colour, path_effects=halo)
             axes.plot(places, median, **style)
         key[label] = Line2D([], [], **style)
     if not x.is_continuous:
@@ -189,25 +207,52 @@ def _draw(axes: Axes, x: _Values, hue: _Values, bands: Floats) -> None:
         axes.set_xlim(-0.5, len(x.values) - 0.5)
     if bands.min() > 0 and bands.max() > 100 * bands[1].max():  # As under a vague prior.
         axes.set_yscale("log")
-    if hue.column:
-        legend(axes, key, title=literal(hue.column, 16), loc="upper left", bbox_to_anchor=(1, 1))
+    return key
 
 
-def _draw_data(axes: Axes, fit: Fit, x: _Values) -> None:
-    response, column = fit.program.design.response, fit.program.encoder.data[x.column]
+def _draw_levels(axes: Axes, x: Varied, hue: Varied, medians: Floats, numbers: Integers) -> None:
+    """`medians` are (line, x), and `numbers` say which of the hue's values each line has."""
+    palette, places = colours(len(hue.values)), np.asarray(x.values if x.is_continuous else range(len(x.values)), float)
+    lines = [np.column_stack([places, each]) for each in medians]
+    alpha = float(np.clip(8 / max(len(lines), 1), 0.15, 0.5))
+    axes.add_collection(LineCollection(lines, colors=[palette[each] for each in numbers], linewidth=0.6, alpha=alpha))
+
+
+def _draw_data(axes: Axes, fit: Fit, x: Varied, hue: Varied, at: Mapping[str, Any]) -> None:
+    """Each row has the colour of its line. Where single groups are drawn, the other groups' rows are left out."""
+    response, encoder = fit.program.design.response, fit.program.encoder
     y = np.asarray(response.values) / (1 if response.trials is None else np.maximum(response.trials, 1))
+    numbers, count = hue.numbers_of(encoder.data), len(hue.values)
     if x.is_continuous:
-        places = column.to_numpy(float)
+        places = encoder.data[x.column].to_numpy(float)
     else:
-        places = pd.Index(x.values).get_indexer(column).astype(float)
-        places[places < 0] = np.nan
-        places += np.random.default_rng(0).uniform(-0.2, 0.2, len(y))
-    weights = row_weights(response)
-    counted = np.flatnonzero(weights)
+        places = np.where((own := x.numbers_of(encoder.data)) < 0, np.nan, own)
+        spread = 0.2 if count == 1 else 0.35 * _gap(count)
+        places += np.where(numbers < 0, 0, _shift(numbers, count)) + np.random.default_rng(0).uniform(
+            -spread, spread, len(y)
+        )
+    weights, is_group = (
+        row_weights(response),
+        (set(encoder.group_columns) - set(encoder.predictor_columns)).__contains__,
+    )
+    held = {name: value for name, value in at.items() if is_group(name) and name not in (x.column, hue.column)}
+    is_shown = (weights > 0) & Cells(encoder.data).rows_with(held) & ((numbers >= 0) | (not is_group(hue.column)))
+    if not len(counted := np.flatnonzero(is_shown)):
+        return
     some = counted[:: -(-len(counted) // _MAX_POINTS)]
     # A point's area is in proportion to the rows that it stands for, as far as it stays visible.
     areas = np.maximum(weights[some] * min(7 / weights[some].min(), 150 / weights[some].max()), 1.5)
-    axes.scatter(places[some], y[some], areas, color=GREY, alpha=0.4, linewidth=0, zorder=0)
+    palette = to_rgba_array([*colours(count), GREY] if hue.column else [GREY])
+    axes.scatter(places[some], y[some], areas, palette[numbers[some]], alpha=0.4, linewidth=0, zorder=0)
+
+
+def _gap(count: int) -> float:
+    return min(0.2, 0.7 / count)
+
+
+def _shift(number: Any, count: int) -> Any:
+    """Of one of several marks that share a place on a discrete axis."""
+    return (number - (count - 1) / 2) * _gap(count)
 
 
 def _response_label(fit: Fit, parameter: str) -> str:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torchbayes.analysis.checks import check_fit
 from torchbayes.errors import InputError, check_flag, listing
 from torchbayes.numerics.arrays import Floats
-from torchbayes.plots.canvas import BLUE, GREY, INK, canvas, caption, literal, name_rows, percent
+from torchbayes.plots.canvas import BLUE, GREY, INK, ManyAxes, canvas, given_axes, literal, name_rows, percent
 from torchbayes.plots.selection import Names, pick
 from torchbayes.results import Fit
 from torchbayes.results.coefficients import number_of_group
@@ -27,6 +27,8 @@ def group_effects(
     add_population: bool = False,
     transform: Transform | None = None,
     prob: float = 0.95,
+    ax: Axes | None = None,
+    axes: ManyAxes = None,
 ) -> Figure:
     """Each level's median and interval, sorted, with a panel for each coefficient.
 
@@ -45,20 +47,21 @@ def group_effects(
     prefix, change = f"b_{parameter}_" if parameter else "b_", transform or np.asarray
     columns = min(len(chosen), 3)
     rows = math.ceil(len(chosen) / columns)
-    with canvas(1 + 3.2 * columns, rows * min(1.5 + 0.17 * len(term.levels), 8.5)) as figure:
+    given = given_axes(len(chosen), ax, axes)
+    with canvas(1 + 3.2 * columns, rows * min(1.5 + 0.17 * len(term.levels), 8.5), given) as sheet:
         for place, name in enumerate(chosen, start=1):
-            axes = figure.add_subplot(rows, columns, place)
+            panel = given[place - 1] if given else sheet.figure.add_subplot(rows, columns, place)
             population = _population(fit, prefix + name) if add_population else np.zeros(1)
             draws = fit.posterior.effects[number][..., chosen[name]]
-            _caterpillar(axes, _estimates(draws, population, change, prob), term.levels, term.group)
-            axes.axvline(float(np.median(change(population))), color=GREY, linewidth=0.8, linestyle=":")
+            _caterpillar(panel, _estimates(draws, population, change, prob), term.levels, term.group)
+            panel.axvline(float(np.median(change(population))), color=GREY, linewidth=0.8, linestyle=":")
             label = f"{prefix}{name} + " * add_population + f"r_{group}[{name}]"
             if transform:
                 function = getattr(transform, "__name__", "")
                 label = f"{function if function.isidentifier() else 'transformed'}({label})"
-            axes.set_xlabel(literal(label, 44))
-        caption(figure, f"Medians and {percent(prob)} intervals. Dotted: an effect of 0.")
-        return figure
+            panel.set_xlabel(literal(label, 36))
+        sheet.caption(f"Medians and {percent(prob)} intervals. Dotted: an effect of 0.")
+        return sheet.figure
 
 
 def _find_term(fit: Fit, group: str | None) -> tuple[int, str]:

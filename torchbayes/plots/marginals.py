@@ -18,24 +18,28 @@ from torchbayes.plots.canvas import (
     BLUE,
     GREY,
     INK,
+    MAX_NAMED_ROWS,
     ORANGE,
     PALE_BLUE,
     WIDTH,
     canvas,
-    caption,
-    legend,
+    given_axes,
     name_rows,
     percent,
+    row_label,
 )
 from torchbayes.plots.selection import Names, Source, select
 from torchbayes.plots.window import Window
+from torchbayes.results import Fit
 from torchbayes.results.summary import interval_bounds
 
 Probs = float | Sequence[float]
 Interval = Literal["eti", "hdi"]
 # Draws one quantity at a height of an axes whose rows count downwards.
 Painter = Callable[[Axes, Window, int, Floats], None]
-_MAX_OWN_AXES = 16
+_MAX_AXES, _MAX_WITH_CORRELATIONS = 16, 24
+_LEAST_SHARE = 0.04  # Of an axis, for an interval that is more than a dot.
+_LINE, _CHARACTER = 0.14, 0.072  # Of a label, in inches.
 
 
 def intervals(
@@ -45,6 +49,7 @@ def intervals(
     prob: Probs = (0.5, 0.95),
     interval: Interval = "eti",
     same_axis: bool | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """The median and nested intervals of each parameter.
 
@@ -54,9 +59,10 @@ def intervals(
         prob: The probability of each interval.
         interval: Equal-tailed, or of highest density.
         same_axis: By default the rows share an axis unless that would shrink one of them to a dot.
+        ax: Draw on this, in place of a new figure. All rows then share its axis.
     """
     bars = _Bars(prob, interval)
-    return _rows(select(source, parameters), bars.paint, bars.key(), same_axis, row_height=0.28)
+    return _rows(*_shown(source, parameters), bars.paint, bars.key(), same_axis, ax, row_height=0.28)
 
 
 def halfeye(
@@ -66,6 +72,7 @@ def halfeye(
     prob: Probs = (0.5, 0.95),
     interval: Interval = "eti",
     same_axis: bool | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """Each parameter's density above its median and intervals. The options are those of `intervals`."""
     bars = _Bars(prob, interval)
@@ -75,7 +82,7 @@ def halfeye(
         axes.fill_between(x, row, top, color=PALE_BLUE, linewidth=0)
         bars.paint(axes, window, row, draws)
 
-    return _rows(select(source, parameters), paint, bars.key(), same_axis, headroom=0.9)
+    return _rows(*_shown(source, parameters), paint, bars.key(), same_axis, ax, headroom=0.9)
 
 
 def areas(
@@ -85,6 +92,7 @@ def areas(
     prob: float = 0.95,
     interval: Interval = "eti",
     same_axis: bool | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """Each parameter's density, with its median marked and its interval shaded. See `intervals`."""
     check_probability("prob", prob)
@@ -98,17 +106,19 @@ def areas(
         axes.vlines(median, row, np.interp(median, x, top), color=INK)
 
     key = {"median": Line2D([], [], color=INK), _interval_name(prob, interval): Patch(color=PALE_BLUE)}
-    return _rows(select(source, parameters), paint, key, same_axis, headroom=0.9)
+    return _rows(*_shown(source, parameters), paint, key, same_axis, ax, headroom=0.9)
 
 
-def ridges(source: Source, parameters: Names = None, *, same_axis: bool | None = None) -> Figure:
+def ridges(
+    source: Source, parameters: Names = None, *, same_axis: bool | None = None, ax: Axes | None = None
+) -> Figure:
     """Overlapping densities, one behind the other. See `intervals`."""
 
     def paint(axes: Axes, window: Window, row: int, draws: Floats) -> None:
         x, top = _outline(window, draws, row, 1.5)
         axes.fill_between(x, row, top, facecolor=PALE_BLUE, edgecolor=BLUE, alpha=0.9, linewidth=0.9)
 
-    return _rows(select(source, parameters), paint, {}, same_axis, row_height=0.4, headroom=1.6)
+    return _rows(*_shown(source, parameters), paint, {}, same_axis, ax, row_height=0.4, headroom=1.6)
 
 
 def rope(
@@ -118,6 +128,7 @@ def rope(
     rope: Rope = None,
     prob: float = 0.95,
     same_axis: bool | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """`equivalence_test` in a picture: each density and HDI against the region of practical equivalence."""
     names = None if parameters is None else list(select(source, parameters))
@@ -133,7 +144,7 @@ def rope(
     chosen = select(source, list(table.index))
     named = {f"{name}\n{table.loc[name, 'decision']}": draws for name, draws in chosen.items()}
     key = bars.key() | {f"ROPE, {region[0]:.3g} to {region[1]:.3g}": Patch(color=ORANGE, alpha=0.3, lw=0)}
-    return _rows(named, paint, key, same_axis, headroom=0.9, include=region)
+    return _rows(named, "", paint, key, same_axis, ax, headroom=0.9, include=region)
 
 
 class _Bars:
@@ -173,26 +184,54 @@ def _outline(window: Window, draws: Floats, row: int, height: float) -> tuple[Fl
     return x, row - height * density / density.max()
 
 
+def _shown(source: Source, parameters: Names) -> tuple[dict[str, Floats], str]:
+    """The draws, and a sentence on what a default selection leaves out. Correlations can be most of a model."""
+    chosen = select(source, parameters)
+    is_regression = isinstance(source, Fit) and source.is_regression
+    if parameters is not None or not is_regression or len(chosen) <= _MAX_WITH_CORRELATIONS:
+        return chosen, ""
+    kept = {name: draws for name, draws in chosen.items() if not name.startswith("cor_")}
+    return kept, "For the correlations, pass parameters='cor_*'." * (len(kept) < len(chosen))
+
+
 def _rows(
     chosen: dict[str, Floats],
+    note: str,
     paint: Painter,
     key: dict[str, Any],
     same_axis: bool | None,
+    ax: Axes | None,
     *,
     row_height: float = 0.55,
     headroom: float = 0.0,
     include: Any = (),
 ) -> Figure:
-    names, count = list(chosen), len(chosen)
-    whole = Window.around(chosen.values(), include=include)
-    if same_axis is None:
-        same_axis = count > _MAX_OWN_AXES or not any(_is_dot(whole, draws) for draws in chosen.values())
-    check_flag("same_axis", same_axis)
-    blocks = [names] if same_axis else [[name] for name in names]
-    height = min(1.4 + count * row_height, 11) if same_axis else 0.9 + count * (0.3 + 0.8 * row_height)
-    with canvas(WIDTH * 0.85, max(height, 2.4 if headroom else 0)) as figure:
-        for axes, block in zip(figure.subplots(len(blocks), squeeze=False)[:, 0], blocks, strict=True):
-            window = whole if same_axis else Window.around([chosen[block[0]]], include=include)
+    given, count = given_axes(1, ax), len(chosen)
+    if same_axis is not None:
+        check_flag("same_axis", same_axis)
+    if given and same_axis is False:
+        raise InputError(
+            "One ax has one axis. Leave out same_axis, or draw each set of parameters on an ax of its own."
+        )
+    blocks = (
+        [list(chosen)]
+        if same_axis or given
+        else _blocks(chosen, include)
+        if same_axis is None
+        else [[name] for name in chosen]
+    )
+    labels = [row_label(name).split("\n") for name in chosen]
+    # Many rows are drawn closer together, but never closer than their labels allow.
+    step = max(min(row_height, 8 / count), _LINE * max(map(len, labels)) + 0.05)
+    width = max(0.85 * WIDTH, 4.4 + _CHARACTER * max(len(line) for label in labels for line in label))
+    height = 1.1 + step * (count + headroom * len(blocks)) + 0.3 * len(blocks)
+    height = max(height, 2.4 * bool(headroom)) if count <= MAX_NAMED_ROWS or len(blocks) > 1 else 11
+    with canvas(width, height, given) as sheet:
+        ratios = [len(block) + headroom for block in blocks]
+        for axes, block in zip(
+            given or sheet.figure.subplots(len(blocks), squeeze=False, height_ratios=ratios)[:, 0], blocks, strict=True
+        ):
+            window = Window.around([chosen[name] for name in block], include=include)
             window.apply(axes, "value" if block is blocks[-1] else "")
             if window.low < 0 < window.high:
                 axes.axvline(0, color=GREY, linewidth=0.7, linestyle=":")
@@ -203,15 +242,42 @@ def _rows(
                 for line in axes.lines:
                     line.set(linewidth=0.45 * line.get_linewidth(), markersize=1.8, markeredgewidth=0.4)
             if headroom:
-                axes.set_ylim(len(block) - 0.8, -headroom)
+                axes.set_ylim(len(block) - 0.7, -headroom)
             sns.despine(ax=axes, left=True)
             axes.tick_params(axis="y", length=0)
         if key:
-            legend(figure, key)
-        caption(figure, "Each row has its own axis." * (len(blocks) > 1))
-        return figure
+            sheet.legend(key)
+        sheet.caption(f"Each {'row' if len(blocks) == count else 'panel'} has its own axis." * (len(blocks) > 1), note)
+        return sheet.figure
+
+
+def _blocks(chosen: dict[str, Floats], include: Any) -> list[list[str]]:
+    """Runs of rows that can share an axis, in that none of them shrinks to a dot. Unlike kinds are kept apart."""
+    if len(chosen) > MAX_NAMED_ROWS:
+        return [list(chosen)]
+    ends = {name: np.quantile(draws, [0.001, 0.025, 0.975, 0.999]) for name, draws in chosen.items()}
+
+    def can_share(names: list[str]) -> bool:
+        marks = np.array([ends[name] for name in names])
+        return bool((marks[:, 2] - marks[:, 1]).min() >= _LEAST_SHARE * np.ptp([*marks.ravel(), *include]))
+
+    whole = Window.around(chosen.values(), include=include)
+    if not any(_is_dot(whole, draws) for draws in chosen.values()):
+        return [list(chosen)]
+    blocks: list[list[str]] = []
+    for name in chosen:
+        if blocks and _kind(name) == _kind(blocks[-1][0]) and can_share([*blocks[-1], name]):
+            blocks[-1].append(name)
+        else:
+            blocks.append([name])
+    return blocks if len(blocks) <= _MAX_AXES else [list(chosen)]
+
+
+def _kind(name: str) -> tuple[str, bool]:
+    """Its class, such as "b" or "sd", and whether it is a population-level intercept."""
+    return name.partition("_")[0], name.startswith("b_") and name.partition("[")[0].endswith("_Intercept")
 
 
 def _is_dot(window: Window, draws: Floats) -> bool:
     own, whole = (np.ptp(window.forward(x)) for x in (np.quantile(draws, [0.025, 0.975]), window.edges(1)))
-    return bool(own < 0.04 * whole)
+    return bool(own < _LEAST_SHARE * whole)

@@ -17,11 +17,11 @@ from torchbayes.plots.canvas import (
     PALE_BLUE,
     RED,
     WIDTH,
+    ManyAxes,
     canvas,
-    caption,
     colours,
+    given_axes,
     hide_height,
-    legend,
     literal,
     panels,
 )
@@ -32,14 +32,15 @@ from torchbayes.results import Fit
 _MAX_CHAINS, _MAX_POINTS = 8, 2000
 
 
-def trace(source: Source, parameters: Names = None) -> Figure:
+def trace(source: Source, parameters: Names = None, *, axes: ManyAxes = None) -> Figure:
     """Each chain's density beside its trace, with divergent transitions marked below that."""
     chosen, note = first_few(select(source, parameters), parameters, 12)
     diverging = _diverging(source)
     num_chains = max(map(len, chosen.values()))
     palette = colours(min(num_chains, _MAX_CHAINS))
-    with canvas(WIDTH, 0.8 + 1.25 * len(chosen)) as figure:
-        grid = figure.subplots(len(chosen), 2, squeeze=False, width_ratios=[2, 3])
+    given = given_axes(2 * len(chosen), axes=axes)
+    with canvas(WIDTH, 0.8 + 1.25 * len(chosen), given) as sheet:
+        grid = np.array(given or sheet.figure.subplots(len(chosen), 2, width_ratios=[2, 3])).reshape(-1, 2)
         for (left, right), (name, draws) in zip(grid, chosen.items(), strict=True):
             window = Window.around([draws])
             window.apply(left, literal(name, 40))
@@ -54,12 +55,12 @@ def trace(source: Source, parameters: Names = None) -> Figure:
         if diverging.any():
             key["divergent"] = Line2D([], [], color=RED, marker="|", linestyle="")
         if len(key) > 1:
-            legend(figure, key, ncols=5)
-        caption(figure, note, f"The first {_MAX_CHAINS} of {num_chains} chains." * (num_chains > _MAX_CHAINS))
-        return figure
+            sheet.legend(key, ncols=5)
+        sheet.caption(note, f"The first {_MAX_CHAINS} of {num_chains} chains." * (num_chains > _MAX_CHAINS))
+        return sheet.figure
 
 
-def pairs(source: Source, parameters: Names = None) -> Figure:
+def pairs(source: Source, parameters: Names = None, *, axes: ManyAxes = None) -> Figure:
     """Each pair of parameters as a scatter plot, with every divergent transition marked."""
     selected, note = first_few(select(source, parameters), parameters, 5)
     chosen = {name: draws.ravel() for name, draws in selected.items()}
@@ -67,66 +68,70 @@ def pairs(source: Source, parameters: Names = None) -> Figure:
         raise InputError("Pairs need the same number of draws of each quantity. Take them from one fit.")
     divergent, size = np.flatnonzero(_diverging(source)), len(chosen)
     windows = {name: Window.around([draws], include=draws[divergent]) for name, draws in chosen.items()}
-    with canvas(*[max(4.0, 1.5 * size)] * 2) as figure:
+    given, side = given_axes(size * size, axes=axes), max(4.0, 1.5 * size)
+    for unused in np.reshape(np.array(given, object), (-1, size))[np.triu_indices(size * bool(given), 1)]:
+        unused.set_axis_off()
+    with canvas(side, side, given) as sheet:
         for row, (y_name, y) in enumerate(chosen.items()):
             for column, (x_name, x) in enumerate(list(chosen.items())[: row + 1]):
-                axes = figure.add_subplot(size, size, row * size + column + 1)
-                windows[x_name].apply(axes, literal(x_name, 18))
+                place = row * size + column
+                panel = given[place] if given else sheet.figure.add_subplot(size, size, place + 1)
+                windows[x_name].apply(panel, literal(x_name, 15))
                 if row == column:
-                    _fill(axes, *windows[x_name].density(x), "density" * (row == 0))
+                    _fill(panel, *windows[x_name].density(x), "density" * (row == 0))
                 else:
-                    _scatter(axes, x, y, divergent)
-                    windows[y_name].apply(axes, literal(y_name, 18), "y")
+                    _scatter(panel, x, y, divergent)
+                    windows[y_name].apply(panel, literal(y_name, 15), "y")
                     if column:
-                        axes.set_ylabel("")
-                        axes.tick_params(labelleft=False)
+                        panel.set_ylabel("")
+                        panel.tick_params(labelleft=False)
                 if row < size - 1:
-                    axes.set_xlabel("")
-                    axes.tick_params(labelbottom=False)
+                    panel.set_xlabel("")
+                    panel.tick_params(labelbottom=False)
         if len(divergent):
             marker = Line2D([], [], color=RED, marker="x", linestyle="")
-            legend(figure, {f"divergent ({len(divergent):,})": marker}, loc="upper right")
-        caption(figure, note)
-        return figure
+            sheet.legend({f"divergent ({len(divergent):,})": marker}, loc="upper right")
+        sheet.caption(note)
+        return sheet.figure
 
 
-def elbo(fit: Fit) -> Figure:
+def elbo(fit: Fit, *, axes: ManyAxes = None) -> Figure:
     """The ELBO of an SVI fit at each step, with its second half enlarged."""
     check_fit("fit", fit)
     if fit.elbo is None:
         raise InputError(f"Only an SVI fit has an ELBO; this fit's method is {fit.method!r}. Use fit_svi.")
     steps = np.arange(len(fit.elbo))
-    with panels(2) as (figure, both):
-        for axes, start, title in zip(both, (0, steps[-1] // 2), ("All steps", "Second half"), strict=True):
+    with panels(2, None, axes) as (sheet, both):
+        for panel, start, title in zip(both, (0, steps[-1] // 2), ("All steps", "Second half"), strict=True):
             marker = "o" if len(steps) <= 40 else None
-            sns.lineplot(x=steps[start:], y=fit.elbo[start:], ax=axes, color=BLUE, marker=marker)
-            axes.set(xlabel="step", ylabel="ELBO", title=title)
-            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-        return figure
+            sns.lineplot(x=steps[start:], y=fit.elbo[start:], ax=panel, color=BLUE, marker=marker)
+            panel.set(xlabel="step", ylabel="ELBO", title=title)
+            panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+        return sheet.figure
 
 
-def grid(fit: Fit) -> Figure:
+def grid(fit: Fit, *, ax: Axes | None = None, axes: ManyAxes = None) -> Figure:
     """The posterior on the grid of `fit_grid`: contours for each pair of parameters, and each marginal."""
     check_fit("fit", fit)
     if fit.grid is None:
         raise InputError(f"Only a grid fit has a grid; this fit's method is {fit.method!r}. Use fit_grid.")
     names = list(fit.grid.columns.drop("probability"))
     couples = list(combinations(names, 2))
-    with panels(len(couples) + len(names), height=2.4) as (figure, all_axes):
-        for axes, (x, y) in zip(all_axes, couples, strict=False):
+    with panels(len(couples) + len(names), ax, axes, height=2.4) as (sheet, all_axes):
+        for panel, (x, y) in zip(all_axes, couples, strict=False):
             joint = fit.grid.pivot_table("probability", index=y, columns=x, aggfunc="sum", fill_value=0)
             ordered = np.sort(joint.to_numpy(), axis=None)[::-1]
             levels = np.unique(ordered[np.searchsorted(ordered.cumsum(), [0, 0.5, 0.8, 0.95, 0.99])])
             shades = sns.light_palette(BLUE, len(levels) + 1)[1:]
-            axes.contourf(joint.columns, joint.index, joint, [*levels, 2.0], colors=[*shades[:-1], BLUE])
-            axes.set(xlabel=literal(x), ylabel=literal(y))
-        for axes, name in zip(all_axes[len(couples) :], names, strict=True):
+            panel.contourf(joint.columns, joint.index, joint, [*levels, 2.0], colors=[*shades[:-1], BLUE])
+            panel.set(xlabel=literal(x), ylabel=literal(y))
+        for panel, name in zip(all_axes[len(couples) :], names, strict=True):
             marginal = fit.grid.groupby(name)["probability"].sum()
             points = marginal.index.to_numpy()
-            _fill(axes, points, marginal.to_numpy() / np.gradient(points), "density")
-            axes.set_xlabel(literal(name))
-        caption(figure, "The contours hold 50%, 80%, 95% and 99% of the posterior." * bool(couples))
-        return figure
+            _fill(panel, points, marginal.to_numpy() / np.gradient(points), "density")
+            panel.set_xlabel(literal(name))
+        sheet.caption("The contours hold 50%, 80%, 95% and 99% of the posterior." * bool(couples))
+        return sheet.figure
 
 
 def _diverging(source: Source) -> np.ndarray:

@@ -138,7 +138,7 @@ def draw_rootogram(all_axes: list[Axes], parts: list[Panel], predicted: Floats) 
             axes.bar(places, roots, bottom=expected - roots, color=PALE_GREY, edgecolor=INK, linewidth=0.5)
             key["observed"] = Patch(facecolor=PALE_GREY, edgecolor=INK, linewidth=0.5)
         (key["predicted mean"],) = axes.plot(places, expected, "o-", color=BLUE, markersize=3.5)
-        key["where 95% of bars should end"] = axes.fill_between(
+        key["95% of bar ends"] = axes.fill_between(
             places, expected - upper, expected - lower, step="mid", color=BLUE, alpha=0.25, linewidth=0, zorder=2
         )
         axes.axhline(0, color=INK, linewidth=0.7)
@@ -171,7 +171,7 @@ def draw_ecdf(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, fi
         _draw_lines(axes, [(x, 1 - _share_above(y[part.rows], response.weights, x)) for y in predicted])
         if response.values is not None:
             (key["observed"],) = axes.plot(x, 1 - _share_above(response.values, response.weights, x), color=INK, lw=1.6)
-        axes.set(ylabel="share of rows at or below", ylim=(0, 1.02))
+        axes.set(ylabel="share at or below", ylim=(0, 1.02))
         if response.levels:
             axes.set_xticks(np.arange(len(response.levels)) + first, map(literal, response.levels))
     return key, []

@@ -22,7 +22,7 @@ from torchbayes.plots.canvas import (
     LINES,
     ORANGE,
     PALE_BLUE,
-    caption,
+    ManyAxes,
     colours,
     hide_height,
     legend,
@@ -51,6 +51,8 @@ def priors(
     *,
     bounds: tuple[float, float] | None = None,
     transform: Callable[[Floats], Floats] | None = None,
+    ax: Axes | None = None,
+    axes: ManyAxes = None,
 ) -> Figure:
     """Prior densities.
 
@@ -73,14 +75,14 @@ def priors(
         raise InputError("There is no prior to plot. Give at least one, such as 'normal(0, 1)'.")
     chosen, note = first_few(pick(available, parameters), parameters, 24)
     posterior = select(source, list(chosen)) if isinstance(source, Fit) and source.method != "prior" else {}
-    with panels(len(chosen), height=1.9) as (figure, all_axes):
-        for axes, (name, marginals) in zip(all_axes, chosen.items(), strict=True):
+    with panels(len(chosen), ax, axes, height=1.9) as (sheet, all_axes):
+        for panel, (name, marginals) in zip(all_axes, chosen.items(), strict=True):
             draws = change(posterior[name].ravel()) if posterior else None
-            _draw(axes, literal(name + ", transformed" * bool(transform), 30), marginals, change, draws)
+            _draw(panel, literal(name + ", transformed" * bool(transform), 30), marginals, change, draws)
         if posterior:
-            legend(figure, {"prior": Line2D([], [], color=ORANGE), "posterior": Patch(color=PALE_BLUE)})
-        caption(figure, note)
-        return figure
+            sheet.legend({"prior": Line2D([], [], color=ORANGE), "posterior": Patch(color=PALE_BLUE)})
+        sheet.caption(note)
+        return sheet.figure
 
 
 def _marginal(prior: Prior) -> _Marginal:

@@ -16,7 +16,16 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.formula.factors import factorize
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.seeding import seed_sequence
-from torchbayes.plots.canvas import BLUE, GREY, INK, PALE_GREY, caption, legend, literal, name_columns, panels
+from torchbayes.plots.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    PALE_GREY,
+    ManyAxes,
+    literal,
+    name_columns,
+    panels,
+)
 from torchbayes.plots.replicates import repeats
 from torchbayes.results import Fit
 from torchbayes.results.residuals import quantile_residuals
@@ -25,7 +34,7 @@ _MAX_POINTS, _MAX_BINS, _ROWS_IN_A_BIN, _FEW_DRAWS = 3000, 12, 40, 100
 _QUARTILES = [0.25, 0.5, 0.75]
 
 
-def residuals(fit: Fit, against: Any = None, *, seed: int | None = None) -> Figure:
+def residuals(fit: Fit, against: Any = None, *, seed: int | None = None, axes: ManyAxes = None) -> Figure:
     """Quantile residuals against normal quantiles, and against the expected response or another variable.
 
     A row of weight w counts as w rows.
@@ -37,7 +46,7 @@ def residuals(fit: Fit, against: Any = None, *, seed: int | None = None) -> Figu
     x = _expected(fit) if against is None else column_by_row("against", against, fit.program.encoder, None)
     rows, _ = repeats(row_weights(fit.program.design.response))
     values = quantile_residuals(fit, fit.program.design.take(rows), seed_sequence(seed))
-    with panels(2, height=2.8) as (figure, (left, right)):
+    with panels(2, None, axes, height=2.8) as (sheet, (left, right)):
         _draw_quantiles(left, np.sort(values))
         _draw_against(right, x.iloc[rows], values)
         key = {
@@ -45,10 +54,10 @@ def residuals(fit: Fit, against: Any = None, *, seed: int | None = None) -> Figu
             "quartiles": Line2D([], [], color=INK, marker="o", markersize=3),
             "normal quartiles": Line2D([], [], color=GREY, linestyle=":"),
         }
-        legend(figure, key)
+        sheet.legend(key)
         some = f"Of {len(rows):,} rows, some are drawn." * (len(rows) > _MAX_POINTS)
-        caption(figure, "Each row is judged by the fit without it." * (fit.method != "prior"), some)
-        return figure
+        sheet.caption("Each row is judged by the fit without it." * (fit.method != "prior"), some)
+        return sheet.figure
 
 
 def _expected(fit: Fit) -> pd.Series:

@@ -61,9 +61,9 @@ def draw_loo_pit(all_axes: list[Axes], check: Check, seed: int | None) -> Drawn:
         band = (stats.binom.ppf(tail, count, grid) / count - grid for tail in (0.005, 0.995))
         axes.fill_between(grid, *band, color=PALE_GREY, linewidth=0)
         axes.plot(grid, below / below[-1] - grid, color=BLUE)
-        axes.set(xlabel="share of predictions below the row", ylabel="ECDF − uniform")
+        axes.set(xlabel="LOO-PIT", ylabel="ECDF − uniform")
     key = {"where 99% of uniform samples lie, point by point": Patch(color=PALE_GREY)}
-    return key, ["Each row is judged by the fit without it." * (check.fit.method != "prior")]
+    return key, ["LOO-PIT is the share of a row's predictions that lie below it, by the fit without it."]
 
 
 def _some_rows(check: Check, draws: int, seed: int | None, most: int) -> tuple[list[tuple[Floats, Floats]], list[str]]:

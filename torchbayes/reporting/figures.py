@@ -46,9 +46,11 @@ def images_of(fit: Fit, *, brief: bool) -> list[Image]:
 
 
 def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
-    names = list(select(fit, None))
-    caption = "Parameters" if len(names) <= _MAX_PARAMETERS else f"The first {_MAX_PARAMETERS} parameters"
-    yield caption, partial(plots.halfeye, fit, names[:_MAX_PARAMETERS])
+    names = [name for name in select(fit, None) if not (fit.is_regression and name.startswith("cor_"))]
+    if len(names) <= _MAX_PARAMETERS:
+        yield "Parameters", partial(plots.halfeye, fit)
+    else:
+        yield f"The first {_MAX_PARAMETERS} parameters", partial(plots.halfeye, fit, names[:_MAX_PARAMETERS])
     if fit.observed is not None and not isinstance(fit.source, SavedModel):
         yield "Predictive check", partial(plots.pp_check, fit, seed=0)
     if not fit.is_regression:
