@@ -1,16 +1,19 @@
 """Named draws, from a fit or from whatever the user derived from one."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from torchbayes.errors import InputError, check_choice
+from torchbayes.errors import InputError, check_choice, listing, suggestion
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 
+Item = TypeVar("Item")
 _FORMS = "a fit, a Series or array of draws, a DataFrame or array (draw, quantity), or a dict of draws by name"
 
 
@@ -61,6 +64,25 @@ class Quantities:
             for number, effects in enumerate(self.fit.posterior.effects)
             for position, name in enumerate(self.fit.program.effect_names(number))
         }
+
+
+def pick(available: Mapping[str, Item], parameters: str | Sequence[str] | None) -> dict[str, Item]:
+    """In the order asked for. In a name that is not there, `*` stands for any text."""
+    if parameters is None:
+        return dict(available)
+    chosen = {}
+    for pattern in map(str, [parameters] if isinstance(parameters, str) else parameters):
+        matches = re.compile(".*".join(map(re.escape, pattern.split("*")))).fullmatch
+        names = [pattern] if pattern in available else list(filter(matches, available))
+        if not names:
+            raise InputError(
+                f"No parameter is called {pattern!r}.{suggestion(pattern, islice(available, 1000))} "
+                f"Choose from {listing(available, 12)}, or use a pattern such as 'b_*'."
+            )
+        chosen.update({name: available[name] for name in names})
+    if not chosen:
+        raise InputError("parameters is empty. Name at least one, or leave it out.")
+    return chosen
 
 
 def _derived(source: Any) -> dict[str, Floats]:

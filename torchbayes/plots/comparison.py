@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from torchbayes import analysis
+from torchbayes.analysis.quantities import pick
 from torchbayes.errors import InputError
 from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import (
@@ -25,7 +26,7 @@ from torchbayes.plots.canvas import (
     legend,
     name_rows,
 )
-from torchbayes.plots.selection import Names, pick, select
+from torchbayes.plots.selection import Names, select
 from torchbayes.plots.window import Window
 from torchbayes.results import Fit
 from torchbayes.results.display import format_estimate

@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchbayes.analysis.checks import check_fit
+from torchbayes.analysis.quantities import pick
 from torchbayes.errors import InputError, check_flag, listing
 from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import BLUE, GREY, INK, ManyAxes, canvas, given_axes, literal, name_rows, percent
-from torchbayes.plots.selection import Names, pick
+from torchbayes.plots.selection import Names
 from torchbayes.results import Fit
 from torchbayes.results.coefficients import number_of_group
 from torchbayes.results.summary import chunks, interval_bounds

@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy import special
 
+from torchbayes.analysis.quantities import pick
 from torchbayes.errors import InputError, PriorError
 from torchbayes.interface import Regression
 from torchbayes.model import Program
@@ -29,7 +30,7 @@ from torchbayes.plots.canvas import (
     literal,
     panels,
 )
-from torchbayes.plots.selection import Names, first_few, pick, select
+from torchbayes.plots.selection import Names, first_few, select
 from torchbayes.plots.window import LARGEST, Window
 from torchbayes.priors import Prior, parse_prior
 from torchbayes.results import Fit

@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy import stats
 
+from torchbayes.analysis.quantities import pick
 from torchbayes.analysis.refits import Calibration, PriorSensitivity
 from torchbayes.errors import InputError
 from torchbayes.plots.canvas import (
@@ -25,7 +26,7 @@ from torchbayes.plots.canvas import (
     literal,
     panels,
 )
-from torchbayes.plots.selection import Names, first_few, pick
+from torchbayes.plots.selection import Names, first_few
 from torchbayes.plots.window import Window
 
 

@@ -1,6 +1,5 @@
 """Which draws a plot shows."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
@@ -8,8 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import pandas as pd
 
-from torchbayes.analysis.quantities import Quantities
-from torchbayes.errors import InputError, listing, suggestion
+from torchbayes.analysis.quantities import Quantities, pick
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 
@@ -29,25 +27,6 @@ def select(source: Source, parameters: Names) -> dict[str, Floats]:
         printed = [name for name in names if name not in centred]
         names = [name for name in printed if name not in constants] or printed
     return {name: quantities[name].reshape(chains, -1) for name in pick(dict.fromkeys(names), parameters)}
-
-
-def pick(available: Mapping[str, Item], parameters: Names) -> dict[str, Item]:
-    """In the order asked for. In a name that is not there, `*` stands for any text."""
-    if parameters is None:
-        return dict(available)
-    chosen = {}
-    for pattern in map(str, [parameters] if isinstance(parameters, str) else parameters):
-        matches = re.compile(".*".join(map(re.escape, pattern.split("*")))).fullmatch
-        names = [pattern] if pattern in available else list(filter(matches, available))
-        if not names:
-            raise InputError(
-                f"No parameter is called {pattern!r}.{suggestion(pattern, islice(available, 1000))} "
-                f"Choose from {listing(available, 12)}, or use a pattern such as 'b_*'."
-            )
-        chosen.update({name: available[name] for name in names})
-    if not chosen:
-        raise InputError("parameters is empty. Name at least one, or leave it out.")
-    return chosen
 
 
 def first_few(chosen: dict[str, Item], parameters: Names, limit: int) -> tuple[dict[str, Item], str]:
