@@ -38,6 +38,7 @@ from .interface import LognormalRegression as LognormalRegression
 from .interface import MixedEffectsRegression as MixedEffectsRegression
 from .interface import PyroModel as PyroModel
 from .interface import Regression as Regression
+from .interface.family_check import check_family as check_family
 from .interface.loading import load as load
 from .reporting import report as report
 from .results import Fit as Fit

@@ -108,6 +108,7 @@ ON_ARRAYS = {
     "products": lambda x: (weights(40, len(x)) @ x).sin() @ x.T[:, :35] + x[:, 0] @ x[:, 1],
     "vector products": lambda x: torch.cat([weights(300, len(x)) @ x[:, 0], x @ x[0], x[:, 1] @ x]),
     "stacked products": lambda x: torch.einsum("ni,nj,nk->nij", x[:, :3], x[:, :4], x) @ x[:, :4, None],
+    "sparse": lambda x: weights(7, len(x)).relu().to_sparse() @ x,
     "layers": lambda x: functional.linear(x, x[:5], x[:5, 0]),
 }
 

@@ -11,7 +11,7 @@ import torch
 from pyro import poutine
 from pyro.distributions import constraints
 from pyro.infer import config_enumerate
-from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal, AutoNormalMessenger
 from pyro.infer.reparam import AutoReparam
 from pyro.nn import PyroModule, PyroSample
 from scipy import special, stats
@@ -83,6 +83,21 @@ def test_a_discrete_latent_is_summed_out(model):
     assert_near(tb.PyroModel(model, (Y,)).fit_svi(guide=AutoNormal, **QUIET), "shift", *exact)
 
 
+def test_a_discrete_latent_above_a_continuous_one():
+    def model(y):
+        share = pyro.sample("share", dist.Beta(2.0, 2.0))
+        with pyro.plate("rows", len(y)):
+            effect = pyro.sample("effect", dist.Normal(2 * pyro.sample("z", dist.Bernoulli(share)), 1.0))
+            pyro.sample("y", dist.Normal(effect, 1.0), obs=y)
+
+    def log_density(share):
+        rows = (1 - share) * stats.norm.pdf(Y, 0, 2**0.5) + share * stats.norm.pdf(Y, 2, 2**0.5)
+        return np.log(share * (1 - share) * rows.prod())
+
+    fit = tb.PyroModel(model, (Y,)).fit_nuts(**QUIET)
+    assert_moments(chains_of(fit, "share"), *by_quadrature(log_density, 1e-6, 1 - 1e-6))
+
+
 def test_components_that_are_far_apart_keep_their_log_likelihood():
     program, y = PyroProgram(lambda: mixture(torch.tensor([0.0, 90.0]))), np.array([0, 90])
     np.testing.assert_allclose(program.log_likelihood(np.array([[90.0, 180]])), [mixture_rows(90, y)])
@@ -121,6 +136,11 @@ def test_a_model_that_cannot_take_all_values_at_once_is_refused(use):
 
     with pytest.raises(tb.InputError, match="'z' cannot be summed out"):
         tb.PyroModel(model).fit_nuts()
+
+
+def test_bounds_that_depend_on_a_discrete_variable_are_refused():
+    with pytest.raises(tb.InputError, match="bounds of 'x'"):
+        tb.PyroModel(lambda: pyro.sample("x", dist.Uniform(0.0, 1 + pyro.sample("z", dist.Bernoulli(0.5))))).fit_nuts()
 
 
 # Missing values.
@@ -261,7 +281,7 @@ def subsampled(y):
         pyro.sample("y", dist.Normal(mean, 1.0), obs=y[rows])
 
 
-@pytest.mark.parametrize("guide", ["auto", AutoNormal])
+@pytest.mark.parametrize("guide", ["auto", "meanfield", "fullrank", AutoNormal, AutoNormalMessenger])
 def test_a_subsampling_plate_gets_the_posterior_of_all_its_rows(guide):
     fit = tb.PyroModel(subsampled, (Y,)).fit_svi(guide=guide, **QUIET)
     assert_near(fit, "mean", *MEAN)

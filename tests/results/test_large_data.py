@@ -16,7 +16,7 @@ from torchbayes.results.pareto_smoothing import smooth_weights
 from torchbayes.results.tail_filter import quick_estimates
 
 PRIORS = {"Intercept": "normal(1, 0.3)", "b": "normal(0, 0.2)", "sd": "normal(0, 0.3)"}
-PRIORS |= {"Intercept_shape": "normal(1, 0.3)", "sd_shape": "normal(0, 0.3)"}
+PRIORS |= {"Intercept_shape": "normal(1, 0.3)", "sd_g__shape": "normal(0, 0.3)"}
 
 
 @pytest.fixture(scope="module")

@@ -41,7 +41,9 @@ def test_prior_and_posterior_follow_the_definition(prior):
         mean = np.average(draws, weights=weights)
         assert_moments(chains_of(fit, name), mean, np.average((draws - mean) ** 2, weights=weights))
     draws = fit.draws()
-    assert_allclose(draws["b_Intercept"], draws["Intercept"] - draws[["b_x", "b_z"]] @ data[["x", "z"]].mean().to_numpy())
+    assert_allclose(
+        draws["b_Intercept"], draws["Intercept"] - draws[["b_x", "b_z"]] @ data[["x", "z"]].mean().to_numpy()
+    )
     assert str(tb.priors.parse_prior(prior)) == regression.prior_summary().loc["b_z", "prior"]
 
 

@@ -1,10 +1,11 @@
 """Where `gp()` was given no `k`, finds a basis that is fine enough before the fit, and checks it afterwards."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.formula import Encoder
@@ -73,7 +74,7 @@ def _information(program: Program, draws: Draws, chosen: Integers) -> dict[str, 
         with torch.enable_grad():
             shape = (len(chosen), piece.equations.design.num_rows)
             etas = {name: eta.expand(shape).clone().requires_grad_() for name, eta in piece.etas.items()}
-            total = piece.equations.response(piece.values, etas).log_prob(piece.equations.y).sum()
+            total = piece.equations.response(piece.values, etas).log_prob(cast(Tensor, piece.equations.y)).sum()
             for name, gradient in zip(etas, torch.autograd.grad(total, list(etas.values())), strict=True):
                 squares.setdefault(name, []).append(gradient.nan_to_num().square().mean(0).numpy())
     return {name: row_weights(program.design.response) * np.concatenate(parts) for name, parts in squares.items()}

@@ -206,7 +206,7 @@ class PyroTarget(Target):
         if not program.can_batch:
             # A run of the model through Pyro's handlers takes as long as arithmetic on this many numbers.
             program.cost, self.cost = max(program.cost, 100_000), max(self.cost, 1_000_000)
-            cause = "" if problem else f" Torch said: {program.obstacle_to_batching}."
+            cause = "" if problem else f" Torch said: {program.batched.obstacle}."
             warn(
                 f"{problem or 'The model is run by torch.'} It cannot be batched{' either' * bool(problem)}, so it "
                 f"runs one chain or particle at a time, which is much slower.{cause} In place of a branch on a latent "

@@ -14,6 +14,7 @@ import torch
 from torchbayes.errors import FormulaError, InputError, check_flag
 from torchbayes.families import FamilyChoice, LinkChoice, get_family
 from torchbayes.formula import Encoder, parse_formula
+from torchbayes.formula.dot import without_dots
 from torchbayes.formula.dropped import Dropped
 from torchbayes.inference.process_bases import coarse_bases, finer_encoder, has_free_basis
 from torchbayes.inference.run_size import RunSize
@@ -203,6 +204,7 @@ class Regression(Model):
         *,
         inherited: bool = False,
     ) -> None:
+        formula = without_dots(formula, data)
         rows: pd.DataFrame | Encoder = data
         if self._dropped is not None:
             kind = get_family(family, link).response_kind

@@ -1,14 +1,18 @@
 """Runs a user's torch code in double precision and on one device, whatever its tensors are and wherever they live."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from torchbayes.model.pyro_handlers import plain_logarithm
+from torchbayes.model.pyro_state import default_device
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _FRESH = {torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.clone, Tensor.clone, Tensor.new_zeros}
@@ -90,6 +94,23 @@ class DoublePrecision(TorchFunctionMode):
         if type(value) in (tuple, list):
             return type(value)([self._converted(each) for each in value])
         return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+_ACTIVE: ContextVar[DoublePrecision | None] = ContextVar("active", default=None)
+
+
+@contextmanager
+def converting(device: torch.device) -> Iterator[DoublePrecision]:
+    """The mode that is on, or else a new one, with the default device and a logarithm that can be batched."""
+    if (mode := _ACTIVE.get()) is not None:
+        yield mode
+        return
+    token = _ACTIVE.set(mode := DoublePrecision(device))
+    try:
+        with default_device(device), plain_logarithm(), mode:
+            yield mode
+    finally:
+        _ACTIVE.reset(token)
 
 
 def _widened(result: Tensor, function: Any, args: Any, kwargs: Any) -> Tensor:

@@ -37,24 +37,28 @@ class Place(Messenger):
             msg["value"] = self.place(msg)
             how = "parallel" if msg["value"] is None else None
             msg["infer"] = {**msg["infer"], "enumerate": how, "expand": False, "num_samples": None}
-        elif not isinstance(msg["value"], Tensor | None):
-            msg["value"] = torch.tensor(np.asarray(msg["value"]))
+        elif (value := msg["value"]) is not None:
+            # Even for a tensor, since `DoublePrecision` converts what passes through torch.
+            msg["value"] = torch.as_tensor(value if isinstance(value, Tensor) else np.array(value))
 
 
-class NoParameters(Messenger):
-    """Refuses a `pyro.param`, but for the degree of centring that `AutoReparam` and `LocScaleReparam` would learn.
+class FixedCentring(Messenger):
+    """Sets the degree of centring that `AutoReparam` and `LocScaleReparam` would learn.
 
     Every degree gives the same posterior. None at all removes the funnel for which they are used.
     """
 
     def _pyro_param(self, msg: Any) -> None:
-        start = msg["args"][-1]
-        if not getattr(start, "__module__", "").startswith("pyro.infer.reparam"):
-            raise InputError(
-                f"The model's `pyro.param` {msg['name']!r} has no prior, so it has no posterior. "
-                "Make it a `pyro.sample`, or a constant."
-            )
-        msg["value"], msg["done"], msg["stop"] = torch.zeros_like(start()), True, True
+        if getattr(start := msg["args"][-1], "__module__", "").startswith("pyro.infer.reparam"):
+            msg["value"], msg["done"], msg["stop"] = torch.zeros_like(start()), True, True
+
+
+class NoParameters(Messenger):
+    def _pyro_param(self, msg: Any) -> None:
+        raise InputError(
+            f"The model's `pyro.param` {msg['name']!r} has no prior, so it has no posterior. "
+            "Make it a `pyro.sample`, or a constant."
+        )
 
 
 @contextmanager

@@ -1,8 +1,7 @@
 """Any Pyro model, seen as a function of one unconstrained vector."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +12,11 @@ from pyro import poutine
 from torch import Tensor
 
 from torchbayes.errors import DataError, InputError, listing
-from torchbayes.model.double_precision import DoublePrecision
+from torchbayes.model.batching import Batching, in_a_loop
+from torchbayes.model.double_precision import DoublePrecision, converting
 from torchbayes.model.enumeration import given_the_rest, held_at, summed_out
-from torchbayes.model.pyro_handlers import Finished, NoParameters, Place, Placing, all_rows, plain_logarithm
-from torchbayes.model.pyro_state import default_device, isolated_pyro
+from torchbayes.model.pyro_handlers import Finished, FixedCentring, NoParameters, Place, Placing, all_rows
+from torchbayes.model.pyro_state import isolated_pyro
 from torchbayes.model.reported_sites import ReportedSites
 from torchbayes.model.site_draws import draw_from
 from torchbayes.model.trace_sites import (
@@ -39,7 +39,6 @@ from torchbayes.parameters import Values
 
 _NUMBERS_PER_BATCH = 1_000_000
 _MOST_DIMENSIONS = 64  # Of any tensor.
-_CONVERTING: ContextVar[DoublePrecision | None] = ContextVar("converting", default=None)
 
 
 class PyroProgram:
@@ -80,8 +79,9 @@ class PyroProgram:
     def check_observations(self) -> None:
         """Refuse data outside a fixed support. Pyro's own check is off while the model runs."""
         for site in self.data_sites:
-            is_outside = ~declared_support(site).check(site["value"])
-            if not has_moving_support(site) and (is_outside & (site["mask"] is None or site["mask"])).any():
+            with self.converting():
+                is_outside = ~declared_support(site).check(site["value"]) & (site["mask"] is None or site["mask"])
+            if not has_moving_support(site) and is_outside.any():
                 raise DataError(
                     f"Some observations of {site['name']!r} are missing or lie outside its support, "
                     f"{declared_support(site)}. Correct or mask them, or choose another distribution."
@@ -89,18 +89,9 @@ class PyroProgram:
 
     # Runs of the model.
 
-    @contextmanager
-    def converting(self) -> Iterator[DoublePrecision]:
+    def converting(self) -> AbstractContextManager[DoublePrecision]:
         """For all that touches the model's tensors, some of which its distributions keep as they were given."""
-        if (mode := _CONVERTING.get()) is not None:
-            yield mode
-            return
-        token = _CONVERTING.set(mode := DoublePrecision(self.device))
-        try:
-            with default_device(self.device), plain_logarithm(), mode:
-                yield mode
-        finally:
-            _CONVERTING.reset(token)
+        return converting(self.device)
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
@@ -116,7 +107,7 @@ class PyroProgram:
                 stack.enter_context(context)
             if self.discrete:
                 stack.enter_context(poutine.enum(first_available_dim=-1 - self._row_depth))
-            with NoParameters(), Place(place):
+            with NoParameters(), FixedCentring(), Place(place):
                 (model or self.model)()
         return tracer.trace
 
@@ -124,16 +115,19 @@ class PyroProgram:
         """The model's trace at one value of each continuous latent variable."""
         return self.trace(lambda site: None if site["name"] in self.discrete else values[site["name"]].double())
 
-    def _until_placed(self, place: Callable[[Any, Latent], Tensor]) -> dict[str, Tensor]:
+    def _until_placed(
+        self, place: Callable[[Any, Latent], Tensor], discrete: Placing = lambda site: None
+    ) -> dict[str, Tensor]:
         """Each latent's value. The model is not run past the last, which spares most of a likelihood."""
         values: dict[str, Tensor] = {}
 
         def note(site: Any) -> Tensor | None:
-            if (name := site["name"]) not in self.discrete:
-                values[name] = place(site, self._by_name[name])
+            if (name := site["name"]) in self.discrete:
+                return discrete(site)
+            values[name] = place(site, self._by_name[name])
             if name == self._last:
                 raise Finished
-            return values.get(name)
+            return values[name]
 
         self.trace(note)
         return values
@@ -178,16 +172,19 @@ class PyroProgram:
         return self._point(lambda site: values[site["name"]].double())
 
     def point_from_prior(self) -> Tensor:
-        return self._point(lambda site: draw_from(site["fn"]))
+        def draw(site: Any) -> Tensor:
+            return draw_from(site["fn"])
 
-    def _point(self, value_of: Callable[[Any], Tensor]) -> Tensor:
+        return self._point(draw, draw)
+
+    def _point(self, value_of: Callable[[Any], Tensor], discrete: Placing = lambda site: None) -> Tensor:
         pieces = {}
 
         def place(site: Any, latent: Latent) -> Tensor:
             pieces[latent.name] = latent.unconstrain(site, value := value_of(site))
             return value
 
-        self._until_placed(place)
+        self._until_placed(place, discrete)
         return torch.cat([pieces[latent.name] for latent in self.latents])
 
     def _placing(self, point: Tensor) -> tuple[Callable[[Any, Latent], Tensor], list[Tensor]]:
@@ -226,50 +223,14 @@ class PyroProgram:
         return max(1, _NUMBERS_PER_BATCH // self.footprint)
 
     @cached_property
-    def _batching(self) -> tuple[bool, str]:
-        """Whether the model writes in place; and what `torch.vmap` says, if it cannot run it even so."""
-        points, obstacle = torch.zeros(2, self.size, dtype=torch.float64, device=self.device), ""
-        for writes in (False, True):
-            try:
-                with isolated_pyro():
-                    self._at_once(self.log_density, writes)(points)
-            except (RuntimeError, TypeError, ValueError) as error:
-                obstacle = str(error).split(". ")[0]
-            else:
-                return writes, ""
-        return False, obstacle
-
-    @property
-    def obstacle_to_batching(self) -> str:
-        return self._batching[1]
+    def batched(self) -> Batching:
+        """Maps a function of one point over a batch."""
+        points = torch.zeros(2, self.size, dtype=torch.float64, device=self.device)
+        return Batching(self.device, self.log_density, points)
 
     @property
     def can_batch(self) -> bool:
-        """It cannot if control flow depends on a latent."""
-        return not self.obstacle_to_batching
-
-    def _at_once(self, function: Callable[[Any], Any], writes: bool) -> Callable[[Any], Any]:
-        def with_own_tensors(one: Any) -> Any:
-            with self.converting() as mode:
-                before, mode.member = mode.member, torch.utils._pytree.tree_leaves(one)[0]
-                try:
-                    return function(one)
-                finally:
-                    mode.member = before
-
-        return torch.vmap(with_own_tensors if writes else function, randomness="different")
-
-    def batched(self, function: Callable[[Any], Any], *, at_once: bool = True) -> Callable[[Any], Any]:
-        """Map a function of one point over a batch: at once where the model allows it, or else in a loop."""
-        if at_once and self.can_batch:
-            return self._at_once(function, self._batching[0])
-
-        def loop(batch: Any) -> Any:
-            leaves, structure = torch.utils._pytree.tree_flatten(batch)
-            results = [function(structure.unflatten(each)) for each in zip(*leaves, strict=True)]
-            return torch.utils._pytree.tree_map(lambda *each: torch.stack(each), *results)
-
-        return loop
+        return not self.batched.obstacle
 
     def map(self, function: Callable[[Values], Tensor], values: Values, *, seed: int | None = None) -> Floats:
         """Apply a function of one draw to many. One that draws random numbers is given a seed."""
@@ -283,7 +244,7 @@ class PyroProgram:
         # Some of torch's samplers cannot be batched.
         with suppress(*(() if seed is None else (RuntimeError,))):
             return run(self.batched(function))
-        return run(self.batched(function, at_once=False))
+        return run(in_a_loop(function))
 
     # Draws, as a fit holds them.
 
@@ -304,7 +265,8 @@ class PyroProgram:
         """The observations that lie in plates, end to end. None if there are none."""
         if not self._observed:
             return None
-        return torch.cat([by_observation(site, site["value"]) for site in self._observed]).numpy(force=True)
+        with self.converting():
+            return torch.cat([by_observation(site, site["value"]) for site in self._observed]).numpy(force=True)
 
     def log_likelihood(self, parameters: Floats) -> Floats:
         """From (draw, parameter) to (draw, observation)."""

@@ -44,7 +44,11 @@ class Latent:
             whole = piece.new_zeros(self._num_rows, self._free_per_row)
             piece = whole.index_put((self.rows,), piece.reshape(len(self.rows), self._free_per_row))
         transform, free = transform_to(site["fn"].support), piece.reshape(self.free_shape)
-        value = transform(free)
+        if (value := transform(free)).shape != self.shape:
+            raise InputError(
+                f"The bounds of {self.name!r} depend on a discrete variable, so that cannot be summed out. "
+                "Draw it within fixed bounds, and rescale it."
+            )
         return value, self.by_row(transform.log_abs_det_jacobian(free, value)).sum()
 
     def unconstrain(self, site: Any, value: Tensor) -> Tensor:

@@ -116,7 +116,8 @@ def _draw_shares(
 
 def draw_bars(all_axes: list[Axes], parts: list[Panel], predicted: Floats, *, first: int) -> Drawn:
     """`first` is the code of the lowest category."""
-    bins, key = _Bins.of(parts, predicted, first), {}
+    bins = _Bins.of(parts, predicted, first)
+    key: dict[str, Any] = {}
     for axes, part in zip(all_axes, parts, strict=True):
         key |= _draw_shares(axes, part, predicted, bins.shares)
         axes.set(xlabel=literal(part.response.name, 44), ylabel="share of rows")
@@ -149,7 +150,8 @@ def draw_rootogram(all_axes: list[Axes], parts: list[Panel], predicted: Floats) 
 
 
 def draw_histogram(all_axes: list[Axes], parts: list[Panel], predicted: Floats) -> Drawn:
-    window, key = _window(_samples(parts, predicted)), {}
+    window = _window(_samples(parts, predicted))
+    key: dict[str, Any] = {}
     edges = window.edges(int(np.clip(2 * np.median([len(part.rows) for part in parts]) ** (1 / 3), 6, _MAX_BARS)))
 
     def shares(values: Floats, weights: Floats | None) -> Floats:

@@ -3,7 +3,8 @@
 z is standard normal or, under `dist = "student"`, each row is a multivariate t. M is the identity or, under `cov = A`,
 a matrix with M M' = A.
 
-Under `(1 | p | g)` several blocks share one L. Each has its own rows of Λ, which also reach the z of the blocks before it.
+Under `(1 | p | g)` several blocks share one L. Each has its own rows of Λ, which also reach the z of the blocks
+before it.
 """
 
 from collections.abc import Iterable

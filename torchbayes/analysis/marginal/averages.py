@@ -179,6 +179,7 @@ def _check_variable(asked: Expectation, name: Any) -> None:
 def _settings(asked: Expectation, variable: Any, rows: pd.DataFrame) -> tuple[str, list[_Setting]]:
     """The column, the setting to start from, and those to compare with it."""
     encoder, is_given = asked.fit.program.encoder, isinstance(variable, Mapping) and len(variable) == 1
+    values: Any
     ((name, values),) = variable.items() if is_given else [(variable, None)]
     is_pair = np.shape(values) == (2,) and not pd.isna(list(values)).any()
     if not isinstance(name, str) or (is_given and not is_pair):

@@ -42,7 +42,9 @@ class GraphDensity(NativeDensity):
             self._quantities: Schedule | None = Schedule(steps, ZERO, quantities)
         except Untraceable:
             self._quantities = None
-        if not any(map(self._agrees_with_torch, others)):
+        # A point that has no density shows nothing, and one may be too ill-conditioned to agree.
+        verdicts = (verdict for verdict in map(self._agrees_with_torch, others) if verdict is not None)
+        if not (next(verdicts, True) or any(verdicts)):
             raise Untraceable("it does not do the same arithmetic every time that it is run")
 
     def workspace(self) -> Packed:
@@ -64,9 +66,11 @@ class GraphDensity(NativeDensity):
         gradient = torch.autograd.grad(value, point, materialize_grads=True)[0] if value.requires_grad else 0 * point
         return value, gradient, quantities
 
-    def _agrees_with_torch(self, point: Tensor) -> bool:
+    def _agrees_with_torch(self, point: Tensor) -> bool | None:
         with isolated_pyro(), serial_torch():
             expected = [each.numpy(force=True) for each in self._by_torch(point.clone())]
+        if not np.isfinite(expected[0]):
+            return None
         found = [*self(point.numpy()[None]), *([self.quantities(point.numpy()[None])] if self._quantities else [])]
         return all(_is_close(ours[0], torchs) for ours, torchs in zip(found, expected, strict=False))
 

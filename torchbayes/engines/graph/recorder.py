@@ -35,6 +35,7 @@ _ALIASES = {"_index_put_impl": "index_put", "_unsafe_index_put": "index_put", "_
 _ON_TRUTH_VALUES = {f"bitwise_{each}": f"logical_{each}" for each in ("not", "and", "or", "xor")}
 # To spare a copy, these factorise the transpose of a matrix that is stored by rows. Their gradients expect that.
 _FACTORISE_BY_ROWS = {"_linalg_slogdet", "_linalg_det"}
+_MOST_MADE_DENSE = 1_000_000
 _MAY_CHANGE_TYPE = {"_to_copy", "copy", "fill", "add"}
 # These take a tensor's values without an operation that could be watched.
 _TO_PYTHON = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
@@ -108,6 +109,8 @@ class _Recorder(TorchDispatchMode):
     def _lower(self, operation: Any, facts: _Facts, args: Any, kwargs: Any) -> Any:
         """The slots of the results, or None if they cannot be had."""
         name, tensors = facts.name, list(_tensors(args))
+        if any(each.layout != torch.strided and each.numel() > _MOST_MADE_DENSE for each in tensors):
+            return self.refuse("uses a large sparse tensor, in place of which `index_add` would do")
         if name in _ON_TRUTH_VALUES and all(each.dtype == torch.bool for each in tensors):
             name = _ON_TRUTH_VALUES[name]
         if name in _FACTORISE_BY_ROWS and args[0].is_contiguous():
@@ -162,8 +165,8 @@ class _Recorder(TorchDispatchMode):
         for tensor, own in zip(results, found, strict=True):
             if tensor is None or not tensor.numel():
                 continue
-            if tensor.is_complex():
-                return self.refuse("works with complex numbers")
+            if tensor.is_complex() or tensor.layout != torch.strided:
+                return self.refuse("makes complex numbers or a sparse tensor from a latent variable")
             if own is None:
                 # The model may never use it for its density.
                 label = self._decomposing[0].split(".")[1] if self._decomposing else name

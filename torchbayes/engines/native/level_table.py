@@ -53,7 +53,8 @@ class LevelTable:
         """One thread's fields of `StageData` that concern the levels, and the tiles that they point to."""
         size, score, tiles = self._size, zeros(len(self._shift)), []
         counts = [tile.stop - tile.start for tile in self._tiles]
-        # Weighted, factor, w, y and v; then the gradients of M, y and s; the pull and the prior mean. Tiles of one length share them.
+        # Weighted, factor, w, y and v; then the gradients of M, y and s; the pull and the prior mean.
+        # Tiles of one length share them.
         shapes = [(size, size), (size, size), (size,), (size,), (size,), (size, size), (size,), (size,), (2,), (size,)]
         scratch = {count: _side_by_side([(*shape, count) for shape in shapes]) for count in set(counts)}
         for tile, count, fields in zip(self._tiles, counts, self._tile_fields, strict=True):

@@ -88,7 +88,9 @@ def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: As
     noise = balanced_noise(count, num_whitened, flow.num_learnt, guide.size).to(particles.device)
     learnt = [each for name, each in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS]
     if starts_far:
-        _climb_flow(problem, FixedElbo(particles, [flow.location, flow.log_scale], count, noise), ascent, _ROUGH_GAIN)
+        # A normal density first. Far from the top, the flow's skews and bends would stand in for its links, and stick.
+        for early in ([flow.location, flow.log_scale], [flow.location, flow.log_scale, flow.links]):
+            _climb_flow(problem, FixedElbo(particles, early, count, noise), ascent, _ROUGH_GAIN)
     if guide.corrections:
         # The corrections hold at one θ, and move the best θ in turn.
         few = min(count, max(_PARTICLES_FOR_LOCATION, 4 * num_whitened))

@@ -6,9 +6,9 @@ of steps and knows when it is there (Giordano, Ingram and Broderick 2024; Burron
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
-import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -37,6 +37,7 @@ class Particles:
     plate_depth: int
     cost: int  # Numbers in the largest tensors, for one particle.
     device: torch.device
+    captured: Any = None  # A `CapturedLoss`, which is used for its own model.
 
     def chunks(self, count: int) -> Iterator[slice]:
         # A lone particle would get no plate from Pyro, and so other shapes.
@@ -49,17 +50,25 @@ class Particles:
         with _FixedNoise(noise):
             return count * elbo.differentiable_loss(model, self.guide)
 
+    @torch.no_grad()
     def trace(self, count: int, noise: Tensor | None) -> Any:
         """The guide's."""
-        with torch.no_grad(), _FixedNoise(noise):
-            return poutine.trace(self._plate(count)(self.guide)).get_trace()
+        return self._trace(count, noise)
 
+    @torch.no_grad()
     def log_ratios(self, model: PyroFunction, count: int, noise: Tensor | None) -> Floats:
         """log p - log q for each particle."""
-        guide_trace = self.trace(count, noise)
-        with torch.no_grad():
-            model_trace = poutine.trace(poutine.replay(self._plate(count)(model), guide_trace)).get_trace()
-            return (_log_density(model_trace, count) - _log_density(guide_trace, count)).numpy(force=True)
+        return self.differentiable_ratios(model, count, noise).numpy(force=True)
+
+    def differentiable_ratios(self, model: PyroFunction, count: int, noise: Tensor | None) -> Tensor:
+        """Unlike Pyro's ELBO, this reads no value, so it can be traced."""
+        guide_trace = self._trace(count, noise)
+        model_trace = poutine.trace(poutine.replay(self._plate(count)(model), guide_trace)).get_trace()
+        return _log_density(model_trace, count) - _log_density(guide_trace, count)
+
+    def _trace(self, count: int, noise: Tensor | None) -> Any:
+        with _FixedNoise(noise):
+            return poutine.trace(self._plate(count)(self.guide)).get_trace()
 
     def _plate(self, count: int) -> Any:
         return pyro.plate("particles", count, dim=-self.plate_depth - 1, device=str(self.device))
@@ -73,10 +82,10 @@ class FixedElbo:
         self._seed = int(torch.randint(2**31, (), device="cpu"))
 
     def read(self) -> Floats:
-        return _flatten(self.parameters)
+        return _flatten(self.parameters).numpy(force=True)
 
     def write(self, vector: Floats) -> None:
-        pieces = torch.from_numpy(vector).split([each.numel() for each in self.parameters])
+        pieces = torch.from_numpy(vector).to(self.particles.device).split([each.numel() for each in self.parameters])
         with torch.no_grad():
             for parameter, piece in zip(self.parameters, pieces, strict=True):
                 parameter.copy_(piece.reshape(parameter.shape))
@@ -85,13 +94,17 @@ class FixedElbo:
         self.write(vector)
         if self.noise is None:
             seed_torch(self._seed, self.particles.device)
-        total, gradient = 0.0, np.zeros(len(vector))
-        for some in self.particles.chunks(self.count):
-            noise = None if self.noise is None else self.noise[some]
-            loss = self.particles.loss(model, some.stop - some.start, noise) / self.count
-            total += loss.item()
-            gradient += _flatten(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
-        return total, gradient
+        chunks = (self._of_chunk(model, some) for some in self.particles.chunks(self.count))
+        total = reduce(torch.add, chunks).numpy(force=True)
+        return float(total[0]), total[1:]
+
+    def _of_chunk(self, model: PyroFunction, some: slice) -> Tensor:
+        """Its share of the loss, followed by the gradient."""
+        noise, captured = None if self.noise is None else self.noise[some], self.particles.captured
+        if captured and captured.model is model:
+            return captured(noise, self.parameters) / self.count
+        loss = self.particles.loss(model, some.stop - some.start, noise) / self.count
+        return _flatten([loss, *torch.autograd.grad(loss, self.parameters, materialize_grads=True)])
 
 
 class BroadcastModel:
@@ -134,7 +147,7 @@ class DensityModel:
         """A guide of this model, which shares its parameters with one whose first coordinates are the density's."""
         return Guide(
             guide.flow,
-            lambda points: ({self.site.name: points}, points.new_zeros(())),
+            lambda points: ({self.site.name: points}, points.new_zeros(len(points))),
             [self.site],
             guide.moves,
             guide.corrections,
@@ -164,5 +177,5 @@ def _log_density(trace: Any, count: int) -> Tensor:
     return sum(term.reshape(count, -1).sum(-1, dtype=torch.float64) for term in terms)  # type: ignore[return-value]
 
 
-def _flatten(tensors: Sequence[Tensor]) -> Floats:
-    return torch.cat([each.detach().double().flatten() for each in tensors]).numpy(force=True)
+def _flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.detach().double().flatten() for each in tensors])

@@ -16,7 +16,7 @@ from torchbayes.model.draws import WORTH_DEFERRING, DeferredEffects
 # Numbers that compiled code works through in the time that torch takes for one.
 _COMPILED_SPEED = 32
 # However few draws are asked for, the guide is judged on this many.
-_JUDGED_DRAWS = 1000
+JUDGED_DRAWS = 1000
 
 
 class PyroForm:
@@ -34,7 +34,7 @@ class PyroForm:
 
     def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Draws]:
         """Draws for the fit, and draws to judge the guide by."""
-        total = max(count, _JUDGED_DRAWS)
+        total = max(count, JUDGED_DRAWS)
         judged = self.target.draws_from_sites(draw_sites(self.particles, self.target.pyro.latents, total), total)
         return judged.first(count), judged
 
@@ -62,13 +62,13 @@ class CompiledForm:
         def complete(points: PointDraws, own_seed: np.random.SeedSequence) -> Draws:
             return target.draws(points.whole(cores)[None], seed=own_seed, cores=cores)
 
-        if count <= _JUDGED_DRAWS or target.density.size < WORTH_DEFERRING:
-            judged = complete(PointDraws(self.particles, max(count, _JUDGED_DRAWS)), for_judged)
+        if count <= JUDGED_DRAWS or target.density.size < WORTH_DEFERRING:
+            judged = complete(PointDraws(self.particles, max(count, JUDGED_DRAWS)), for_judged)
             return judged.first(count), judged
         kept = PointDraws(self.particles, count)
         effects = DeferredEffects(lambda: tuple(complete(kept, for_kept).effects), len(target.structure.stages))
         draws = Draws(target.source.parameter_names, target.parameters(kept.linked()[None]), effects)
-        return draws, complete(PointDraws(self.particles, _JUDGED_DRAWS), for_judged)
+        return draws, complete(PointDraws(self.particles, JUDGED_DRAWS), for_judged)
 
 
 Form = PyroForm | CompiledForm

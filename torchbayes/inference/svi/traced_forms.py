@@ -11,7 +11,7 @@ from torch import Tensor
 from torchbayes.engines.graph.density import GraphDensity
 from torchbayes.engines.graph.schedule import Untraceable
 from torchbayes.inference.svi.elbo import BroadcastModel, DensityModel, Particles, log_densities
-from torchbayes.inference.svi.forms import _JUDGED_DRAWS, PyroForm
+from torchbayes.inference.svi.forms import JUDGED_DRAWS, PyroForm
 from torchbayes.inference.svi.guide import Guide
 from torchbayes.inference.svi.guide_draws import PointDraws
 from torchbayes.inference.svi.users_guide import UsersGuide
@@ -29,7 +29,7 @@ class TracedForm(PyroForm):
         self.particles = Particles(self.model.guide_like(guide), 0, guide.size, target.pyro.device)
 
     def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Draws]:
-        points = PointDraws(self.particles, max(count, _JUDGED_DRAWS)).whole(self.cores)
+        points = PointDraws(self.particles, max(count, JUDGED_DRAWS)).whole(self.cores)
         judged = self.target.draws(points[None], seed=seed, cores=self.cores)
         return judged.first(count), judged
 

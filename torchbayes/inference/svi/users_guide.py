@@ -2,18 +2,19 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.poutine.guide import GuideMessenger
 
 from torchbayes.errors import InputError, listing
 from torchbayes.model import PyroProgram
 from torchbayes.model.bound_model import BoundModel
-from torchbayes.model.pyro_handlers import NoParameters, Place
+from torchbayes.model.pyro_handlers import FixedCentring, Place
 from torchbayes.model.trace_sites import sample_sites
 
 
@@ -35,10 +36,13 @@ class UsersGuide:
         self._check_sites()
 
     def __call__(self) -> object:
-        if self._is_regression:
-            return self.guide()
         args, kwargs = self._arguments if self._arguments and self._takes_arguments else ((), {})
-        with self.program.prepared():
+        # Such a guide runs the model, whose observations are no part of its own density.
+        runs_model = isinstance(self.guide, GuideMessenger)
+        with (
+            nullcontext() if self._is_regression else self.program.prepared(),
+            poutine.block(hide_types=["observe"]) if runs_model else nullcontext(),
+        ):
             return self.guide(*args, **kwargs)
 
     @property
@@ -104,7 +108,7 @@ class _ContinuousPart:
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         hidden = poutine.block(hide_fn=lambda site: site["name"] in self.program.discrete)
-        with self.program.prepared(), hidden, NoParameters(), Place(None):
+        with self.program.prepared(), hidden, FixedCentring(), Place(None):
             return self.program.model()
 
 
