@@ -44,7 +44,7 @@ def test_a_group_effect_that_disagrees_gets_a_row(fit):
     effects[:, :, 0] += 5
     figure = plots.compare_fits(replace(fit, posterior=replace(fit.posterior, effects=(effects,))), fit)
     assert marked(figure) == [r"r_g[\$0\$,Intercept]"]
-    assert "1 of 12 group effects" in figure.get_suptitle()
+    assert "1 of 12 effects" in figure.get_suptitle()
 
 
 def test_grid_contours_hold_their_share_and_marginals_are_densities(data):

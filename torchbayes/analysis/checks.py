@@ -10,6 +10,7 @@ from torchbayes.formula.design import Response
 from torchbayes.model import Program, PyroProgram
 from torchbayes.model.description import family_text
 from torchbayes.results import Fit
+from torchbayes.terms import GaussianProcess, ScaledTerm, Shrunk
 
 
 def check_fit(role: str, fit: object) -> None:
@@ -34,7 +35,7 @@ def model_difference(first: Fit, second: Fit) -> str | None:
         return "one is a regression and the other a Pyro model"
     if first.is_regression and family_text(first.program) != family_text(second.program):
         return f"their families are {family_text(first.program)} and {family_text(second.program)}"
-    if unshared := sorted(set(first.posterior.names) ^ set(second.posterior.names)):
+    if unshared := sorted(set(first.main_names) ^ set(second.main_names)):
         return f"only one of them has {listing(unshared)}"
     if not is_same(first.observed, second.observed):
         return "they were fitted to different data"
@@ -70,17 +71,30 @@ def _columns(program: Program) -> dict[str, object]:
     }
     for predictor, sites in zip(program.design.predictors, program.sites.predictors, strict=True):
         columns[f"offset of {predictor.parameter}"] = predictor.offset
-        columns.update(zip((site.name for site in sites.coefficients), sites.column_of_each(predictor).T, strict=True))
-    for term, own in program.groups:
-        columns |= {f"levels of {own.label}": term.levels, f"r_{own.label}": term.index}
-        columns.update(zip((site.name for site in own.sds), term.matrix.T, strict=True))
+        columns.update(zip(sites.population.coefficient_names, predictor.matrix.T, strict=True))
+        for term in sites.others:
+            if isinstance(term, GaussianProcess):
+                columns[f"kernel of {term.sd.name}"] = term.basis.kernel
+            if isinstance(term, GaussianProcess) and term.basis.stands_for_exact:
+                # Each fit chooses its own basis, for one and the same process.
+                columns[term.standard.name] = term.basis.domain.probes
+            elif term.coefficients:
+                columns.update(zip(term.coefficient_names, term.column_of_each(predictor).T, strict=True))
+            elif isinstance(term, ScaledTerm) and term.label:
+                columns[term.standard.name] = term.columns(predictor)
+    for rows, own in program.groups:
+        columns |= {f"levels of {own.label}": rows.levels, f"cov of {own.label}": rows.covariance}
+        columns[f"r_{own.label}"] = np.stack([index for index, _ in rows.members])
+        matrices = np.stack([matrix for _, matrix in rows.members])
+        columns.update(zip((site.name for site in own.sds), matrices.T, strict=True))
     return columns
 
 
 def _priors(program: Program) -> dict[str, object]:
-    return {
-        name: prior for site in program.sites for name, prior in zip(site.parameter_names, site.priors, strict=True)
-    }
+    blocks = (block for block in program.sites if not block.is_detail)
+    priors = {name: prior for block in blocks for name, prior in zip(block.parameter_names, block.priors, strict=True)}
+    shrunk = (term for term in program.sites.terms if isinstance(term, Shrunk))
+    return {**priors, **{name: term.prior for term in shrunk for name in term.names}}
 
 
 def _changed(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:

@@ -1,13 +1,18 @@
 """Does a quick fit give the same answers as a trusted one?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from torchbayes.analysis.cells import in_words
 from torchbayes.analysis.checks import check_fit, model_difference
+from torchbayes.analysis.quantities import effect_places
 from torchbayes.analysis.result import METHODS, Result
+from torchbayes.analysis.smooths import smooths_of
 from torchbayes.errors import InputError, listing
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
@@ -15,7 +20,9 @@ from torchbayes.results.agreement import Limits, gaps, limits_for, marginals
 from torchbayes.results.diagnostics import MIN_ESS
 from torchbayes.results.summary import chunks, interval_bounds
 
-_EFFECTS_PER_TERM = 100
+Item = TypeVar("Item")
+
+_EFFECTS_PER_TERM, _ROWS_PER_SMOOTH = 100, 20
 # The most that the chance of a false alarm can be, reached only if every parameter lies right on a limit.
 _FALSE_ALARM = 0.05
 _COLUMNS = ["mean_shift", "sd_ratio", "width_ratio", "interval_overlap", "wasserstein"]
@@ -29,7 +36,8 @@ class Comparison(Result):
         table: `mean_shift` and `wasserstein` (the mean distance between matching quantiles) are in reference
             sds. `sd_ratio` and `width_ratio`, of the 95% intervals, are approximate over reference.
             `interval_overlap` is the length that the intervals share over the length that they cover.
-        effects: The same for up to 100 effects of each group term, evenly spread over its levels.
+        effects: The same for up to 100 effects of each group term, evenly spread over its levels; and of
+            each smooth, process or `car()`, evenly spread over its rows or areas.
         limits: On `mean_shift` and `width_ratio`. A parameter `agrees` unless it is past one of them by more
             than Monte Carlo error explains.
         problems: Every reason why the fits cannot be said to agree.
@@ -52,7 +60,7 @@ class Comparison(Result):
     def verdict(self) -> str:
         if self.problems:
             return " ".join(["The fits do not agree.", *self.problems])
-        effects = f", and the {len(self.effects)} group effects checked," * bool(len(self.effects))
+        effects = f", and the {len(self.effects)} effects checked," * bool(len(self.effects))
         return f"The fits agree: every parameter{effects} within {_in_words(self.limits)}."
 
     def __str__(self) -> str:
@@ -79,7 +87,7 @@ def compare_fits(approximate: Fit, reference: Fit) -> Comparison:
             "models with loo_compare or table."
         )
     limits = limits_for(reference.program.family.name if reference.is_regression else None)
-    first, second = _watched(approximate), _watched(reference)
+    first, second = watched(approximate), watched(reference)
     names, pieces = list(first), []
     for some in chunks(len(names), max(approximate.num_draws, reference.num_draws)):
         ours, theirs = (np.stack([each[name] for name in names[some]], axis=-1) for each in (first, second))
@@ -95,7 +103,7 @@ def compare_fits(approximate: Fit, reference: Fit) -> Comparison:
         if reference.diagnostics.ok and reference.method in ("nuts", "grid"):
             problems[-1] += " Rely on the reference."
     count, methods = (
-        len(approximate.posterior.names),
+        len(approximate.main_names),
         (METHODS[approximate.method], METHODS[reference.method]),
     )
     return Comparison(
@@ -121,17 +129,34 @@ def _own_problems(role: str, fit: Fit) -> list[str]:
     return []
 
 
-def _watched(fit: Fit) -> dict[str, Floats]:
-    """The (chain, draw) values of every parameter, and of a spread of each term's effects."""
+def watched(fit: Fit) -> dict[str, Floats]:
+    """The (chain, draw) values of the main parameters, and then of a spread of each term's effects."""
     posterior = fit.posterior
-    watched = dict(zip(posterior.names, np.moveaxis(posterior.values, -1, 0), strict=True))
+    named = dict(zip(posterior.names, np.moveaxis(posterior.values, -1, 0), strict=True))
+    found = {name: named[name] for name in fit.main_names}
+    if not fit.is_regression:
+        return found
     for number, effects in enumerate(posterior.effects):
-        names, (num_levels, num_coefficients) = fit.program.effect_names(number), effects.shape[2:]
-        count = min(num_levels, max(1, _EFFECTS_PER_TERM // num_coefficients))
-        for coefficient in range(num_coefficients):
-            for level in np.arange(count) * num_levels // count:
-                watched[names[coefficient * num_levels + level]] = effects[:, :, level, coefficient]
-    return watched
+        places, size = list(effect_places(fit.program, number).items()), effects.shape[2]
+        for start in range(0, len(places), size):
+            some = _spread(places[start : start + size], _EFFECTS_PER_TERM * size // len(places))
+            found |= {name: effects[:, :, level, column] for name, (level, column) in some}
+    for each in fit.program.sites.terms:
+        found |= {name: named[name] for name in _spread(each.detail_names, _EFFECTS_PER_TERM)}
+    # Two fits can have chosen different bases for a process, so it is the function that is compared.
+    for name, smooth in smooths_of(fit.program).items():
+        distinct = smooth.fitted_rows()[0].reset_index(drop=True).drop_duplicates(columns := sorted(smooth.columns))
+        rows = distinct.sort_values(columns).iloc[_spread(range(len(distinct)), _ROWS_PER_SMOOTH)]
+        if len(rows):
+            values = smooth.weights(fit.program.site_values(posterior.values)) @ smooth.basis(rows).T
+            places_named = (in_words(row) for row in rows[columns].round(6).to_dict("records"))
+            found |= {f"{name} at {place}": values[..., number] for number, place in enumerate(places_named)}
+    return found
+
+
+def _spread(items: Sequence[Item], most: int) -> list[Item]:
+    count = min(len(items), max(1, most))
+    return [items[number * len(items) // count] for number in range(count)]
 
 
 def _distances(first: Floats, second: Floats, limits: Limits, first_is_markov: bool, is_markov: bool) -> Floats:

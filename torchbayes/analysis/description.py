@@ -36,7 +36,7 @@ def describe(
         fit_or_draws: A fit; a Series or array of draws; or a DataFrame, dict or array (draw, quantity).
         rope: `(lower, upper)`, or a half-width around zero. By default only a regression's coefficients have
             one: ±0.1 sd of y, or of log(y) under lognormal, and ±0.18 on the logit scale.
-        parameters: By default, all but the group effects.
+        parameters: By default, those of `fit.summary()`.
 
     >>> describe({"gain": [-1.0, 1.0, 2.0, 3.0]}, rope=1.5)[["median", "p_direction", "inside_rope"]].values
     array([[1.5 , 0.75, 0.5 ]])
@@ -90,11 +90,11 @@ def _share_inside(draws: Floats, start: float, end: float) -> float:
 
 
 def _coefficients(fit: Fit | None) -> list[str]:
-    """Those of the mean's linear predictor, on whose scale the default ROPE is."""
+    """Those of the mean's linear predictor, on whose scale the default ROPE is. A smooth's mean nothing alone."""
     if fit is None or not fit.is_regression:
         return []
     means = fit.program.sites.predictors[: len(fit.program.design.means)]
-    return [name for predictor in means for name in predictor.coefficient_names]
+    return [name for predictor in means for name in predictor.coefficient_names if not name.startswith("bs_")]
 
 
 def _ropes(fit: Fit | None, names: list[str], rope: Any) -> dict[str, Bounds]:

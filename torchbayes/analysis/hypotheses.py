@@ -12,7 +12,7 @@ from torchbayes.analysis.checks import check_posterior
 from torchbayes.analysis.claims import RELATIONS, Claim, read_claim
 from torchbayes.analysis.quantities import Quantities
 from torchbayes.analysis.result import Result
-from torchbayes.analysis.savage_dickey import log_bf01, log_bf01_from_draws
+from torchbayes.analysis.savage_dickey import check_is_not_shrunk, log_bf01, log_bf01_from_draws
 from torchbayes.errors import InputError
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.display import format_estimate
@@ -111,6 +111,8 @@ def _log_bf01(claim: Claim, quantities: Quantities, draws: Floats, prior: Any) -
     fit = quantities.fit
     if fit is not None:
         check_posterior("A hypothesis with =", fit)
+        if fit.is_regression:
+            check_is_not_shrunk(fit.program, claim.names)
     if prior is not None:
         return log_bf01_from_draws(draws, claim.difference(Quantities(prior).__getitem__))
     if fit is None or not fit.is_regression:
@@ -118,4 +120,4 @@ def _log_bf01(claim: Claim, quantities: Quantities, draws: Floats, prior: Any) -
             "Testing an equality needs the prior, which only a regression's fit knows. Pass prior draws of "
             "the same quantities as prior=, or test a direction with < or >."
         )
-    return log_bf01(fit.program, claim, {name: quantities[name] for name in claim.names})
+    return log_bf01(fit.program, claim, quantities.__getitem__)

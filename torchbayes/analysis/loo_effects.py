@@ -10,6 +10,10 @@ So the importance ratio from the weight w to t is I_t / I_w, and the row's predi
 Each integral is estimated from a few draws of a normal approximation, for any family and any number of effects. The
 fit's own draw of u is one of those for I_w. That makes the ratio unbiased however poor the approximation is, by the
 argument of Andrieu, Doucet and Holenstein (2010) for conditional importance sampling. A poor one shows in Pareto k.
+
+N(u | θ) is the prior of u given all else. Where the levels have a known covariance with the inverse Q, θ holds the
+other levels' effects, and level l has the mean u_l - (Q u)_l / Q_ll and its variance divided by Q_ll. Effects from a t
+are normal given a scale for each level, which is drawn from its posterior and joins θ.
 """
 
 import math
@@ -27,6 +31,7 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
 from torchbayes.results.prediction import pieces
 from torchbayes.results.summary import chunks
+from torchbayes.terms import GroupBlock
 
 # The work grows with the rows of a level, and one row of so many seldom moves its effects far.
 MOST_ROWS_IN_A_LEVEL = 40
@@ -34,10 +39,10 @@ _NODES = 5
 
 
 def level_sizes(program: Program) -> Integers:
-    """(row, term): the number of rows in the row's level. Effects that depend on others count as shared by all."""
+    """(row, term): the number of rows in the row's level. One with several members counts as shared with all."""
     sizes = np.empty((program.design.num_rows, len(program.groups)), np.intp)
     for number, (term, _) in enumerate(program.groups):
-        sizes[:, number] = np.bincount(term.index)[term.index] if term.is_plain else MOST_ROWS_IN_A_LEVEL + len(sizes)
+        sizes[:, number] = MOST_ROWS_IN_A_LEVEL + len(sizes) if term.others else np.bincount(term.index)[term.index]
     return sizes
 
 
@@ -100,22 +105,37 @@ class _Cells:
         return (reduced - whole).T.contiguous().numpy(), (restored - reduced).T.contiguous().numpy()
 
     def _effects(self, fit: Fit, terms: tuple[int, ...], rows: Integers) -> tuple[Tensor, dict[str, Tensor]]:
-        """The fit's own draws of z, as (draw, cell, effect), and the loadings."""
+        """The fit's own draws of z, as (draw, cell, effect), and the loadings.
+
+        Blocks that share their correlations have the same levels, so they are all among the terms, or none is.
+        """
         parameters = [each.parameter for each in fit.program.design.predictors for _ in each.groups]
-        standard, blocks = [], []
-        for number in terms:
-            term, sites = fit.program.groups[number]
-            levels, scale = term.index[rows[:, 0]], sites.scale_factor(self.values)[:, 0]
-            effects = torch.from_numpy(fit.posterior.effects[number][:, :, levels]).flatten(0, 1)
-            standard.append(torch.linalg.solve_triangular(scale, effects.mT, upper=False).mT)
-            columns = term.matrix[rows] * (term.index[rows] == levels[:, None])[..., None]
-            blocks.append(torch.einsum("cri,dij->dcrj", torch.from_numpy(columns), scale))
-        names = [parameters[number] for number in terms]
+        standard: dict[GroupBlock, Tensor] = {}
+        parts: dict[tuple[str, GroupBlock], Tensor] = {}
+        for number in sorted(terms, key=lambda number: len(fit.program.groups[number][1].earlier)):
+            term, block = fit.program.groups[number]
+            levels, owners = term.index[rows[:, 0]], (*block.earlier, block)
+            *earlier, own = scales = block.loadings(self.values)[:, 0].split([len(each.sds) for each in owners], -1)
+            rest, spread = _given_other_levels(block, fit.posterior.effects[number], levels)
+            for owner, scale in zip(block.earlier, earlier, strict=True):
+                rest = rest - standard[owner] @ scale.mT
+            standard[block] = torch.linalg.solve_triangular(own, rest.mT, upper=False).mT
+            if block.df:
+                df, squares = self.values[block.df.name], standard[block].square().sum(-1)
+                chi_square = self.rng.chisquare(df.numpy() + len(block.sds), squares.shape)
+                spread = ((df + squares) / torch.from_numpy(chi_square)).sqrt()
+                standard[block] = standard[block] / spread[..., None]
+            columns = torch.from_numpy(term.matrix[rows] * (term.index[rows] == levels[:, None])[..., None])
+            for owner, scale in zip(owners, scales, strict=True):
+                parts[parameters[number], owner] = (
+                    torch.einsum("cri,dij->dcrj", columns, scale) * spread[..., None, None]
+                )
+        absent = {block: z.new_zeros((*self.shape, z.shape[-1])) for block, z in standard.items()}
         loadings = {
-            name: torch.cat([block * (owner == name) for owner, block in zip(names, blocks, strict=True)], -1)
-            for name in dict.fromkeys(names)
+            name: torch.cat([parts.get((name, block), absent[block]) for block in standard], -1)
+            for name in dict.fromkeys(parameters[number] for number in terms)
         }
-        return torch.cat(standard, -1), loadings
+        return torch.cat(list(standard.values()), -1), loadings
 
     def _parabolas(self, etas: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         """Each row's log-likelihood as slope · x - curvature · x² / 2, in x = eta - rest.
@@ -174,6 +194,16 @@ class _Cells:
 
     def _noise(self) -> Tensor:
         return torch.from_numpy(self.rng.standard_normal(self.own.shape))
+
+
+def _given_other_levels(block: GroupBlock, effects: Floats, levels: Integers) -> tuple[Tensor, Tensor]:
+    """These levels' effects less their conditional prior mean, over the factor on their prior sds; and that factor."""
+    if block.unmixing is None:
+        return torch.from_numpy(effects[:, :, levels]).flatten(0, 1), torch.ones(len(levels), dtype=torch.float64)
+    precision = block.unmixing[:, levels].T @ block.unmixing
+    spread = precision[np.arange(len(levels)), levels] ** -0.5
+    departures = np.einsum("cl,hdlk->hdck", spread[:, None] * precision, effects, optimize=True)
+    return torch.from_numpy(departures).flatten(0, 1), torch.from_numpy(spread)
 
 
 class _Normal:

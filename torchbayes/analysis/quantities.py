@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import InputError, check_choice, listing, suggestion
+from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 
@@ -30,8 +31,8 @@ class Quantities:
 
     @property
     def names(self) -> list[str]:
-        """All but the group effects."""
-        return list(self._main)
+        """All but the group effects and the terms' details."""
+        return list(self._main if self.fit is None else self.fit.main_names)
 
     @property
     def all_names(self) -> list[str]:
@@ -51,22 +52,30 @@ class Quantities:
             return self._main[name].ravel()
         if not (isinstance(name, str) and name in self._effects):
             check_choice("parameter", name, self.all_names)
-        effects, position = self._effects[name]
-        coefficient, level = divmod(position, effects.shape[2])
-        return effects[:, :, level, coefficient].ravel()
+        effects, level, column = self._effects[name]
+        return effects[:, :, level, column].ravel()
 
     @cached_property
-    def _effects(self) -> dict[str, tuple[Floats, int]]:
+    def _effects(self) -> dict[str, tuple[Floats, int, int]]:
         if self.fit is None:
             return {}
         return {
-            name: (effects, position)
+            name: (effects, *place)
             for number, effects in enumerate(self.fit.posterior.effects)
-            for position, name in enumerate(self.fit.program.effect_names(number))
+            for name, place in effect_places(self.fit.program, number).items()
         }
 
 
-def pick(available: Mapping[str, Item], parameters: str | Sequence[str] | None) -> dict[str, Item]:
+def effect_places(program: Program, number: int) -> dict[str, tuple[int, int]]:
+    """The level and the column of each effect that a group term reports, level by level within each coefficient."""
+    term, names = program.groups[number][0], program.effect_names(number)
+    positions = term.reported(np.arange(len(names)).reshape(-1, len(term.levels)).T).T.ravel().tolist()
+    return {names[each]: (each % len(term.levels), each // len(term.levels)) for each in positions}
+
+
+def pick(
+    available: Mapping[str, Item], parameters: str | Sequence[str] | None, kind: str = "parameter"
+) -> dict[str, Item]:
     """In the order asked for. In a name that is not there, `*` stands for any text."""
     if parameters is None:
         return dict(available)
@@ -76,12 +85,12 @@ def pick(available: Mapping[str, Item], parameters: str | Sequence[str] | None) 
         names = [pattern] if pattern in available else list(filter(matches, available))
         if not names:
             raise InputError(
-                f"No parameter is called {pattern!r}.{suggestion(pattern, islice(available, 1000))} "
-                f"Choose from {listing(available, 12)}, or use a pattern such as 'b_*'."
+                f"No {kind} is called {pattern!r}.{suggestion(pattern, islice(available, 1000))} "
+                f"Choose from {listing(available, 12)}, or use a pattern in which * stands for any text."
             )
         chosen.update({name: available[name] for name in names})
     if not chosen:
-        raise InputError("parameters is empty. Name at least one, or leave it out.")
+        raise InputError(f"{kind}s is empty. Name at least one, or leave it out.")
     return chosen
 
 

@@ -36,6 +36,15 @@ def explanatory_columns(encoder: Encoder, parameter: str | None = None) -> list[
     return [name for name in dict.fromkeys(names) if name in encoder.data]
 
 
+def level_columns(encoder: Encoder) -> dict[str, list[str]]:
+    """By grouping factor, the columns that name its levels."""
+    return {
+        group.name: [name for node in group.options.members or group.factors for name in columns_in(node)]
+        for predictor in encoder.formula.predictors
+        for group in predictor.groups
+    }
+
+
 def typical_value(encoder: Encoder, column: str) -> Any:
     """A number's mean, or the first level. Trials are the most that a row has, and bounds are the widest."""
     (data, weights), response = counted_rows(encoder), encoder.formula.response
@@ -46,7 +55,8 @@ def typical_value(encoder: Encoder, column: str) -> Any:
         return values.min()
     if column in _columns(response.covariate):  # It may have to be whole.
         return values.quantile(0.5, interpolation="lower")
-    if values.dtype.kind in "iuf":
+    groups = (group for predictor in encoder.formula.predictors for group in predictor.groups)
+    if values.dtype.kind in "iuf" and not any(column in _columns(group.options.by) for group in groups):
         mean = np.average(values.to_numpy(float), weights=weights)
         try:
             encoder.encode(data.iloc[:1].assign(**{column: mean}), groups=False)

@@ -1,20 +1,24 @@
 """The Bayes factor of a point hypothesis: the posterior density there over the prior's (Dickey 1971)."""
 
 import math
+from collections.abc import Callable
+from itertools import compress
 
 import numpy as np
 import torch
-from scipy import special
+from scipy import optimize, special
 
 from torchbayes.analysis.claims import Claim
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
 from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
-from torchbayes.parameters import Block
+from torchbayes.parameters import Block, Scalar
 from torchbayes.priors import Prior
+from torchbayes.terms import Shrunk
 
 _PRIOR_DRAWS = 40_000
 _NARROWEST_KERNEL = 0.3  # In sds.
+_KERNEL_AT_EDGE = 0.7  # Wider, since it has draws on one side only.
 _DRAWS_IN_KERNEL = 400
 _FEWEST_BEYOND = 5
 
@@ -29,32 +33,46 @@ def log_bf01_from_draws(posterior: Floats, prior: Floats) -> float:
     return _log_density_at_zero(posterior, "posterior") - _log_density_at_zero(prior, "prior")
 
 
-def log_bf01(program: Program, claim: Claim, draws: dict[str, Floats]) -> float:
-    """Under a regression's own priors. `draws` are the posterior's, of each name in the claim."""
-    sites, difference = _sites_behind(program, claim.names), claim.difference(draws.__getitem__)
+def log_bf01(program: Program, claim: Claim, draws_of: Callable[[str], Floats]) -> float:
+    """Under a regression's own priors. `draws_of` gives the posterior's draws of a name."""
+    sites, difference = _sites_behind(program, claim.names), claim.difference(draws_of)
     if flat := [site.name for site in sites if not site.is_proper]:
         raise PriorError(
             f"A Bayes factor needs proper priors, but the prior is flat for {listing(flat, 20)}. Set one for "
             f"each, such as priors={{{flat[0]!r}: 'normal(0, 1)'}}, or test a direction with < or >."
         )
-    if not any(site.size for site in sites):
+    if not (free := [site for site in sites if site.size]):
         raise PriorError(
             f"{listing(claim.names)} is held constant, so there is nothing to test. Give it another prior."
         )
-    if claim.names == (sites[0].name,) and (value := _root(draws[sites[0].name], difference)) is not None:
-        return _log_bf01_of_site(sites[0], draws[sites[0].name], value)
+    is_of_one_number = len(free) == 1 and isinstance(free[0], Scalar)
+    if is_of_one_number and (value := _root(draws_of(free[0].name), difference)) is not None:
+        return _log_bf01_of_site(free[0], draws_of(free[0].name), value)
     return log_bf01_from_draws(difference, claim.difference(_prior_draws(program, sites).__getitem__))
+
+
+def check_is_not_shrunk(program: Program, names: tuple[str, ...]) -> None:
+    for term in (term for term in program.sites.terms if isinstance(term, Shrunk)):
+        if shrunk := [name for name in names if name in term.names]:
+            raise PriorError(
+                f"{listing(shrunk)} has the prior {term.prior}, whose spike at zero is too sharp for a ratio of "
+                "densities. Fit the model without it and use bayes_factor, or test a direction with < or >."
+            )
 
 
 def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Block]:
     needs = {name: [site] for site in program.sites for name in site.parameter_names}
     for each in (predictor.population for predictor in program.sites.predictors):
-        uncentred = [site for site, mean in zip(each.slopes, each.centre, strict=True) if abs(mean) > 1e-12]
+        is_uncentred = np.abs(each.centre) > 1e-12
+        if each.shrunk:  # Its scales may be in units of sigma.
+            uncentred = [*each.shrunk.blocks, *program.sites.likelihood.blocks] * bool(is_uncentred.any())
+        else:
+            uncentred = list(compress(each.slopes, is_uncentred))
         needs |= {name: [*each.intercepts, *uncentred] for name in each.uncentred_names}
     if effects := [name for name in names if name not in needs]:
         raise InputError(
-            f"A group effect such as {effects[0]!r} has no finite prior density at zero, so it cannot be "
-            "tested with =. Test a direction with < or >, or the group's sd."
+            f"A group effect, or another product of a scale such as {effects[0]!r}, has no prior of its own, so it "
+            "cannot be tested with =. Test a direction with < or >, or test the sd."
         )
     return list(dict.fromkeys(site for name in names for site in needs[name]))
 
@@ -89,11 +107,9 @@ def _log_bf01_of_site(site: Block, draws: Floats, value: float) -> float:
             "Set one that has, such as a normal, or test a direction with < or >."
         )
     if value in (prior.lower, prior.upper):
-        # Mirrored about the bound, the density has no edge there, and half its height.
-        mirrored = np.concatenate([draws - value, value - draws])
-        is_near = (np.abs(draws - value) < 0.25 * draws.std()).sum() >= _FEWEST_BEYOND
-        if is_near:
-            return math.log(2) + _log_density_at_zero(mirrored, "posterior") - log_prior
+        distances = np.abs(draws - value)
+        if (distances < 0.25 * draws.std()).sum() >= _FEWEST_BEYOND:
+            return _log_density_at_edge(distances, prior.upper - prior.lower) - log_prior
         return _log_density_at_zero(draws - value, "posterior") - log_prior
     # On the log or logit scale there is no edge either.
     bounds = [(sign, bound) for sign, bound in [(1, prior.lower), (-1, prior.upper)] if math.isfinite(bound)]
@@ -108,6 +124,26 @@ def _has_limit(prior: Prior, value: float, step: float) -> bool:
     """Whether the density settles as it nears the value, which a gamma or lognormal's does not at zero."""
     beside = prior.log_density(value + (-step if value == prior.upper else step))
     return bool(abs(beside - prior.log_density(value)) < 0.01)
+
+
+def _log_density_at_edge(distances: Floats, room: float) -> float:
+    """Of draws from 0 to `room`, at 0. By the same local likelihood, which has no bias for a truncated normal.
+
+    Near the edge, the log density is a + b x + c x². Under the kernel K, b and c maximise the weighted likelihood, and
+    then a = log mean K(draws) - log ∫ K(x) exp(b x + c x²) dx.
+    """
+    width = _KERNEL_AT_EDGE * np.subtract(*np.quantile(distances, [0.75, 0.25])) / 1.349
+    width = max(width, np.quantile(distances, min(0.25, _DRAWS_IN_KERNEL / len(distances))))
+    x, (nodes, sizes) = distances / width, special.roots_legendre(100)
+    end = min(room / width, 8.0)
+    nodes, sizes, kernel = end * (nodes + 1) / 2, end * sizes / 2, np.exp(-0.5 * x**2)
+    moments = np.array([x, x**2]) @ kernel / kernel.sum()
+
+    def log_integral(slopes: Floats) -> float:
+        return special.logsumexp(slopes @ [nodes, nodes**2] - 0.5 * nodes**2, b=sizes)
+
+    best = optimize.minimize(lambda slopes: log_integral(slopes) - slopes @ moments, np.zeros(2)).x
+    return float(math.log(kernel.mean() / width) - log_integral(best))
 
 
 def _log_density_at_zero(draws: Floats, role: str) -> float:

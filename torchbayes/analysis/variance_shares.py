@@ -1,6 +1,7 @@
 """The intraclass correlation, on the scale of the link (Nakagawa, Johnson and Schielzeth 2017)."""
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,13 @@ from torchbayes.analysis.fitted_rows import all_pieces
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import InputError, check_flag, check_probability
 from torchbayes.families import Family
+from torchbayes.formula.design import GroupTerm
 from torchbayes.numerics.arrays import Floats
+from torchbayes.parameters import Values
 from torchbayes.results import Fit
 from torchbayes.results.prediction import Piece
 from torchbayes.results.summary import ESTIMATES, estimates
+from torchbayes.terms import GroupBlock
 
 # Of the noise that each link adds to a latent response.
 _LATENT_VARIANCES = {"logit": math.pi**2 / 3, "probit": 1.0, "probit_approx": 1.0, "cloglog": math.pi**2 / 6}
@@ -42,11 +46,7 @@ def icc(fit: Fit, *, prob: float = 0.95, summary: bool = True) -> Any:
     if not (terms := program.design.predictors[0].groups):
         raise InputError("The mean has no group terms, and so no ICC. Add one, such as `(1 | subject)`.")
     shares, values = weights / weights.sum(), program.site_values(fit.posterior.values.reshape(fit.num_draws, -1))
-    between = []
-    for term, block in program.groups[: len(terms)]:
-        # The mean of z' Λ Λ' z over the rows (Johnson 2014).
-        scale, products = block.scale_factor(values).numpy(), term.matrix.T @ (shares[:, None] * term.matrix)
-        between.append((scale * (products @ scale)).sum(axis=(1, 2)))
+    between = [_between(term, block, values, shares) for term, block in program.groups[: len(terms)]]
     design = program.design.take(np.flatnonzero(weights))
     parts = all_pieces(fit, design).map(lambda piece: _within(piece) @ shares[weights > 0][piece.rows], "ICC")
     draws, index = (
@@ -54,6 +54,25 @@ def icc(fit: Fit, *, prob: float = 0.95, summary: bool = True) -> Any:
         pd.Index([each.group for each in terms], name="group"),
     )
     return pd.DataFrame(estimates(draws, prob), index, ESTIMATES) if summary else pd.DataFrame(draws.T, columns=index)
+
+
+def _between(term: GroupTerm, block: GroupBlock, values: Values, shares: Floats) -> Floats:
+    """(draw,): the mean over the rows of Var(Σₖ zₖ' r[lₖ]) = Σⱼ Σₖ A[lⱼ, lₖ] zⱼ' Λ Λ' zₖ.
+
+    The sums run over a row's members, whose levels are l. A is the levels' known covariance, or else the identity.
+    For one member this is the mean variance of Johnson (2014).
+    """
+    products = 0.0
+    for (one, first), (other, second) in product(term.members, repeat=2):
+        related = one == other if term.covariance is None else term.covariance[one, other]
+        products = products + first.T @ ((shares * related)[:, None] * second)
+    loadings = block.loadings(values).numpy()
+    variance = (loadings * (products @ loadings)).sum(axis=(1, 2))
+    if block.df is None:
+        return variance
+    # Up to 2 degrees of freedom a t has an infinite variance, and so the whole share.
+    df = values[block.df.name].numpy()
+    return variance * df / np.maximum(df - 2, 1e-100)
 
 
 def _within(piece: Piece) -> Floats:

@@ -117,12 +117,15 @@ def _by_levels(node: Node, term: GroupTerm, scope: Interpreter) -> GroupTerm:
     firsts = pd.Series(by.codes).groupby(term.index).first()
     copies = scope.learn(("by", node, term.group), firsts.to_numpy)
     expected = np.where(term.index < len(copies), copies.take(term.index, mode="clip"), firsts[term.index].to_numpy())
-    scope.require(by.codes == expected, node.text, by, f"the same in all rows of a level of {term.group!r}")
+    # In new data a fitted level keeps its effects, also where a comparison gives it another value of `by`.
+    is_settled = (term.index < len(copies)) & (not scope.training)
+    rule = f"the same in all rows of a level of {term.group!r}"
+    scope.require(is_settled | (by.codes == expected), node.text, by, rule)
     return replace(
         term,
         coefficients=tuple(f"{name}:{node.text}{level}" for level in by.levels for name in term.coefficients),
         blocks=term.blocks * len(by.levels),
-        matrix=np.hstack([term.matrix * (by.codes == number)[:, None] for number in range(len(by.levels))]),
+        matrix=np.hstack([term.matrix * (expected == number)[:, None] for number in range(len(by.levels))]),
         copy_of_level=copies,
         reported_coefficients=term.coefficients,
     )

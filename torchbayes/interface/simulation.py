@@ -17,6 +17,7 @@ from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Block
 from torchbayes.results.categories import is_choice_and_time, with_signed_times
 from torchbayes.results.prediction import join, simulate
+from torchbayes.terms import Shrunk
 
 _INVERSES: dict[str, Callable[[Floats], Floats]] = {
     "log": np.exp,
@@ -31,9 +32,9 @@ def simulated_table(program: Program, data: pd.DataFrame, values: Any, seed: np.
     formula, (for_effects, for_response) = program.encoder.formula.response, seed.spawn(2)
     if formula.weights is not None:
         raise InputError("A row of weight w stands for w responses, and has room for one. Repeat the rows instead.")
-    sites, rng = _site_values(program, values), np.random.default_rng(for_effects)
+    sites = _site_values(program, values, rng := np.random.default_rng(for_effects))
     for group in program.sites.groups:
-        sites[group.standard_site] = torch.from_numpy(rng.standard_normal((1, group.num_levels, len(group.sds))))
+        sites[group.standard_site] = torch.from_numpy(group.draw_standard(rng, sites, (1, group.num_levels)))
     signed = with_signed_times(program) if is_choice_and_time(program) else program
     parts = simulate(
         signed, program.draws_from_sites([sites], 1), program.design, chosen=np.arange(1), seed=for_response
@@ -50,8 +51,11 @@ def simulated_table(program: Program, data: pd.DataFrame, values: Any, seed: np.
     return data.assign(**columns)
 
 
-def _site_values(program: Program, given: Any) -> dict[str, Tensor]:
-    """Of one draw. An intercept may be given at zero, as `b_Intercept`, or at the predictors' means."""
+def _site_values(program: Program, given: Any, rng: np.random.Generator) -> dict[str, Tensor]:
+    """Of one draw. An intercept may be given at zero, as `b_Intercept`, or at the predictors' means.
+
+    Details that are not given, such as the wiggles of a smooth, are drawn afresh, as group effects are.
+    """
     names, populations = program.parameter_names, [each.population for each in program.sites.predictors]
     centred = {
         uncentred: name
@@ -60,16 +64,28 @@ def _site_values(program: Program, given: Any) -> dict[str, Tensor]:
             each.uncentred_names, (name for block in each.intercepts for name in block.parameter_names), strict=True
         )
     }
-    values = _checked(given, names)
+    values = _checked(given, names, program.main_names)
+    shrunk = [term for term in program.sites.terms if isinstance(term, Shrunk)]
+    # Given the coefficients, the scales of their prior have no bearing on the response.
+    for term in shrunk:
+        scales = term.start_scales()
+        values |= dict.fromkeys(term.derived_names, 1.0)
+        for block in term.scales:
+            values |= zip(block.parameter_names, np.ravel(scales[block.name]), strict=True)
     for block in program.sites:
         if not block.size:
             constant = block.reported(block.constrain(np.zeros(0))[0])
             values = dict(zip(block.parameter_names, np.ravel(constant), strict=True)) | values
+        elif block.is_detail:
+            values = dict(zip(block.parameter_names, np.ravel(block.draw(rng, ())), strict=True)) | values
     optional = {*centred.values(), *(uncentred for uncentred, name in centred.items() if name in values)}
-    if missing := [name for name in names if name not in values and name not in optional]:
+    if missing := [name for name in program.main_names if name not in values and name not in optional]:
         raise InputError(f"values has nothing for {listing(missing, 20)}. Give a number for each.")
     vector = np.array([values.get(name, 0.0) for name in names])
     try:
+        for term in shrunk:
+            sds = term.sds(program.site_values(vector[None])).numpy()[0]
+            vector[list(map(names.index, term.standard.parameter_names))] = [values[name] for name in term.names] / sds
         # The two intercepts differ by an amount that depends only on the other coefficients.
         implied = program.parameters(program.site_values(vector[None]))[0]
     except (np.linalg.LinAlgError, torch.linalg.LinAlgError):
@@ -78,14 +94,14 @@ def _site_values(program: Program, given: Any) -> dict[str, Tensor]:
         if uncentred in values:
             vector[names.index(name)] += values[uncentred] - implied[names.index(uncentred)]
     sites = program.site_values(vector[None])
-    for block in program.sites:
+    for block in (block for block in program.sites if not block.is_detail):
         _check_is_possible(program, block, sites[block.name][0])
     return sites
 
 
-def _checked(given: Any, names: tuple[str, ...]) -> dict[str, float]:
+def _checked(given: Any, names: tuple[str, ...], main: tuple[str, ...]) -> dict[str, float]:
     if not isinstance(given, Mapping | pd.Series):
-        raise InputError(f"values must be a dict of numbers by parameter: {listing(names, 20)}.")
+        raise InputError(f"values must be a dict of numbers by parameter: {listing(main, 20)}.")
     # A row of fit.draws() brings its group effects along.
     items = {
         name: value
@@ -95,7 +111,7 @@ def _checked(given: Any, names: tuple[str, ...]) -> dict[str, float]:
     for name, value in items.items():
         if name not in names:
             raise InputError(
-                f"There is no parameter {name!r}.{suggestion(name, names)} Choose from {listing(names, 20)}."
+                f"There is no parameter {name!r}.{suggestion(name, names)} Choose from {listing(main, 20)}."
             )
         if not (isinstance(value, Real) and np.isfinite(float(value))):
             raise InputError(f"The value of {name!r} must be a finite number, not {value!r}.")

@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from torchbayes import analysis
+from torchbayes.analysis.comparison import watched
 from torchbayes.analysis.quantities import pick
 from torchbayes.errors import InputError
 from torchbayes.numerics.arrays import Floats
@@ -44,7 +45,7 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None, *, 
     comparison = analysis.compare_fits(approximate, reference)
     table = pd.concat([comparison.table, comparison.effects])
     names = _default_rows(comparison, reference) if parameters is None else _chosen_rows(table, parameters)
-    first, second = select(approximate, names), select(reference, names)
+    first, second = watched(approximate), watched(reference)
     shown, (shift, width) = table.loc[names], comparison.limits
     agree = shown["agrees"].to_numpy()
     ours, theirs = comparison.methods if len(set(comparison.methods)) > 1 else ("approximate", "reference")
@@ -126,7 +127,7 @@ def _headline(comparison: analysis.Comparison, ours: str, theirs: str) -> str:
     if not table.all():
         return f"{ours} disagrees with {theirs} on {(~table).sum()} parameter{'s' * int((~table).sum() > 1)}"
     if not effects.all():
-        return f"{ours} disagrees with {theirs} on {(~effects).sum()} of {len(effects)} group effects checked"
+        return f"{ours} disagrees with {theirs} on {(~effects).sum()} of {len(effects)} effects checked"
     return f"{ours} and {theirs} cannot be said to agree: a fit is not ok, or has too few draws"
 
 

@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.patheffects import withStroke
 
 from torchbayes.analysis.cells import Cells
 from torchbayes.analysis.checks import check_fit
@@ -22,25 +19,23 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import InputError, check_choice, check_flag
 from torchbayes.formula import Encoder, Floats, Integers
 from torchbayes.formula.factors import label_of
+from torchbayes.plots.bands import MAX_LINES, Varied, draw_bands, gap, shift
 from torchbayes.plots.canvas import (
     GREY,
-    LINES,
     ManyAxes,
     Sheet,
     colours,
     legend,
     literal,
-    name_columns,
     panels,
     percent,
 )
-from torchbayes.plots.conditions import MAX_LEVELS, Conditions, Varied
+from torchbayes.plots.conditions import MAX_LEVELS, Conditions
 from torchbayes.plots.statistics import STATISTICS
 from torchbayes.results import Fit
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors
 
-_MARKERS = "osD^v"
-_MAX_LINES, _MAX_POINTS = 12, 3000
+_MAX_POINTS = 3000
 
 
 def effects(
@@ -101,7 +96,7 @@ def effects(
             if has_categories:
                 panel.set_title(literal(f"{hue.column} = {hue.labels[0]}" * bool(hue.column), 32), fontsize=9)
                 hue, bands = categories, bands[:, 0].swapaxes(1, 2)
-            keys.append((hue.column, _draw(panel, x, hue, bands)))
+            keys.append((hue.column, draw_bands(panel, x, hue, bands)))
             panel.set(xlabel=literal(x.column, 32), ylabel=literal(_response_label(fit, parameter), 36))
         _add_legends(sheet, all_axes, keys)
         if has_categories:
@@ -159,10 +154,10 @@ def _views(
             raise InputError(f"`at` has several values of {column!r}. Give one, or plot '{term[0]}:{column}'.")
     x, *others = (_range(encoder, name, at, is_x=name == term[0]) for name in term)
     hue = others[0] if others else Varied(None, [None])
-    if len(hue.values) > _MAX_LINES:
+    if len(hue.values) > MAX_LINES:
         raise InputError(
             f"{hue.column!r} has {len(hue.values):,} values, too many to tell apart. Name it first in the "
-            f"interaction, or choose up to {_MAX_LINES} with `at`."
+            f"interaction, or choose up to {MAX_LINES} with `at`."
             + " For a thin line each, pass groups=True."
             * (hue.column in encoder.group_columns)
         )
@@ -186,30 +181,6 @@ def _range(encoder: Encoder, column: str, at: Mapping[str, Any], *, is_x: bool) 
     return Varied(column, list(np.unique(spread.round(digits))), True)
 
 
-def _draw(axes: Axes, x: Varied, hue: Varied, bands: Floats) -> dict[str, Any]:
-    key, count = {}, len(hue.values)
-    for number, (label, colour) in enumerate(zip(hue.labels, colours(count), strict=True)):
-        lower, median, upper = bands[:, number]
-        style: dict[str, Any] = {"color": colour}
-        if x.is_continuous:
-            style["linestyle"] = LINES[number % len(LINES)]
-            axes.fill_between(x.values, lower, upper, color=colour, alpha=0.2, linewidth=0)
-            sns.lineplot(x=x.values, y=median, ax=axes, errorbar=None, **style)
-        else:
-            style |= {"marker": _MARKERS[number % len(_MARKERS)], "linestyle": ""}
-            places = np.arange(len(median)) + _shift(number, count)
-            halo = [withStroke(linewidth=3.5, foreground="white")]  # It sets them off from points of their colour.
-            axes.vlines(places, lower, upper, color=colour, path_effects=halo)
-            axes.plot(places, median, **style)
-        key[label] = Line2D([], [], **style)
-    if not x.is_continuous:
-        name_columns(axes, x.labels)
-        axes.set_xlim(-0.5, len(x.values) - 0.5)
-    if bands.min() > 0 and bands.max() > 100 * bands[1].max():  # As under a vague prior.
-        axes.set_yscale("log")
-    return key
-
-
 def _draw_levels(axes: Axes, x: Varied, hue: Varied, medians: Floats, numbers: Integers) -> None:
     """`medians` are (line, x), and `numbers` say which of the hue's values each line has."""
     palette, places = colours(len(hue.values)), np.asarray(x.values if x.is_continuous else range(len(x.values)), float)
@@ -227,8 +198,8 @@ def _draw_data(axes: Axes, fit: Fit, x: Varied, hue: Varied, at: Mapping[str, An
         places = encoder.data[x.column].to_numpy(float)
     else:
         places = np.where((own := x.numbers_of(encoder.data)) < 0, np.nan, own)
-        spread = 0.2 if count == 1 else 0.35 * _gap(count)
-        places += np.where(numbers < 0, 0, _shift(numbers, count)) + np.random.default_rng(0).uniform(
+        spread = 0.2 if count == 1 else 0.35 * gap(count)
+        places += np.where(numbers < 0, 0, shift(numbers, count)) + np.random.default_rng(0).uniform(
             -spread, spread, len(y)
         )
     weights, is_group = (
@@ -244,15 +215,6 @@ def _draw_data(axes: Axes, fit: Fit, x: Varied, hue: Varied, at: Mapping[str, An
     areas = np.maximum(weights[some] * min(7 / weights[some].min(), 150 / weights[some].max()), 1.5)
     palette = to_rgba_array([*colours(count), GREY] if hue.column else [GREY])
     axes.scatter(places[some], y[some], areas, palette[numbers[some]], alpha=0.4, linewidth=0, zorder=0)
-
-
-def _gap(count: int) -> float:
-    return min(0.2, 0.7 / count)
-
-
-def _shift(number: Any, count: int) -> Any:
-    """Of one of several marks that share a place on a discrete axis."""
-    return (number - (count - 1) / 2) * _gap(count)
 
 
 def _response_label(fit: Fit, parameter: str) -> str:

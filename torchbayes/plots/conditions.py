@@ -3,47 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import chain, product
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchbayes.analysis.cells import Cells
 from torchbayes.analysis.marginal.engine import Expectation
-from torchbayes.analysis.reference_grid import typical_value
+from torchbayes.analysis.reference_grid import level_columns, typical_value
 from torchbayes.errors import InputError, listing
 from torchbayes.formula import Floats, Integers
-from torchbayes.formula.factors import label_of
-from torchbayes.formula.functions import columns_in
+from torchbayes.plots.bands import Varied
 from torchbayes.plots.window import LARGEST
 from torchbayes.results.summary import interval_bounds
 
 MAX_LEVELS = 100
 _DRAWS_FOR_A_BAND, _DRAWS_FOR_A_LINE = 4000, 400
-
-
-class Varied(NamedTuple):
-    """The values that a column takes in a plot."""
-
-    column: str | None
-    values: list[Any]
-    is_continuous: bool = False
-
-    @property
-    def labels(self) -> list[str]:
-        return [label_of(value) for value in self.values]
-
-    def numbers_of(self, rows: pd.DataFrame) -> Integers:
-        """Which value each row has, or -1. For a continuous column it is the nearest."""
-        if self.column is None:
-            return np.zeros(len(rows), np.intp)
-        if self.is_continuous:
-            return np.abs(rows[self.column].to_numpy(float)[:, None] - np.array(self.values, float)).argmin(axis=1)
-        cells, numbers = Cells(rows), np.full(len(rows), -1)
-        for number, value in enumerate(self.values):
-            numbers[cells.rows_with({self.column: value})] = number
-        return numbers
 
 
 class Conditions:
@@ -52,19 +28,19 @@ class Conditions:
     def __init__(self, typical: Expectation, at: Mapping[str, Any]) -> None:
         self._typical, self._at, self._encoder = typical, at, typical.fit.program.encoder
         self._cells = Cells(self._encoder.data)
-        self.held = {column: typical_value(self._encoder, column) for column in self._encoder.predictor_columns} | {
-            **at
-        }
-        self._columns = {
-            group.name: [name for node in group.factors for name in columns_in(node)]
-            for predictor in self._encoder.formula.predictors
-            for group in predictor.groups
-        }
+        self._columns = level_columns(self._encoder)
+        # Beside its levels, a group term can read a `by` or the weights of its members.
+        settings = set(self._encoder.group_columns).difference(*self._columns.values())
+        self._held_for_groups = {column: typical_value(self._encoder, column) for column in settings}
+        self.held = {column: typical_value(self._encoder, column) for column in self._encoder.predictor_columns}
+        self.held.update(at)
+        groups = (group for predictor in self._encoder.formula.predictors for group in predictor.groups)
+        self._with_members = {group.name for group in groups if group.options.members}
 
     def kept(self, x: Varied, hue: Varied) -> list[str]:
         """The grouping factors whose effects enter."""
         named = {*self._at, x.column, hue.column}
-        only_groups = named.intersection(self._encoder.group_columns) - set(self._encoder.predictor_columns)
+        only_groups = named.intersection(chain(*self._columns.values())) - set(self._encoder.predictor_columns)
         kept = [name for name, own in self._columns.items() if only_groups.intersection(own) and set(own) <= named]
         if unused := only_groups.difference(*(self._columns[name] for name in kept)):
             raise InputError(f"{listing(unused)} names a group only with other columns. Give those too, in `at`.")
@@ -85,9 +61,10 @@ class Conditions:
     def levels(self, factor: str, x: Varied, hue: Varied) -> tuple[Floats, Integers]:
         """The medians of some of a factor's levels, as (line, x), and each line's number among the hues or categories.
 
-        A level has a line for each hue, unless the hue is constant within it.
+        A level has a line for each hue, unless the hue is constant within it. Under `mm()`, it is every member.
         """
         columns = self._columns[factor]
+        columns, members = (columns[:1], columns[1:]) if factor in self._with_members else (columns, [])
         firsts = np.unique(self._cells.numbers(*columns), return_index=True)[1]
         firsts = firsts[:: math.ceil(len(firsts) / MAX_LEVELS)]
         is_own = hue.column is not None and self._cells.determine(columns, [hue.column])
@@ -99,6 +76,7 @@ class Conditions:
         rows = pd.DataFrame([{**self.held, hue.column: hue.values[h], x.column: v} for h in numbers for v in x.values])
         fixed = {x.column, *self._at} - {*columns, hue.column}
         rows = self._with_own_values(rows, columns, sources.repeat(len(x.values)), fixed)
+        rows = rows.assign(**dict.fromkeys(members, rows[columns[0]]))
         medians = np.median(self._draws(rows, [factor, *self.kept(x, hue)], _DRAWS_FOR_A_LINE), axis=-1)
         if medians.ndim == 1:
             return medians.reshape(len(numbers), -1), numbers
@@ -116,5 +94,6 @@ class Conditions:
     def _draws(self, rows: pd.DataFrame, kept: list[str], most: int) -> Floats:
         """With the draws last."""
         chosen = self._typical.chosen[:: math.ceil(len(self._typical.chosen) / most)]
+        rows = rows.assign(**{name: value for name, value in self._held_for_groups.items() if name not in rows})
         draws = replace(self._typical, kept=list(dict.fromkeys(kept)), chosen=chosen).of_rows(rows)
         return np.moveaxis(np.clip(draws, -LARGEST, LARGEST), 0, -1)

@@ -43,7 +43,7 @@ def group_effects(
     check_flag("add_population", add_population)
     number, group = _find_term(fit, group)
     term = fit.program.groups[number][0]
-    chosen = pick({name: column for column, name in enumerate(term.coefficients)}, coefficients)
+    chosen = pick({name: column for column, name in enumerate(term.reported_coefficients)}, coefficients, "coefficient")
     parameter = group.removeprefix(term.group).removeprefix("__")
     prefix, change = f"b_{parameter}_" if parameter else "b_", transform or np.asarray
     columns = min(len(chosen), 3)
@@ -53,7 +53,7 @@ def group_effects(
         for place, name in enumerate(chosen, start=1):
             panel = given[place - 1] if given else sheet.figure.add_subplot(rows, columns, place)
             population = _population(fit, prefix + name) if add_population else np.zeros(1)
-            draws = fit.posterior.effects[number][..., chosen[name]]
+            draws = term.reported(fit.posterior.effects[number])[..., chosen[name]]
             _caterpillar(panel, _estimates(draws, population, change, prob), term.levels, term.group)
             panel.axvline(float(np.median(change(population))), color=GREY, linewidth=0.8, linestyle=":")
             label = f"{prefix}{name} + " * add_population + f"r_{group}[{name}]"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import seaborn as sns
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -34,8 +35,10 @@ from torchbayes.plots.selection import Names, first_few, select
 from torchbayes.plots.window import LARGEST, Window
 from torchbayes.priors import Prior, parse_prior
 from torchbayes.results import Fit
+from torchbayes.terms import Shrunk
 
 _SHARES = special.expit(np.linspace(-8, 8, 801))
+_MIXED = 2000
 
 
 class _Marginal(NamedTuple):
@@ -107,7 +110,22 @@ def _of_model(program: Program) -> dict[str, list[_Marginal]]:
         if block.size
         for number, name in enumerate(block.parameter_names)
     }
-    return {name: [found[name]] for name in program.parameter_names if name in found}
+    for term in (term for term in program.sites.terms if isinstance(term, Shrunk)):
+        is_proper = all(block.is_proper for block in program.sites.likelihood.blocks) or not term.is_in_sigmas
+        found |= dict.fromkeys(
+            term.names, _Marginal(term.prior.kind, partial(_of_shrunk, program, term) if is_proper else None)
+        )
+    return {name: [found[name]] for name in program.main_names if name in found}
+
+
+def _of_shrunk(program: Program, term: Shrunk, shares: Floats) -> Floats:
+    """The quantiles of any of its coefficients, whose prior is a mixture of normal distributions about zero."""
+    blocks, rng = [*term.scales, *program.sites.likelihood.blocks * term.is_in_sigmas], np.random.default_rng(0)
+    sds = term.sds({block.name: torch.from_numpy(block.draw(rng, (_MIXED,))) for block in blocks})[:, 0].numpy()
+    sds = np.maximum(sds, 1 / LARGEST)
+    sizes = np.geomspace(np.quantile(sds, 0.01) / 1e3, 5 * sds.max(), 400)
+    within = special.erf(sizes[:, None] / (np.sqrt(2) * sds)).mean(axis=1)
+    return np.sign(shares - 0.5) * np.interp(np.abs(2 * shares - 1), [0, *within], [0, *sizes])
 
 
 def _candidates(given: Any, bounds: tuple[float, float] | None) -> list[_Marginal]:

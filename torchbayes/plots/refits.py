@@ -35,7 +35,9 @@ def prior_sensitivity(
 ) -> Figure:
     """Each parameter's posterior density under each of the priors."""
     _check_result(result, PriorSensitivity, "prior_sensitivity")
-    names = dict.fromkeys(next(iter(result.draws.values())).columns)
+    # A shrinkage prior brings parameters of its own.
+    tables = list(result.draws.values())
+    names = dict.fromkeys(name for name in tables[0] if all(name in each for each in tables))
     chosen, note = first_few(pick(names, parameters), parameters, 12)
     palette = [INK, *colours(len(result.draws) - 1)]
     styles: list[dict[str, Any]] = [

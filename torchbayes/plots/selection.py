@@ -29,11 +29,13 @@ def select(source: Source, parameters: Names) -> dict[str, Floats]:
     return {name: quantities[name].reshape(chains, -1) for name in pick(dict.fromkeys(names), parameters)}
 
 
-def first_few(chosen: dict[str, Item], parameters: Names, limit: int) -> tuple[dict[str, Item], str]:
+def first_few(
+    chosen: dict[str, Item], parameters: Names, limit: int, option: str = "parameters"
+) -> tuple[dict[str, Item], str]:
     """Cut a default selection down to what a page can hold, with a sentence that says so."""
     if parameters is not None or len(chosen) <= limit:
         return chosen, ""
-    note = f"The first {limit} of {len(chosen):,} parameters; choose others with `parameters`."
+    note = f"The first {limit} of {len(chosen):,} {option}; choose others with `{option}`."
     return dict(islice(chosen.items(), limit)), note
 
 

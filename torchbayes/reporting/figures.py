@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from torchbayes import plots
 from torchbayes.analysis.reference_grid import explanatory_columns
+from torchbayes.analysis.smooths import smooths_of
 from torchbayes.errors import InputError
 from torchbayes.plots.selection import select
 from torchbayes.results import Fit
@@ -62,6 +63,8 @@ def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
         yield "Quantile residuals", partial(plots.residuals, fit, seed=0)
     if predictors := explanatory_columns(fit.program.encoder, "mu")[:_MAX_PREDICTORS]:
         yield "Conditional effects", partial(plots.effects, fit, predictors)
+    if smooths_of(fit.program):
+        yield "Smooths", partial(plots.smooths, fit)
     for sites in fit.program.sites.groups:
         yield f"Effects of {sites.label}", partial(plots.group_effects, fit, sites.label)
     yield "Priors" if fit.method == "prior" else "Priors against the posterior", partial(plots.priors, fit)

@@ -21,7 +21,8 @@ def number_of_group(program: Program, group: str) -> int:
 
 def level_coefficients(fit: FitRecord, group: str, prob: float, interval: str) -> pd.DataFrame:
     program, number = fit.program, number_of_group(fit.program, group)
-    term, effects = program.groups[number][0], fit.posterior.effects[number]
+    term = program.groups[number][0]
+    effects = term.reported(fit.posterior.effects[number])
     owners = [
         sites
         for sites, rows in zip(program.sites.predictors, program.design.predictors, strict=True)
@@ -34,7 +35,7 @@ def level_coefficients(fit: FitRecord, group: str, prob: float, interval: str) -
         for name in owner.coefficient_names
     }
     # By coefficient: the column of the effects, and its sign.
-    own = {name: (column, 1) for column, name in enumerate(term.coefficients)}
+    own = {name: (column, 1) for column, name in enumerate(term.reported_coefficients)}
     if is_ordinal and owner.parameter == "mu" and "Intercept" in own:
         # A group that lies higher has, in effect, lower thresholds.
         thresholds = [name.removeprefix(prefix) for name in owner.population.uncentred_names]

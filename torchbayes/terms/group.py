@@ -82,7 +82,7 @@ class GroupBlock:
     def standardised(self, effects: Tensor, values: Values) -> Tensor:
         """The inverse of `effects`, given the z of the earlier blocks."""
         loadings = self.loadings(values)
-        own = self._mixed(effects, self._unmixing) - self.from_earlier(values, loadings)
+        own = self._mixed(effects, self.unmixing) - self.from_earlier(values, loadings)
         return torch.linalg.solve_triangular(loadings[..., self.num_earlier :], own.mT, upper=False).mT
 
     def from_earlier(self, values: Values, loadings: Tensor) -> Value:
@@ -116,7 +116,7 @@ class GroupBlock:
         return np.einsum("dij,dj->di", loadings, standard)
 
     @cached_property
-    def _unmixing(self) -> Floats | None:
+    def unmixing(self) -> Floats | None:
         return None if self.mixing is None else np.asarray(np.linalg.inv(self.mixing), float)
 
     @staticmethod

@@ -125,7 +125,7 @@ class Expectation:
         """Whether it describes the observed groups, new ones among these rows, or a typical group."""
         predictors = self.design(rows).predictors if rows is not None and self.new_levels == "sample" else ()
         new = {
-            term.group: len(np.unique(term.index[term.index >= len(term.levels)]))
+            term.group: int((term.used_levels >= len(term.levels)).sum())
             for predictor in predictors
             for term in predictor.groups
         }

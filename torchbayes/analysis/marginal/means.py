@@ -14,7 +14,7 @@ from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
 from torchbayes.analysis.marginal.engine import Expectation
 from torchbayes.analysis.marginal.population import MOST_CELLS
 from torchbayes.analysis.marginal.results import crossed, labelled, level_name
-from torchbayes.analysis.reference_grid import explanatory_columns, levels_of, typical_value
+from torchbayes.analysis.reference_grid import explanatory_columns, level_columns, levels_of, typical_value
 from torchbayes.errors import InputError, check_choice, check_flag, check_probability, listing
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
@@ -98,7 +98,7 @@ def _grid_values(asked: Expectation, at: Any) -> dict[str, list[Any]]:
     data, explanatory, values = counted_rows(encoder)[0], explanatory_columns(encoder), {}
     explanatory += [name for each in encoder.formula.predictors for name in each.slope_columns]
     for name in asked.columns:
-        is_group = name not in encoder.predictor_columns
+        is_group = name not in encoder.predictor_columns and any(name in own for own in level_columns(encoder).values())
         is_factor = is_group or (name in explanatory and not is_continuous(encoder, name))
         values[name] = levels_of(data[name]) if is_factor else [typical_value(encoder, name)]
     for name, given in at.items():

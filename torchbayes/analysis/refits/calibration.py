@@ -62,7 +62,7 @@ def calibrate(
     ranks = pd.DataFrame(
         np.stack(list(found.values())),
         pd.Index([numbers[name] for name in found], name="simulation"),
-        [*program.parameter_names, "log_likelihood"],
+        [*program.main_names, "log_likelihood"],
     )
     return warn_once(Calibration(**vars(refits), ranks=ranks, max_rank=max_rank, false_alarm_rate=false_alarm_rate))
 
@@ -102,4 +102,4 @@ def _thinned(fit: Fit, count: int) -> Fit:
 def _quantities(fit: Fit) -> Floats:
     """(draw, quantity). A method that ignored the data would rank the parameters well, but not the last."""
     log_likelihood = sum(chunk.sum(axis=1) for chunk in fit.log_lik_chunks())
-    return np.column_stack([fit.posterior.values[0], log_likelihood])
+    return np.column_stack([fit.posterior.values[0, :, : len(fit.main_names)], log_likelihood])

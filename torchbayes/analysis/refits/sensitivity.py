@@ -16,6 +16,7 @@ from torchbayes.errors import InputError, PriorError, check_probability
 from torchbayes.interface import Regression
 from torchbayes.model import Program, build_program
 from torchbayes.model.prior_draws import check_priors_are_proper
+from torchbayes.priors import Prior
 from torchbayes.results import Fit
 
 Priors = Mapping[str, object]
@@ -95,6 +96,7 @@ def _with_priors(program: Program, name: str, priors: Priors) -> Program:
     # As defaults, the model's own priors give way to any key: `b` also replaces one that was set as `b_x`.
     current: dict[str, Any] = {site.name: site.prior for site in program.sites}
     current |= {name: prior for site in program.sites for name, prior in site.own_priors.items()}
+    current |= _shrinkage(program)
     encoder, family = program.encoder, program.family
     try:
         changed = build_program(
@@ -106,7 +108,16 @@ def _with_priors(program: Program, name: str, priors: Priors) -> Program:
         )
     except PriorError as error:
         raise PriorError(f"In the alternative {name!r}: {error}") from None
-    return replace(changed, design=program.design)
+    return replace(changed, design=program.design, user_priors={**changed.user_priors, **_shrinkage(changed)})
+
+
+def _shrinkage(program: Program) -> dict[str, Prior]:
+    """By the key of their class, the priors that a formula's coefficients share. No block holds them."""
+    return {
+        "b" + f"_{each.parameter}" * (each.parameter != "mu"): each.population.shrunk.prior
+        for each in program.sites.predictors
+        if each.population.shrunk
+    }
 
 
 def _summarise(
@@ -118,7 +129,7 @@ def _summarise(
         factor = estimate_bayes_factor(fit, fitter(null), fitter.seed)
         evidence = {name: getattr(factor, name) for name in ("bf10", "log_bf10", "error")}
         problems = [*problems, *factor.problems]
-    return (fit.summary(prob=prob), fit.draws(groups=False), evidence), problems
+    return (fit.summary(prob=prob), fit.draws(groups=False)[list(fit.main_names)], evidence), problems
 
 
 def _moves(summary: pd.DataFrame, baseline: pd.DataFrame) -> pd.DataFrame:
