@@ -56,7 +56,6 @@ def test_transforms_reuse_their_training_state(terms):
     ("new", "message"),
     [
         (DATA.assign(f="d"), "'f'.*'d'"),
-        (DATA.assign(x=DATA["x"].mask(DATA.index == 33)), "'x'.*33"),
         (DATA.drop(columns="x"), "'x'"),
         (DATA.assign(g=99), "99.*new_levels"),
     ],

@@ -268,7 +268,6 @@ def test_a_file_of_another_format_is_refused(tmp_path, suffix, module):
     [
         ("xls", "python_calamine", "excel"),
         ("dta", "pyreadstat", "stata"),
-        ("parquet", "pyarrow", "parquet"),
         ("sav", "pyreadstat", "spss"),
     ],
 )

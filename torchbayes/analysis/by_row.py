@@ -8,6 +8,7 @@ import pandas as pd
 
 from torchbayes.errors import InputError, listing, suggestion
 from torchbayes.formula import Encoder, Integers
+from torchbayes.formula.tables import as_column
 
 
 def values_by_row(
@@ -24,6 +25,7 @@ def values_by_row(
     >>> values_by_row("folds", [3, 2, 1], pd.Index(["a", "c"]), dropped=[1]).tolist()
     [3, 1]
     """
+    given = as_column(given)
     form = f"{option} must have a value for each of the {len(labels):,} rows, as a Series with the data's index"
     if not pd.api.types.is_list_like(given) or isinstance(given, Mapping | Set) or getattr(given, "ndim", 1) != 1:
         raise InputError(f"{form}, or as a list or a flat array.")

@@ -47,8 +47,6 @@ class Cells:
 
     def _code(self, name: str, value: Any) -> int:
         """-1 for a value that the column never has."""
-        if isinstance(value, float) and self.data[name].dtype == np.float32:
-            value = np.float32(value)
         if (code := self._codes(name).get(label_of(value))) is not None:
             return code
         return int(match_levels(factorize(pd.Series([value], name=name)), self.factor(name), name)[0])

@@ -24,13 +24,14 @@ from torchbayes.errors import (
     warn,
 )
 from torchbayes.formula import Encoder
+from torchbayes.formula.tables import Table, as_table, is_frame
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 from torchbayes.results.group_choice import Groups
 from torchbayes.results.prediction import Scale
 from torchbayes.results.work import with_progress
 
-Setting: TypeAlias = Mapping[str, Any] | pd.DataFrame | str
+Setting: TypeAlias = Table | str
 
 
 def contrast(
@@ -114,6 +115,8 @@ def _frame(role: str, setting: Any, encoder: Encoder) -> pd.DataFrame:
     """The columns that the model reads."""
     known = list(dict.fromkeys(encoder.predictor_columns + encoder.group_columns))
     form = f"{role} must give predictor values, as a DataFrame or a dict of values or equally long lists."
+    if is_frame(setting):
+        setting = as_table(setting, role)
     if not isinstance(setting, Mapping | pd.DataFrame | pd.Series):
         raise InputError(form)
     try:

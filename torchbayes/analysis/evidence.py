@@ -96,6 +96,8 @@ def estimate_bayes_factor(fit1: Fit, fit0: Fit, seed: int | None) -> BayesFactor
 
 @serial_blas()
 def _log_marginal(fit: Fit, source: Program | PyroProgram, seed: np.random.SeedSequence) -> tuple[Integral, list[str]]:
+    if fit.method == "exact":
+        return Integral(float(sum(chunk[0].sum() for chunk in fit.log_lik_chunks())), 0.0), []
     for_chains, for_proposals = seed.spawn(2)
     targets, rng = (target := target_of(source)).at_modes(CHAINS), np.random.default_rng(for_proposals)
     if can_mix(targets):

@@ -16,7 +16,9 @@ from torchbayes.formula.syntax import Node
 
 def levels_of(values: pd.Series) -> list[Any]:
     """The distinct values, in the order that the model gives them."""
-    return values.iloc[np.unique(factorize(values).codes, return_index=True)[1]].tolist()
+    distinct = values.iloc[np.unique(factorize(values).codes, return_index=True)[1]]
+    # A Python float would spell a float32 0.1 as 0.10000000149.
+    return list(distinct.to_numpy()) if distinct.dtype == np.float32 else distinct.tolist()
 
 
 def explanatory_columns(encoder: Encoder, parameter: str | None = None) -> list[str]:

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 import pandas as pd
 
-METHODS = {"nuts": "NUTS", "svi": "SVI", "grid": "grid", "prior": "prior"}
+METHODS = {"nuts": "NUTS", "svi": "SVI", "grid": "grid", "prior": "prior", "exact": "exact"}
 
 
 class Result(ABC):

@@ -200,7 +200,7 @@ def _estimates(role: str, source: Any, prob: float, exponentiate: bool) -> pd.Da
             re.sub(r" \([\d,]+ levels\)$", "", title): summary.loc[rows.index]
             for title, rows in sections(source).items()
         }
-    found = pd.concat(parts)[ESTIMATES]
+    found = pd.concat(parts or {_POPULATION: summary})[ESTIMATES]
     if exponentiate:
         rows = found.index.isin([_POPULATION, _DERIVED], level=0)
         with np.errstate(over="ignore"):

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
@@ -20,8 +20,9 @@ from torchbayes.families.links import LINKS, Link
 from torchbayes.families.moments import sample_sd
 from torchbayes.families.parameter import Auxiliary
 from torchbayes.families.row import Row
+from torchbayes.families.tidying import with_outer_bins_censored, with_whole_counts
 from torchbayes.families.truncation import Truncated
-from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Response
+from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Design, Response
 from torchbayes.formula.response import ResponseKind
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value
@@ -249,6 +250,16 @@ class Family(ABC):
         ):
             end = np.where(cuts, np.floor(response.ub) if self.discrete else response.ub, math.inf)
         return Bounds(start, end)
+
+    def checked(self, design: Design) -> Design:
+        """With the response as this family needs it. That is the same design, if nothing had to be rewritten."""
+        given, (low, high) = design.response, self.support
+        response = with_whole_counts(given) if self.discrete or given.trials is not None else given
+        # An interval excludes its lower end, so one that takes in a count of 0 starts at -1.
+        ends = (-1.0 if self.discrete else low if low > -math.inf else 0.0, high)
+        response = with_outer_bins_censored(response, ends, lambda values: self.allows(values, given))
+        self.check_response(response, design.row_labels)
+        return design if response is given else replace(design, response=response)
 
     def check_response(self, response: Response, row_labels: pd.Index) -> None:
         """Refuse values outside the support."""

@@ -92,6 +92,7 @@ class Predictor:
     groups: tuple[GroupTerm, ...]  # One for each grouping factor, sorted by its name.
     specials: tuple[Special, ...] = ()
     is_mean: bool = True  # Whether it is of mu, or of one category's mu.
+    crossed: frozenset[str] = frozenset()  # The names of columns that come from an interaction with a factor.
 
     def special(self, label: str) -> Special:
         return next(each for each in self.specials if each.label == label)
@@ -152,6 +153,11 @@ class Design:
     @property
     def means(self) -> tuple[str, ...]:
         return tuple(predictor.parameter for predictor in self.predictors if predictor.is_mean)
+
+    @property
+    def is_estimable(self) -> np.ndarray:
+        """By row. It is false for a new row in a cell that the model has no coefficient for."""
+        return ~np.isnan(sum(predictor.offset for predictor in self.predictors))
 
     def with_weights(self, weights: Floats | None) -> "Design":
         return replace(self, response=replace(self.response, weights=weights))

@@ -8,20 +8,21 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 import pandas as pd
 
-from torchbayes.errors import DataError, DataWarning, check_choice, listing, suggestion, warn
+from torchbayes.errors import DataError, DataWarning, check_choice, listing, warn
+from torchbayes.formula.aliasing import without_aliases
 from torchbayes.formula.contrasts import usable_contrasts
 from torchbayes.formula.design import CATEGORY_SPECIFIC, THRESHOLD_SETS, Design, Predictor, Special
 from torchbayes.formula.dropped import Dropped
 from torchbayes.formula.functions import FUNCTIONS
 from torchbayes.formula.groups import encode_group
 from torchbayes.formula.interpreter import CONSTANTS, Interpreter
-from torchbayes.formula.learned import Learned
+from torchbayes.formula.learned import Learned, State
 from torchbayes.formula.matrices import checked_data2, learned_data2
 from torchbayes.formula.matrix import MatrixBuilder
 from torchbayes.formula.reader import Formula, PredictorFormula
 from torchbayes.formula.response import ResponseKind, encode_response, mean_names, threshold_sets
 from torchbayes.formula.specials import encode_special
-from torchbayes.formula.syntax import Name
+from torchbayes.formula.tables import as_table, missing_in, select_columns
 from torchbayes.formula.terms import INTERCEPT
 from torchbayes.numerics.arrays import Integers
 
@@ -46,6 +47,7 @@ class Encoder:
         predictor_columns: What terms, group slopes, offsets, `trials()` and `se()` read.
         group_columns: What the grouping factors read.
         response_columns: What the response, `weights()` and `cens()` read.
+        observed_columns: Those of them that every row must have, which leaves out the upper ends of intervals.
 
     >>> from torchbayes.formula import parse_formula
     >>> data = pd.DataFrame({"y": [1.0, 2.0, 4.0], "x": [10, 20, 30]})
@@ -65,11 +67,11 @@ class Encoder:
         data2: Mapping[str, object] | None = None,
     ) -> None:
         check_choice("response_kind", response_kind, get_args(ResponseKind))
-        _check_table(data, "data")
+        data = as_table(data, "data")
         self._set_formula(formula, response_kind, data)
-        used = _select(data, self.response_columns + self.predictor_columns + self.group_columns)
+        used = select_columns(data, self.response_columns + self.predictor_columns + self.group_columns)
         _check_reserved_name(formula, data)
-        missing, columns = _missing(used, self._observed_columns + self.predictor_columns + self.group_columns)
+        missing, columns = missing_in(used, self.observed_columns + self.predictor_columns + self.group_columns)
         if missing.all():
             raise DataError(
                 f"No rows are left: each has a missing value in {listing(columns)}. "
@@ -108,6 +110,11 @@ class Encoder:
         encoder.design = encoder.encode(data, response=True)
         return encoder
 
+    def also_knowing(self, state: State) -> Self:
+        """The encoder of the same rows, with more learned about its terms."""
+        learned = self.learned._replace(terms=self.learned.terms | state)
+        return self.restored(self.formula, self.response_kind, self.data, learned, self.dropped)
+
     @property
     def data2(self) -> dict[str, pd.DataFrame]:
         return learned_data2(self.learned.terms)
@@ -140,11 +147,10 @@ class Encoder:
             new_levels: With "sample", number a group's unseen levels on from its training levels.
         """
         check_choice("new_levels", new_levels, ("error", "sample"))
-        _check_table(newdata, "newdata")
         needed = self.predictor_columns + self.group_columns if groups else self._population_columns
-        used = _select(newdata, needed + self.response_columns if response else needed)
+        used = select_columns(as_table(newdata, "newdata"), needed + self.response_columns if response else needed)
         scope, terms = (Interpreter(used, FUNCTIONS, state) for state in self.learned)
-        missing, columns = _missing(used, needed + self._observed_columns if response else needed)
+        missing, columns = missing_in(used, needed + self.observed_columns if response else needed)
         if columns:
             raise DataError(
                 f"The new data have missing values in {listing(columns)} ({scope.rows(missing)}). "
@@ -166,8 +172,8 @@ class Encoder:
         self._population_columns = columns(*(x.population_columns for x in right), left.predictor_columns)
         self.predictor_columns = columns(self._population_columns, *(x.slope_columns for x in right))
         self.group_columns = columns(*(x.group_columns for x in right))
-        self._observed_columns = columns(left.observed_columns)
-        self.response_columns = columns(self._observed_columns, left.upper_columns)
+        self.observed_columns = columns(left.observed_columns)
+        self.response_columns = columns(self.observed_columns, left.upper_columns)
 
     def _design(
         self,
@@ -196,44 +202,19 @@ class Encoder:
             if right.parameter == "mu" and (sets := threshold_sets(self.formula.response, scope)):
                 indicators = (sets.codes[:, None] == np.arange(len(sets.levels))).astype(float)
                 specials.append(Special(THRESHOLD_SETS, THRESHOLD_SETS, indicators, sets.levels))
-            has_intercept = right.population.has_intercept
-            return Predictor(right.parameter, has_intercept, names, matrix, offset, terms, tuple(specials), False)
+            has_intercept, crossed = right.population.has_intercept, frozenset(builder.crossed)
+            return Predictor(
+                right.parameter, has_intercept, names, matrix, offset, terms, tuple(specials), False, crossed
+            )
 
         # The response's own formula serves every category that has none of its own.
         formulas = {right.parameter: right for right in self.formula.predictors}
         shared = formulas.pop("mu")
         means = mean_names(left.levels) if self.response_kind in ("categorical", "columns") else ["mu"]
         predictors = [replace(encoded(formulas.pop(name, shared)), parameter=name, is_mean=True) for name in means]
-        return Design(left, (*predictors, *map(encoded, formulas.values())), scope.data.index)
-
-
-def _check_table(data: object, argument: str) -> None:
-    if not isinstance(data, pd.DataFrame):
-        raise DataError(f"{argument} must be a pandas DataFrame, not {type(data).__name__}. Convert it first.")
-    if not len(data):
-        raise DataError(f"{argument} has no rows. Check the filter or the file that it came from.")
-    if isinstance(data.columns, pd.MultiIndex):
-        raise DataError(f"The columns of {argument} have several levels of names. Give each one plain name.")
-
-
-def _select(data: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
-    wanted = list(dict.fromkeys(names))
-    for name in wanted:
-        if name not in data:
-            present = [str(column) for column in data.columns]
-            advice = suggestion(name, present)
-            if name in data.index.names:
-                advice = " It is in the index: call reset_index() first."
-            elif quoted := [x for x in present if name in x and Name(x, x).source != x]:
-                advice = f" Did you mean `{quoted[0]}`? Such a name needs backticks."
-            elif name in present:
-                advice = " Column names must be strings: call rename(columns=str) first."
-            raise DataError(f"The data have no column {name!r}.{advice} The columns are {listing(present, limit=20)}.")
-    used = data[wanted]
-    if used.columns.has_duplicates:
-        twice = used.columns[used.columns.duplicated()].unique()
-        raise DataError(f"The data have more than one column named {listing(twice)}. Rename or drop the others.")
-    return used
+        return Design(
+            left, without_aliases([*predictors, *map(encoded, formulas.values())], term_scope), scope.data.index
+        )
 
 
 def _check_reserved_name(formula: Formula, data: pd.DataFrame) -> None:
@@ -241,16 +222,6 @@ def _check_reserved_name(formula: Formula, data: pd.DataFrame) -> None:
         return
     if not data[[INTERCEPT.name]].isin([1]).all(axis=None):
         raise DataError("'Intercept' in a formula is a column of ones, but the data have another. Rename it.")
-
-
-def _missing(data: pd.DataFrame, names: Iterable[str]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The rows and the columns that have missing values."""
-    rows, columns = np.zeros(len(data), dtype=bool), []
-    for name in dict.fromkeys(names):
-        if (gaps := np.asarray(pd.isna(data[name].array))).any():
-            rows |= gaps
-            columns.append(name)
-    return rows, tuple(columns)
 
 
 def _own_copy(data: pd.DataFrame) -> pd.DataFrame:

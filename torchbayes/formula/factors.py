@@ -118,7 +118,7 @@ def _alphabetical(label: str) -> tuple[str, str]:
 def match_levels(factor: Factor, known: Factor, name: str) -> Integers:
     """The position of each of `factor`'s levels among the known ones, or -1 for a new one.
 
-    One level can come back in another type: 16 as 16.0 or "16", TRUE as 1.
+    One level can come back in another type: 16 as 16.0 or "16", TRUE as 1, a float32 as a float64.
     """
     position = {level: i for i, level in enumerate(known.levels)}
     found = np.array([position.get(level, -1) for level in factor.levels], dtype=np.intp)
@@ -127,10 +127,10 @@ def match_levels(factor: Factor, known: Factor, name: str) -> Integers:
     by_number = defaultdict(list)
     for level in known.levels:
         if (number := number_in(level)) is not None:
-            by_number[number].append(level)
+            by_number[_without_widening(number)].append(level)
     for i in np.flatnonzero(found < 0):
         number = number_in(factor.levels[i])
-        if number is None or not (alike := by_number.get(number)):
+        if number is None or not (alike := by_number.get(_without_widening(number))):
             continue
         if len(alike) > 1 or (factor.is_text and known.is_text):
             raise DataError(
@@ -139,6 +139,13 @@ def match_levels(factor: Factor, known: Factor, name: str) -> Integers:
             )
         found[i] = position[alike[0]]
     return found
+
+
+def _without_widening(number: Decimal) -> Decimal:
+    """A float32 0.1 that has passed through a Python float reads 0.10000000149011612."""
+    value = float(number)
+    is_widened = abs(value) < 2**24 and float(np.float32(value)) == value and Decimal(repr(value)) == number
+    return Decimal(str(np.float32(value))) if is_widened else number
 
 
 def stray_cells(factor: Factor, *, are_labels: bool) -> np.ndarray | None:

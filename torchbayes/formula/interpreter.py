@@ -128,6 +128,7 @@ class Interpreter:
         self.state = {} if state is None else state
         self.summarised: dict[str, None] = {}  # The columns whose dropped rows have been counted.
         self._functions, self._dropped, self._contrasts = functions, dropped, contrasts or {}
+        self._allows_infinity = False
 
     def on_rows(self, mask: np.ndarray) -> "Interpreter":
         """The same interpreter, on part of the table."""
@@ -210,6 +211,12 @@ class Interpreter:
         more = _Lenient(rows, self._functions, self.state).numbers(node)
         return np.concatenate([kept, more[np.isfinite(more)]])
 
+    def bounds(self, node: Node) -> Floats:
+        """A number for each row, which may be infinite."""
+        unbounded = copy(self)
+        unbounded._allows_infinity = True
+        return unbounded.numbers(node)
+
     def constant(self, node: Node) -> float:
         number = self.floats(node)
         if number.ndim or not np.isfinite(number):
@@ -266,7 +273,7 @@ class Interpreter:
         )
 
     def require_finite(self, name: str, values: Floats) -> None:
-        self.require(np.isfinite(values), name, values, "finite")
+        self.require(~np.isnan(values) if self._allows_infinity else np.isfinite(values), name, values, "finite")
 
     def refuse_spoilt_numbers(self, node: Node, factor: Factor, *, are_labels: bool = False) -> None:
         """Text that is mostly numbers was read wrongly, and is not meant as one category for each number."""

@@ -81,6 +81,7 @@ class MatrixBuilder:
         self._variables: dict[Node, Value] = {}
         self._num_held = 0  # Columns of the variables.
         self._num_columns = 0  # Columns of the matrices.
+        self.crossed: set[str] = set()  # The names of the columns so far that come from an interaction with a factor.
 
     def build(self, terms: Terms) -> tuple[tuple[str, ...], Floats]:
         """Names and columns, without the intercept's."""
@@ -93,6 +94,8 @@ class MatrixBuilder:
             start = len(names)
             names += (":".join(parts[::-1]) for parts in product(*(block.names() for block in blocks[::-1])))
             matrix[:, start : len(names)] = row_products([block.columns() for block in blocks])
+            if len(blocks) > 1 and any(isinstance(block.value, Factor) for block in blocks):
+                self.crossed.update(names[start:])
         for column in np.flatnonzero(~np.isfinite(matrix).all(axis=0)):
             self._scope.require_finite(names[column], matrix[:, column])
         if clashes := repeated(names + ["Intercept"] * terms.has_intercept):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -36,10 +36,12 @@ def encode_response(
         formula.value.text,
         values,
         levels,
-        trials=_checked(formula.trials, scope, "a whole number of trials, 0 or more", _is_count),
+        trials=_checked(formula.trials, scope, "a whole number of trials, 0 or more", _is_count, whole=True),
         se=_checked(formula.se, scope, "a standard error above 0", lambda x: x > 0),
         se_with_sigma=formula.se_with_sigma,
-        covariate=_checked(formula.covariate, scope, "a whole number", lambda x: (x % 1 == 0) | is_real),
+        covariate=_checked(
+            formula.covariate, scope, "a whole number", lambda x: (x % 1 == 0) | is_real, whole=not is_real
+        ),
     )
     response = _with_bounds(formula, scope, _with_thresholds(formula, scope, response))
     response = replace(response, levels=scope.learn("categories", lambda: response.levels))
@@ -55,7 +57,31 @@ def encode_response(
         return response
     rule = "a censoring code (-1 or 'left', 0 or 'none', 1 or 'right', 2 or 'interval')"
     censoring = _coded(formula.cens, scope, _CENSORING, rule)
-    return replace(response, censoring=censoring, upper=_upper(formula, scope, values, censoring == INTERVAL_CENSORED))
+    upper = _upper(formula, scope, values, is_bin := censoring == INTERVAL_CENSORED)
+    response = replace(response, censoring=censoring, upper=upper)
+    response = with_open_ends(response, is_bin & (values == -np.inf), is_bin & (upper == np.inf))
+    scope.require_finite(formula.value.text, cast(Floats, response.values))
+    return response
+
+
+def with_open_ends(response: Response, from_start: np.ndarray, to_end: np.ndarray) -> Response:
+    """Intervals that have no lower end are left-censored at the upper, and those with no upper end right-censored."""
+    if not (is_open := from_start | to_end).any():
+        return response
+    low, high, censoring = (cast(Floats, each) for each in (response.values, response.upper, response.censoring))
+    values = np.where(from_start, high, low)
+    censoring = np.select([from_start, to_end], [LEFT_CENSORED, RIGHT_CENSORED], censoring)
+    return replace(response, values=values, censoring=censoring, upper=np.where(is_open, values, high))
+
+
+def whole_if_near(values: Floats) -> Floats:
+    """The tolerance covers arithmetic in single precision.
+
+    >>> whole_if_near(np.array([0.29 * 100, 2.001])).tolist()
+    [29.0, 2.001]
+    """
+    whole = values.round() + 0.0  # Never -0.
+    return np.where(np.abs(values - whole) <= np.clip(1e-6 * np.abs(whole), 1e-9, 0.01), whole, values)
 
 
 def mean_names(levels: tuple[str, ...]) -> list[str]:
@@ -88,7 +114,7 @@ def _values(
     if kind == "columns":
         return np.column_stack([scope.numbers(part) for _, part in formula.parts]), tuple(dict(formula.parts))
     if kind == "numeric":
-        return scope.numbers(node), ()
+        return scope.numbers(node) if formula.upper is None else scope.bounds(node), ()
     if kind == "binary":
         return _binary(node, scope)
     return _categories(node, kind, scope, keep_listed, _most_thresholds(formula, scope) if scope.training else 0)
@@ -96,7 +122,7 @@ def _values(
 
 def _most_thresholds(formula: ResponseFormula, scope: Interpreter) -> int:
     rule = f"a whole number of thresholds from 1 to {MAX_CATEGORIES - 1}"
-    counts = _checked(formula.thres, scope, rule, lambda x: _is_count(x - 1) & (x < MAX_CATEGORIES))
+    counts = _checked(formula.thres, scope, rule, lambda x: _is_count(x - 1) & (x < MAX_CATEGORIES), whole=True)
     return 0 if counts is None else int(counts.max())
 
 
@@ -108,7 +134,7 @@ def _with_thresholds(formula: ResponseFormula, scope: Interpreter, response: Res
     codes = np.zeros(scope.num_rows, np.intp) if sets is None else sets.codes
 
     def count_categories() -> Floats:
-        by_row = pd.Series(response.values if formula.thres is None else scope.numbers(formula.thres) + 1)
+        by_row = pd.Series(response.values if formula.thres is None else scope.numbers(formula.thres).round() + 1)
         counts = np.maximum(by_row.groupby(codes).max().to_numpy(), 2)
         if formula.thres is not None:
             scope.require(
@@ -129,27 +155,22 @@ def _with_thresholds(formula: ResponseFormula, scope: Interpreter, response: Res
 
 
 def _with_bounds(formula: ResponseFormula, scope: Interpreter, response: Response) -> Response:
-    lb, ub = (None if node is None else _bound(node, scope) for node in (formula.lb, formula.ub))
+    lb, ub = (None if node is None else scope.bounds(node) for node in (formula.lb, formula.ub))
     if formula.lb and formula.ub and lb is not None and ub is not None:
         scope.require(lb < ub, formula.lb.text, lb, f"below the upper bound {formula.ub.text!r}")
     return replace(response, lb=lb, ub=ub)
-
-
-def _bound(node: Node, scope: Interpreter) -> Floats:
-    """A column of bounds may be infinite, in the rows that have none."""
-    if isinstance(node, Name) and node.name in scope.data and scope.data[node.name].dtype.kind == "f":
-        return scope.data[node.name].to_numpy(dtype=np.float64, copy=True)
-    return scope.numbers(node)
 
 
 def _is_count(x: Floats) -> np.ndarray:
     return (x >= 0) & (x == np.floor(x))
 
 
-def _checked(node: Node | None, scope: Interpreter, rule: str, holds: Callable[[Floats], np.ndarray]) -> Floats | None:
+def _checked(
+    node: Node | None, scope: Interpreter, rule: str, holds: Callable[[Floats], np.ndarray], *, whole: bool = False
+) -> Floats | None:
     if node is None:
         return None
-    values = scope.numbers(node)
+    values = whole_if_near(scope.numbers(node)) if whole else scope.numbers(node)
     scope.require(holds(values), node.text, values, rule)
     return values
 
@@ -169,7 +190,7 @@ def _binary(node: Node, scope: Interpreter) -> tuple[Floats, tuple[str, ...]]:
     if isinstance(value, Factor) and numbers is None and scope.training:
         factor = scope.aligned(node, _two_levels(node, value, scope))
         return factor.codes.astype(np.float64), factor.levels
-    numbers = scope.numbers(node, numbers)
+    numbers = whole_if_near(scope.numbers(node, numbers))
     advice = f"Say which value is the event, as in I({node.source} == {numbers.max():g}), or recode it."
     scope.require((numbers == 0) | (numbers == 1), node.text, numbers, "0 or 1 in a binary model", advice)
     return numbers, ()
@@ -217,7 +238,7 @@ def _categories(
             )
         factor = value.with_listed() if keep_listed else value
     else:
-        numbers = scope.numbers(node, value)
+        numbers = whole_if_near(scope.numbers(node, value))
         holds = _is_count(numbers - 1) & (numbers <= MAX_CATEGORIES)
         advice = f"Recode it, or write ordered({node.source}) to take its values as the categories."
         scope.require(holds, node.text, numbers, f"a whole number from 1 to {MAX_CATEGORIES:,}", advice)
@@ -258,7 +279,7 @@ def _upper(formula: ResponseFormula, scope: Interpreter, values: Floats, interva
             f"{formula.upper.text!r} is missing in the interval-censored {intervals.rows(missing)}. "
             "Fill it in, or mark those rows as right-censored."
         )
-    upper[interval] = intervals.numbers(formula.upper)
+    upper[interval] = intervals.bounds(formula.upper)
     rule = f"above {formula.value.text!r} in an interval"
     scope.require((upper > values) | ~interval, formula.upper.text, upper, rule)
     return upper

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, cast
 
+import numpy as np
 import torch
 
 from torchbayes.errors import (
@@ -24,10 +25,11 @@ from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.svi.built_in import GUIDES
 from torchbayes.inference.svi.fit import GuideFactory, SviRequest, run_svi
 from torchbayes.inference.targets import RegressionTarget, Target
+from torchbayes.model import Program
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas
-from torchbayes.results import Fit
+from torchbayes.results import Diagnostics, Fit
 
 _DEEPEST_TREE = 20
 _WARNS = ContextVar("warns", default=True)
@@ -42,6 +44,10 @@ class Model(ABC):
         target = self._target(engine, device)
         size.check_memory(target.source)
         return target
+
+    def _without_unknowns(self) -> Program | None:
+        """The regression, if it has nothing to estimate. Its draws are then exact, whichever method is asked for."""
+        return None
 
     def _reviewed(self, fit: Fit) -> Fit:
         """With any problem that only the model can see in its draws."""
@@ -87,6 +93,8 @@ class Model(ABC):
         check_choice("engine", engine, ("auto", "compiled", "torch"))
         cores, device = _resolve_cores(cores), _resolve_device(device)
 
+        if null := self._without_unknowns():
+            return _exact_fit(null, chains, draws, sequence)
         target = self._target_with_room(size, engine, device)
         if not isinstance(target, RegressionTarget) and (plates := target.pyro.subsampled_plates):
             raise InputError(
@@ -143,6 +151,8 @@ class Model(ABC):
             check_choice("guide", guide, GUIDES)
         cores, device = _resolve_cores(cores), _resolve_device(device)
 
+        if null := self._without_unknowns():
+            return _exact_fit(null, 1, draws, sequence)
         target = self._target_with_room(size, "auto", device)
         request = SviRequest(draws, guide, max_steps, batch_size, cores, progress)
         posterior, fitted, elbo, diagnostics = run_svi(target, request, sequence)
@@ -174,6 +184,11 @@ def warn_of_problems(fit: Fit) -> Fit:
     if _WARNS.get() and not fit.diagnostics.ok:
         warn(" ".join(fit.diagnostics.problems), DiagnosticWarning)
     return fit
+
+
+def _exact_fit(program: Program, chains: int, draws: int, sequence: np.random.SeedSequence) -> Fit:
+    settings = {"seed": cast(int, sequence.entropy)}
+    return Fit(program, program.constant_draws(chains, draws), "exact", Diagnostics(), 0.0, settings)
 
 
 def _resolve_cores(cores: int | None) -> int:

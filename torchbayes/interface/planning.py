@@ -15,11 +15,10 @@ from torchbayes.formula import Encoder, parse_formula
 from torchbayes.model import Program, build_program
 
 
-def has_no_response(formula: str | Sequence[str], data: Any) -> bool:
+def has_no_response(formula: str | Sequence[str], data: pd.DataFrame) -> bool:
     """Whether the response's columns are there, but empty. One that is not there is more likely to be misspelt."""
     names = parse_formula(formula).response.value_columns
-    is_table = isinstance(data, pd.DataFrame) and len(data) > 0 and all(name in data for name in names)
-    return is_table and bool(data[names].isna().all(axis=None))
+    return all(name in data for name in names) and bool(data[names].isna().all(axis=None))
 
 
 @dataclass(frozen=True, eq=False)

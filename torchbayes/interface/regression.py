@@ -16,6 +16,7 @@ from torchbayes.families import FamilyChoice, LinkChoice, get_family
 from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.dot import without_dots
 from torchbayes.formula.dropped import Dropped
+from torchbayes.formula.tables import Table, as_table
 from torchbayes.inference.process_bases import coarse_bases, finer_encoder, has_free_basis
 from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.targets import RegressionTarget, Target, regression_target
@@ -44,7 +45,8 @@ class Regression(Model):
 
     Args:
         formula: Such as "y ~ x + (x | g)"; or a list with one more for each modelled parameter, "sigma ~ x".
-        data: It is copied. Rows with a missing value in a used column are left out, with a warning.
+        data: A pandas or polars DataFrame, an Arrow table, or a dict of columns. It is copied.
+            Rows with a missing value in a used column are left out, with a warning.
         family: A name, or a subclass of `Family`.
         link: That of mu, or a dict by parameter, such as `{"zi": "identity"}`. By default the family's usual ones.
         priors: By parameter name or class, such as `{"b": "normal(0, 1)"}`. The rest get brms's defaults.
@@ -59,7 +61,7 @@ class Regression(Model):
     def __init__(
         self,
         formula: Formula,
-        data: pd.DataFrame,
+        data: Table,
         family: FamilyChoice = "gaussian",
         link: LinkChoice = None,
         priors: Priors = None,
@@ -87,7 +89,7 @@ class Regression(Model):
         self,
         *,
         formula: Formula | None = None,
-        data: pd.DataFrame | None = None,
+        data: Table | None = None,
         family: FamilyChoice | None = None,
         link: LinkChoice = None,
         priors: Priors = None,
@@ -170,6 +172,8 @@ class Regression(Model):
         from torchbayes.inference.grid import fit_grid
 
         self._check_is_not_overridden("fit_grid")
+        if not self.program.has_unknowns:
+            return self.fit_nuts(chains=1, draws=draws, seed=seed)
         return warn_of_problems(fit_grid(self.program, points=points, ranges=ranges, draws=draws, seed=seed))
 
     @property
@@ -196,7 +200,7 @@ class Regression(Model):
     def _build(
         self,
         formula: Formula,
-        data: pd.DataFrame,
+        data: Table,
         family: FamilyChoice,
         link: LinkChoice,
         priors: Priors,
@@ -204,6 +208,7 @@ class Regression(Model):
         *,
         inherited: bool = False,
     ) -> None:
+        data = as_table(data, "data")
         formula = without_dots(formula, data)
         rows: pd.DataFrame | Encoder = data
         if self._dropped is not None:
@@ -239,6 +244,9 @@ class Regression(Model):
             target = regression_target(program.with_encoder(encoder), engine, device)
         return target
 
+    def _without_unknowns(self) -> Program | None:
+        return None if self.is_overridden or self.program.has_unknowns else self.program
+
     def _reviewed(self, fit: Fit) -> Fit:
         problems = coarse_bases(fit.program, fit.posterior) if fit.is_regression else []
         return replace(fit, diagnostics=replace(fit.diagnostics, problems=fit.diagnostics.problems + problems))
@@ -266,21 +274,21 @@ _OWN_PYRO_MODEL = Regression.pyro_model
 class LinearRegression(Regression):
     """A gaussian regression."""
 
-    def __init__(self, formula: Formula, data: pd.DataFrame, priors: Priors = None) -> None:
+    def __init__(self, formula: Formula, data: Table, priors: Priors = None) -> None:
         super().__init__(formula, data, "gaussian", priors=priors)
 
 
 class LognormalRegression(Regression):
     """A gaussian regression of log(y), whose predictions are of y."""
 
-    def __init__(self, formula: Formula, data: pd.DataFrame, priors: Priors = None) -> None:
+    def __init__(self, formula: Formula, data: Table, priors: Priors = None) -> None:
         super().__init__(formula, data, "lognormal", priors=priors)
 
 
 class LogisticRegression(Regression):
     """A bernoulli regression with the logit link."""
 
-    def __init__(self, formula: Formula, data: pd.DataFrame, priors: Priors = None) -> None:
+    def __init__(self, formula: Formula, data: Table, priors: Priors = None) -> None:
         super().__init__(formula, data, "bernoulli", priors=priors)
 
 

@@ -36,9 +36,8 @@ def simulated_table(program: Program, data: pd.DataFrame, values: Any, seed: np.
     for group in program.sites.groups:
         sites[group.standard_site] = torch.from_numpy(group.draw_standard(rng, sites, (1, group.num_levels)))
     signed = with_signed_times(program) if is_choice_and_time(program) else program
-    parts = simulate(
-        signed, program.draws_from_sites([sites], 1), program.design, chosen=np.arange(1), seed=for_response
-    )
+    draw = program.draws_from_sites([sites], 1) if sites else program.constant_draws(1, 1)
+    parts = simulate(signed, draw, program.design, chosen=np.arange(1), seed=for_response)
     (drawn,) = join(parts, program.design.num_rows)
     if not np.isfinite(drawn).all():
         raise InputError("At these values some responses are undefined or infinite. Choose less extreme ones.")
@@ -72,6 +71,8 @@ def _site_values(program: Program, given: Any, rng: np.random.Generator) -> dict
         values |= dict.fromkeys(term.derived_names, 1.0)
         for block in term.scales:
             values |= zip(block.parameter_names, np.ravel(scales[block.name]), strict=True)
+    if not names:
+        return {}
     for block in program.sites:
         if not block.size:
             constant = block.reported(block.constrain(np.zeros(0))[0])

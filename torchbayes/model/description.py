@@ -72,7 +72,7 @@ def equations_text(program: Program) -> str:
             gap = "mu - Intercept[k]" if family.is_rising else "Intercept[k] - mu"
             gap = gap if isinstance(program.sites.likelihood.named["disc"], Known) else f"disc * ({gap})"
             lines.append(f"{link}({family.statement.format(y=design.response.name)}) = {gap}")
-        lines.append(f"{left} = " + f"\n{' ' * len(left)} + ".join(parts))
+        lines.append(f"{left} = " + f"\n{' ' * len(left)} + ".join(parts or ["0"]))
     for term, own in program.groups:
         spread = f"sd_{own.label}" + f", cor_{own.label}" * any((*own.correlations, own.shared))
         kind = f"StudentT({own.df.name}, " if own.df else "Normal("
@@ -85,7 +85,7 @@ def model_text(program: Program) -> str:
     found = _priors_by_parameter(program)
     texts = {name: _prior_text(prior) for name, (prior, _, _) in found.items()}
     notes = {name: f"({source})" * (source != "user") for name, (_, source, _) in found.items()}
-    name_width, text_width = max(map(len, texts)), max(map(len, texts.values()))
+    name_width, text_width = max(map(len, texts), default=0), max(map(len, texts.values()), default=0)
     priors = [f"{name:<{name_width}} ~ {text:<{text_width}}  {notes[name]}".rstrip() for name, text in texts.items()]
     top = [f"{label + ':':<9}{text}" for label, text in heading(program).items()]
     return "\n".join([*top, "", equations_text(program), "", *priors])

@@ -10,7 +10,9 @@ from torchbayes.errors import PriorError, listing
 from torchbayes.families import Ordinal
 from torchbayes.families.categories import Categories, Contests
 from torchbayes.families.family import Evidence, Mask
+from torchbayes.formula.aliasing import find_aliases, warn_of_changed_meaning
 from torchbayes.formula.design import Design, Predictor, Response
+from torchbayes.formula.learned import State
 from torchbayes.model.separation import Side, separated
 from torchbayes.model.sites import LinearPredictor, Sites
 from torchbayes.numerics.arrays import Floats
@@ -35,6 +37,26 @@ class _Flat(NamedTuple):
 
     def side(self, has_intercept: bool) -> Side:
         return Side([block.name for block in self.blocks], self.columns, has_intercept)
+
+
+class UnboundedError(PriorError):
+    """It names the coefficients that the data do not bound."""
+
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
+
+def aliases_under_flat_priors(design: Design, sites: Sites) -> State:
+    """The columns of interactions to leave out, for the encoder. Under a proper prior they stay, as in brms."""
+    state: State = {}
+    for rows, predictor in zip(design.predictors, sites.predictors, strict=True):
+        population = predictor.population
+        flat = {name for name, block in zip(rows.coefficients, population.slopes, strict=False) if not block.is_proper}
+        if aliases := find_aliases(rows, flat, has_intercept=population.intercept is not None):
+            warn_of_changed_meaning(aliases, rows.parameter)
+            state |= aliases.state(rows.parameter)
+    return state
 
 
 def check_flat_priors_are_safe(design: Design, sites: Sites) -> None:
@@ -86,9 +108,10 @@ def _check_rank(flat: _Flat, predictor: LinearPredictor, where: str = "") -> Non
             cause, key = f"The columns of {listing(names, 10)} are constant or collinear", _class_key(predictor)
         if where:
             cause = f"{cause} in the rows {where}" if len(flat.columns) else f"There are no rows {where}"
-        raise PriorError(
+        raise UnboundedError(
             f"{cause}, so under a flat prior no posterior exists. "
-            f"Drop a redundant term, or set a proper prior, such as priors={{{key!r}: 'normal(0, 1)'}}."
+            f"Drop a redundant term, or set a proper prior, such as priors={{{key!r}: 'normal(0, 1)'}}.",
+            names,
         )
 
 
@@ -171,16 +194,18 @@ def _refuse_any_flat(cause: str, predictors: Sequence[LinearPredictor], flats: S
         intercept = predictor.population.intercept
         if flat.blocks or (intercept and not intercept.is_proper):
             key = _class_key(predictor) if flat.blocks or not intercept else intercept.name
-            raise PriorError(
+            raise UnboundedError(
                 f"{cause}, so under a flat prior nothing bounds the coefficients of {predictor.parameter}. "
-                f"Set a proper prior, such as priors={{{key!r}: 'normal(0, 2.5)'}}, or simplify the model."
+                f"Set a proper prior, such as priors={{{key!r}: 'normal(0, 2.5)'}}, or simplify the model.",
+                [block.name for block in flat.blocks],
             )
 
 
 def _refuse_separation(names: list[str], class_key: str, response: str) -> None:
     if names:
-        raise PriorError(
+        raise UnboundedError(
             f"The data show separation: {listing(names, 10)} can predict {response!r} perfectly in some or all "
             "rows, so under a flat prior nothing bounds the estimate. Set a proper prior, such as "
-            f"priors={{{names[0] if len(names) == 1 else class_key!r}: 'normal(0, 2.5)'}}, or drop the term."
+            f"priors={{{names[0] if len(names) == 1 else class_key!r}: 'normal(0, 2.5)'}}, or drop the term.",
+            names,
         )

@@ -18,6 +18,8 @@ def check_priors_are_proper(program: Program, purpose: str) -> None:
 
 
 def draw_from_prior(program: Program, num_draws: int, rng: np.random.Generator) -> Draws:
+    if not program.has_unknowns:
+        return program.constant_draws(1, num_draws)
     check_priors_are_proper(program, "Drawing from the prior")
     values = {block.name: torch.from_numpy(block.draw(rng, (num_draws,))) for block in program.sites}
     by_level = {name: value[:, None] for name, value in values.items()}

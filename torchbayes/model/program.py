@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbayes.errors import FormulaError, PriorError
+from torchbayes.errors import PriorError
 from torchbayes.families import Family, FamilyChoice, LinkChoice, get_family
 from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.design import Design, GroupTerm
@@ -17,7 +17,7 @@ from torchbayes.formula.dot import without_dots
 from torchbayes.model.assembly import build_sites, check_keys
 from torchbayes.model.draws import Draws
 from torchbayes.model.equations import Equations
-from torchbayes.model.identifiability import check_flat_priors_are_safe
+from torchbayes.model.identifiability import aliases_under_flat_priors, check_flat_priors_are_safe
 from torchbayes.model.sites import Sites
 from torchbayes.model.suitability import check_design_suits_family, check_formula_suits_family
 from torchbayes.numerics.arrays import Floats, Integers
@@ -68,6 +68,17 @@ class Program:
             *of(sites),
         ]
         return tuple(dict.fromkeys(names))
+
+    @property
+    def has_unknowns(self) -> bool:
+        """False for a null model, such as `y ~ 0` under bernoulli, and where every parameter is a constant."""
+        return any(block.size for block in self.sites) or bool(self.sites.groups)
+
+    def constant_draws(self, chains: int, count: int) -> Draws:
+        """Of a model that has no unknowns."""
+        nothing = torch.zeros((chains, count, 0), dtype=torch.float64)
+        values = {block.name: block.constrain(nothing)[0] for block in self.sites}
+        return Draws(self.parameter_names, self.parameters(values) if values else nothing.numpy())
 
     def effect_names(self, term_number: int) -> list[str]:
         """`r_Subject[308,Days]` and so on: level by level within each coefficient, as in brms."""
@@ -124,10 +135,11 @@ class Program:
         """The same model of some of its rows, with its coding, centring and priors kept."""
         return replace(self, design=self.design.take(rows))
 
-    def with_encoder(self, encoder: Encoder) -> "Program":
-        """The same model and priors, in another coding of the same rows."""
-        priors = {block.name: block.prior for block in self.sites}
-        sources = {block.name: block.source for block in self.sites}
+    def with_encoder(self, encoder: Encoder, defaults: Mapping[str, Prior] | None = None) -> "Program":
+        """The same model in another coding of the same rows. Its priors are kept, but for these new `defaults`."""
+        priors = {block.name: block.prior for block in self.sites} | dict(defaults or {})
+        sources: dict[str, Source] = {block.name: block.source for block in self.sites}
+        sources.update(dict.fromkeys(defaults or (), "default"))
         return build_program(
             encoder.formula.texts,
             encoder,
@@ -168,8 +180,7 @@ def build_program(
     encoder = (
         data if isinstance(data, Encoder) else Encoder(parsed, data, response_kind=chosen.response_kind, data2=data2)
     )
-    design = encoder.design
-    chosen.check_response(design.response, design.row_labels)
+    design = encoder.design = chosen.checked(encoder.design)
     check_design_suits_family(design, chosen)
     chosen = chosen.for_response(design.response)
     constants = {name: Prior("constant", (value,)) for name, value in parsed.constants}
@@ -179,8 +190,11 @@ def build_program(
     if inherited:
         user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys and key not in constants}
     check_keys(user_priors | constants, sites)
-    if not any(block.size for block in sites) and not sites.groups:
-        raise FormulaError("The model has no parameters. Add an intercept or a predictor.")
+    if aliased := aliases_under_flat_priors(design, sites):
+        reduced = encoder.also_knowing(aliased)
+        return build_program(
+            formula, reduced, family=chosen, priors=user_priors, defaults=defaults, sources=sources, inherited=True
+        )
     check_flat_priors_are_safe(design, sites)
     return Program(encoder, design, sites, user_priors)
 

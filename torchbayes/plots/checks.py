@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, get_args
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -13,6 +12,7 @@ from matplotlib.patches import Patch
 from torchbayes.analysis.checks import check_fit
 from torchbayes.errors import InputError, check_choice, listing
 from torchbayes.formula.design import Response
+from torchbayes.formula.tables import Table
 from torchbayes.numerics.arrays import Floats
 from torchbayes.plots.canvas import INK, PALE_BLUE, ManyAxes, hide_height, literal, panels
 from torchbayes.plots.overlays import (
@@ -46,7 +46,7 @@ def pp_check(
     kind: Kind | None = None,
     stat: str | Statistic | None = None,
     group: Any = None,
-    newdata: pd.DataFrame | None = None,
+    newdata: Table | None = None,
     draws: int | None = None,
     new_levels: NewLevels = "error",
     seed: int | None = None,

@@ -12,6 +12,7 @@ from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.errors import InputError, check_count
 from torchbayes.formula.design import Design, Response
 from torchbayes.formula.factors import factorize
+from torchbayes.formula.tables import Table, as_table
 from torchbayes.model import Draws
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
@@ -74,13 +75,14 @@ class Check:
 
 
 def prepare_check(
-    fit: Fit, newdata: pd.DataFrame | None, group: Any, new_levels: NewLevels, *, by_choice: bool, by_column: bool
+    fit: Fit, newdata: Table | None, group: Any, new_levels: NewLevels, *, by_choice: bool, by_column: bool
 ) -> Check:
     """One panel for each group. Where a group has a response at all, only the rows that have one are kept.
 
     With `by_choice`, a response time is negative where the lower boundary was chosen. With `by_column`, each
     column of a response that has several gets panels of its own.
     """
+    newdata = None if newdata is None else as_table(newdata, "newdata")
     design, known, response = _rows(fit, newdata, new_levels)
     if is_signed := by_choice and fit.is_regression and is_choice_and_time(fit.program):
         times = None if response.values is None else signed_times(response)
@@ -140,8 +142,7 @@ def _rows(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> tupl
     known = newdata[columns[0]].notna().to_numpy() if columns[0] in newdata else np.zeros(len(newdata), bool)
     if not known.any():
         return design, known, design.response
-    observed = encoder.encode(newdata[known], response=True, new_levels=new_levels)
-    fit.program.family.check_response(observed.response, observed.row_labels)
+    observed = fit.program.family.checked(encoder.encode(newdata[known], response=True, new_levels=new_levels))
     return design, known, observed.response
 
 

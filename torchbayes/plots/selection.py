@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.analysis.quantities import Quantities, pick
+from torchbayes.errors import InputError
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 
@@ -20,6 +21,8 @@ def select(source: Source, parameters: Names) -> dict[str, Floats]:
     """Draws by name, as (chain, draw). By default, those that a fit prints, less any that is held constant."""
     quantities, chains = Quantities(source), _num_chains(source)
     names = quantities.names if parameters is None else quantities.all_names
+    if not names:
+        raise InputError("The model has no parameters to plot. Try plots.pp_check.")
     if parameters is None and quantities.fit and quantities.fit.is_regression:
         intercepts = filter(None, (each.population.intercept for each in quantities.fit.program.sites.predictors))
         centred = {name for site in intercepts for name in site.parameter_names}

@@ -30,7 +30,7 @@ _WORKBOOKS, _EXCEL = (".xlsx", ".xlsm", ".xls", ".ods"), ("excel", "python_calam
 _FORMATS = [
     _Format("text", _TEXT, read_delimited, ("encoding", "separator", *_LAYOUT)),
     _Format("workbook", _WORKBOOKS, read_workbook, ("sheet", *_LAYOUT), _EXCEL),
-    _Format("Parquet", (".parquet", ".pq"), read_parquet, (), ("parquet", "pyarrow")),
+    _Format("Parquet", (".parquet", ".pq"), read_parquet),
     _Format("SPSS", (".sav", ".zsav"), read_spss_or_stata, ("encoding",), ("spss", "pyreadstat")),
     _Format("Stata", (".dta",), read_spss_or_stata, ("encoding",), ("stata", "pyreadstat")),
     _Format("R data", (".rda", ".rdata", ".rds"), read_r, ("encoding", "table")),

@@ -47,7 +47,8 @@ def images_of(fit: Fit, *, brief: bool) -> list[Image]:
 
 
 def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
-    names = [name for name in select(fit, None) if not (fit.is_regression and name.startswith("cor_"))]
+    shown = select(fit, None) if fit.main_names else {}
+    names = [name for name in shown if not (fit.is_regression and name.startswith("cor_"))]
     if len(names) <= _MAX_PARAMETERS:
         yield "Parameters", partial(plots.halfeye, fit)
     else:

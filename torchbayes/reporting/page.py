@@ -26,10 +26,11 @@ from torchbayes.results.notebook import labelled_html, summary_html, table_html
 
 Fits = Fit | Sequence[Fit] | Mapping[str, Fit]
 # From the least trusted to the most: of two fits, the later in this order is the reference.
-_TRUST = ("svi", "grid", "nuts")
+_TRUST = ("svi", "grid", "nuts", "exact")
 _CHECKS = {
     "nuts": "R-hat, the effective sample sizes, divergences, tree depth and E-BFMI show no problem.",
     "svi": "The ELBO settled, and the check of the guide's accuracy found no problem.",
+    "exact": "The model has nothing to estimate.",
     "grid": "The check of the grid found no problem.",
     "prior": "These are exact draws from the prior, which need no check.",
 }

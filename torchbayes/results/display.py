@@ -11,6 +11,8 @@ from torchbayes.results.record import FitRecord
 def fit_text(fit: FitRecord) -> str:
     parts = ["\n".join(f"{label + ':':<9}{text}" for label, text in fit_heading(fit).items())]
     tables = {title: formatted(table) for title, table in sections(fit).items()}
+    if not tables:
+        return parts[0]
     lines = iter(pd.concat(tables.values()).rename_axis(None).to_string().splitlines())
     columns = next(lines)
     parts += ["\n".join([f"{title}:", columns, *(next(lines) for _ in table.index)]) for title, table in tables.items()]
@@ -30,6 +32,8 @@ def fit_heading(fit: FitRecord) -> dict[str, str]:
             method += f", keeping 1 in {settings['thin']}"
     elif fit.method == "svi":
         method = f"SVI, {settings['guide']} guide, {settings['steps']:,} steps, {draws:,} draws"
+    elif fit.method == "exact":
+        method = "none, since the model has nothing to estimate"
     else:
         method = f"{draws:,} draws from {'the prior' if fit.method == 'prior' else 'a grid'}"
     model = heading(fit.program) if fit.is_regression else {"Model": "a Pyro model"}

@@ -11,6 +11,7 @@ import pandas as pd
 
 from torchbayes.errors import InputError, check_choice, check_count, check_flag, check_probability
 from torchbayes.formula.design import Design
+from torchbayes.formula.tables import Table
 from torchbayes.model import Program, PyroProgram
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
@@ -23,11 +24,10 @@ from torchbayes.results.group_choice import (
     Groups,
     NewLevels,
     chosen_factors,
-    encode_with_factors,
     grouping_factors,
     keeps_all,
-    with_factors,
 )
+from torchbayes.results.new_rows import Asked, fitted_rows, new_rows
 from torchbayes.results.notebook import fit_html
 from torchbayes.results.prediction import Piece, Pieces, Scale, check_scale, join, simulate
 from torchbayes.results.pyro_draws import pyro_predictions, site_samples
@@ -44,7 +44,7 @@ class Fit(FitRecord):
     """Draws from a model, by NUTS, by SVI, from a grid or from the prior.
 
     Attributes:
-        method: "nuts", "svi", "grid" or "prior".
+        method: "nuts", "svi", "grid" or "prior"; or "exact", where the model has nothing to estimate.
         diagnostics: Whether the draws can be trusted.
         seconds: How long the fit took.
         settings: The options that it ran with, the seed included, defaults resolved.
@@ -87,7 +87,7 @@ class Fit(FitRecord):
 
     def fitted(
         self,
-        newdata: pd.DataFrame | None = None,
+        newdata: Table | None = None,
         *,
         summary: bool = True,
         groups: Groups = True,
@@ -104,7 +104,8 @@ class Fit(FitRecord):
         dimension, and each of the frame's columns becomes one for each category.
 
         Args:
-            newdata: Other rows than the fitted ones. The response is not needed.
+            newdata: Other rows than the fitted ones. The response is not needed. A row that has a missing
+                predictor keeps its place, as NaN.
             groups: False leaves the group effects out. A list of grouping factors keeps only theirs.
             scale: "linear" gives the linear predictor, and "parameter" its inverse link, as brms's `dpar` does:
                 the mean of log(y) under lognormal, or the probability of a success under binomial.
@@ -113,14 +114,14 @@ class Fit(FitRecord):
             draws: Use only this many, evenly spaced.
         """
         check_scale(self.program, scale, parameter)
-        form, design = _Form(summary, prob), self._design(newdata, groups, new_levels)
-        pieces = self._pieces(design, draws, seed)
+        form, asked = _Form(summary, prob), self._asked(newdata, groups, new_levels)
+        pieces = self._pieces(asked.design, draws, seed)
         parts = pieces.map(lambda piece: form.reduce(piece, piece.expected(scale, parameter)), "Fitted values")
-        return form.collect(parts, design.row_labels, categories_of(self.program, scale))
+        return asked.in_place(form.collect(parts, asked.design.row_labels, categories_of(self.program, scale)))
 
     def predict(
         self,
-        newdata: pd.DataFrame | None = None,
+        newdata: Table | None = None,
         *,
         summary: bool = True,
         groups: Groups = True,
@@ -159,22 +160,22 @@ class Fit(FitRecord):
             program = with_signed_times(program)
         if summary and has_named_categories(program):
             return self.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
-        design = self._design(newdata, groups, new_levels)
+        asked = self._asked(newdata, groups, new_levels)
         shown = unrolled if summary and is_circular(program) else partial(in_own_values, program)
         parts = simulate(
             program,
             self.posterior,
-            design,
+            asked.design,
             chosen=self._chosen(draws),
             seed=seed_sequence(seed),
             then=lambda piece, drawn: form.reduce(piece, shown(drawn)),
             label="Predictions",
         )
-        return form.collect(parts, design.row_labels, design.response.levels)
+        return asked.in_place(form.collect(parts, asked.design.row_labels, asked.design.response.levels))
 
     def log_lik(
         self,
-        newdata: pd.DataFrame | None = None,
+        newdata: Table | None = None,
         *,
         groups: Groups = True,
         new_levels: NewLevels = "error",
@@ -185,9 +186,9 @@ class Fit(FitRecord):
             return join(
                 self._log_likelihoods(None, seed, "Log-likelihood"), 0 if self.observed is None else len(self.observed)
             )
-        design = self._design(newdata, groups, new_levels, response=True)
-        self.program.family.check_response(design.response, design.row_labels)
-        return join(self._log_likelihoods(design, seed, "Log-likelihood"), design.num_rows)
+        asked = self._asked(newdata, groups, new_levels, response=True)
+        design = self.program.family.checked(asked.design)
+        return asked.in_place(join(self._log_likelihoods(design, seed, "Log-likelihood"), design.num_rows))
 
     def log_lik_chunks(self, design: Design | None = None, *, seed: int | None = None) -> Iterator[Floats]:
         """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
@@ -241,14 +242,12 @@ class Fit(FitRecord):
     def _factors(self, groups: Groups) -> list[str]:
         return chosen_factors(groups, grouping_factors(self.program.design) if self.is_regression else [])
 
-    def _design(
-        self, newdata: pd.DataFrame | None, groups: Groups, new_levels: NewLevels, *, response: bool = False
-    ) -> Design:
+    def _asked(self, newdata: Table | None, groups: Groups, new_levels: NewLevels, *, response: bool = False) -> Asked:
         check_choice("new_levels", new_levels, ("error", "sample"))
         program, kept = self.program, self._factors(groups)
         if newdata is None:
-            return with_factors(program.design, kept)
-        return encode_with_factors(program.encoder, newdata, kept, response=response, new_levels=new_levels)
+            return fitted_rows(program.design, kept)
+        return new_rows(program.encoder, newdata, kept, response=response, new_levels=new_levels)
 
     def _chosen(self, draws: int | None) -> Integers:
         if draws is None:

@@ -62,7 +62,7 @@ def encode_with_factors(
     encoder: Encoder, newdata: pd.DataFrame, kept: Collection[str], *, response: bool, new_levels: NewLevels
 ) -> Design:
     """The design of new rows, which need no columns and no known levels for the factors that are left out."""
-    if len(kept) in (0, len(grouping_factors(encoder.design))) or not isinstance(newdata, pd.DataFrame):
+    if len(kept) in (0, len(grouping_factors(encoder.design))):
         return encoder.encode(newdata, response=response, groups=bool(kept), new_levels=new_levels)
     read = {*columns_read(encoder, kept), *(encoder.response_columns if response else ())}
     stand_ins = {name: column.array[np.zeros(len(newdata), np.intp)] for name, column in encoder.data.items()}

@@ -15,7 +15,7 @@ from torchbayes.results.categories import in_own_values
 from torchbayes.results.diagnostics import Diagnostics
 from torchbayes.results.summary import summarise
 
-Method = Literal["nuts", "svi", "grid", "prior"]
+Method = Literal["nuts", "svi", "grid", "prior", "exact"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class FitRecord:
     @property
     def num_draws(self) -> int:
         """Over all chains."""
-        return self.posterior.values[..., 0].size
+        return self.posterior.values.shape[0] * self.posterior.values.shape[1]
 
     @property
     def observed(self) -> Floats | None:

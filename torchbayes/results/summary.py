@@ -1,5 +1,6 @@
 """Tables of means, spreads and intervals."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -64,11 +65,13 @@ def _bounds(ordered: Floats, prob: float, interval: str) -> tuple[Floats, Floats
 def summarise(draws: Floats, index: pd.Index, *, prob: float, interval: str, is_markov: bool) -> pd.DataFrame:
     """From (chain, draw, ...) to one row for each parameter. Independent draws have no R-hat or ESS."""
     count, pieces = draws.shape[0] * draws.shape[1], []
-    for some in chunks(draws.shape[2], draws[:, :, 0].size):
+    for some in chunks(draws.shape[2], count * math.prod(draws.shape[3:])):
         piece = draws[:, :, some]
         piece = np.ascontiguousarray(np.moveaxis(piece.reshape(*piece.shape[:2], -1), -1, 0))
         main = estimates(piece.reshape(-1, count), prob, interval)
         mcse = main[:, 1] / np.sqrt(ess_mean(piece) if is_markov else count)
         checks = convergence(piece) if is_markov else np.full((3, len(piece)), np.nan)
         pieces.append(np.column_stack([main, mcse, *checks]))
-    return pd.DataFrame(np.vstack(pieces), index, [*ESTIMATES, "mcse", "r_hat", "ess_bulk", "ess_tail"])
+    return pd.DataFrame(
+        np.vstack(pieces) if pieces else None, index, [*ESTIMATES, "mcse", "r_hat", "ess_bulk", "ess_tail"], float
+    )

@@ -70,12 +70,23 @@ def test_loo_compare_takes_the_results(conjugate):
     assert tb.loo_compare(results)["elpd_diff"].tolist() == pytest.approx([0, -gap])
 
 
+def test_a_fold_that_holds_all_of_a_rare_level_gets_a_weak_prior_for_it(data):
+    rows = data.assign(rare=np.arange(24) == 0)
+    with pytest.warns(tb.DiagnosticWarning, match="rests on 'b_rareTRUE ~ normal"):
+        result = tb.kfold(tb.LinearRegression("y ~ rare", rows), folds=data.index, **QUIET)
+    assert list(result.problems) == ["fold 0"]
+    # The level's effect is unknown, so its row is predicted with nearly the prior's spread.
+    left = rows.y[data.index != "a"]
+    spread = np.hypot(2.5 * rows.y.std(ddof=0), left.std())
+    assert result.pointwise[0] == pytest.approx(stats.norm(left.mean(), spread).logpdf(rows.y.iloc[0]), abs=0.2)
+
+
 def test_a_failed_fold_keeps_the_others_and_names_its_cause(data):
-    model = tb.LinearRegression("y ~ rare", data.assign(rare=np.arange(24) == 0))
+    model = tb.LogisticRegression("y ~ 1", data.assign(y=np.arange(24) > 0), priors={"Intercept": "flat"})
     with pytest.warns(tb.DiagnosticWarning, match="1 of 3 refits failed"):
         result = tb.kfold(model, folds=data.index, **QUIET)
     assert list(result.failures) == ["fold 0"]
-    assert "'b_rareTRUE' is constant" in result.failures["fold 0"]
+    assert "separation" in result.failures["fold 0"]
     assert_array_equal(np.isnan(result.pointwise), data.index == "a")
     assert np.isnan(result.elpd)
 

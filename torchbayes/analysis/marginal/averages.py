@@ -14,6 +14,7 @@ from torchbayes.analysis.marginal.population import Population
 from torchbayes.analysis.marginal.results import crossed, labelled, level_name
 from torchbayes.analysis.reference_grid import levels_of
 from torchbayes.errors import DataError, InputError, check_choice, check_flag, check_probability
+from torchbayes.formula.tables import Table
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 from torchbayes.results.group_choice import Groups, NewLevels
@@ -29,7 +30,7 @@ def avg_predictions(
     fit: Fit,
     *,
     by: Any = None,
-    newdata: pd.DataFrame | None = None,
+    newdata: Table | None = None,
     weights: Any = None,
     groups: Groups = True,
     new_levels: NewLevels = "error",
@@ -66,7 +67,7 @@ def avg_comparisons(
     *,
     comparison: Literal["difference", "ratio", "odds_ratio"] = "difference",
     by: Any = None,
-    newdata: pd.DataFrame | None = None,
+    newdata: Table | None = None,
     weights: Any = None,
     groups: Groups = True,
     new_levels: NewLevels = "error",
@@ -123,7 +124,7 @@ def avg_slopes(
     variable: str,
     *,
     by: Any = None,
-    newdata: pd.DataFrame | None = None,
+    newdata: Table | None = None,
     weights: Any = None,
     groups: Groups = True,
     new_levels: NewLevels = "error",

@@ -9,8 +9,9 @@ from scipy import sparse
 
 from torchbayes.analysis.by_row import column_by_row
 from torchbayes.coordinates.merging import row_weights
-from torchbayes.errors import DataError, InputError, listing
+from torchbayes.errors import InputError, listing
 from torchbayes.formula.factors import factorize, label_of
+from torchbayes.formula.tables import Table, as_table
 from torchbayes.results import Fit
 
 # The draws of every cell are held at once.
@@ -25,10 +26,9 @@ class Population:
     description: str
 
     @classmethod
-    def of(cls, fit: Fit, by: Any, newdata: pd.DataFrame | None, weights: Any) -> "Population":
+    def of(cls, fit: Fit, by: Any, newdata: Table | None, weights: Any) -> "Population":
         encoder = fit.program.encoder
-        if newdata is not None and not (isinstance(newdata, pd.DataFrame) and len(newdata)):
-            raise DataError("newdata must be a pandas DataFrame that has rows. Leave it out to use the fitted rows.")
+        newdata = None if newdata is None else as_table(newdata, "newdata")
         rows = encoder.data if newdata is None else newdata
         description = f"the {len(rows):,} {'fitted rows' if newdata is None else 'rows of the new data'}"
         if weights is not None:

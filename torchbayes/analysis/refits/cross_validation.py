@@ -1,7 +1,6 @@
 """K-fold cross-validation (Vehtari, Gelman and Gabry 2017)."""
 
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +12,12 @@ from torchbayes.analysis.fitted_rows import whole_weights
 from torchbayes.analysis.refits.folds import folds_of_groups, folds_of_rows, given_folds
 from torchbayes.analysis.refits.results import KFold
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
+from torchbayes.analysis.refits.weak_priors import bounded_on
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import InputError
 from torchbayes.families.family import observed
 from torchbayes.interface import Regression
 from torchbayes.model import Program
-from torchbayes.model.identifiability import check_flat_priors_are_safe
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
@@ -94,12 +93,13 @@ def _score(program: Program, rows: Integers, weights: Floats, fitter: Fitter) ->
     # A level with no training rows keeps its effects. No data bear on them, so their posterior is the group's
     # fitted normal distribution: just what a new level gets.
     is_left = remaining > 1e-9 * row_weights(program.design.response)  # Counts can be whole only to rounding.
-    training = replace(program, design=design.take(np.flatnonzero(is_left)))
-    check_flat_priors_are_safe(training.design, training.sites)
+    training, notes = bounded_on(program, design.take(np.flatnonzero(is_left)))
     fit = fitter(training)
     sums = [
         # A draw under which a new row's mean leaves the family's range gives that row no density.
         logsumexp(np.where(np.isnan(chunk), -np.inf, chunk), axis=0)
         for chunk in fit.log_lik_chunks(design.take(rows).with_weights(None))
     ]
-    return weights * np.where(weights > 0, np.concatenate(sums) - np.log(fit.num_draws), 0), fit.diagnostics.problems
+    return weights * np.where(
+        weights > 0, np.concatenate(sums) - np.log(fit.num_draws), 0
+    ), notes + fit.diagnostics.problems
