@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import special, stats
 
 import torchbayes as tb
 from tests.simulate import dataset, fit_at_truth
+from torchbayes.analysis.marginal.engine import Expectation
 from torchbayes.engines.native.quick_generator import QuickGenerator
 from torchbayes.families.counts import Poisson
 from torchbayes.results import linear_predictors, prediction, summary, work
-from torchbayes.results.importance import log_weights
-from torchbayes.results.pareto_smoothing import smooth_weights
+from torchbayes.results.pareto_smoothing import plain_loo, smooth_weights
 from torchbayes.results.tail_filter import quick_estimates
 
 PRIORS = {"Intercept": "normal(1, 0.3)", "b": "normal(0, 0.2)", "sd": "normal(0, 0.3)"}
@@ -100,7 +100,7 @@ def test_only_slow_work_shows_a_bar(fit, monkeypatch, capsys):
 @pytest.mark.parametrize("prob", [0.5, 0.9, 0.95, 0.9999])
 def test_filtered_estimates_are_those_of_a_whole_sort(prob):
     rng = np.random.default_rng(0)
-    awkward = [np.ones(4000), np.arange(4000.0), np.resize(np.arange(17.0), 4000), rng.poisson(0.1, 4000)]
+    awkward = [np.ones(4000), np.arange(4000.0), np.resize(np.arange(25.0), 4000), rng.poisson(0.1, 4000)]
     awkward += [np.r_[each, rng.normal(size=3999)] for each in (np.nan, np.inf)]
     draws = np.vstack([1e6 + rng.standard_t(2, (300, 4000)), rng.poisson(8, (50, 4000)), *awkward])
     assert_allclose(quick_estimates(draws, prob), summary.estimates(draws, prob), rtol=1e-12)
@@ -109,13 +109,19 @@ def test_filtered_estimates_are_those_of_a_whole_sort(prob):
     assert_allclose(quick_estimates(finite, prob).T, expected, rtol=1e-9)
 
 
-def test_quick_weights_are_the_smoothed_ones():
+def test_many_tails_are_smoothed_as_each_is_alone():
     rng = np.random.default_rng(0)
-    ratios, efficiency = rng.standard_t(5, (40, 1000)), rng.uniform(0.2, 3, 40)
-    ratios[0], ratios[1, :9], ratios[2, 0] = 0, -np.inf, np.inf
-    (weights, k), (expected, expected_k) = log_weights(ratios, efficiency), smooth_weights(ratios, efficiency)
-    assert_allclose(k, expected_k)
-    assert_allclose(np.exp(weights), 1000 * np.exp(expected), atol=1e-12)
+    ratios, efficiency = rng.standard_t(5, (120, 1000)), rng.uniform(0.2, 3, 120)
+    ratios[0], ratios[1, :9], ratios[2, 0], ratios[3], ratios[4, 0] = 0, -np.inf, np.inf, 30 * ratios[3], 1e4
+    weights, k = smooth_weights(ratios, efficiency)
+    alone = [smooth_weights(each[None], own) for each, own in zip(ratios, efficiency, strict=True)]
+    assert_allclose(k, [each[1][0] for each in alone])
+    assert_allclose(np.exp(weights), np.exp([each[0][0] for each in alone]), atol=1e-12)
+
+    found = plain_loo(-ratios, lambda _: efficiency)
+    assert np.isnan(found[0, [0, 1, 2, 4]]).all()
+    left_out, in_sample = special.logsumexp(weights[5:] - ratios[5:], 1), special.logsumexp(-ratios[5:], 1, b=1e-3)
+    assert_allclose(found[:, 5:], [left_out, k[5:], ratios[5:].var(axis=1), in_sample], atol=1e-6)
 
 
 @pytest.mark.parametrize("parameter", [0.02, 0.7, 1, 3.5, 99, 101, 1e7])
@@ -124,3 +130,19 @@ def test_quick_draws_have_their_distributions(parameter):
     assert stats.kstest(rng.standard_gamma(values).ravel(), stats.gamma(parameter).cdf).pvalue > 1e-4
     counts, exact = rng.poisson(values).ravel(), stats.poisson(parameter)
     assert stats.kstest(exact.cdf(counts) - rng.random(len(counts)) * exact.pmf(counts), "uniform").pvalue > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("right", "family", "passes"),
+    [("f + x", "poisson", 1), ("f + x", "gaussian", 1), ("f * x", "poisson", 3), ("f + x", "bernoulli", 3)],
+)
+def test_a_setting_that_moves_all_rows_alike_needs_no_pass_of_its_own(right, family, passes, monkeypatch):
+    model = tb.Regression(f"y ~ {right} + (1 | g)", dataset(family), family, priors={"b": "normal(0, 0.3)"})
+    fit = model.sample_prior(draws=45, seed=1)
+    expected = tb.avg_comparisons(fit, "f", by="g", summary=False), tb.contrast(fit, {"f": "b"}, {"f": "a"})
+    compiled(monkeypatch)
+    calls, sums = [], Expectation.sums
+    monkeypatch.setattr(Expectation, "sums", lambda *given: calls.append(given) or sums(*given))
+    assert_allclose(tb.avg_comparisons(fit, "f", by="g", summary=False), expected[0], rtol=1e-8, atol=1e-13)
+    assert len(calls) == passes
+    assert_allclose(tb.contrast(fit, {"f": "b"}, {"f": "a"}), expected[1], rtol=1e-8)

@@ -11,6 +11,7 @@ from torchbayes.analysis.cells import Values, in_words
 from torchbayes.analysis.checks import check_fit
 from torchbayes.analysis.description import describe
 from torchbayes.analysis.marginal.engine import Expectation
+from torchbayes.analysis.marginal.settings import SumsBySetting
 from torchbayes.analysis.quantities import Quantities
 from torchbayes.analysis.result import CaptionedFrame
 from torchbayes.errors import (
@@ -142,11 +143,13 @@ def _frame(role: str, setting: Any, encoder: Encoder) -> pd.DataFrame:
 def _averaged(asked: Expectation, averaging: Averaging, pairs: list[Pair]) -> Floats:
     """The differences, as (draw, pair, ...). A side that recurs in many pairs is worked out once."""
     found: dict[tuple[str, str], Floats] = {}
+    sums: dict[tuple[str, str], SumsBySetting] = {}
 
     def expected(side: Values, other: Values) -> Floats:
         if (key := (repr(side), averaging.group_of(other))) not in found:
             mixture = averaging.mixture(side, other)
-            found[key] = asked.sums(averaging.table(side, mixture), mixture.shares[None])
+            own = sums.setdefault((averaging.group_of(side), key[1]), SumsBySetting(asked, mixture.shares[None]))
+            found[key] = own(averaging.table(side, mixture))
         return found[key]
 
     shown = with_progress(pairs, "Contrasts", len(pairs))

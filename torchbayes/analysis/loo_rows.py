@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from torchbayes.inference.progress import progress_bar
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
 from torchbayes.results.convergence import ess_mean
-from torchbayes.results.importance import log_mean_exp, log_weights, variances
+from torchbayes.results.importance import log_mean_exp, variances
+from torchbayes.results.pareto_smoothing import plain_loo, smooth_weights
 
 MAX_PARETO_K = 0.7
 # Where k is low by chance, the largest ratios were missed and elpd is too high. To take only the rows of high k
@@ -47,12 +49,12 @@ class RowScores:
         lost = lost_weights(given)
 
         def score(rows: slice, log_lik: Floats) -> Floats:
-            return np.vstack(
-                [
-                    self._weigh(ratios_without(log_lik, lost, rows), log_lik),
-                    log_mean_exp(log_lik),
-                ]
-            )
+            is_whole = lost is None or (lost[rows] == 1).all()
+            found = plain_loo(log_lik, partial(_efficiency, fit)) if is_whole else np.full((4, len(log_lik)), np.nan)
+            if (is_left := np.isnan(found[0])).any():
+                ratios, own = ratios_without(log_lik, lost, rows)[is_left], log_lik[is_left]
+                found[:, is_left] = np.vstack([self._weigh(ratios, own), log_mean_exp(own)])
+            return found
 
         parts = map_log_likelihoods(fit, score, "Leave-one-out" if progress else None)
         self.left_out, self.pareto_k, self._variance, self.in_sample = np.hstack(list(parts))
@@ -131,21 +133,24 @@ class RowScores:
 
     def _weigh(self, log_ratios: Floats, log_densities: Floats) -> Floats:
         """From (row, draw) to the log of each row's weighted mean density, its k, and its log ratios' variance."""
-        weights, pareto_k = log_weights(log_ratios, efficiency(self.fit, log_densities))
+        weights, pareto_k = smooth_weights(log_ratios, efficiency(self.fit, log_densities))
         with np.errstate(invalid="ignore"):
             weights += log_densities
         weights[log_ratios == -np.inf] = -np.inf  # A draw of no weight may have any density.
-        return np.stack([log_mean_exp(weights), pareto_k, variances(log_ratios)])
+        return np.stack([log_mean_exp(weights) + math.log(weights.shape[1]), pareto_k, variances(log_ratios)])
 
 
 def efficiency(fit: Fit, log_densities: Floats) -> Floats | float:
     """r_eff: the effective sample size of each row's density, for each draw."""
-    if fit.method != "nuts":
-        return 1.0
     with np.errstate(invalid="ignore"):
         densities = log_densities - log_densities.max(axis=1, keepdims=True)
-        sizes = ess_mean(np.exp(densities, out=densities).reshape(-1, *fit.posterior.values.shape[:2]))
-    return np.nan_to_num(sizes / fit.num_draws, nan=1.0)
+        return _efficiency(fit, np.exp(densities, out=densities))
+
+
+def _efficiency(fit: Fit, densities: Floats) -> Floats | float:
+    if fit.method != "nuts":
+        return 1.0
+    return np.nan_to_num(ess_mean(densities.reshape(-1, *fit.posterior.values.shape[:2])) / fit.num_draws, nan=1.0)
 
 
 def lost_weights(given: Floats | None) -> Floats | None:

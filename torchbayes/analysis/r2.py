@@ -18,7 +18,7 @@ from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
 from torchbayes.results.angles import is_circular
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
-from torchbayes.results.importance import log_weights
+from torchbayes.results.pareto_smoothing import smooth_weights
 from torchbayes.results.prediction import Piece
 from torchbayes.results.summary import ESTIMATES, estimates
 
@@ -66,8 +66,8 @@ def loo_r2(fit: Fit, *, prob: float = 0.95, summary: bool = True, seed: int | No
 
     def left_out(piece: Piece) -> Floats:
         log_lik = np.ascontiguousarray(piece.log_likelihood().T)
-        logs, pareto_k = log_weights(ratios_without(log_lik, lost, piece.rows), efficiency(fit, log_lik))
-        return np.stack([np.vecdot(np.exp(logs, out=logs), piece.expected().T) / fit.num_draws, pareto_k])
+        logs, pareto_k = smooth_weights(ratios_without(log_lik, lost, piece.rows), efficiency(fit, log_lik))
+        return np.stack([np.vecdot(np.exp(logs, out=logs), piece.expected().T), pareto_k])
 
     expected, pareto_k = np.hstack(list(all_pieces(fit, design.with_weights(None)).map(left_out, "LOO R²")))
     if (is_high := pareto_k > MAX_PARETO_K).any():
@@ -142,7 +142,8 @@ def _sums(expected: Floats, y: Floats, shares: Floats, centre: float) -> Floats:
     """
     moved = np.require(expected.T, requirements=["C", "W"])
     moved -= centre
-    return np.vstack([[shares, shares * (y - centre)] @ moved, shares @ np.square(moved, out=moved)])
+    means = shares @ moved, (shares * (y - centre)) @ moved  # Two products with a vector are quicker than one of both.
+    return np.vstack([*means, shares @ np.square(moved, out=moved)])
 
 
 def _r2(sums: Any, total: float) -> Floats:

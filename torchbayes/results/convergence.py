@@ -51,7 +51,9 @@ def plain_r_hat(draws: Floats) -> Floats:
 
 
 def _split(draws: Floats) -> Floats:
-    half = draws.shape[-1] // 2
+    half, is_odd = divmod(draws.shape[-1], 2)
+    if not is_odd:
+        return draws.reshape(len(draws), 2 * draws.shape[1], half)
     return np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
 
 
@@ -92,28 +94,28 @@ def _ess(draws: np.ndarray) -> Floats:
     _, num_chains, length = draws.shape
     draws = draws.astype(float, copy=False)
     means = draws.mean(axis=-1, keepdims=True)
-    centred, between = draws - means, means.var(axis=1, ddof=1)
-    time, has_ended = _time(_first_autocovariances(centred), between, length)
+    # With zeros after each chain, all of a parameter's make one sequence.
+    padded = np.empty((len(draws), num_chains, length + _FEW_LAGS))
+    padded[..., length:] = 0
+    np.subtract(draws, means, out=padded[..., :length])
+    between = means.var(axis=1, ddof=1)
+    time, has_ended = _time(_first_autocovariances(padded), between, length)
     if length > _FEW_LAGS and not has_ended.all():
-        time[~has_ended], _ = _time(_autocovariances(centred[~has_ended]), between[~has_ended], length)
+        time[~has_ended], _ = _time(_autocovariances(padded[~has_ended, :, :length]), between[~has_ended], length)
     count = num_chains * length
     return count / np.maximum(time, 1 / np.log10(count))
 
 
-def _first_autocovariances(centred: Floats) -> Floats:
-    """The mean over chains, as (parameter, lag)."""
-    count, num_chains, length = centred.shape
-    num_lags = min(_FEW_LAGS, length)
-    size = num_chains * (length + num_lags)
-    # With zeros after each chain, all of a parameter's make one sequence.
-    padded = np.zeros((count, num_chains, length + num_lags))
-    padded[..., :length] = centred
-    shifted = sliding_window_view(padded.reshape(count, size), size - num_lags + 1, axis=1)
+def _first_autocovariances(padded: Floats) -> Floats:
+    """The mean over chains, as (parameter, lag). Each centred chain is followed by `_FEW_LAGS` zeros."""
+    count, num_chains, width = padded.shape
+    length, size = width - _FEW_LAGS, num_chains * width
+    shifted = sliding_window_view(padded.reshape(count, size), size - min(_FEW_LAGS, length) + 1, axis=1)
     return np.vecdot(shifted[:, :1], shifted) / (num_chains * length)
 
 
 def _autocovariances(centred: Floats) -> Floats:
-    """Likewise, at every lag."""
+    """Likewise at every lag, from the chains alone."""
     length = centred.shape[-1]
     padded = fft.next_fast_len(2 * length, real=True)
     spectrum = fft.rfft(centred, padded)

@@ -145,7 +145,8 @@ class Pieces:
         return map(self._piece, self._slices())
 
     def _slices(self) -> list[slice]:
-        cost = self.num_draws * max(1, len(self.design.response.levels))
+        # A piece's predictors and its result should both stay in the processor's cache.
+        cost = 2 * self.num_draws * max(1, len(self.design.response.levels))
         return list(chunks(self.design.num_rows, cost))
 
     def _piece(self, rows: slice) -> Piece:

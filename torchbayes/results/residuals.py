@@ -25,7 +25,8 @@ from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.tails import Tails, log_between
 from torchbayes.results.angles import is_circular, resultant, wrapped
 from torchbayes.results.categories import is_choice_and_time, signed_times, with_signed_times
-from torchbayes.results.importance import log_mean_exp, log_weights
+from torchbayes.results.importance import log_mean_exp
+from torchbayes.results.pareto_smoothing import smooth_weights
 from torchbayes.results.prediction import Piece, Pieces
 from torchbayes.results.record import FitRecord
 
@@ -90,11 +91,11 @@ def _has_tails(program: Program) -> bool:
 
 
 def _log_weights(piece: Piece) -> Floats:
-    """(row, draw). They take one observation away, or the whole row if its weight is less."""
+    """(row, draw), with a mean of 1. They take one observation away, or the whole row if its weight is less."""
     log_lik, weights = piece.response.log_prob(cast(Tensor, piece.equations.y)).T, piece.equations.weights
     if weights is not None:
         log_lik = torch.where(weights[:, None] > 0, weights[:, None].clamp(max=1) * log_lik, 0)
-    return log_weights(np.ascontiguousarray(-log_lik))[0]
+    return smooth_weights(np.ascontiguousarray(-log_lik))[0] + math.log(piece.num_draws)
 
 
 def _log_mean(log_values: Tensor, weights: Floats) -> Floats:

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.native import Matrix, Packed, WordMatrix, c_function, load
 from torchbayes.results.summary import estimates
 
 # An odd stride, since successive draws of NUTS can alternate.
-_STRIDE = 17
+_STRIDE = 25
+_BITS = 64
 _MARGIN = 3.0  # In sds of the number of sampled draws that lie in a tail.
 
 
@@ -66,25 +68,23 @@ def _kernel() -> Any:
         for row in range(len(rows.draws)):
             draws, tails = rows.draws[row], rows.tails[row]
             low, origin, high = rows.marks[row, 0], rows.marks[row, 1], rows.marks[row, 2]
-            total, squares, below, above = 0.0, 0.0, 0, 0
+            total, squares = 0.0, 0.0
             for draw in range(len(draws)):
                 total += draws[draw] - origin
                 squares += (draws[draw] - origin) * (draws[draw] - origin)
-                below += draws[draw] <= low
-                above += draws[draw] >= high
-            rows.sums[row, 0], rows.sums[row, 1], rows.counts[row, 0], rows.counts[row, 1] = (
-                total,
-                squares,
-                below,
-                above,
-            )
-            if below + above < len(tails):
-                # Every draw is written, and only some are kept, since a branch here could not be predicted.
-                kept = np.uint64(0)
-                for draw in range(len(draws)):
-                    tails[kept] = draws[draw]
-                    kept += np.uint64((draws[draw] <= low) | (draws[draw] >= high))
-                for place in range(below + above, len(tails)):
-                    tails[place] = np.inf
+            # A branch for each draw could not be predicted, so a word's bits first say which are kept.
+            kept, below = np.uint64(0), 0
+            for run in range((len(draws) + _BITS - 1) // _BITS):
+                some, bits = draws[run * _BITS : (run + 1) * _BITS], 0
+                for draw in range(len(some)):
+                    bits |= np.int64((some[draw] <= low) | (some[draw] >= high)) << draw
+                while bits and kept < len(tails):
+                    tails[kept] = some[np.uint64(trailing_zeros(bits))]
+                    kept, bits = kept + np.uint64(1), bits & (bits - 1)
+            for place in range(len(tails)):
+                tails[place] = tails[place] if place < kept else np.inf
+                below += tails[place] <= low
+            rows.sums[row, 0], rows.sums[row, 1] = total, squares
+            rows.counts[row, 0], rows.counts[row, 1] = below, np.int64(kept) - below
 
     return c_function(summaries_of_rows, types.void(types.int64))

@@ -12,6 +12,7 @@ from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
 from torchbayes.analysis.marginal.engine import Expectation
 from torchbayes.analysis.marginal.population import Population
 from torchbayes.analysis.marginal.results import crossed, labelled, level_name
+from torchbayes.analysis.marginal.settings import SumsBySetting
 from torchbayes.analysis.reference_grid import levels_of
 from torchbayes.errors import DataError, InputError, check_choice, check_flag, check_probability
 from torchbayes.formula.tables import Table
@@ -92,11 +93,12 @@ def avg_comparisons(
     asked = Expectation.of(fit, groups=groups, scale=scale, parameter=parameter, new_levels=new_levels, seed=seed)
     over = Population.of(fit, by, newdata, weights)
     name, (start, *ends) = _settings(asked, variable, over.rows)
+    sums = SumsBySetting(asked, over.shares)
 
     def average(setting: _Setting) -> Floats:
         rows = over.rows.assign(**{name: setting.values})
         try:
-            mean = asked.sums(rows, over.shares)
+            mean = sums(rows)
         except DataError as error:
             if not isinstance(setting.values, np.ndarray):
                 raise

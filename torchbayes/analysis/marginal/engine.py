@@ -95,11 +95,18 @@ class Expectation:
         if self.per_trial:
             values = values / np.maximum(design.response.known, 1)[kinds]
         merged = sparse.csc_array((values, (cells, kinds)), shape)
+        # BLAS is quicker, where no zero in the matrix could meet an infinite draw.
+        is_dense = merged.nnz == shape[0] * shape[1]
+        merged = merged.toarray() if is_dense else merged
 
         def add_up(piece: Piece) -> tuple[Integers, Floats]:
-            own, expected = merged[:, piece.rows].tocsr(), piece.expected(self.scale, self.parameter).swapaxes(0, 1)
-            used = np.flatnonzero(np.diff(own.indptr))
-            return used, (own[used] @ expected.reshape(len(expected), -1)).reshape(-1, *expected.shape[1:])
+            expected = piece.expected(self.scale, self.parameter).swapaxes(0, 1)
+            if is_dense:
+                used, own = np.arange(shape[0]), merged[:, piece.rows]
+            else:
+                own = merged[:, piece.rows].tocsr()
+                own = own[used := np.flatnonzero(np.diff(own.indptr))]
+            return used, (own @ expected.reshape(len(expected), -1)).reshape(-1, *expected.shape[1:])
 
         total = np.zeros(0)
         pieces = Pieces(self.fit.program, self.fit.posterior, design, chosen=self.chosen, seed=self.seed)
