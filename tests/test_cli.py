@@ -5,12 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+from numpy.testing import assert_array_equal
 from pandas.testing import assert_frame_equal
 
 import torchbayes as tb
+from torchbayes import reporting
 from torchbayes.cli import commands, main
 from torchbayes.cli.arguments import parse
+from torchbayes.results import work
 
 
 @pytest.fixture
@@ -75,8 +80,32 @@ def test_under_an_ascii_locale_the_streams_are_kept_apart_and_warnings_are_sente
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_only_a_terminal_gets_progress_bars(run, monkeypatch, is_terminal):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    _, _, err = run("fit study.csv 'rt ~ 1' --method both --seed 1")
-    assert ("SVI:" in err, "NUTS: 100%" in err) == (is_terminal, is_terminal)
+    monkeypatch.setattr(work, "SECONDS_BEFORE_BAR", 0)
+    monkeypatch.setattr(reporting, "report", lambda fits, *_, **__: fits["NUTS"].fitted())
+    _, _, err = run("fit study.csv 'rt ~ 1' --method both --seed 1 --report fit.html")
+    assert {"SVI:" in err, "NUTS: 100%" in err, "Fitted values:" in err} == {is_terminal}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("b", "horseshoe(df = 3, autoscale=FALSE)"),
+        ("b_I(x == 1)TRUE", "normal(mu = 0, sigma = 1) T[0, ]"),
+        ("b_age>=65", "flat"),
+        ("b_band(0,1]", "constant(2)"),
+    ],
+)
+def test_a_key_and_a_prior_may_both_hold_equals_signs(key, value):
+    assert parse(["fit", "study.csv", "y ~ 1", "--prior", f"{key}={value}"]).priors == {key: value}
+
+
+@pytest.mark.parametrize("labels", [{}, {"index": False}, {"index_label": "id"}, {"index_label": False}])
+def test_a_matrix_is_matched_by_its_labels(run, data, labels):
+    data.assign(g=data.index % 4 + 1).to_csv("study.csv", index=False)
+    matrix = pd.DataFrame(0.5 ** abs(np.arange(4) - np.arange(4)[:, None]), [3, 1, 4, 2], [3, 1, 4, 2])
+    matrix.to_csv("A.csv", **labels)
+    run("fit study.csv 'rt ~ (1 | gr(g, cov = A))' --data2 A=A.csv --draws 10 --save fit.nc")
+    assert_array_equal(tb.load("fit.nc").program.groups[0][0].covariance, matrix.loc[[1, 2, 3, 4], [1, 2, 3, 4]])
 
 
 def test_help_imports_no_large_library():
@@ -113,6 +142,7 @@ def test_following_the_advice_on_a_stray_cell_gives_the_clean_fit(run, data):
     ("line", "advice"),
     [
         ("'rt ~ length + I(2 * length)'", "--prior 'b=normal(0, 1)'"),
+        ("'rt ~ (1 | gr(item, cov = A))'", "--data2 A=FILE"),
         ("'condition ~ 1' --family cumulative", "ordered(NAME, levels = c("),
         ("'rt ~ 1' --seed 1 --draws 10", "Raise --draws"),
         ("'rt ~ 1' --draws 10000000000000", "--draws 10,000,000,000,000 with 4 chains"),

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from torchbayes.errors import InputError
 READER_OPTIONS = ("encoding", "separator", "decimal", "header_row", "missing", "sheet", "table")
 NUTS_OPTIONS = ("warmup", "target_accept", "max_treedepth")
 SVI_OPTIONS = ("max_steps",)
+_KEY_AND_PRIOR = re.compile(r"(.*)=(\s*\w+\s*\([^()]*\)[^=()]*)")
 _EXAMPLE = """example:
   torchbayes fit study.csv "rt ~ dose + (dose | subject)" --family lognormal \\
       --prior "b=normal(0, 1)" --method both --report study.html"""
@@ -28,7 +30,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     taken: dict[str, Path] = {}
     if options.command == "fit":
         options.priors, taken = _priors(options.priors), {"the data file": options.file}
-        options.link = _link(options.link)
+        options.link, options.data2 = _link(options.link), _matrices(options.data2)
+        taken |= {f"the file of the matrix {name}": path for name, path in options.data2.items()}
         for method, names in {"nuts": NUTS_OPTIONS, "svi": SVI_OPTIONS}.items():
             for name in names:
                 if options.method not in (method, "both") and getattr(options, name) is not None:
@@ -70,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--family", default="gaussian", metavar="F", help="such as lognormal or bernoulli (default: gaussian)")
     add("--link", action="append", default=[], metavar="L", help="such as log; repeat it for others, as zi=identity")
     add("--prior", action="append", default=[], dest="priors", metavar="KEY=VALUE", help="once for each prior")
+    add("--data2", action="append", default=[], metavar="NAME=FILE", help="a matrix that gr(cov = ) or car() names")
     add("--method", choices=["nuts", "svi", "both"], default="nuts", help="both compares them (default: nuts)")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
     add("--save", type=_path, metavar="PATH", help="write the fit (of both, the NUTS one) for torchbayes.load")
@@ -97,30 +101,42 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def _by_key(flag: str, form: str, pairs: list[tuple[str, str, str]]) -> dict[str, str]:
+    """From each (key, value, text as it was given)."""
+    found = {}
+    for key, value, text in pairs:
+        if not (key := key.strip()) or not value.strip():
+            raise InputError(f"{flag} takes {form}, not {text!r}.")
+        if key in found:
+            raise InputError(f"{flag} sets {key!r} twice. Keep one of them.")
+        found[key] = value.strip()
+    return found
+
+
 def _priors(given: list[str]) -> dict[str, str]:
-    priors = {}
-    for text in given:
-        # A key can hold "=", as `b_I(x == 1)TRUE` does, and a prior cannot.
-        key, _, value = (part.strip() for part in text.rpartition("="))
-        if not key or not value:
-            raise InputError(f"--prior takes KEY=VALUE, such as --prior 'b=normal(0, 1)', not {text!r}.")
-        if key in priors:
-            raise InputError(f"--prior sets {key!r} twice. Keep one of them.")
-        priors[key] = value
-    return priors
+    """A key can hold "=", as `b_I(x == 1)TRUE` does, and so can a prior, as `horseshoe(df = 3)` does."""
+    parts = [
+        found.groups() if (found := _KEY_AND_PRIOR.fullmatch(text)) else text.rpartition("=")[::2] for text in given
+    ]
+    pairs = [(key, value, text) for (key, value), text in zip(parts, given, strict=True)]
+    return _by_key("--prior", "KEY=VALUE, such as --prior 'b=normal(0, 1)'", pairs)
 
 
 def _link(given: list[str]) -> str | dict[str, str] | None:
     """A plain link is that of `mu`. Alone it stays plain, and beside others it joins them in a dict."""
-    links: dict[str, str] = {}
-    for text in given:
-        parameter, equals, link = (part.strip() for part in text.rpartition("="))
-        if not link or (equals and not parameter):
-            raise InputError(f"--link takes LINK or PARAMETER=LINK, such as log or zi=identity, not {text!r}.")
-        if (parameter := parameter or "mu") in links:
-            raise InputError(f"--link sets the link of {parameter!r} twice. Keep one of them.")
-        links[parameter] = link
+    form = "LINK or PARAMETER=LINK, such as log or zi=identity"
+    links = _by_key("--link", form, [(*_split(text if "=" in text else f"mu={text}"), text) for text in given])
     return links if any("=" in text for text in given) else links.get("mu")
+
+
+def _matrices(given: list[str]) -> dict[str, Path]:
+    paths = _by_key("--data2", "NAME=FILE, such as A=pedigree.csv", [(*_split(text), text) for text in given])
+    return {name: _path(path) for name, path in paths.items()}
+
+
+def _split(text: str) -> tuple[str, str]:
+    key, _, value = text.partition("=")
+    return key, value
 
 
 def _check_output(flag: str, path: Path, taken: dict[str, Path]) -> None:

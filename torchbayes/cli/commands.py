@@ -5,6 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from torchbayes.analysis import compare_fits
 from torchbayes.cli.advice import with_options
 from torchbayes.cli.arguments import NUTS_OPTIONS, READER_OPTIONS, SVI_OPTIONS
@@ -12,6 +14,7 @@ from torchbayes.datasets import simulated_reading
 from torchbayes.interface import MixedEffectsRegression, Regression
 from torchbayes.readers import read_table
 from torchbayes.results import Fit
+from torchbayes.results.work import slow_work_bars
 
 
 def demo_model() -> Regression:
@@ -36,7 +39,8 @@ def demo(options: Namespace) -> None:
 
 def fit(options: Namespace) -> None:
     data = read_table(options.file, **_given(options, *READER_OPTIONS))
-    model = Regression(options.formulas, data, options.family, options.link, options.priors)
+    data2 = {name: _read_matrix(path) for name, path in options.data2.items()}
+    model = Regression(options.formulas, data, options.family, options.link, options.priors, data2=data2)
     fits, progress = {}, sys.stderr.isatty()
     if options.method != "nuts":
         fits["SVI"] = model.fit_svi(**_given(options, "seed", "draws", *SVI_OPTIONS), progress=progress)
@@ -51,6 +55,14 @@ def fit(options: Namespace) -> None:
             print(f"Saved the {name} fit to {options.save.absolute()}", file=sys.stderr)
         if options.report:
             _write_report(fits, options.report, options.file.name)
+
+
+def _read_matrix(path: Path) -> pd.DataFrame:
+    """Its header holds the labels, which may be numbers. Rows with no labels of their own follow the columns' order."""
+    table = read_table(path, header_row=1)
+    if table.shape[1] == len(table) + 1:
+        return table.set_index(table.columns[0])
+    return table.set_axis(table.columns) if table.shape[1] == len(table) else table
 
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:
@@ -68,5 +80,6 @@ def _print_results(fits: dict[str, Fit]) -> None:
 def _write_report(fits: dict[str, Fit], path: Path, title: str) -> None:
     from torchbayes.reporting import report
 
-    report(fits, path, title=title)
+    with slow_work_bars(show=sys.stderr.isatty()):
+        report(fits, path, title=title)
     print(f"Wrote the report to {path.absolute()}", file=sys.stderr)

@@ -18,7 +18,7 @@ from torchbayes.readers.layout import SAMPLE_ROWS, Row, find_columns
 SEPARATORS = {",": ",", ";": ";", "|": "|", "tab": "\t", "space": " "}
 
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?(?=[\r\n])')
-_COMMA_OUTSIDE_NUMBER = re.compile(r"(?<!\d),|,(?!\d)")
+_COMMA_OUTSIDE_NUMBER = re.compile(r"(?<!\d),|,(?!\d)|,(?!\d{3},)[\d.]+,")
 _SEVERAL_CELLS = re.compile(r"[,;\t|]|^[-\d.]+( +[-\d.]+)+$")
 
 
@@ -69,7 +69,7 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 
 def _find_separator(lines: list[str]) -> str:
     """The separator that splits the lines most evenly and most cleanly."""
-    # Commas that only ever stand between digits are decimal marks.
+    # Commas that only ever stand within numbers are decimal marks, or divide thousands.
     marks = "\t;|," if any(map(_COMMA_OUTSIDE_NUMBER.search, lines)) else "\t;|"
     scores = {mark: sum(_fit(lines, mark)) for mark in marks}
     best, rival = sorted(marks, key=scores.__getitem__, reverse=True)[:2]

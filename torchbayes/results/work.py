@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import numpy as np
@@ -15,14 +17,24 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 SECONDS_BEFORE_BAR = 2.0
+_SHOWS_BARS = ContextVar("shows_bars", default=True)
 _STEPS_FOR_THREADS = 4
 # Each holds a dozen arrays of a step's size, and more of them would mostly wait for Python's lock.
 _MOST_THREADS = 6
 
 
+@contextmanager
+def slow_work_bars(*, show: bool) -> Iterator[None]:
+    token = _SHOWS_BARS.set(show)
+    try:
+        yield
+    finally:
+        _SHOWS_BARS.reset(token)
+
+
 def with_progress(steps: Iterable[Item], label: str | None, total: int) -> Iterable[Item]:
     """Without a label there is no bar. It is on standard error, and is wiped at the end."""
-    if label is None:
+    if label is None or not _SHOWS_BARS.get():
         return steps
     form = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}]"
     return tqdm(steps, label, total, leave=False, delay=SECONDS_BEFORE_BAR, bar_format=form, dynamic_ncols=True)
