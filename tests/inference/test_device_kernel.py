@@ -14,7 +14,8 @@ from torchbayes.engines.density import DeviceDensity
 from torchbayes.inference.nuts import chains as chains_module
 from torchbayes.inference.nuts.chains import Chains, NutsOptions
 from torchbayes.inference.nuts.device_run import STEPS_BETWEEN_READS, DeviceRun
-from torchbayes.inference.nuts.kernel import CURRENT, STATE, sampler
+from torchbayes.inference.nuts.kernel import sampler
+from torchbayes.inference.nuts.state import CURRENT, STATE
 
 NUM_CHAINS = 6
 
@@ -118,6 +119,7 @@ def test_it_makes_the_same_draws_from_the_same_random_numbers(size, num_dense, m
     assert diverging.any()
     assert max_depth < 3 or ((steps != 2**depths - 1) & (diverging == 0)).any()
     assert depths.max() == max_depth
+    assert ((steps > 2 ** (depths + 1)) & (diverging == 0)).any() or max_depth < 3  # And steps were divided.
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

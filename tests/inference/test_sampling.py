@@ -96,6 +96,21 @@ def test_a_wall_gives_divergences_and_is_never_crossed():
     assert_moments(found.points[..., 0], np.sqrt(2 / np.pi), 1 - 2 / np.pi)
 
 
+def test_steps_are_divided_where_a_neck_is_too_narrow_for_them():
+    """x₁ has the sd exp(x₀ / 2). The warm-up's step is too large once x₀ is two sds below its mean."""
+
+    def funnel(x):
+        scaled = x[:, 1] * np.exp(-x[:, 0])
+        height = -(x[:, 0] ** 2 + x[:, 0] + scaled * x[:, 1]) / 2
+        return height, np.column_stack([(scaled * x[:, 1] - 1) / 2 - x[:, 0], -scaled])
+
+    _, found = run(Function(2, funnel), warmup=100, draws=1000, target_accept=0.6)
+    assert not found.statistics["diverging"].any()
+    assert (found.statistics["n_steps"] > 2 ** (found.statistics["tree_depth"] + 1)).any()
+    assert_moments(found.points[..., 0], 0, 1)
+    assert_moments(1.0 * (found.points[..., 0] < -2), share := special.ndtr(-2), share * (1 - share))
+
+
 def test_a_run_can_be_cut_short_at_a_divergence_and_only_then():
     wall = Function(1, lambda x: (np.where(x[:, 0] > 0, -0.5 * x[:, 0] ** 2, np.nan), -x))
     cut = run(wall, warmup=50, draws=1, max_depth=5)[0].sample(200, until_divergence=True)

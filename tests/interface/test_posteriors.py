@@ -128,14 +128,13 @@ def test_the_two_engines_agree():
 
 
 def test_a_run_that_diverges_is_made_again_unless_the_rate_was_given():
-    # With three rows, the mean's spread follows sigma down a funnel.
-    model = tb.LinearRegression("y ~ x", dataset(rows=3))
+    # A zero count draws its mean against the wall at zero, which no step is small enough to follow.
+    model = tb.Regression("y ~ x", pd.DataFrame({"x": [0, 1, 2, 3], "y": [0, 1, 4, 5]}), "poisson", link="identity")
     with pytest.warns(tb.DiagnosticWarning, match="diverged"):
-        given = model.fit_nuts(target_accept=0.8, draws=10_000, **QUIET)
+        given = model.fit_nuts(target_accept=0.8, draws=200, **QUIET)
     with no_diagnostic_warnings():
-        chosen = model.fit_nuts(draws=10_000, **QUIET)
+        chosen = model.fit_nuts(draws=200, **QUIET)
     assert given.settings["target_accept"] == 0.8 < chosen.settings["target_accept"]
-    assert chosen.diagnostics.divergences < given.diagnostics.divergences
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")

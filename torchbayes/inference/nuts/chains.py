@@ -16,7 +16,8 @@ from torchbayes.errors import InputError
 from torchbayes.inference.nuts import adaptation
 from torchbayes.inference.nuts.device_kernel import DeviceKernel
 from torchbayes.inference.nuts.device_run import DeviceRun
-from torchbayes.inference.nuts.kernel import CURRENT, STATE, STATISTICS, Chain, Drive, sampler
+from torchbayes.inference.nuts.kernel import Drive, sampler
+from torchbayes.inference.nuts.state import CANDIDATE, CURRENT, STATE, STATISTICS, Chain
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.native import Packed, addresses
 from torchbayes.numerics.roots import triangular_root
@@ -73,10 +74,10 @@ class Chains:
         # The energy error of a step h grows as size × h⁴ (Beskos et al. 2013).
         self._states["log_step"] = self._first_log_step = np.log(min(1, 3 * size**-0.25))
         self._queries, self._answers = self._allocate(size), self._allocate(size)
-        self._positions, self._gradients = self._allocate(4, size), self._allocate(4, size)
+        self._positions, self._gradients = (self._allocate(CANDIDATE + 1, size) for _ in range(2))
         self._positions[:, CURRENT] = self.geometry.whiten(starts)
         self._noise = self._allocate(size + size % 2)
-        self._momenta = self._allocate(2, size)
+        self._momenta = self._allocate(CURRENT, size)
         self._stacks = [self._allocate(options.max_depth + 2, size) for _ in range(3)]
         self._moments = self._allocate(4, len(self._scale))
         self._stop = np.zeros(1, np.int64)

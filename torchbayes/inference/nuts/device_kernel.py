@@ -17,12 +17,18 @@ from torch import Tensor, where
 from torch.linalg import vecdot
 
 from torchbayes.engines import Geometry
-from torchbayes.inference.nuts.kernel import DEEP, DIVERGENT_ENERGY, LOG_LARGEST_STEP, STATE, STATISTICS
+from torchbayes.inference.nuts.integrator import LOG_LARGEST_STEP, MOST_HALVINGS, WIDEST_ENERGY_RANGE
+from torchbayes.inference.nuts.kernel import DEEP, DIVERGENT_ENERGY
+from torchbayes.inference.nuts.state import STATE, STATISTICS
 from torchbayes.numerics.arrays import Floats
 
-_FLAGS = ("is_adapting", "has_gradient", "is_falling")
-# Position, momentum and gradient: at the end that is growing, and at the other. Then those that `kernel` also has.
-_VECTORS = ("y", "p", "g", "far_y", "far_p", "far_g", "current_y", "current_g", "candidate_y", "candidate_g")
+_FLAGS = ("is_adapting", "has_gradient", "is_falling", "is_checking")
+# Position, momentum and gradient: of the point that moves, at the end that is growing, and at the other. Then those of
+# the draw so far, and of the subtree's candidate.
+_VECTORS = (
+    *(prefix + name for prefix in ("moving_", "", "far_") for name in "ypg"),
+    *(prefix + name for prefix in ("current_", "candidate_") for name in "yg"),
+)
 
 
 class DeviceKernel:
@@ -74,22 +80,26 @@ class DeviceKernel:
         is_running = s.iteration < s.num_iterations
         starts, steps = is_running & ~s.has_gradient, is_running & s.has_gradient
         log_density, (head, tail) = self.answers[:, 0], self._split(self.answers[:, 1:])
-        s.g = torch.cat([head @ self.dense_scale, tail * self.scale], dim=1)
-        _set(s, starts, has_gradient=starts, current_lp=log_density, current_g=s.g)
+        s.moving_g = torch.cat([head @ self.dense_scale, tail * self.scale], dim=1)
+        _set(s, starts, has_gradient=starts, current_lp=log_density, current_g=s.moving_g)
 
-        is_sound = self._add_leaf(s, steps, log_density)
+        goes_further, is_made, has_failed, is_irreversible = self._follow(s, steps, log_density)
+        is_over = is_made | has_failed | is_irreversible
+        s.num_leaves = s.num_leaves + is_over
+        is_sound = self._add_leaf(s, is_made)
         goes_on, has_doubled, subtree = self._grow(s, is_sound)
-        ends = steps & ~goes_on
-        self._record(s, ends, steps & ~is_sound)
+        ends = is_over & ~goes_on
+        self._record(s, ends, has_failed | (is_made & ~is_sound))
         begins = starts | (ends & (s.iteration < s.num_iterations))
         self._begin_trajectory(s, begins)
-        self._push(s, subtree, begins, begins | (has_doubled & goes_on))
+        self._push(s, subtree, begins, begins | (has_doubled & goes_on), begins | goes_on)
 
-        sign = (2 * s.side - 1)[:, None]
-        s.p = s.p + sign * s.kick[:, None] * s.g
-        s.y = s.y + sign * s.drift[:, None] * s.p
+        _set(s, begins | goes_on, halvings=0, is_checking=False)
+        self._attempt(s, ~goes_further)
+        s.moving_p = s.moving_p + s.kick[:, None] * s.moving_g
+        s.moving_y = s.moving_y + s.drift[:, None] * s.moving_p
         # A chain that has finished asks only for its last draw, which is sure to be a valid point.
-        self.queries.copy_(self.unwhiten(_choose(s.iteration < s.num_iterations, s.y, s.current_y)))
+        self.queries.copy_(self.unwhiten(_choose(s.iteration < s.num_iterations, s.moving_y, s.current_y)))
         for name, tensor in self.state.items():
             if (value := getattr(s, name)) is not tensor:
                 tensor.copy_(value)
@@ -101,16 +111,39 @@ class DeviceKernel:
     def _split(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         return vectors[..., : self.num_dense], vectors[..., self.num_dense :]
 
-    def _add_leaf(self, s: Any, steps: Tensor, log_density: Tensor) -> Tensor:
-        """Returns the chains that took a step, and did not diverge."""
-        s.p = s.p + ((2 * s.side - 1) * s.kick)[:, None] * s.g
-        s.num_steps = s.num_steps + steps
-        s.highest_lp = where(log_density > s.highest_lp, log_density, s.highest_lp)
-        energy = 0.5 * vecdot(s.p, s.p) - log_density
+    def _attempt(self, s: Any, chains: Tensor) -> None:
+        """Set out from the growing end."""
+        parts, leaps = 2**s.halvings, s.is_falling & self.is_adapting
+        part = where(s.side == s.is_checking, -s.step, s.step) / parts
+        s.kick, s.drift = where(leaps, part / 2, (part / 2).tan()), where(leaps, part, part.sin())
+        _set(s, chains, parts_left=parts, lowest_energy=s.near_energy, highest_energy=s.near_energy)
+        _set(s, chains, moving_y=s.y, moving_p=s.p, moving_g=s.g)
+
+    def _follow(self, s: Any, steps: Tensor, log_density: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The chains whose attempt has parts left; and those whose step is made, has diverged, or is irreversible."""
+        s.moving_p = s.moving_p + s.kick[:, None] * s.moving_g
+        energy = 0.5 * vecdot(s.moving_p, s.moving_p) - log_density
+        s.num_steps, s.parts_left = s.num_steps + steps, s.parts_left - 1
+        s.lowest_energy, s.highest_energy = s.lowest_energy.minimum(energy), s.highest_energy.maximum(energy)
+        is_steady = (s.highest_energy - s.lowest_energy <= WIDEST_ENERGY_RANGE) | self.is_adapting
+        is_complete, is_unsteady = steps & is_steady & (s.parts_left == 0), steps & ~is_steady
+        arrives, is_irreversible = is_complete & ~s.is_checking, is_complete & s.is_checking
+        _set(s, arrives, y=s.moving_y, p=s.moving_p, g=s.moving_g, near_lp=log_density, near_energy=energy)
+        divides, checks = is_unsteady & ~s.is_checking, arrives | (is_unsteady & s.is_checking)
+        is_made, has_failed = checks & (s.halvings == 0), divides & (s.halvings == MOST_HALVINGS)
+        _set(s, divides & ~has_failed, halvings=s.halvings + 1)
+        _set(s, checks & ~is_made, halvings=s.halvings - 1, is_checking=True)
+        return steps & is_steady & ~is_complete, is_made, has_failed, is_irreversible
+
+    def _add_leaf(self, s: Any, steps: Tensor) -> Tensor:
+        """Returns the chains that made a step, and whose trajectory has not diverged."""
+        log_density, energy = s.near_lp, s.near_energy
+        s.highest_lp = where(steps & (log_density > s.highest_lp), log_density, s.highest_lp)
         weight = s.first_energy - energy
         is_sound = steps & (weight > -DIVERGENT_ENERGY) & (weight < math.inf)
         s.summed_acceptance = s.summed_acceptance + where(is_sound, weight.clamp(max=0).exp(), 0)
-        s.subtree_weight, share = _join(where(s.leaves > 0, s.subtree_weight, -math.inf), weight)
+        joined, share = _join(where(s.leaves > 0, s.subtree_weight, -math.inf), weight)
+        _set(s, is_sound, subtree_weight=joined)
         is_chosen = is_sound & (self.uniforms[0] < share)
         _set(s, is_chosen, candidate_y=s.y, candidate_g=s.g, candidate_lp=log_density, candidate_energy=energy)
         s.leaves = s.leaves + is_sound
@@ -147,7 +180,7 @@ class DeviceKernel:
 
     def _record(self, s: Any, ends: Tensor, has_diverged: Tensor) -> None:
         """Every chain writes its row. One whose trajectory goes on will write it again."""
-        at, acceptance = (self._chains, s.iteration), s.summed_acceptance / s.num_steps
+        at, acceptance = (self._chains, s.iteration), s.summed_acceptance / s.num_leaves
         row = s.current_lp, s.current_energy, acceptance, s.step, s.depth, s.num_steps, has_diverged
         self.statistics[at] = torch.stack([each.double() for each in row], dim=1)
         self.positions[at] = s.current_y[:, : self.positions.shape[-1]]
@@ -168,21 +201,25 @@ class DeviceKernel:
         y, p, g = s.current_y, self.normals, s.current_g
         energy, leaps = 0.5 * vecdot(p, p) - s.current_lp, s.is_falling & self.is_adapting
         step = where(leaps, s.log_step, s.log_step.clamp(max=LOG_LARGEST_STEP)).exp()
-        kick, drift = where(leaps, step / 2, (step / 2).tan()), where(leaps, step, step.sin())
-        _set(s, begins, y=y, p=p, g=g, far_y=y, far_p=p, far_g=g, step=step, kick=kick, drift=drift)
+        _set(s, begins, y=y, p=p, g=g, far_y=y, far_p=p, far_g=g, step=step, near_energy=energy, far_energy=energy)
         _set(s, begins, first_energy=energy, current_energy=energy, first_lp=s.current_lp, highest_lp=s.current_lp)
-        _set(s, begins, depth=0, num_steps=0, weight=0, summed_acceptance=0)
+        _set(s, begins, depth=0, num_steps=0, num_leaves=0, weight=0, summed_acceptance=0)
 
-    def _push(self, s: Any, subtree: tuple[Tensor, Tensor, Tensor], begins: Tensor, is_new: Tensor) -> None:
+    def _push(
+        self, s: Any, subtree: tuple[Tensor, Tensor, Tensor], begins: Tensor, is_new: Tensor, pushes: Tensor
+    ) -> None:
         """Stack what was merged. Where that is the whole trajectory, a new subtree begins at either end of it."""
         height, first, summed = subtree
         side = (self.uniforms[2] < 0.5).long()
         near, far = ({name: getattr(s, prefix + name) for name in "ypg"} for prefix in ("", "far_"))
-        _set(s, is_new & (side != s.side), **far, **{f"far_{name}": value for name, value in near.items()})
+        turns = is_new & (side != s.side)
+        _set(s, turns, **far, **{f"far_{name}": value for name, value in near.items()})
+        _set(s, turns, near_energy=s.far_energy, far_energy=s.near_energy)
         _set(s, is_new, side=side, leaves=0)
         at = self._chains, where(is_new, s.depth, height)
-        self.first[at], self.last[at] = _choose(is_new, s.far_p, first), s.p
-        self.summed[at] = _choose(begins, s.p, summed)
+        entries = _choose(is_new, s.far_p, first), s.p, _choose(begins, s.p, summed)
+        for stack, entry in zip((self.first, self.last, self.summed), entries, strict=True):
+            stack[at] = _choose(pushes, entry, stack[at])
 
 
 def _choose(chains: Tensor, chosen: Any, other: Any) -> Tensor:

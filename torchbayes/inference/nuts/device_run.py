@@ -8,7 +8,7 @@ import torch
 from torchbayes.engines.density import DeviceDensity
 from torchbayes.engines.torch.capture import captured
 from torchbayes.inference.nuts.device_kernel import DeviceKernel
-from torchbayes.inference.nuts.kernel import STATE
+from torchbayes.inference.nuts.state import STATE
 from torchbayes.numerics.arrays import Floats
 
 # The host reads one number in so many steps, and otherwise runs ahead of the device.

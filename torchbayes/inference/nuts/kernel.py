@@ -3,106 +3,30 @@
 A chain never calls the density. It leaves a point in `query`; whoever drives it writes the gradient there
 into `answer` and calls `advance` with the log density. So the same code serves a compiled loop on one thread
 and a batched call of torch, where each chain is at its own place in its own tree. On a GPU it is `device_kernel`.
-
-The chain moves in whitened coordinates y, with x = centre + T y and unit mass. T is lower triangular in its
-leading block and diagonal after it.
-
-The posterior is nearly standard normal in y, so the integrator is one that follows that density exactly. With
-momentum p and gradient g, a step of size h is
-
-    p += tan(h/2) g,   y += sin(h) p,   p += tan(h/2) g
-
-For g = m - y, whatever the mean m, these three moves make a rotation by the angle h. Like leapfrog, which they
-become as h shrinks, they are reversible and keep volume for any g. But only a departure from the normal costs
-energy, so thousands of group effects no longer force small steps. Shahbaba, Lan, Johnson and Neal (2014) split off
-a normal part in this way, with kicks of h/2 and a known m.
-
-On a long, even slope it is leapfrog that is exact, and these moves gain h²/4 of the energy that the fall sets free. So
-in the warm-up, where the kernel may depend on the past, a chain that is still falling takes leapfrog steps.
 """
 
 import math
 from functools import cache
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numba
-import numpy as np
 from numba import types
 
-from torchbayes.numerics import triangular
-from torchbayes.numerics.native import Matrix, Vector, Words, c_function, call, compiled, inlined, load
+from torchbayes.inference.nuts.integrator import (
+    DIVERGED,
+    LOG_LARGEST_STEP,
+    MADE,
+    UNDER_WAY,
+    attempt,
+    follow,
+    unwhiten,
+    whiten_gradient,
+)
+from torchbayes.inference.nuts.state import CANDIDATE, CURRENT, Chain
+from torchbayes.numerics.native import Vector, Words, c_function, call, compiled, inlined, load
 from torchbayes.numerics.vectors import dot, uniform_to_normal
 
 DIVERGENT_ENERGY = 1000.0
-# Three such steps pass the half turn at which a trajectory ends. Larger ones save nothing, and near π go nowhere.
-LOG_LARGEST_STEP = math.log(1.25)
 DEEP = 6  # A tree this deep has steps too short to gain by following a normal.
-STATISTICS = ("lp", "energy", "acceptance_rate", "step_size", "tree_depth", "n_steps", "diverging")
-
-STATE = np.dtype(
-    [
-        ("iteration", "i8"),  # Within the current run.
-        ("num_iterations", "i8"),
-        ("max_depth", "i8"),
-        ("is_adapting", "i8"),
-        ("has_gradient", "i8"),  # Whether `current` has one; it does not when a run begins.
-        ("log_step", "f8"),
-        ("log_step_start", "f8"),
-        ("log_step_mean", "f8"),
-        ("mean_shortfall", "f8"),
-        ("damping", "f8"),  # γ, of dual averaging.
-        ("is_falling", "i8"),  # By its last trajectory.
-        ("step", "f8"),  # h, in this trajectory,
-        ("kick", "f8"),  # and the weights of its moves.
-        ("drift", "f8"),
-        ("side", "i8"),  # The end of the trajectory that is growing: 0 backwards, 1 forwards.
-        ("depth", "i8"),
-        ("leaves", "i8"),  # Of the subtree being built.
-        ("top", "i8"),  # Of the stack of subtrees.
-        ("num_steps", "i8"),
-        ("summed_acceptance", "f8"),
-        ("first_energy", "f8"),
-        ("first_lp", "f8"),
-        ("highest_lp", "f8"),
-        ("weight", "f8"),  # The log weight of the trajectory so far,
-        ("subtree_weight", "f8"),  # and of the subtree.
-        ("current_lp", "f8"),
-        ("current_energy", "f8"),
-        ("candidate_lp", "f8"),
-        ("candidate_energy", "f8"),
-    ]
-)
-
-# Rows of `positions` and `gradients`: the two ends, the draw so far, and the subtree's candidate for it.
-CURRENT, CANDIDATE = 2, 3
-
-
-class Chain(NamedTuple):
-    state: Annotated[Any, numba.from_dtype(STATE)[::1]]  # One record.
-    target_accept: float
-    next_uniform: int  # A NumPy bit generator's C function,
-    generator: int  # and its state.
-    centre: Vector
-    dense_scale: Matrix  # The transpose of T's leading block,
-    strip_ends: Words  # and where its rows end.
-    scale: Vector  # T's diagonal after that block.
-    noise: Vector  # Room for a momentum, of even length.
-    query: Vector
-    answer: Vector
-    positions: Matrix
-    gradients: Matrix
-    momenta: Matrix
-    # A stack of finished subtrees: their first, last and summed momenta. Row 0 is the whole trajectory.
-    first: Matrix
-    last: Matrix
-    summed: Matrix
-    # Kept while adapting: y and its gradient in the dense block, and after it the sums of each and its square.
-    position_trace: Matrix
-    gradient_trace: Matrix
-    moments: Matrix
-    # Kept otherwise.
-    draws: Matrix
-    statistics: Matrix
 
 
 @compiled
@@ -112,24 +36,20 @@ def advance(address: int, log_density: float) -> bool:
     state = chain.state[0]
     if not state.has_gradient:
         state.has_gradient, state.current_lp = True, log_density
-        _whiten_gradient(address, chain.gradients[CURRENT])
+        whiten_gradient(address, chain.gradients[CURRENT])
         _begin_trajectory(address)
     else:
-        has_diverged = not _add_leaf(address, log_density)
-        if has_diverged or not _grow(address):
+        outcome = follow(address, log_density)
+        if outcome == UNDER_WAY:
+            return True
+        state.num_leaves += 1
+        has_diverged = not _add_leaf(address) if outcome == MADE else outcome == DIVERGED
+        if has_diverged or outcome != MADE or not _grow(address):
             _record(address, has_diverged)
             if state.iteration == state.num_iterations:
                 return False
             _begin_trajectory(address)
-
-    # The first half of a step; `_add_leaf` makes the second.
-    kick, drift = (2 * state.side - 1) * state.kick, (2 * state.side - 1) * state.drift
-    position, momentum = chain.positions[state.side], chain.momenta[state.side]
-    gradient = chain.gradients[state.side]
-    for i in range(len(position)):
-        momentum[i] += kick * gradient[i]
-        position[i] += drift * momentum[i]
-    _unwhiten(address, position, chain.query)
+    attempt(address, 0, False)
     return True
 
 
@@ -142,19 +62,17 @@ def _begin_trajectory(address: int) -> None:
     uniform_to_normal(chain.noise)
     momentum = chain.summed[0]
     _copy(chain.noise[: len(momentum)], momentum)
-    for side in range(2):
-        _copy(momentum, chain.momenta[side])
-        _copy(chain.positions[CURRENT], chain.positions[side])
-        _copy(chain.gradients[CURRENT], chain.gradients[side])
+    state.near, state.far = 0, 1
+    for end in range(2):
+        _copy(momentum, chain.momenta[end])
+        _copy(chain.positions[CURRENT], chain.positions[end])
+        _copy(chain.gradients[CURRENT], chain.gradients[end])
     state.first_energy = state.current_energy = 0.5 * dot(momentum, momentum) - state.current_lp
+    state.near_energy = state.far_energy = state.first_energy
     state.first_lp = state.highest_lp = state.current_lp
-    if state.is_adapting and state.is_falling:
-        state.step = math.exp(state.log_step)
-        state.kick, state.drift = state.step / 2, state.step
-    else:
-        state.step = math.exp(min(state.log_step, LOG_LARGEST_STEP))
-        state.kick, state.drift = math.tan(state.step / 2), math.sin(state.step)
-    state.depth = state.num_steps = 0
+    is_leapfrog = state.is_adapting and state.is_falling
+    state.step = math.exp(state.log_step if is_leapfrog else min(state.log_step, LOG_LARGEST_STEP))
+    state.depth = state.num_steps = state.num_leaves = 0
     state.weight = state.summed_acceptance = 0.0
     _begin_subtree(address)
 
@@ -163,27 +81,22 @@ def _begin_trajectory(address: int) -> None:
 def _begin_subtree(address: int) -> None:
     chain = load(Chain, address)
     state = chain.state[0]
-    state.side = _uniform(chain) < 0.5
+    if state.side != (_uniform(chain) < 0.5):
+        state.side, state.near, state.far = 1 - state.side, state.far, state.near
+        state.near_energy, state.far_energy = state.far_energy, state.near_energy
     state.leaves = state.top = 0
-    _copy(chain.momenta[1 - state.side], chain.first[0])
-    _copy(chain.momenta[state.side], chain.last[0])
+    _copy(chain.momenta[state.far], chain.first[0])
+    _copy(chain.momenta[state.near], chain.last[0])
 
 
 @compiled
-def _add_leaf(address: int, log_density: float) -> bool:
-    """Finish the step, and push its end on the stack. False if it diverged."""
+def _add_leaf(address: int) -> bool:
+    """Push the end of the new step on the stack. False if the trajectory has diverged."""
     chain = load(Chain, address)
     state = chain.state[0]
-    momentum, gradient = chain.momenta[state.side], chain.gradients[state.side]
-    _whiten_gradient(address, gradient)
-    kick = (2 * state.side - 1) * state.kick
-    for i in range(len(momentum)):
-        momentum[i] += kick * gradient[i]
-
-    state.num_steps += 1
+    momentum, log_density, energy = chain.momenta[state.near], state.near_lp, state.near_energy
     if log_density > state.highest_lp:
         state.highest_lp = log_density
-    energy = 0.5 * dot(momentum, momentum) - log_density
     weight = state.first_energy - energy
     if not (weight > -DIVERGENT_ENERGY and weight < math.inf):
         return False
@@ -192,8 +105,8 @@ def _add_leaf(address: int, log_density: float) -> bool:
     # Keeping each leaf with its share of the weight so far picks one in proportion to its weight.
     state.subtree_weight, share = _join(state.subtree_weight, weight) if state.leaves else (weight, 1.0)
     if share == 1 or _uniform(chain) < share:
-        _copy(chain.positions[state.side], chain.positions[CANDIDATE])
-        _copy(gradient, chain.gradients[CANDIDATE])
+        _copy(chain.positions[state.near], chain.positions[CANDIDATE])
+        _copy(chain.gradients[state.near], chain.gradients[CANDIDATE])
         state.candidate_lp, state.candidate_energy = log_density, energy
 
     state.leaves += 1
@@ -265,7 +178,7 @@ def _record(address: int, has_diverged: bool) -> None:
     chain = load(Chain, address)
     state = chain.state[0]
     position, gradient = chain.positions[CURRENT], chain.gradients[CURRENT]
-    acceptance = state.summed_acceptance / state.num_steps
+    acceptance = state.summed_acceptance / state.num_leaves
     row = chain.statistics[state.iteration]
     row[0], row[1], row[2] = state.current_lp, state.current_energy, acceptance
     row[3], row[4], row[5], row[6] = state.step, state.depth, state.num_steps, has_diverged
@@ -280,7 +193,7 @@ def _record(address: int, has_diverged: bool) -> None:
         state.is_falling = has_far_to_go or (state.is_falling and has_diverged)
         _adapt_step_size(state, chain.target_accept - acceptance)
     else:
-        _unwhiten(address, position, chain.draws[state.iteration])
+        unwhiten(address, position, chain.draws[state.iteration])
     state.iteration += 1
 
 
@@ -293,31 +206,6 @@ def _adapt_step_size(state: Any, shortfall: float) -> None:
     if not state.is_falling:
         state.log_step = min(state.log_step, LOG_LARGEST_STEP)
     state.log_step_mean += (state.log_step - state.log_step_mean) * math.exp(-0.75 * math.log(count))
-
-
-@compiled
-def _unwhiten(address: int, position: Vector, point: Vector) -> None:
-    """x = centre + T y"""
-    chain = load(Chain, address)
-    num_dense = len(chain.dense_scale)
-    triangular.multiply_transposed(chain.dense_scale, chain.strip_ends, position, point)
-    point_tail, position_tail = point[num_dense:], position[num_dense:]
-    for i in range(len(point_tail)):
-        point_tail[i] = chain.scale[i] * position_tail[i]
-    # Added last, so that a large centre rounds the result only once.
-    for i in range(len(point)):
-        point[i] += chain.centre[i]
-
-
-@compiled
-def _whiten_gradient(address: int, gradient: Vector) -> None:
-    """d/dy = T' d/dx"""
-    chain = load(Chain, address)
-    num_dense = len(chain.dense_scale)
-    triangular.multiply(chain.dense_scale, chain.strip_ends, chain.answer, gradient)
-    gradient_tail, answer_tail = gradient[num_dense:], chain.answer[num_dense:]
-    for i in range(len(gradient_tail)):
-        gradient_tail[i] = chain.scale[i] * answer_tail[i]
 
 
 @compiled
