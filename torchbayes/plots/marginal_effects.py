@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from torchbayes.analysis.description import describe
+from torchbayes.analysis.fitted_rows import is_continuous
 from torchbayes.analysis.marginal import avg_comparisons
 from torchbayes.errors import InputError
 from torchbayes.formula.factors import label_of
@@ -37,6 +38,9 @@ def comparisons(
     Args:
         source: A fit; or the result of any marginal function, as a table or as draws.
     """
+    # Whole numbers may only name subgroups.
+    is_number = isinstance(source, Fit) and isinstance(by, str) and by in source.program.encoder.predictor_columns
+    is_number = is_number and is_continuous(source.program.encoder, by)
     if isinstance(source, Fit):
         source = table = avg_comparisons(source, variable, comparison=comparison, by=by, prob=prob, **options)
         label = f"{comparison.replace('_', ' ')}, with its {percent(prob)} interval"
@@ -46,7 +50,7 @@ def comparisons(
         table, label = source, "mean and interval"
     else:
         table, label = describe(source, prob=prob).rename_axis(None), f"mean and {percent(prob)} interval"
-    is_curve = table.index.dtype.kind in "iuf" and len(table) > MAX_LINES
+    is_curve = table.index.dtype.kind in ("iuf" if is_number else "f") and len(table) > MAX_LINES
     names = [", ".join(map(label_of, key if isinstance(key, tuple) else [key])) for key in table.index]
     row_height = 0.15 + 0.14 * max(row_label(name).count("\n") + 1 for name in names)
     height = 3.6 if is_curve else min(1.6 + row_height * len(table), 11)
