@@ -31,6 +31,7 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
 from torchbayes.results.prediction import pieces
 from torchbayes.results.summary import chunks
+from torchbayes.results.work import with_progress
 from torchbayes.terms import GroupBlock
 
 # The work grows with the rows of a level, and one row of so many seldom moves its effects far.
@@ -47,7 +48,7 @@ def level_sizes(program: Program) -> Integers:
 
 
 def integrate_out(
-    fit: Fit, chosen: np.ndarray, kept: Floats, rng: np.random.Generator
+    fit: Fit, chosen: np.ndarray, kept: Floats, rng: np.random.Generator, label: str | None = None
 ) -> Iterator[tuple[Integers, Floats, Floats]]:
     """In batches: rows, their log importance ratios and their log predictive densities, both as (row, draw).
 
@@ -60,12 +61,13 @@ def integrate_out(
         sharing = (other for term in terms for other in members[term][fit.program.groups[term][0].index[row]])
         cell = list(dict.fromkeys([row, *sharing]))
         alike[terms, len(cell)].append(cell)
+    batches = []
     for (terms, size), cells in alike.items():
         width = sum(len(fit.program.groups[term][0].coefficients) for term in terms)
         # Far smaller than other chunks, since a dozen such arrays are at work together.
-        for some in chunks(len(cells), 4 * fit.num_draws * size * width):
-            batch = np.array(cells[some])
-            yield batch[:, 0], *_Cells(fit, terms, batch, rng).leave_out(torch.from_numpy(kept[batch[:, 0]]))
+        batches += [(terms, np.array(cells[some])) for some in chunks(len(cells), 4 * fit.num_draws * size * width)]
+    for terms, batch in with_progress(batches, label, len(batches)):
+        yield batch[:, 0], *_Cells(fit, terms, batch, rng).leave_out(torch.from_numpy(kept[batch[:, 0]]))
 
 
 def _members(index: Integers) -> list[Integers]:

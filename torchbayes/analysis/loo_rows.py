@@ -43,7 +43,7 @@ class RowScores:
     """
 
     def __init__(self, fit: Fit, *, progress: bool = True) -> None:
-        self.fit = fit
+        self.fit, self._label = fit, "Leave-one-out" if progress else None
         given = fit.program.design.response.weights if fit.is_regression else None
         self.repeats = None if given is None else whole_weights(given)
         lost = lost_weights(given)
@@ -56,7 +56,7 @@ class RowScores:
                 found[:, is_left] = np.vstack([self._weigh(ratios, own), log_mean_exp(own)])
             return found
 
-        parts = map_log_likelihoods(fit, score, "Leave-one-out" if progress else None)
+        parts = map_log_likelihoods(fit, score, self._label)
         self.left_out, self.pareto_k, self._variance, self.in_sample = np.hstack(list(parts))
         self.weights = np.ones(len(self.left_out)) if given is None else given
         self.kept = np.zeros(len(self.left_out)) if self.repeats is None else np.maximum(self.repeats - 1.0, 0)
@@ -125,7 +125,7 @@ class RowScores:
                     waiting.append(ladder)
 
     def _integrate(self, chosen: np.ndarray, rng: np.random.Generator) -> None:
-        for rows, log_ratios, log_densities in integrate_out(self.fit, chosen, self.kept, rng):
+        for rows, log_ratios, log_densities in integrate_out(self.fit, chosen, self.kept, rng, self._label):
             found = self._weigh(log_ratios, log_densities)
             rows = rows[is_finite := np.isfinite(found[0])]
             self.left_out[rows], self.pareto_k[rows], self._variance[rows] = found[:, is_finite]

@@ -6,7 +6,7 @@ F is the inverse of the link.
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -132,10 +132,13 @@ class Cumulative(Ordinal):
         """Under cs() a row's thresholds can cross. They are then sorted, as they are in effect for a draw."""
         disc, *thresholds = row.auxiliary
         ordered = torch.stack(thresholds, -1).sort().values
-        padded = torch.cat([ordered[..., :1], ordered, ordered[..., -1:]], -1)
-        wide = Row(row.eta[..., None], (disc[..., None], padded[..., :-1], padded[..., 1:]), row.known[..., None])
-        categories = torch.arange(1, len(thresholds) + 2, device=disc.device)
-        return self.log_density(categories, wide).exp().where(categories <= wide.known, 0)
+        ends = pairwise([ordered[..., 0], *ordered.unbind(-1), ordered[..., -1]])
+        logs = (
+            self.log_density(disc.new_tensor(number), row._replace(auxiliary=(disc, *around)))
+            for number, around in enumerate(ends, start=1)
+        )
+        chances = [each.exp().where(number <= row.known, 0) for number, each in enumerate(logs, start=1)]
+        return torch.stack(chances).movedim(0, -1)
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         disc, *thresholds = row.auxiliary

@@ -85,7 +85,9 @@ def pp_check(
     if draws is None:
         usual = 100 if is_whole else 1000
         draws = min(fit.num_draws, usual, max(usual // 10, usual * 100_000 // check.num_rows))
-    with panels(len(parts), ax, axes, height=1.9) as (sheet, all_axes):
+    # The names of categories may have to be slanted below the bars.
+    height = 1.9 + min(0.06 * max(map(len, parts[0].response.levels), default=0), 1.2)
+    with panels(len(parts), ax, axes, height=height) as (sheet, all_axes):
         if is_whole:
             key, notes = _check_distribution(all_axes, kind, np.concatenate(list(check.replicates(draws, seed))), check)
         elif kind == "stat":

@@ -26,6 +26,7 @@ from torchbayes.plots.canvas import (
     given_axes,
     legend,
     name_rows,
+    row_label,
 )
 from torchbayes.plots.selection import Names, select
 from torchbayes.plots.window import Window
@@ -50,7 +51,8 @@ def compare_fits(approximate: Fit, reference: Fit, parameters: Names = None, *, 
     agree = shown["agrees"].to_numpy()
     ours, theirs = comparison.methods if len(set(comparison.methods)) > 1 else ("approximate", "reference")
     given = given_axes(3, axes=axes)
-    with canvas(8, 2 + 0.46 * len(names), given) as sheet:
+    lines = max(row_label(name).count("\n") + 1 for name in names)
+    with canvas(8, 2 + max(0.46, 0.16 * lines) * len(names), given) as sheet:
         body = given[0] if given else sheet.figure.add_subfigure(sheet.figure.add_gridspec()[0])
         densities, shifts, widths = given or cast(SubFigure, body).subplots(
             1, 3, width_ratios=[5, 2, 2], gridspec_kw={"wspace": 0.06}

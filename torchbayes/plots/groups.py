@@ -16,6 +16,7 @@ from torchbayes.plots.selection import Names
 from torchbayes.results import Fit
 from torchbayes.results.coefficients import number_of_group
 from torchbayes.results.summary import chunks, interval_bounds
+from torchbayes.results.work import with_progress
 
 Transform = Callable[[Floats], Floats]
 
@@ -82,7 +83,8 @@ def _population(fit: Fit, name: str) -> Floats:
 def _estimates(draws: Floats, population: Floats, change: Transform, prob: float) -> Floats:
     """From (chain, draw, level) to the lower bounds, medians and upper bounds: (3, level)."""
     count, parts = draws[..., 0].size, []
-    for some in chunks(draws.shape[-1], count):
+    slices = list(chunks(draws.shape[-1], count))
+    for some in with_progress(slices, "Group effects", len(slices)):
         values = change(np.ascontiguousarray(draws[..., some].reshape(count, -1).T) + population)
         lower, upper = interval_bounds(values, prob)
         parts.append([lower, np.median(values, axis=-1), upper])

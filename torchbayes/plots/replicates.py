@@ -20,6 +20,7 @@ from torchbayes.results import Fit
 from torchbayes.results.categories import is_choice_and_time, signed_times, with_signed_times
 from torchbayes.results.group_choice import NewLevels
 from torchbayes.results.prediction import join, simulate
+from torchbayes.results.work import with_progress
 
 _BATCH_SIZE = 10_000_000
 MAX_GROUPS = 48
@@ -61,7 +62,8 @@ class Check:
             raise InputError(f"draws={draws} is more than the {fit.num_draws:,} that the fit has. Ask for fewer.")
         count = min(draws, 1 + draws * self.num_rows // _BATCH_SIZE)
         batches = np.array_split(np.arange(draws) * fit.num_draws // draws, count)
-        for batch, own_seed in zip(batches, seed_sequence(seed).generate_state(count).tolist(), strict=True):
+        seeds = seed_sequence(seed).generate_state(count).tolist()
+        for batch, own_seed in with_progress(zip(batches, seeds, strict=True), "Predictive check", count):
             places = np.divmod(batch, posterior.values.shape[1])
             values, *effects = (each[places][None] for each in (posterior.values, *posterior.effects))
             thinned = Draws(posterior.names, values, tuple(effects))

@@ -1,5 +1,7 @@
 """Predictive checks that set each row beside its own predictions. See `overlays` for what the functions return."""
 
+from dataclasses import replace
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -14,7 +16,7 @@ from torchbayes.plots.overlays import Drawn
 from torchbayes.plots.replicates import Check, Panel
 from torchbayes.plots.window import Window
 from torchbayes.results.angles import is_circular, resultant, unrolled, wrapped
-from torchbayes.results.categories import in_own_values
+from torchbayes.results.categories import has_named_categories, in_own_values
 from torchbayes.results.residuals import quantile_residuals
 
 _MAX_INTERVALS, _MAX_POINTS = 150, 3000
@@ -35,6 +37,7 @@ def draw_intervals(all_axes: list[Axes], check: Check, draws: int, seed: int | N
         axes.plot(places, observed[order], "o", color=INK, markersize=2.5, markeredgewidth=0)
         window.apply(axes, literal(part.response.name, 30), "y")
         axes.set(xticks=[], xlabel="rows, by predicted median")
+        _name_categories(axes, check)
     key = {"predicted 50%": Patch(color=BLUE), "90%": Patch(color=PALE_BLUE)}
     return key | {"observed": Line2D([], [], color=INK, marker="o", markersize=2.5, linestyle="")}, notes
 
@@ -48,6 +51,7 @@ def draw_scatter(all_axes: list[Axes], check: Check, draws: int, seed: int | Non
         axes.plot(*[[window.low, window.high]] * 2, color=GREY, linestyle=":")
         Window.around(means, tail=0).apply(axes, "mean prediction")
         window.apply(axes, literal(part.response.name, 30), "y")
+        _name_categories(axes, check)
     return {"observed equals predicted mean": Line2D([], [], color=GREY, linestyle=":")}, notes
 
 
@@ -66,11 +70,20 @@ def draw_loo_pit(all_axes: list[Axes], check: Check, seed: int | None) -> Drawn:
     return key, ["LOO-PIT is the share of a row's predictions that lie below it, by the fit without it."]
 
 
+def _name_categories(axes: Axes, check: Check) -> None:
+    if check.fit.is_regression and has_named_categories(check.fit.program):
+        levels = check.fit.program.design.response.levels
+        axes.set_yticks(range(1, len(levels) + 1), [literal(level, 16) for level in levels])
+
+
 def _some_rows(check: Check, draws: int, seed: int | None, most: int) -> tuple[list[tuple[Floats, Floats]], list[str]]:
     """For each panel, evenly spaced rows: their response, which is NaN where unknown, and their predictions."""
     fit, steps = check.fit, [slice(None, None, -(-len(part.rows) // most)) for part in check.panels]
     rows = [part.rows[step] for part, step in zip(check.panels, steps, strict=True)]
-    predicted = np.concatenate([batch[:, np.concatenate(rows)] for batch in check.replicates(draws, seed)])
+    wanted, few = np.concatenate(rows), check
+    if check.design is not None and not fit.program.family.has_columns:
+        wanted, few = np.arange(len(wanted)), replace(check, design=check.design.take(wanted), num_rows=len(wanted))
+    predicted = np.concatenate([batch[:, wanted] for batch in few.replicates(draws, seed)])
     pairs = []
     for part, step, own in zip(
         check.panels, steps, np.split(predicted, np.cumsum(list(map(len, rows)))[:-1], axis=1), strict=True

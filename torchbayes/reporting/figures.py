@@ -17,6 +17,7 @@ from torchbayes.errors import InputError
 from torchbayes.plots.selection import select
 from torchbayes.results import Fit
 from torchbayes.results.fit import SavedModel
+from torchbayes.results.work import with_progress
 
 _DPI, _CSS_PIXELS_PER_INCH = 144, 108
 _MAX_PREDICTORS, _MAX_PARAMETERS = 8, 40
@@ -43,7 +44,8 @@ def embed(caption: str, plot: Plot) -> Image:
 
 def images_of(fit: Fit, *, brief: bool) -> list[Image]:
     """Every plot that applies. With `brief`, only those that show how the fit's own method went."""
-    return [embed(*each) for each in chain(() if brief else _of_the_model(fit), _of_the_method(fit))]
+    wanted = list(chain(() if brief else _of_the_model(fit), _of_the_method(fit)))
+    return [embed(*each) for each in with_progress(wanted, "Report", len(wanted))]
 
 
 def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:

@@ -8,6 +8,7 @@ from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.record import FitRecord
 from torchbayes.results.summary import chunks, summarise
+from torchbayes.results.work import with_progress
 
 
 def number_of_group(program: Program, group: str) -> int:
@@ -49,8 +50,9 @@ def level_coefficients(fit: FitRecord, group: str, prob: float, interval: str) -
     def of_levels(name: str) -> pd.DataFrame:
         if name not in own:
             return summary(common[name]).iloc[np.zeros(len(term.levels), int)]
-        (column, sign), some_levels = own[name], chunks(len(term.levels), fit.num_draws)
-        return pd.concat(summary(common.get(name, 0) + sign * effects[:, :, some, column]) for some in some_levels)
+        (column, sign), some_levels = own[name], list(chunks(len(term.levels), fit.num_draws))
+        shown = with_progress(some_levels, "Coefficients", len(some_levels))
+        return pd.concat(summary(common.get(name, 0) + sign * effects[:, :, some, column]) for some in shown)
 
     tables = {name: of_levels(name) for name in common | own}
     index = pd.MultiIndex.from_product([term.levels, list(tables)], names=["level", "coefficient"])

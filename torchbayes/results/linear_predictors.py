@@ -15,11 +15,12 @@ from torchbayes.formula.design import Design, GroupTerm, Predictor
 from torchbayes.model import Draws, Program
 from torchbayes.model.sites import LinearPredictor
 from torchbayes.numerics.arrays import Integers
+from torchbayes.results.summary import chunks
 from torchbayes.terms import GroupEffects, LinearTerm
 from torchbayes.terms.term import without_plate
 
 # Up to this many numbers, a term's effects are laid out by level once. Beyond it, each piece fetches its own.
-_MOST_LAID_OUT = 16_000_000
+_MOST_LAID_OUT = 32_000_000
 
 
 class _Effects(NamedTuple):
@@ -104,8 +105,9 @@ class LinearPredictors:
         fitted = self._posterior.effects[number]
         known = levels[levels < fitted.shape[2]]
         table = np.empty((fitted.shape[3], len(levels), len(self._chosen)))
-        by_level = fitted.transpose(3, 2, 0, 1)[:, known].reshape(len(table), len(known), fitted[..., 0, 0].size)
-        table[:, : len(known)] = by_level.take(self._chosen, axis=-1)
+        for some in chunks(len(known), fitted[:, :, 0].size):
+            by_level = fitted.transpose(3, 2, 0, 1)[:, known[some]].reshape(len(table), -1, fitted[..., 0, 0].size)
+            table[:, some] = by_level.take(self._chosen, axis=-1)
         groups = self._program.sites.groups
         first = groups.index((*groups[number].earlier, groups[number])[0])
         for place, level in enumerate(levels[len(known) :], start=len(known)):

@@ -32,6 +32,8 @@ from torchbayes.results.record import FitRecord
 
 # With these, the Monte Carlo error of a residual is far below its own spread of 1.
 _MOST_DRAWS = 1000
+# Exact tails are dear, and need fewer draws than a rank does. Many rows get down to this many.
+_FEWEST_DRAWS, _PAIRS = 250, 5_000_000
 _EFFORT_OF_TAILS = 10
 
 
@@ -58,7 +60,8 @@ def quantile_residuals(fit: FitRecord, design: Design, seed: np.random.SeedSeque
     program = with_signed_times(fit.program) if is_choice_and_time(fit.program) else fit.program
     for_ties, for_draws = seed.spawn(2)
     uniform = np.random.default_rng(for_ties).uniform(2.0**-53, 1, design.num_rows)
-    count, has_tails = min(fit.num_draws, _MOST_DRAWS), _has_tails(program)
+    has_tails = _has_tails(program)
+    count = min(fit.num_draws, _MOST_DRAWS, max(_FEWEST_DRAWS, _PAIRS // design.num_rows) if has_tails else _MOST_DRAWS)
 
     def residuals(piece: Piece) -> Floats:
         weights = _log_weights(piece) if fit.method != "prior" else np.zeros((1, count))

@@ -9,6 +9,7 @@ import pandas as pd
 from torchbayes.errors import check_choice, check_probability
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.convergence import convergence, ess_mean
+from torchbayes.results.work import with_progress
 
 ESTIMATES = ["mean", "sd", "lower", "upper"]
 # Whatever grows with the number of rows or levels is worked on in pieces of about this many numbers.
@@ -65,7 +66,8 @@ def _bounds(ordered: Floats, prob: float, interval: str) -> tuple[Floats, Floats
 def summarise(draws: Floats, index: pd.Index, *, prob: float, interval: str, is_markov: bool) -> pd.DataFrame:
     """From (chain, draw, ...) to one row for each parameter. Independent draws have no R-hat or ESS."""
     count, pieces = draws.shape[0] * draws.shape[1], []
-    for some in chunks(draws.shape[2], count * math.prod(draws.shape[3:])):
+    slices = list(chunks(draws.shape[2], count * math.prod(draws.shape[3:])))
+    for some in with_progress(slices, "Summary", len(slices)):
         piece = draws[:, :, some]
         piece = np.ascontiguousarray(np.moveaxis(piece.reshape(*piece.shape[:2], -1), -1, 0))
         main = estimates(piece.reshape(-1, count), prob, interval)

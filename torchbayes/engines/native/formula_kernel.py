@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from torchbayes.families import Family, Row, is_built_in
+from torchbayes.families.ordinal import Cumulative
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, strides
 from torchbayes.numerics.native import c_function
 from torchbayes.numerics.tails import Tails
@@ -35,6 +36,8 @@ class CompiledFormulas:
         return getattr(self._family, name)
 
     def mean(self, row: Row) -> Tensor:
+        if type(self._family) is Cumulative:  # Its probabilities call `log_density`, which is then the compiled one.
+            return Cumulative.probabilities(cast(Cumulative, self), row)
         found = None if self._family.has_categories else self._run("mean", (), row)
         return found[0] if found else self._family.mean(row)
 
