@@ -111,3 +111,10 @@ def test_a_float32_factor_is_the_same_in_double_precision():
     for dose in data.dose.astype(float), [0, 0.1, 0.2] * 3:
         assert_array_equal(fit.fitted({"dose": dose}), fit.fitted())
     assert [each.get_text() for each in tb.plots.effects(fit).axes[0].get_xticklabels()] == ["0", "0.1", "0.2"]
+
+
+def test_separation_in_the_last_step_of_a_monotonic_effect_is_refused():
+    data = {"x": np.repeat([1, 2, 3], 4), "y": [0, 1] * 4 + [1] * 4}
+    with pytest.raises(tb.PriorError, match=r"separation: 'bsp_mo\(x\)'"):
+        tb.Regression("y ~ mo(x)", data, "bernoulli")
+    assert tb.Regression("y ~ mo(x)", data | {"y": [0, 1] * 6}, "bernoulli").program.has_unknowns

@@ -19,6 +19,7 @@ from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.orthogonal import gram_root
 from torchbayes.parameters import Ordered, Scalar
 from torchbayes.terms import CategorySpecific
+from torchbayes.terms.monotonic import Monotonic
 
 _TOLERANCE = 1e-9
 
@@ -68,7 +69,8 @@ def check_flat_priors_are_safe(design: Design, sites: Sites) -> None:
             of_means.append(flat)
         else:
             _check_rank(flat, predictor, evidence.where)
-            _check_ends(flat, predictor, evidence, response.name)
+            for each in (flat, *_last_steps(rows, predictor, evidence.rows)):
+                _check_ends(each, predictor, evidence, response.name)
     if isinstance(family, Categories):
         counted = np.flatnonzero(family.evidence(response, "").rows)
         contests = family.contests(response.take(counted))
@@ -88,6 +90,15 @@ def _flat_columns(rows: Predictor, predictor: LinearPredictor, counted: Mask) ->
         # Centring a constant column leaves only its rounding error.
         columns /= np.where(sizes > 1e-14 * np.abs(means), sizes, np.inf)
     return _Flat([predictor.coefficients[k] for k in numbers], columns)
+
+
+def _last_steps(rows: Predictor, predictor: LinearPredictor, counted: Mask) -> list[_Flat]:
+    """mo() can put all its change into its last step. If that separates, b has the tail b^(1 - steps).
+
+    With two steps no posterior then exists, and with up to four it has no variance.
+    """
+    terms = (term for term in predictor.terms if isinstance(term, Monotonic) and not term.slope.is_proper)
+    return [_Flat([term.slope], steps[counted, -1:]) for term in terms if (steps := term.columns(rows)).shape[1] <= 4]
 
 
 def _class_key(predictor: LinearPredictor) -> str:
