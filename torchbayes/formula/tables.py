@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from narwhals.typing import IntoFrame
 
 from torchbayes.errors import DataError, listing, suggestion
 from torchbayes.formula.syntax import Name
 
-Table: TypeAlias = pd.DataFrame | Mapping[str, Any] | nw.typing.IntoFrame
+Table: TypeAlias = pd.DataFrame | Mapping[str, Any] | IntoFrame
 
 
 def as_table(data: Table, argument: str) -> pd.DataFrame:
@@ -95,6 +96,8 @@ def _converted(data: Any, argument: str) -> pd.DataFrame:
 def _from_narwhals(column: nw.Series[Any]) -> pd.Series:
     if column.dtype.is_integer() and column.null_count():
         return pd.Series(pd.array(column.to_list()))  # Floats would merge identifiers above 2⁵³.
+    if isinstance(column.dtype, nw.Enum):
+        return column.cast(nw.String).to_pandas().astype(pd.CategoricalDtype(column.dtype.categories, ordered=True))
     # The categories of a polars Categorical come in the order first met, which must not choose the reference level.
     if column.dtype == nw.Categorical and column.implementation.is_polars():
         return column.cast(nw.String).to_pandas()
