@@ -41,7 +41,7 @@ class TorchbayesWarning(UserWarning):
 
 
 class DataWarning(TorchbayesWarning):
-    """Rows were left out of the model."""
+    """Rows or columns were left out, or some rows cannot be predicted."""
 
 
 class DiagnosticWarning(TorchbayesWarning):
