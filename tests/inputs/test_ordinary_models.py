@@ -87,6 +87,10 @@ def test_averages_and_plots_skip_only_the_empty_cell(cells):
     fit = tb.Regression("y ~ 0 + a:b", cells[cells.index % 6 != 4]).fit_nuts(**RUN)
     assert tb.marginal_means(fit, "a")["mean"].isna().tolist() == [False, True]
     assert tb.plots.effects(fit).axes
+    with pytest.raises(tb.DataError, match="no rows with 'a = q, b = v'"):
+        tb.contrast(fit, {"a": "q"}, {"a": "p"})
+    with pytest.raises(tb.InputError, match="no coefficient"):
+        tb.plots.pp_check(fit, newdata=cells)
 
 
 @pytest.mark.parametrize("method", ["fit_nuts", "fit_svi"])

@@ -10,6 +10,7 @@ import pandas as pd
 from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
 from torchbayes.errors import DiagnosticWarning, listing, warn
 from torchbayes.formula import Encoder, Integers
+from torchbayes.formula.aliasing import has_aliases
 from torchbayes.formula.factors import combinations, factorize, label_of, match_levels
 from torchbayes.formula.functions import columns_in
 
@@ -72,6 +73,8 @@ def warn_of_unseen_cells(encoder: Encoder, tables: Iterable[pd.DataFrame], chang
     )
     if not (unseen := list(dict.fromkeys(map(in_words, empty)))):
         return []
+    if has_aliases(encoder.learned.terms):  # The encoder has warned already.
+        return [f"the data have no rows with {listing(unseen, 3)}, so any result that needs them is NaN"]
     objection = f"data have no rows with {listing(unseen, 3)}, so this rests there on the model's form and priors alone"
     warn(f"The {objection}. Leave those levels out.", DiagnosticWarning)
     return [f"the {objection}"]

@@ -100,7 +100,13 @@ def _between_settings(
 
     draws = _averaged(asked, averaging, pairs) if averaging.free else asked.of_rows(first) - asked.of_rows(second)
     caption = _estimand(asked, averaging, pairs)
-    if unseen := averaging.unseen_cells(pairs):
+    unseen = averaging.unseen_cells(pairs)
+    if unseen and np.isnan(draws).all(axis=0).any():
+        raise DataError(
+            f"The data have no rows with {listing(unseen, 3)}, and the model has no coefficient for that. "
+            "Set the other predictors to values that both sides had."
+        )
+    if unseen:
         objection = (
             f"The data have no rows with {listing(unseen, 3)}, so the contrast rests there on the model's form and "
             "its priors alone."

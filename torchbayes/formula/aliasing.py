@@ -71,6 +71,10 @@ def without_aliases(predictors: Sequence[Predictor], scope: Interpreter) -> tupl
     return reduced
 
 
+def has_aliases(state: State) -> bool:
+    return any(key.startswith("aliased(") for key in state)
+
+
 def warn_of_changed_meaning(aliases: Aliases, parameter: str) -> None:
     """An empty column goes unnoticed, but any other is absorbed by the coefficients that stay."""
     if absorbed := [name for name, size in zip(aliases.names, aliases.sizes, strict=True) if size]:

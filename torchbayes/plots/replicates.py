@@ -139,6 +139,8 @@ def _rows(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> tupl
         return None, np.ones(len(fit.observed), bool), Response("observations", fit.observed)
     encoder = fit.program.encoder
     design = encoder.encode(newdata, new_levels=new_levels)
+    if not design.is_estimable.all():
+        raise InputError("Some new rows lie in a cell that the model has no coefficient for. Leave them out.")
     columns = [name for name in encoder.formula.response.observed_columns if name in encoder.data]
     # Any other missing column, such as the weights of a response that is there, is for the encoder to name.
     known = newdata[columns[0]].notna().to_numpy() if columns[0] in newdata else np.zeros(len(newdata), bool)
