@@ -16,6 +16,7 @@ from torchbayes.numerics.tape import Recorder
 from torchbayes.priors import parse_prior
 
 POINTER = types.CPointer(types.float64)
+UNARY = ["exp", "expm1", "log", "log1p", "sqrt", "log_sigmoid", "tanh", "absolute"]
 
 
 def _run_a_tape(address, point, size, seeds, count, gradients):
@@ -45,12 +46,21 @@ def assert_matches_torch(function, point):
     return steps
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sqrt", "log_sigmoid", "tanh", "absolute"])
+@pytest.mark.parametrize("name", UNARY)
 def test_each_step(name):
     function = getattr(ops, name)
     assert_matches_torch(
         lambda x: (function(x[:, :2]) / (3 - x[:, 1:]) - 2 / x[:, :2] * x[:, 1:]).sum(-1), [0.3, 1.7, -2]
     )
+
+
+def test_long_runs_of_each_step_are_taken_a_vector_at_a_time():
+    def function(x):
+        parts = [getattr(ops, name)(x[:, 1:]) for name in UNARY]
+        return sum(ops.total((part - 9) / x[:, :1] * (x[:, :-1] + part)) for part in parts) + x.cumsum(-1)[:, -1]
+
+    steps = assert_matches_torch(function, np.linspace(0.5, 2, 102))
+    assert np.diff(steps.runs)[::2].sum() > 0.85 * len(steps.codes)
 
 
 @pytest.mark.parametrize("kind", EXAMPLES)

@@ -9,7 +9,7 @@ from scipy import stats
 
 import torchbayes as tb
 from tests.engines.test_compiled import assert_matches_pyro
-from tests.simulate import assert_moments, chains_of
+from tests.simulate import assert_moments, assert_same_posterior, chains_of
 from tests.terms.cases import COVARIANCE, RING, TERMS, model, table
 
 QUIET = {"seed": 1, "progress": False}
@@ -38,6 +38,7 @@ def test_the_compiled_density_is_the_pyro_models(term, family):
             {},
         ),
         ("y ~ (1 | p | g)", "categorical", {}),
+        ("y ~ gp(z, k = 53) + (x | g) + (1 | g:h) + (1 | g2)", "gaussian", {}),
     ],
     ids=str,
 )
@@ -237,6 +238,20 @@ def test_a_process_gets_the_basis_that_quick_turns_need():
     fit = regression.fit_nuts(draws=300, **QUIET)
     assert not any("basis" in problem for problem in fit.diagnostics.problems)
     assert np.sqrt(np.mean((fit.fitted()["mean"] - truth) ** 2)) < 0.1
+
+
+@pytest.mark.parametrize("term", ["gp(x)", "gp(x, c = 2)"])
+def test_a_slow_process_gets_a_small_basis_and_the_posterior_of_a_large_one(term):
+    x = np.linspace(0, 1, 100)
+    data = pd.DataFrame({"x": x, "y": np.sin(8 * x) + np.random.default_rng(0).normal(0, 0.2, 100)})
+    regression = tb.Regression(f"y ~ {term}", data)
+    fit, fine = regression.fit_nuts(**QUIET), tb.Regression("y ~ gp(x, k = 80, c = 2)", data).fit_nuts(**QUIET)
+    resolution = fit.program.sites.terms[-1].basis.resolution
+    assert fit.diagnostics.ok
+    assert resolution.k < regression.program.sites.terms[-1].basis.resolution.k
+    assert resolution.c == 2 or term == "gp(x)"
+    for name in ("sdgp_gp(x)", "lscale_gp(x)", "sigma"):
+        assert_same_posterior(chains_of(fit, name), chains_of(fine, name))
 
 
 def test_a_dot_stands_for_the_other_columns():

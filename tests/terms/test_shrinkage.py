@@ -1,13 +1,17 @@
 """horseshoe() and R2D2(), and the priors that bound or fix one parameter."""
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import torchbayes as tb
-from tests.simulate import assert_moments, chains_of
+from tests.engines.test_compiled import assert_matches_pyro
+from tests.simulate import assert_moments, assert_same_posterior, chains_of
 from tests.terms.cases import model, table
+from torchbayes.terms import shrinkage
 
 QUIET = {"seed": 1, "progress": False}
 COUNT = 400_000
@@ -45,6 +49,42 @@ def test_prior_and_posterior_follow_the_definition(prior):
         draws["b_Intercept"], draws["Intercept"] - draws[["b_x", "b_z"]] @ data[["x", "z"]].mean().to_numpy()
     )
     assert str(tb.priors.parse_prior(prior)) == regression.prior_summary().loc["b_z", "prior"]
+
+
+def wide_model(others="", family="gaussian", prior="horseshoe(1)"):
+    """With more predictors than rows, of which two matter."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(40, 50))).add_prefix("x")
+    eta, formula = 2 * data["x0"] - data["x1"] + rng.normal(size=40), "y ~ " + " + ".join(data) + others
+    data = data.assign(y=1 * (eta > 0) if family == "bernoulli" else eta, g=np.arange(40) % 5, t=rng.random(40))
+    return tb.Regression(formula, data, family, priors={"b": prior, "Intercept": "normal(0, 2)"})
+
+
+@pytest.mark.parametrize(
+    ("others", "family", "prior"),
+    [
+        (" + (1 | g)", "student", "horseshoe(3)"),
+        (" + gp(t, k = 45)", "bernoulli", "R2D2()"),
+        ("", "gaussian", "R2D2()"),
+    ],
+)
+def test_weights_that_are_standardised_one_by_one_keep_the_density(others, family, prior, monkeypatch):
+    monkeypatch.setattr(shrinkage, "_MOST_JOINED", 10)
+    assert_matches_pyro(regression := wide_model(others, family, prior))
+    target = regression._target("auto", torch.device("cpu"))
+    assert target.structure.coordinates.cavities
+    points = target.geometry.unwhiten(np.random.default_rng(0).normal(size=(1, 3, target.density.size)))
+    draws = target.draws(points.copy(), seed=np.random.SeedSequence(0), cores=1)
+    assert_allclose(target.points(draws), points, atol=1e-7)
+
+
+def test_and_have_the_posterior_that_a_joint_block_gives(monkeypatch):
+    joined = wide_model().fit_nuts(**QUIET)
+    monkeypatch.setattr(shrinkage, "_MOST_JOINED", 10)
+    fit = wide_model().fit_nuts(**QUIET)
+    assert fit.diagnostics.ok
+    for name in ("b_x0", "b_x1", "b_x2", "sigma", "hs_global"):
+        assert_same_posterior(chains_of(fit, name), chains_of(joined, name))
 
 
 def test_a_saved_fit_keeps_the_horseshoe(tmp_path):

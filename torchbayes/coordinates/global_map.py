@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from torchbayes.coordinates.cavities import Cavities
 from torchbayes.coordinates.knees import Knees
 from torchbayes.coordinates.triangles import Triangle
 from torchbayes.numerics.arrays import Floats, Integers
@@ -30,6 +31,10 @@ class GlobalCoordinates:
     triangles: tuple[Triangle, ...] = ()
     knees: Mapping[str, Knees] = field(default_factory=dict)  # By the name of an sd.
     shear: Shear | None = None
+    cavities: tuple[Cavities, ...] = ()
+    # The last so many coordinates are long runs that hardly depend on the rest. As with group effects, the pilot
+    # measures no curvature in them.
+    num_diagonal: int = 0
 
     @cached_property
     def positions(self) -> dict[str, Integers]:
@@ -53,6 +58,9 @@ class GlobalCoordinates:
             terms.append(log_jacobian)
         if shear := self.shear:
             values[shear.intercept] = values[shear.intercept] + log(shear.typical - values[shear.shift])
+        for cavities in self.cavities:
+            values[cavities.term.standard.name], log_jacobian = cavities.place(values)
+            terms.append(log_jacobian)
         varying = [term for term in terms if type(term) is not float]
         return values, sum(varying[1:], varying[0]) if varying else 0.0
 
@@ -60,6 +68,7 @@ class GlobalCoordinates:
         """From arrays, or tensors on the CPU, with any leading shapes that broadcast. NaN outside the bounds."""
         arrays = {block.name: np.asarray(values[block.name], float) for block in self.blocks}
         with np.errstate(all="ignore"):
+            arrays |= {cavities.term.standard.name: cavities.whiten(arrays) for cavities in self.cavities}
             if shear := self.shear:
                 arrays[shear.intercept] = arrays[shear.intercept] - np.log(shear.typical - arrays[shear.shift])
             pieces = [self.knees.get(block.name, block).unconstrain(arrays[block.name]) for block in self.blocks]

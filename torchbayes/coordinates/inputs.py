@@ -23,7 +23,7 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, concatenate
 from torchbayes.numerics.orthogonal import thin_qr
 from torchbayes.parameters import Block, Values
-from torchbayes.terms import LinearTerm, ScaledTerm
+from torchbayes.terms import LinearTerm, ScaledTerm, Shrunk
 
 _CLEARLY_INDEPENDENT = 1e-3
 
@@ -49,12 +49,23 @@ class Input:
 
     @cached_property
     def scaled(self) -> tuple[ScaledTerm, ...]:
-        return tuple(term for term in self.terms if isinstance(term, ScaledTerm))
+        """The scaled terms that a joint block takes."""
+        return tuple(term for term in self.terms if isinstance(term, ScaledTerm) and not term.is_wide)
+
+    @cached_property
+    def wide(self) -> Shrunk | None:
+        """The term, if there is one, that gets `Cavities` instead."""
+        return next((term for term in self.terms if isinstance(term, Shrunk) and term.is_wide), None)
 
     @property
     def num_unscaled(self) -> int:
-        """The weights of the scaled terms follow this many others."""
+        """The weights of the `scaled` terms follow this many others."""
         return len(self.origin) - sum(term.standard.size for term in self.scaled)
+
+    @property
+    def num_plain(self) -> int:
+        """And those of the `wide` term follow this many."""
+        return self.num_unscaled - (self.wide.standard.size if self.wide else 0)
 
     @property
     def free(self) -> list[Block]:

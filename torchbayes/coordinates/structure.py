@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from torchbayes.coordinates.conditional import Conditional, Stage
 from torchbayes.coordinates.global_map import GlobalCoordinates
@@ -53,7 +53,7 @@ class Structure:
     @property
     def depends_on_pilot(self) -> bool:
         """Whether some conditional is not exact, and so is the better for being built near the mode."""
-        num_parts = len(self.stages) + len(self.blocks)
+        num_parts = len(self.stages) + len(self.blocks) + len(self.coordinates.cavities)
         return num_parts > 1 or (num_parts == 1 and not (self.is_exact and (self.blocks or self.integrated)))
 
     @property
@@ -61,9 +61,15 @@ class Structure:
         return self.coordinates.size
 
     @property
+    def num_dense(self) -> int:
+        """The coordinates among which the pilot finds correlations."""
+        return self.num_globals - self.coordinates.num_diagonal
+
+    @property
     def num_scales(self) -> int:
         """The coordinates before the coefficients, which have no units."""
-        return sum(block.size for block in self.program.sites.scales)
+        scales = set(self.program.sites.scales)
+        return sum(block.size for block in takewhile(scales.__contains__, self.coordinates.blocks))
 
     @property
     def ends(self) -> list[int]:
@@ -89,7 +95,9 @@ class Structure:
         of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
         mixed = sum(len(stage.shift) * stage.shape[1] for stage in self.stages if stage.mixing is not None)
         of_rows = 0 if self.is_exact else 4 * self.design.num_rows + mixed // 2
-        return 100 + self.num_globals**2 + of_stages + of_rows + sum(block.cost for block in self.blocks)
+        of_wide = sum(linear.rotation.size // 4 for linear in self.inputs if linear.wide)
+        of_theta = self.num_dense**2 + 20 * self.coordinates.num_diagonal + of_wide
+        return 100 + of_theta + of_stages + of_rows + sum(block.cost for block in self.blocks)
 
     def non_centred(self) -> "Structure":
         """Only for a likelihood that is not exact."""

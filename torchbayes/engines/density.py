@@ -75,9 +75,10 @@ class Geometry:
         size = len(self.dense_scale)
         return Geometry(np.zeros(size), self.dense_scale, np.zeros(0)).whiten(np.eye(size)).T
 
-    def head(self) -> "Geometry":
-        """Of the dense block alone."""
-        return Geometry(self.centre[: len(self.dense_scale)], self.dense_scale, np.zeros(0))
+    def head(self, size: int | None = None) -> "Geometry":
+        """Of the dense block alone, or of the first `size` coordinates, which include it."""
+        size = len(self.dense_scale) if size is None else size
+        return Geometry(self.centre[:size], self.dense_scale, self.scale[: size - len(self.dense_scale)])
 
     def given(self, held: Sequence[int]) -> "Geometry":
         """With these coordinates of the dense block fixed. T is then singular, and can only unwhiten."""

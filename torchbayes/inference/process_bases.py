@@ -1,44 +1,116 @@
-"""Where `gp()` was given no `k`, finds a basis that is fine enough before the fit, and checks it afterwards."""
+"""Where `gp()` was given no `k`, finds a basis that is just fine enough before the fit, and checks it afterwards."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
+from torchbayes.coordinates.joint import MOST_ROWS
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.formula import Encoder
-from torchbayes.formula.bases.hilbert import Resolution
+from torchbayes.formula.bases.hilbert import MAX_COVARIANCE_ERROR, MAX_LOST_FREEDOM, Resolution
 from torchbayes.formula.bases.processes import with_resolutions
-from torchbayes.inference.targets import RegressionTarget
+from torchbayes.inference.modes.laplace import Mode
+from torchbayes.inference.nuts.chains import Chains, NutsOptions, dispersed_starts
+from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws, Program
-from torchbayes.numerics.arrays import Integers
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results.prediction import pieces
-from torchbayes.terms import GaussianProcess
+from torchbayes.terms import GaussianProcess, ScaledTerm
 
 _DRAWS = 64
+# A basis that is too coarse distorts the very length scales that would show how fine it must be. So it grows by steps.
+_LARGEST_GROWTH = 2
+_COVERED = (0.01, 0.96)  # The quantiles of the length scale that it grows to suit.
+# Draws keep away from where a basis fails. So it must also suit length scales this many times beyond them.
+_MARGIN = 1.5
+# And one of this share of the inputs' extent. Far below its own limit a basis is white noise in its few functions,
+# and if they were too few, that would fit a slow trend well enough to make a false mode.
+_SHORT = 0.06
+_WORTH_CUTTING = 0.3  # Of the functions.
+_TRIAL_CHAINS, _TRIAL_WARMUP, _TRIAL_DEPTH = 2, 40, 4
 
 
-class _Shortfall(NamedTuple):
-    term: GaussianProcess
-    better: Resolution
+class _Demand(NamedTuple):
+    """What some draws ask of a process's basis."""
+
+    lscales: Floats  # (draw, length scale)
+    signal: Floats  # (draw,)
+
+    def take(self, chosen: np.ndarray) -> "_Demand":
+        return _Demand(self.lscales[chosen], self.signal[chosen])
 
 
 def has_free_basis(program: Program) -> bool:
     return any(isinstance(term, GaussianProcess) and term.basis.stands_for_exact for term in program.sites.terms)
 
 
-def finer_encoder(target: RegressionTarget) -> Encoder | None:
-    """By the pilot's normal approximation. None if the bases will do, or cannot be bettered."""
-    program, geometry = target.source, target.pilot.geometry
-    points = geometry.unwhiten(np.random.default_rng(0).standard_normal((1, _DRAWS, len(geometry.centre))))
-    found = _shortfalls(program, target.draws(points, seed=np.random.SeedSequence(0), cores=1))
-    if not (better := [(term.basis, wanted) for term, wanted in found if wanted != term.basis.resolution]):
+def refined_encoder(target: RegressionTarget) -> Encoder | None:
+    """By a short run at each mode. None if the bases will do, or cannot be bettered."""
+    program, targets = target.source, target.at_modes(_TRIAL_CHAINS)
+    found = [_demands(program, _trial_draws(each)) for each in targets]
+    # The draws of all modes, in proportion to their masses.
+    shares = special.softmax([cast(Mode, each.mode).log_mass for each in targets])
+    likely = (np.arange(_DRAWS) < _DRAWS * shares[:, None] - 0.5).ravel()
+    wanted = {}
+    for term in found[0]:
+        demand = _Demand(*map(np.concatenate, zip(*(each[term] for each in found), strict=True)))
+        wanted[term] = _mended(term, demand.take(likely), program) or _cut(term, demand)
+    if not (better := [(term.basis, each) for term, each in wanted.items() if each != term.basis.resolution]):
         return None
     old = program.encoder
     learned = old.learned._replace(terms=with_resolutions(old.learned.terms, better))
     return Encoder.restored(old.formula, old.response_kind, old.data, learned, old.dropped)
+
+
+def _trial_draws(target: Target) -> Draws:
+    """Too few to trust, but nearer to the posterior of the scales than the pilot's normal distribution is."""
+    seed, options = np.random.SeedSequence(0), NutsOptions(target.accept_rates[0], _TRIAL_DEPTH, cores=1)
+    starts = dispersed_starts(target.density, target.geometry, _TRIAL_CHAINS, np.random.default_rng(0))
+    chains = Chains(target.density, target.geometry, starts, options, seed=seed)
+    chains.warm_up(_TRIAL_WARMUP)
+    return target.draws(chains.sample(_DRAWS).points, seed=seed, cores=1)
+
+
+def _cut(term: GaussianProcess, demand: _Demand) -> Resolution:
+    """In the same box, so that only the highest frequencies go."""
+    basis, size = term.basis, term.standard.size
+    wanted = basis.resolution_for(
+        *_with(term, demand._replace(lscales=demand.lscales / _MARGIN)), budget=size, c=basis.resolution.c
+    )
+    return wanted if wanted.k ** len(basis.domain.centre) <= (1 - _WORTH_CUTTING) * size else basis.resolution
+
+
+def _mended(term: GaussianProcess, demand: _Demand, program: Program) -> Resolution | None:
+    """None if the basis will do."""
+    basis, budget = term.basis, min(_LARGEST_GROWTH * term.standard.size, _room(term, program))
+    shortest, longest = np.quantile(demand.lscales, _COVERED, axis=0)
+    too_short, too_long = basis.covariance_error(np.stack([shortest, _MARGIN * longest])) > MAX_COVARIANCE_ERROR
+    if basis.is_fine_enough(*demand) and not too_long:
+        return None
+    covered = _with(term, demand._replace(lscales=demand.lscales.clip(shortest, longest)), _MARGIN * longest)
+    wanted = basis.resolution_for(*covered, budget=budget)
+    if replace(basis, resolution=wanted).is_fine_enough(*demand):
+        return wanted
+    # No basis suits both ends, and a larger box would give up the short one.
+    is_coarse = too_short or basis.lost_freedom(*demand).mean() > MAX_LOST_FREEDOM
+    return basis.resolution_for(*covered, budget=budget, c=basis.resolution.c) if is_coarse else basis.resolution
+
+
+def _with(term: GaussianProcess, demand: _Demand, *others: Floats) -> _Demand:
+    """With a short length scale and these others, for which only the covariance need be right."""
+    short = np.full(len(term.lscales), _SHORT * np.ptp(term.basis.domain.probes))
+    return _Demand(np.vstack([demand.lscales, short, *others]), np.pad(demand.signal, (0, 1 + len(others))))
+
+
+def _room(term: GaussianProcess, program: Program) -> int:
+    """The functions that it may have. Beyond the size of a joint block, the weights would not be standardised."""
+    siblings = next(predictor.terms for predictor in program.sites.predictors if term in predictor.terms)
+    spare = MOST_ROWS - sum(each.standard.size for each in siblings if isinstance(each, ScaledTerm))
+    return term.standard.size + max(spare, 0) // sum(isinstance(each, GaussianProcess) for each in siblings)
 
 
 def coarse_bases(program: Program, draws: Draws) -> list[str]:
@@ -47,13 +119,15 @@ def coarse_bases(program: Program, draws: Draws) -> list[str]:
         f"The {term.standard.size} basis functions of {term.label} are too few for the length scales that the data "
         "allow, so this is not the posterior of the exact process. Give gp() a larger k, and a larger c if the length "
         "scale is long; or use a smoother kernel, or a prior that rules out the shortest length scales."
-        for term, _ in _shortfalls(program, draws)
+        for term, demand in _demands(program, draws).items()
+        if not term.basis.is_fine_enough(*demand)
     ]
 
 
-def _shortfalls(program: Program, draws: Draws) -> Iterator[_Shortfall]:
+def _demands(program: Program, draws: Draws) -> dict[GaussianProcess, _Demand]:
+    demands: dict[GaussianProcess, _Demand] = {}
     if not has_free_basis(program):
-        return
+        return demands
     chosen = np.unique(np.linspace(0, draws.values[..., 0].size - 1, _DRAWS).astype(np.intp))
     values = program.site_values(draws.values.reshape(-1, len(draws.names))[chosen])
     information = _information(program, draws, chosen)
@@ -63,8 +137,8 @@ def _shortfalls(program: Program, draws: Draws) -> Iterator[_Shortfall]:
                 lscales = np.column_stack([values[block.name] for block in term.lscales])
                 # The process's prior variance in each row, times that row's information.
                 signal = term.sds(values).numpy() ** 2 @ (information[rows.parameter] @ term.columns(rows) ** 2)
-                if not term.basis.is_fine_enough(lscales, signal):
-                    yield _Shortfall(term, term.basis.resolution_for(lscales, signal))
+                demands[term] = _Demand(lscales, signal)
+    return demands
 
 
 def _information(program: Program, draws: Draws, chosen: Integers) -> dict[str, np.ndarray]:

@@ -101,8 +101,9 @@ class RegressionTarget(Target):
         self.pilot, self.mode = pilot, pilot.mode
         structure = self.structure = pilot.structure
         most_dense = min(_MOST_DENSE, structure.num_sampled)
-        num_dense = max((end for end in structure.ends if end <= most_dense), default=structure.num_globals)
-        self.geometry = pilot.geometry.with_dense(num_dense)
+        ends = (structure.num_globals, *structure.ends)
+        num_dense = max((end for end in ends if end <= most_dense), default=structure.num_dense)
+        self.geometry = pilot.mode.geometry.with_dense(num_dense)
         self.cost, self.density = structure.cost, pilot.density
         self._scratch = sum(block.gram.size for block in structure.blocks)
         if engine == "torch":

@@ -17,7 +17,7 @@ from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.dot import without_dots
 from torchbayes.formula.dropped import Dropped
 from torchbayes.formula.tables import Table, as_table
-from torchbayes.inference.process_bases import coarse_bases, finer_encoder, has_free_basis
+from torchbayes.inference.process_bases import coarse_bases, has_free_basis, refined_encoder
 from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.targets import RegressionTarget, Target, regression_target
 from torchbayes.interface.base import Model, warn_of_problems
@@ -37,7 +37,7 @@ from torchbayes.results.notebook import model_html
 
 Formula = str | Sequence[str]
 Priors = Mapping[str, object] | None
-_REFINEMENTS = 2
+_REFINEMENTS = 4
 
 
 class Regression(Model):
@@ -239,7 +239,7 @@ class Regression(Model):
         target = regression_target(program := self.program, engine, device)
         # A model of some of its rows, as in a fold, keeps the basis that it has.
         for _ in range(_REFINEMENTS if has_free_basis(program) and program.design is program.encoder.design else 0):
-            if not isinstance(target, RegressionTarget) or not (encoder := finer_encoder(target)):
+            if not isinstance(target, RegressionTarget) or not (encoder := refined_encoder(target)):
                 break
             target = regression_target(program.with_encoder(encoder), engine, device)
         return target

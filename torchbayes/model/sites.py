@@ -30,9 +30,9 @@ class LinearPredictor:
 
     @property
     def linear_terms(self) -> list[LinearTerm]:
-        """Those that have columns and weights, the scaled ones last."""
+        """Those that have columns and weights, the scaled ones last, and the wide ones first among those."""
         own = (term for term in self.terms if isinstance(term, LinearTerm) and term.blocks)
-        return sorted(own, key=lambda term: isinstance(term, ScaledTerm))
+        return sorted(own, key=lambda term: 2 - term.is_wide if isinstance(term, ScaledTerm) else 0)
 
     @property
     def coefficients(self) -> list[Scalar]:

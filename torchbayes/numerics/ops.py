@@ -93,6 +93,13 @@ def like(x: Value, numbers: np.ndarray) -> Value:
     return x.new_tensor(np.ascontiguousarray(numbers)) if isinstance(x, torch.Tensor) else numbers
 
 
+def total(x: Value) -> Value:
+    """The sum over the last dimension. On a tape it is made by halves, whose steps can run a vector at a time."""
+    while tape.is_recorded(x) and (half := x.shape[-1] // 2) > 1:
+        x = np.concatenate([x[..., :half] + x[..., half : 2 * half], x[..., 2 * half :]], axis=-1)
+    return x.sum(-1)
+
+
 def stack(values: Sequence[Value], axis: int = -1) -> Value:
     """Along a new dimension, after broadcasting. This and the next two are not for `Lanes`."""
     if isinstance(values[0], torch.Tensor):

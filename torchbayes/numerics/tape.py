@@ -21,6 +21,7 @@ UNARY = (
     *(elementary.log_sigmoid, elementary.tanh, elementary.absolute),
 )
 _ADD, _MULTIPLY, _DIVIDE = range(len(BINARY))
+_SHORTEST_RUN = 24
 
 
 class Steps(NamedTuple):
@@ -29,7 +30,10 @@ class Steps(NamedTuple):
     num_inputs: int
     codes: Integers  # Into BINARY + UNARY.
     operands: Integers  # (step, 2)
-    constants: Floats  # (step, 4): the scale and the shift of each operand.
+    constants: Floats  # (4, step): the scale and the shift of each operand.
+    # The steps at which runs start and end, by turns. A run's steps have one code and do not depend on each other, and
+    # each operand stays or moves on by one slot. So they can be taken a vector at a time.
+    runs: Integers
 
 
 class Node:
@@ -74,6 +78,7 @@ class Recorder:
     def __init__(self, num_inputs: int) -> None:
         self.num_inputs = num_inputs
         self._steps: list[tuple[int, Node, Node]] = []
+        self._slots: dict[tuple[float, ...], int] = {}
         # With a leading dimension, so that a scalar is still an array.
         self.inputs = np.array([[Node(self, 1 + number) for number in range(num_inputs)]], dtype=object)
 
@@ -81,8 +86,12 @@ class Recorder:
         return Node(self, 0, 1.0, float(value))
 
     def step(self, code: int, first: Node, second: Node) -> Node:
-        self._steps.append((code, first, second))
-        return Node(self, self.num_inputs + len(self._steps))
+        """One that has been recorded before is not made again."""
+        key = code, first.slot, first.scale, first.shift, second.slot, second.scale, second.shift
+        if (slot := self._slots.get(key)) is None:
+            self._steps.append((code, first, second))
+            slot = self._slots[key] = self.num_inputs + len(self._steps)
+        return Node(self, slot)
 
     def finish(self, outputs: Iterable[Any]) -> tuple[Steps, list[Integers]]:
         """The steps that the outputs need, and for each output the slots of its numbers, flattened."""
@@ -97,17 +106,26 @@ class Recorder:
                 is_needed[a.slot] = is_needed[b.slot] = True
         kept = [step for step, needed in zip(self._steps, is_needed[first:], strict=True) if needed]
         renumbered = np.cumsum(is_needed) - 1
-        steps = Steps(
-            self.num_inputs,
-            np.array([code for code, _, _ in kept], np.intp),
-            renumbered[np.array([(a.slot, b.slot) for _, a, b in kept], np.intp).reshape(-1, 2)],
-            np.array([(a.scale, a.shift, b.scale, b.shift) for _, a, b in kept], float).reshape(-1, 4),
-        )
+        codes = np.array([code for code, _, _ in kept], np.intp)
+        operands = renumbered[np.array([(a.slot, b.slot) for _, a, b in kept], np.intp).reshape(-1, 2)]
+        constants = np.array([(a.scale, a.shift, b.scale, b.shift) for _, a, b in kept], float).reshape(-1, 4)
+        steps = Steps(self.num_inputs, codes, operands, constants.T.copy(), _find_runs(codes, operands, first))
         return steps, [renumbered[np.array(output, np.intp)] for output in slots]
 
     def _slot(self, number: Node | float) -> int:
         node = number if isinstance(number, Node) else self.constant(number)
         return (node if (node.scale, node.shift) == (1, 0) else self.step(_ADD, node, self.constant(0))).slot
+
+
+def _find_runs(codes: Integers, operands: Integers, first_slot: int) -> Integers:
+    moves = np.diff(np.column_stack([codes, operands]), axis=0)
+    ends = np.flatnonzero((moves[1:] != moves[:-1]).any(axis=1)) + 1
+    starts, ends = np.r_[0, ends], np.r_[ends, len(moves)]
+    is_long, runs = ends - starts >= _SHORTEST_RUN, [0]
+    for start, last in zip(starts[is_long], ends[is_long], strict=True):
+        if not moves[start, 0] and set(moves[start, 1:]) <= {0, 1} and operands[last].max() < first_slot + start:
+            runs += [max(start, runs[-1]), last + 1]
+    return np.array(runs[1:], np.intp)
 
 
 def is_recorded(x: Any) -> bool:

@@ -8,7 +8,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, exp
+from torchbayes.numerics.ops import Value, exp, total
 from torchbayes.parameters.block import Block
 from torchbayes.priors import Prior
 
@@ -28,13 +28,13 @@ class Entries(Block):
         return prior
 
     def constrain(self, x: Value) -> tuple[Value, Value]:
-        return (x, 0.0) if math.isinf(self.prior.lower) else (exp(x), x.sum(-1))
+        return (x, 0.0) if math.isinf(self.prior.lower) else (exp(x), total(x))
 
     def unconstrain(self, value: Floats) -> Floats:
         return value if math.isinf(self.prior.lower) else np.log(value)
 
     def log_prior(self, value: Value) -> Value:
-        return self.prior.log_kernel(value).sum(-1) + self.size * self.prior.log_constant
+        return total(self.prior.log_kernel(value)) + self.size * self.prior.log_constant
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Floats:
         return self.prior.sample(rng, (*shape, self.size))

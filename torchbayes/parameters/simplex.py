@@ -9,7 +9,7 @@ from torch.distributions import constraints
 
 from torchbayes.errors import PriorError
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, exp, log, log_sigmoid, pad
+from torchbayes.numerics.ops import Value, exp, like, log, log_sigmoid, pad, total
 from torchbayes.parameters.block import Block
 from torchbayes.priors import Prior
 
@@ -37,7 +37,7 @@ class Simplex(Block):
         log_taken = log_sigmoid(x)
         log_left = pad((log_taken - x).cumsum(-1), before=1)
         log_shares = pad(log_taken, after=1) + log_left
-        return exp(log_shares), log_shares.sum(-1)
+        return exp(log_shares), total(log_shares)
 
     def unconstrain(self, value: Floats) -> Floats:
         later = np.cumsum(value[..., :0:-1], axis=-1)[..., ::-1]
@@ -46,7 +46,7 @@ class Simplex(Block):
     def log_prior(self, value: Value) -> Value:
         alphas = self._alphas
         constant = math.lgamma(sum(alphas)) - sum(map(math.lgamma, alphas))
-        return sum((alpha - 1) * log(value[..., number]) for number, alpha in enumerate(alphas)) + constant
+        return total(like(value, np.array(alphas) - 1) * log(value)) + constant
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Floats:
         return np.maximum(rng.dirichlet(self._alphas, shape), np.finfo(float).tiny)

@@ -37,6 +37,11 @@ class ScaledTerm(LinearTerm):
         return None
 
     @property
+    def is_wide(self) -> bool:
+        """Whether its weights are better standardised one by one than together."""
+        return False
+
+    @property
     def blocks(self) -> tuple[Block, ...]:
         return *self.scales, self.standard
 

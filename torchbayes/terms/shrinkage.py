@@ -15,6 +15,8 @@ from torchbayes.priors import Prior
 from torchbayes.priors.kinds import KINDS
 from torchbayes.terms.scaled import ScaledTerm
 
+_MOST_JOINED = 100
+
 
 @dataclass(frozen=True, eq=False)
 class Shrunk(ScaledTerm):
@@ -39,6 +41,21 @@ class Shrunk(ScaledTerm):
     @property
     def scales(self) -> tuple[Block, ...]:
         return self.own_scales
+
+    @property
+    def is_wide(self) -> bool:
+        """The prior keeps all but a few weights near zero, so that they hardly depend on each other."""
+        return self.standard.size > _MOST_JOINED
+
+    @property
+    def local(self) -> Block:
+        """The block with a scale for each weight."""
+        return self.own_scales[-1]
+
+    @property
+    def local_prior(self) -> Prior:
+        """Of one of those."""
+        return self.local.prior
 
     def columns(self, rows: Predictor) -> Floats:
         return rows.matrix - self.centre
@@ -86,7 +103,10 @@ class Horseshoe(Shrunk):
         return spike / sqrt(1 + spike * spike * (slab_scale**-2 / slab)[..., None])
 
     def start_scales(self) -> dict[str, Floats]:
-        return {block.name: np.full(block.shape, block.prior.quantile(0.5)) for block in self.scales}
+        medians = {block.name: np.full(block.shape, block.prior.quantile(0.5)) for block in self.scales}
+        # A large global scale lets many weights fit every row, and then nothing shows the way to sigma.
+        name = self.scales[0].name
+        return medians | {name: np.minimum(medians[name], 1 / self.standard.size if self.is_wide else np.inf)}
 
     def derived(self, values: Values) -> dict[str, Tensor]:
         return super().derived(values) | {self.derived_names[0]: self._global(values)}
@@ -105,6 +125,11 @@ class R2D2(Shrunk):
         entries = tuple(f"{name}[{number}]" for number in range(1, len(rows.coefficients) + 1))
         shares = Simplex(name, entries, Prior("dirichlet", (options["cons_D2"],)), "default", is_detail=True)
         return (r2, shares) if len(entries) > 1 else (r2,)
+
+    @property
+    def local_prior(self) -> Prior:
+        own = self.local.prior.arguments[0]
+        return Prior("beta", (own, own * self.local.size))
 
     def sds(self, values: Values) -> Value:
         r2, *shares = (values[block.name] for block in self.scales)

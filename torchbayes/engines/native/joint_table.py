@@ -56,6 +56,7 @@ def _pack_block(
         block.firsts,
         lefts,
         np.concatenate([[0], np.cumsum(rights - lefts)]),
+        (np.flatnonzero(lefts).max(initial=-1) | (WIDTH - 1)) + 1,
         gram,
         np.pad(block.shift, padding),
         coordinates,
@@ -71,5 +72,6 @@ def _pack_block(
         zeros(len(gram)),
         **{name: zeros(len(columns)) for name in ("score", "w", "y", "g", "y_gradient")},
         scratch=zeros(3, len(columns)),
+        strip=zeros(2, len(columns), WIDTH),
     )
     return Packed(packed, keep=terms)

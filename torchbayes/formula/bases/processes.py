@@ -41,6 +41,7 @@ class ProcessColumns:
     stands_for_exact: bool  # The formula gave no `k`, so that brms would fit the exact process.
     # One, or with `iso = FALSE` one for each variable. None stands for normal(0, 0.5).
     lscale_priors: tuple[_InverseGamma | None, ...]
+    given_c: float | None  # By the formula.
 
     @property
     def frequencies(self) -> Floats:
@@ -60,10 +61,11 @@ class ProcessColumns:
         error, lost = self.covariance_error(lscales).mean(), self.lost_freedom(lscales, signal).mean()
         return bool(error <= MAX_COVARIANCE_ERROR and lost <= MAX_LOST_FREEDOM)
 
-    def resolution_for(self, lscales: Floats, signal: Floats | float) -> Resolution:
-        """A `k` and `c` that suit nearly all of these draws, or that come nearest within the limit on size."""
-        ends = np.quantile(lscales, [0.01, 0.99], axis=0)
-        return self.domain.resolution_for(self.kernel, ends, float(np.mean(signal)))
+    def resolution_for(
+        self, lscales: Floats, signal: Floats | float, *, budget: int = MAX_BASIS, c: float | None = None
+    ) -> Resolution:
+        """A `k` and `c` that suit these draws, or that come nearest within the budget of functions."""
+        return self.domain.resolution_for(self.kernel, lscales, signal, budget=budget, c=c or self.given_c)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ class ProcessCall:
             matrix[rows] = domain.eigenfunctions(domain.standardised(distinct), resolution)[index]
             matrix *= copy.multiplier[:, None]
             processes.append(
-                ProcessColumns(copy.label, copy.level, matrix, self.kernel, domain, resolution, not self.k, priors)
+                ProcessColumns(
+                    copy.label, copy.level, matrix, self.kernel, domain, resolution, not self.k, priors, self.c
+                )
             )
         return tuple(processes)
 

@@ -72,7 +72,7 @@ def _overlaps(conditional: Conditional) -> bool:
 
 def join(pilot: Pilot, budget: float) -> Pilot | None:
     """The pilot with the largest joint blocks that the budget allows. None if there are none."""
-    structure, point = pilot.structure, pilot.geometry.centre[: pilot.structure.num_globals]
+    structure, point = pilot.structure, pilot.mode.geometry.centre[: pilot.structure.num_globals]
     values, _ = structure.coordinates.constrain(point)
     scales = term_scales(structure, values)
 
@@ -81,6 +81,8 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
     for number, (linear, of_groups) in enumerate(zip(structure.inputs, structure.conditionals, strict=True)):
         if not (conditional := of_groups or _of_coefficients_alone(structure, linear)):
             continue
+        if linear.wide and not (linear.groups or linear.scaled):
+            continue  # Its other coefficients are few, and a block would read every weight to place them.
         coefficients = free_coefficients(linear, structure.coordinates, point)
         for num_members, eliminates_last in _plans(conditional, len(coefficients.all_positions), linear in earlier):
             # A block would not allow for what its members' effects take from those of another formula.
@@ -106,7 +108,7 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
     if not blocks:
         return None
     density = CompiledDensity(replace(structure, conditionals=tuple(conditionals), blocks=tuple(blocks)))
-    guess = _carried_over(pilot.geometry, blocks)
+    guess = _carried_over(pilot.mode.geometry, blocks)
     return at_mode(density, guess) if np.isfinite(density(guess.centre[None])[0][0]) else None
 
 

@@ -5,6 +5,7 @@ gradient and curvature under q. At a fixed point q is the best normal approximat
 All of this is frozen before any draw is made, so NUTS stays exact.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -13,7 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbayes.coordinates.cavities import find_cavities
 from torchbayes.coordinates.conditional import Conditional, build_conditional, effects_matrix
+from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import MOST_ROWS, build_block, free_coefficients
 from torchbayes.coordinates.merging import row_weights
@@ -24,8 +27,9 @@ from torchbayes.families.family import observed
 from torchbayes.inference.modes.laplace import Mode, find_mode
 from torchbayes.inference.modes.search import is_one_hill
 from torchbayes.inference.pilot.start import cautious_guess, sigma_tilt
+from torchbayes.model import Program
 from torchbayes.model.likelihood import Known
-from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.parameters import Values
 
 _ROUNDS = 8
@@ -33,6 +37,7 @@ _ROUNDS = 8
 _SETTLED = 0.5
 # With fewer effects than this in the smaller stages, the joint mode is near enough to the mass.
 _WORTH_BLURRING = 100
+_LONG = 40  # Coordinates of one block.
 _FAR_WORSE = 1000.0  # In nats.
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
@@ -46,7 +51,7 @@ class Pilot:
     @property
     def geometry(self) -> Geometry:
         """Dense over θ."""
-        return self.mode.geometry
+        return self.mode.geometry.with_dense(self.structure.num_globals)
 
 
 class Around(NamedTuple):
@@ -64,18 +69,18 @@ class Around(NamedTuple):
 def settle(approximator: "Approximator", guess: Geometry, around: Around | None = None) -> Pilot:
     """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
     density = CompiledDensity(approximator.build(around or Around(guess.centre, approximator.bare)))
-    start = _with_effects(guess, density.size)
+    start = _with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
     start = start if around and np.isfinite(density(start.centre[None])[0][0]) else _safe_start(density, start)
     pilot = at_mode(density, start)
     if not pilot.structure.depends_on_pilot:
         return pilot
     for _ in range(_ROUNDS - 1):
-        mode, of_theta = pilot.geometry, slice(pilot.structure.num_globals)
-        if np.sqrt(np.mean(mode.whiten(start.centre)[of_theta] ** 2)) < _SETTLED:
+        mode, dense = pilot.mode.geometry, slice(pilot.structure.num_dense)
+        if np.sqrt(np.mean(mode.whiten(start.centre)[dense] ** 2)) < _SETTLED:
             break
-        guess = mode.head()
+        guess = mode.head(pilot.structure.num_globals)
         density = CompiledDensity(approximator.build(Around.of(pilot.density, mode.centre)))
-        start = _with_effects(guess, density.size)
+        start = _with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
             break
@@ -96,7 +101,37 @@ def at_mode(density: CompiledDensity, start: Geometry) -> Pilot:
 
 def objective(density: CompiledDensity, start: Floats) -> tuple[Density, Floats]:
     """A density and a tilt whose mode lies near the posterior's mass."""
-    return _blurred_if_worthwhile(density, start), sigma_tilt(density.structure)
+    return with_scales_held(_blurred_if_worthwhile(density, start), density.structure), sigma_tilt(density.structure)
+
+
+def with_scales_held(density: Density, structure: Structure) -> Density:
+    """See `_with_typical_scales`."""
+    for cavities in structure.coordinates.cavities:
+        density = _Held(density, structure.coordinates.positions[cavities.term.local.name])
+    return density
+
+
+class _Held(Density):
+    """A density on which a climb leaves some coordinates of the diagonal part alone."""
+
+    def __init__(self, density: Density, held: Integers) -> None:
+        self.density, self.size, self.held = density, density.size, held
+
+    def __call__(self, points: Floats) -> tuple[Floats, Floats]:
+        heights, gradients = self.density(points)
+        gradients[:, self.held] = 0
+        return heights, gradients
+
+
+def _with_typical_scales(guess: Geometry, structure: Structure) -> Geometry:
+    """At their joint mode, hundreds of local scales fit the noise too. So they are held at a draw from their posterior,
+    while the rest climb, as in stochastic EM (Celeux and Diebolt 1985)."""
+    centre, coordinates = guess.centre.copy(), structure.coordinates
+    for cavities in coordinates.cavities:
+        local, shares = cavities.term.local, np.random.default_rng(0).random(cavities.term.standard.size)
+        scales = cavities.typical_scales(coordinates.constrain(centre)[0], shares)
+        centre[coordinates.positions[local.name]] = local.unconstrain(scales)
+    return replace(guess, centre=centre)
 
 
 def _safe_start(density: CompiledDensity, start: Geometry) -> Geometry:
@@ -144,8 +179,8 @@ def _has_dispersion(structure: Structure) -> bool:
 
 
 def _with_effects(geometry: Geometry, size: int) -> Geometry:
-    count = size - len(geometry.centre)
-    return Geometry(np.concatenate([geometry.centre, np.zeros(count)]), geometry.dense_scale, np.ones(count))
+    centre = np.concatenate([geometry.centre, np.zeros(size - len(geometry.centre))])
+    return Geometry(centre, geometry.dense_scale, np.ones(size - len(geometry.dense_scale)))
 
 
 def term_scales(structure: Structure, values: Values) -> list[Floats]:
@@ -167,7 +202,9 @@ class Approximator:
     def __init__(self, structure: Structure) -> None:
         self.bare = replace(structure, conditionals=(None,) * len(structure.inputs))
         self._matrices = {
-            linear: effects_matrix(linear) for linear in structure.inputs if linear.groups or _has_block(linear)
+            linear: effects_matrix(linear)
+            for linear in structure.inputs
+            if linear.groups or linear.wide or _has_block(linear)
         }
         if self._matrices and not structure.is_exact:
             self._equations = structure.program.equations(structure.design)
@@ -177,7 +214,7 @@ class Approximator:
         bare, (point, previous, effects) = self.bare, around
         if not self._matrices:
             return bare
-        values, _ = bare.coordinates.constrain(point)
+        values, _ = previous.coordinates.constrain(point)
         root_kappas = {linear: _root_kappa(bare, linear, values) for linear in self._matrices}
         scales = term_scales(bare, values)
 
@@ -204,7 +241,7 @@ class Approximator:
         blocks = (
             build_block(
                 conditional,
-                free_coefficients(linear, bare.coordinates, point, only_scaled=True),
+                free_coefficients(linear, previous.coordinates, point, only_scaled=True),
                 values,
                 scales,
                 is_scaled_by_sigma=bare.scales_by_sigma(linear),
@@ -212,7 +249,17 @@ class Approximator:
             for linear, conditional in conditionals.items()
             if _has_block(linear)
         )
-        return replace(bare, conditionals=tuple(map(conditionals.get, bare.inputs)), blocks=tuple(blocks))
+        cavities = tuple(
+            find_cavities(linear, conditional, values, scales, is_scaled_by_sigma=bare.scales_by_sigma(linear))
+            for linear, conditional in conditionals.items()
+            if linear.wide
+        )
+        return replace(
+            bare,
+            conditionals=tuple(map(conditionals.get, bare.inputs)),
+            coordinates=replace(bare.coordinates, cavities=cavities) if cavities else bare.coordinates,
+            blocks=tuple(blocks),
+        )
 
     def _fitted(
         self,
@@ -248,6 +295,14 @@ class Approximator:
         weights = row_weights(self.bare.design.response)
         is_valid = np.isfinite(gradient) & np.isfinite(curvature)
         return np.where(is_valid, weights * gradient, 0), np.where(is_valid, weights * np.maximum(curvature, 0), 0)
+
+
+def plain_coordinates(program: Program, inputs: Sequence[Input]) -> GlobalCoordinates:
+    """Each block's own, with the long ones of the terms that will be standardised moved to the end."""
+    terms = [term for linear in inputs for term in (linear.wide, *linear.scaled * _has_block(linear)) if term]
+    long = [block for term in terms for block in term.blocks if block.size > _LONG]
+    blocks = (*(block for block in program.sites if block not in long), *long)
+    return GlobalCoordinates(blocks, num_diagonal=sum(block.size for block in long))
 
 
 def _has_block(linear: Input) -> bool:

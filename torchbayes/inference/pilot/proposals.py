@@ -32,11 +32,12 @@ class Proposals:
     def __init__(self, first: Pilot) -> None:
         structure = self.structure = first.structure
         self.guess, self.rng = guess_from_data(structure), np.random.default_rng(0)
-        self.at_mode, _ = structure.coordinates.constrain(first.geometry.centre)
+        self.at_mode, _ = structure.coordinates.constrain(first.mode.geometry.centre)
+        self.guess |= {
+            each.term.local.name: self.at_mode[each.term.local.name] for each in structure.coordinates.cavities
+        }
         self.sds = [sd.name for sd in structure.program.sites.sds]
-        self.has_subsets = (
-            not structure.program.sites.likelihood.is_log_concave and structure.inputs[0].num_unscaled > 0
-        )
+        self.has_subsets = not structure.program.sites.likelihood.is_log_concave and structure.inputs[0].num_plain > 0
 
     def of_terms_and_priors(self) -> Iterator[Start]:
         return chain(
@@ -127,8 +128,8 @@ class Proposals:
         likelihood, response = structure.program.sites.likelihood, structure.design.response
         target, counts = likelihood.rough_eta(likelihood.means[0], response) - linear.offset, row_weights(response)
         # A few rows cannot fit the scaled terms, whose columns come last.
-        basis, rotation = linear.basis[: linear.num_unscaled], linear.rotation[: linear.num_unscaled]
-        rotation = rotation * (np.arange(len(linear.origin)) < linear.num_unscaled)
+        basis, rotation = linear.basis[: linear.num_plain], linear.rotation[: linear.num_plain]
+        rotation = rotation * (np.arange(len(linear.origin)) < linear.num_plain)
         coefficients = np.vstack(
             [
                 _least_squares(basis, target, self._rows(counts, (_SUBSETS // 2, size)))
@@ -179,7 +180,8 @@ class Proposals:
         return Start(self._with_effects(point_of(self.structure, {**self.guess, **held})), self._positions(held))
 
     def _positions(self, names: Iterable[str]) -> list[int]:
-        return [int(at) for name in names for at in self.structure.coordinates.positions.get(name, ())]
+        where, end = self.structure.coordinates.positions, self.structure.num_dense
+        return [int(at) for name in names for at in where.get(name, ()) if at < end]
 
     def _with_effects(self, points: Floats) -> Floats:
         padding = np.zeros((*points.shape[:-1], self.structure.num_sampled - points.shape[-1]))

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import build_inputs
 from torchbayes.coordinates.merging import merge_rows
 from torchbayes.coordinates.structure import Structure
@@ -13,7 +12,16 @@ from torchbayes.coordinates.triangles import find_triangles
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import Start, is_same, may_matter, new_tops
-from torchbayes.inference.pilot.pilot import Approximator, Around, Pilot, objective, separate_hills, settle
+from torchbayes.inference.pilot.pilot import (
+    Approximator,
+    Around,
+    Pilot,
+    objective,
+    plain_coordinates,
+    separate_hills,
+    settle,
+    with_scales_held,
+)
 from torchbayes.inference.pilot.proposals import Proposals
 from torchbayes.inference.pilot.start import first_guess
 from torchbayes.inference.pilot.straightening import straighten
@@ -30,7 +38,7 @@ def run_pilots(program: Program) -> list[Pilot]:
     """One for each mode that may matter, the main one first. They share their coordinates for θ."""
     design = merge_rows(program)
     inputs = build_inputs(program, design)
-    plain = GlobalCoordinates(tuple(program.sites))
+    plain = plain_coordinates(program, inputs)
     coordinates = replace(plain, triangles=find_triangles(program, plain.positions))
     bare = Structure(program, design, inputs, (None,) * len(inputs), coordinates)
     approximator = Approximator(bare)
@@ -43,16 +51,16 @@ def run_pilots(program: Program) -> list[Pilot]:
 
 def _search(approximator: Approximator, first: Pilot) -> list[Pilot]:
     pilots, proposals = [first], Proposals(first)
-    own = _Ground(first.density, *objective(first.density, first.geometry.centre), [first.geometry.centre])
+    own = _Ground(first.density, *objective(first.density, first.mode.geometry.centre), [first.mode.geometry.centre])
     for_subsets = own
     if first.structure.stages and proposals.has_subsets:
         # The first pilot's q(u | θ) would drag the effects after the very rows that a subset's fit gives up on.
         plain = CompiledDensity(first.structure.non_centred())
-        for_subsets = _Ground(plain, plain, 0.0, [])
+        for_subsets = _Ground(plain, with_scales_held(plain, plain.structure), 0.0, [])
 
     def explore(ground: _Ground, starts: Iterable[Start]) -> None:
-        for top in ground.promising_tops(starts, first.geometry)[: _MOST_PILOTS - len(pilots)]:
-            guess = replace(first.geometry, centre=top).head()
+        for top in ground.promising_tops(starts, first.mode.geometry)[: _MOST_PILOTS - len(pilots)]:
+            guess = replace(first.mode.geometry, centre=top).head(first.structure.num_globals)
             pilot = settle(approximator, guess, Around.of(ground.compiled, top)._replace(structure=first.structure))
             twin = next((other for other in pilots if is_same(pilot.mode, other.mode)), None)
             if twin is None:

@@ -1,5 +1,6 @@
 """First guesses at a regression's global parameters and their spread, from least squares and the priors."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ _USUAL_DF = 10.0
 
 def first_guess(structure: Structure) -> Geometry:
     _check_residuals_vary(structure)
-    return Geometry(point_of(structure, guess_from_data(structure)), _spread(structure), np.zeros(0))
+    return Geometry(
+        point_of(structure, guess_from_data(structure)), _spread(structure), np.ones(structure.coordinates.num_diagonal)
+    )
 
 
 def guess_from_data(structure: Structure) -> dict[str, Floats]:
@@ -54,8 +57,11 @@ def allowed(structure: Structure, values: Values) -> dict[str, Floats]:
 
 
 def point_of(structure: Structure, values: Values) -> Floats:
-    """The coordinates of a guess, which the priors' bounds may rule out."""
-    return structure.coordinates.unconstrain(allowed(structure, values))
+    """The coordinates of a guess, which the priors' bounds may rule out. A z of zero stands for an ε of zero."""
+    coordinates = (
+        replace(structure.coordinates, cavities=()) if structure.coordinates.cavities else structure.coordinates
+    )
+    return coordinates.unconstrain(allowed(structure, values))
 
 
 def cautious_guess(structure: Structure, guess: Floats) -> Floats:
@@ -80,7 +86,7 @@ def sigma_tilt(structure: Structure) -> Floats:
     Integrating k coefficients out would multiply the density by about sigma^k, which this tilt does instead.
     """
     tilt, count = np.zeros(structure.num_sampled), row_weights(structure.design.response).sum()
-    num_coefficients = 0 if structure.blocks else len(structure.inputs[0].basis)
+    num_coefficients = 0 if structure.blocks or structure.inputs[0].wide else len(structure.inputs[0].basis)
     for block in structure.program.sites.likelihood.blocks:
         if block.name == "sigma" and block.prior.upper == np.inf and 2 * num_coefficients >= count:
             tilt[structure.coordinates.positions["sigma"]] = min(num_coefficients, count)
@@ -89,7 +95,7 @@ def sigma_tilt(structure: Structure) -> Floats:
 
 def _spread(structure: Structure) -> Floats:
     """T with T T' = (X'X / unit² + prior precision)⁻¹ for the coefficients that move freely, by QR."""
-    scale = _UNIT_FREE_SPREAD * np.eye(structure.num_globals)
+    scale = _UNIT_FREE_SPREAD * np.eye(structure.num_dense)
     for rows, predictor in zip(structure.design.predictors, structure.program.sites.predictors, strict=True):
         for term in predictor.others:
             for block, column in zip(term.coefficients, term.column_of_each(rows).T, strict=True):
@@ -98,6 +104,7 @@ def _spread(structure: Structure) -> Floats:
     for linear in structure.inputs:
         for term in linear.scaled:
             at = structure.coordinates.positions[term.standard.name]
+            at = at[at < len(scale)]
             scale[at, at] = 1
         if free := linear.free:
             at = np.array([structure.coordinates.positions[block.name][0] for block in free])

@@ -21,22 +21,22 @@ _STEP = 1e-3  # In posterior sds.
 def straighten(pilots: list[Pilot]) -> list[Pilot]:
     """From the plain coordinates to those with the knees and the shear that suit the first pilot."""
     structure = pilots[0].structure
-    values, _ = structure.coordinates.constrain(pilots[0].geometry.centre)
+    values, _ = structure.coordinates.constrain(pilots[0].mode.geometry.centre)
     knees, shear = (
         _find_knees(structure, values) | _knees_of_coefficients(pilots[0], values),
         _find_shear(structure, values),
     )
     if not (knees or shear):
         return pilots
-    straight = replace(structure.coordinates, knees=knees, shear=shear)
-    return [_carry_over(pilot, straight) for pilot in pilots]
+    return [_carry_over(pilot, replace(pilot.structure.coordinates, knees=knees, shear=shear)) for pilot in pilots]
 
 
 def _carry_over(pilot: Pilot, coordinates: GlobalCoordinates) -> Pilot:
     """The geometry is carried over to first order, by central differences. Few coordinates change."""
-    old, geometry = pilot.structure.coordinates, pilot.geometry
+    old, geometry = pilot.structure.coordinates, pilot.mode.geometry
     centre, dense_scale = geometry.centre.copy(), geometry.dense_scale.copy()
-    steps = _STEP * np.vstack([np.zeros(old.size), dense_scale.T, -dense_scale.T])
+    steps = np.zeros((1 + 2 * len(dense_scale), old.size))
+    steps[1:, : len(dense_scale)] = _STEP * np.vstack([dense_scale.T, -dense_scale.T])
     moved = coordinates.unconstrain(old.constrain(centre[: old.size] + steps)[0])
     changed = [*coordinates.knees, *([coordinates.shear.intercept] if coordinates.shear else [])]
     own = [old.positions[name][0] for name in changed]
@@ -73,7 +73,7 @@ def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
 
 
 def _knees_of_coefficients(pilot: Pilot, values: Values) -> dict[str, Knees]:
-    knees, where, spreads = {}, pilot.structure.coordinates.positions, pilot.geometry.sds
+    knees, where, spreads = {}, pilot.structure.coordinates.positions, pilot.mode.geometry.sds
     for block in (
         block for each in pilot.structure.program.sites.predictors for block in each.coefficients if block.size
     ):

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from numba.core import cgutils
 
 from torchbayes.engines.native.density import SIGNATURE
+from torchbayes.engines.native.kernels.dense_strips import border_strip
 from torchbayes.engines.native.kernels.scale import (
     ScaleFactor,
     find_kappa,
@@ -28,6 +29,7 @@ from torchbayes.engines.native.kernels.scale import (
 from torchbayes.engines.native.kernels.tape import Tape, run_backward, run_forward
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, WORD, Lanes, Total
 from torchbayes.numerics.native import (
+    Cube,
     Matrix,
     Vector,
     Words,
@@ -40,6 +42,8 @@ from torchbayes.numerics.native import (
     vector_at,
 )
 from torchbayes.numerics.vectors import add, assign, dot, fill
+
+_WORTH_A_STRIP = 24
 
 
 class Joint(NamedTuple):
@@ -60,6 +64,7 @@ class Block(NamedTuple):
     firsts: Words
     lefts: Words
     starts: Words
+    first_dense: int  # From this row on, which starts a strip of `WIDTH` rows, all have a left of 0.
     gram: Vector
     shift: Vector
     coordinates: Words  # Of each row's ε, or -1 if it has none.
@@ -80,6 +85,7 @@ class Block(NamedTuple):
     g: Vector  # And later ḡ.
     y_gradient: Vector
     scratch: Matrix  # (3, row)
+    strip: Cube  # See `dense_strips`.
 
 
 class Term(NamedTuple):
@@ -163,21 +169,44 @@ def _set_scaled_precision(address: int) -> None:
 def _factorise(address: int) -> None:
     """With h the next row of κ S + Q, that of L is l = K h, and that of K is (-l' K, 1) / √(h[i] - l' l)."""
     own = load(Block, address)
-    kappa, entries, sums = find_kappa(own.tape, own.sigma), own.scratch[0], own.scratch[1]
+    entries, sums = own.scratch[0], own.scratch[1]
     for i in range(len(own.firsts)):
-        row, left = own.inverse[own.starts[i] : own.starts[i + 1]], own.lefts[i]
-        assign(entries[left : left + len(row)], kappa, own.gram[own.starts[i] :])
-        for distance in range(min(len(own.band), i + 1 - own.firsts[i])):
-            entries[i - distance] += own.band[distance, i - distance]
+        row, left, top, lane = own.inverse[own.starts[i] : own.starts[i + 1]], own.lefts[i], i & -WIDTH, i % WIDTH
+        # The rows of K from `first_dense` to `top` are taken for a whole strip of new rows at once.
+        is_by_strip = top - own.first_dense >= _WORTH_A_STRIP
+        if is_by_strip and not lane:
+            for other in range(min(WIDTH, len(own.firsts) - top)):
+                _read_row(address, top + other, entries)
+                for j in range(top):
+                    own.strip[0, j, other] = entries[j]
+            border_strip(own.first_dense, top, own.starts, own.inverse, own.strip[0], own.strip[1])
+        _read_row(address, i, entries)
         fill(sums[left : left + len(row)], 0.0)
-        squares = _border(own.firsts[i], i, own.starts, own.lefts, own.inverse, entries, sums)
+        squares, first = 0.0, own.firsts[i]
+        if is_by_strip:
+            for j in range(top):
+                sums[j] = own.strip[1, j, lane]
+            squares = own.strip[1, top, lane]
+            squares += _border(first, own.first_dense, own.starts, own.lefts, own.inverse, entries, sums)
+            first = top
+        squares += _border(first, i, own.starts, own.lefts, own.inverse, entries, sums)
         sums[i] = -1.0
         assign(row, -1 / math.sqrt(entries[i] - squares), sums[left:])
 
 
+@inlined
+def _read_row(address: int, i: int, entries: Vector) -> None:
+    """Of κ S + Q."""
+    own = load(Block, address)
+    gram = own.gram[own.starts[i] : own.starts[i + 1]]
+    assign(entries[own.lefts[i] : own.lefts[i] + len(gram)], find_kappa(own.tape, own.sigma), gram)
+    for distance in range(min(len(own.band), i + 1 - own.firsts[i])):
+        entries[i - distance] += own.band[distance, i - distance]
+
+
 @emitted
 def _border(builder: Any, first: Any, end: Any, starts: Any, lefts: Any, inverse: Any, entries: Any, sums: Any) -> Any:
-    """Over these rows of K: l = K entries, and sums += l' K. Returns l' l. Nearly all the block's time goes here."""
+    """Over these rows of K: l = K entries, and sums += l' K. Returns l' l."""
     zero = Lanes.repeat(builder, DOUBLE(0), WIDTH)
     squares = Total(zero)
     with cgutils.for_range_slice(builder, first, end, WORD(1)) as (row, _):
