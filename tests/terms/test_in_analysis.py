@@ -200,3 +200,8 @@ def test_simulated_effects_have_the_tails_of_their_t():
     values = {"b_Intercept": 0, "sd_g__Intercept": 1, "df_g": 2, "sigma": 0}
     drawn = tb.Regression("y ~ (1 | gr(g, dist = 'student'))", design).simulate(values, seed=1)
     assert stats.kstest(drawn["y"], stats.t(2).cdf).pvalue > 0.001
+
+
+def test_the_levels_of_several_members_cannot_be_held_out_whole():
+    with pytest.raises(tb.InputError, match="several levels"):
+        tb.kfold(model(f"y ~ {TERMS['members']}"), group="mm(g,g2)")

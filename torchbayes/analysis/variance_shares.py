@@ -62,10 +62,10 @@ def _between(term: GroupTerm, block: GroupBlock, values: Values, shares: Floats)
     The sums run over a row's members, whose levels are l. A is the levels' known covariance, or else the identity.
     For one member this is the mean variance of Johnson (2014).
     """
-    products = 0.0
+    products = np.zeros((len(block.sds), len(block.sds)))
     for (one, first), (other, second) in product(term.members, repeat=2):
         related = one == other if term.covariance is None else term.covariance[one, other]
-        products = products + first.T @ ((shares * related)[:, None] * second)
+        products += first.T @ ((shares * related)[:, None] * second)
     loadings = block.loadings(values).numpy()
     variance = (loadings * (products @ loadings)).sum(axis=(1, 2))
     if block.df is None:

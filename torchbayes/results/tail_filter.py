@@ -75,11 +75,11 @@ def _kernel() -> Any:
             # A branch for each draw could not be predicted, so a word's bits first say which are kept.
             kept, below = np.uint64(0), 0
             for run in range((len(draws) + _BITS - 1) // _BITS):
-                some, bits = draws[run * _BITS : (run + 1) * _BITS], 0
+                some, bits = draws[run * _BITS : (run + 1) * _BITS], np.int64(0)
                 for draw in range(len(some)):
                     bits |= np.int64((some[draw] <= low) | (some[draw] >= high)) << draw
                 while bits and kept < len(tails):
-                    tails[kept] = some[np.uint64(trailing_zeros(bits))]
+                    tails[kept] = some[np.uint64(trailing_zeros(bits))]  # type: ignore[call-arg]
                     kept, bits = kept + np.uint64(1), bits & (bits - 1)
             for place in range(len(tails)):
                 tails[place] = tails[place] if place < kept else np.inf

@@ -62,6 +62,8 @@ def folds_of_groups(program: Program, k: int | None, group: Any, data: pd.DataFr
             check_choice("group", group, list(dict.fromkeys([*terms, *map(str, data.columns)])))
         except InputError as error:
             raise InputError(f"{error} For another column, pass its Series as group= or folds=.") from None
+    if isinstance(group, str) and any(term.others for term, _ in program.groups if term.group == group):
+        raise InputError(f"A row has several levels of {group}, so those cannot be held out whole. Name one column.")
     if isinstance(group, str) and group in terms:
         name, codes = group, terms[group]
     else:
@@ -80,7 +82,7 @@ def given_folds(program: Program, folds: Any) -> Folds:
     numbers, distinct = pd.factorize(_by_row(program, "folds", folds), sort=True)
     if len(distinct) < 2:
         raise InputError("folds must have at least two different labels.")
-    terms = sorted((term for term, _ in program.groups), key=lambda term: len(term.levels))
+    terms = sorted((term for term, _ in program.groups if not term.others), key=lambda term: len(term.levels))
     whole = (
         term.group
         for term in terms
