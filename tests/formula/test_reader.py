@@ -63,7 +63,7 @@ def test_a_formula_describes_itself_without_data():
         ("y | rate(t) ~ x", "brms has rate()"),
         ("y | se(s) + se(t) ~ x", "given twice"),
         ("y | se(s) | weights(w) ~ x", "one '|'"),
-        (["y ~ x", "log(z) ~ x"], "parameter of the family"),
+        (["y ~ x", "log(z) ~ x"], "or for another response"),
         (["y ~ x", "sigma ~ x", "sigma ~ z"], "two formulas for 'sigma'"),
         (["y ~ x", "mu ~ z"], "two formulas for 'mu'"),
     ],

@@ -10,6 +10,7 @@ from zero nor nearly collinear predictors cost them any digits.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lstsq, solve_triangular
@@ -17,8 +18,10 @@ from scipy.linalg import lstsq, solve_triangular
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.formula.design import Design, GroupTerm, Predictor
 from torchbayes.model import Program
+from torchbayes.model.assembly import in_family_order
 from torchbayes.model.likelihood import RowInput
 from torchbayes.model.sites import LinearPredictor
+from torchbayes.model.true_values import TrueValues
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, concatenate
 from torchbayes.numerics.orthogonal import thin_qr
@@ -26,6 +29,7 @@ from torchbayes.parameters import Block, Values
 from torchbayes.terms import LinearTerm, ScaledTerm, Shrunk
 
 _CLEARLY_INDEPENDENT = 1e-3
+_NO_WEIGHT = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,7 @@ class Input:
     groups: tuple[tuple[int, GroupTerm], ...] = ()
     mixings: Mapping[int, Floats] = field(default_factory=dict)  # By the same numbers: see `GroupBlock.mixing`.
     unit: float = 1.0  # The typical size of a residual.
+    sigma: str | None = None  # The name of the block, if there is one, that makes κ = 1 / sigma² in its conditional.
 
     @cached_property
     def movers(self) -> list[tuple[Block, float] | None]:
@@ -104,16 +109,57 @@ class Input:
         return replace(self, basis=self.basis.take(rows, axis=1), offset=self.offset[rows], groups=groups)
 
 
-def build_inputs(program: Program, design: Design) -> tuple[Input, ...]:
-    """The linear predictors of the mean, and then what the family gets beside them."""
-    likelihood, response = program.sites.likelihood, design.response
-    numbers, linear = iter(range(len(program.groups))), {}
-    for rows, predictor in zip(design.predictors, program.sites.predictors, strict=True):
+class Rough(NamedTuple):
+    """Of a non-linear parameter, which no row of the response says anything of by itself."""
+
+    values: Floats  # (row,)
+    unit: float
+
+
+def build_inputs(program: Program, design: Design, rough: Mapping[str, Rough] | None = None) -> tuple[Input, ...]:
+    """For a row kernel: the linear predictors of the mean, and then what the family gets beside them.
+
+    A recorded likelihood reads its other blocks itself, and needs only the predictors that have anything in them.
+    """
+    sites, numbers, linear = program.sites, iter(range(len(program.groups))), {}
+    outcomes = {
+        response.label: (each, response) for each, response in zip(sites.likelihoods, design.responses, strict=True)
+    }
+    has_added_noise = any(isinstance(term, TrueValues) and not term.latents[0].is_sampled for term in sites.terms)
+    for rows, predictor in zip(design.predictors, sites.predictors, strict=True):
         groups = [(next(numbers), term) for term in rows.groups]
         groups.sort(key=lambda pair: (len(pair[1].levels) * len(pair[1].coefficients), pair[1].is_plain))
-        mixings = {number: each for number, _ in groups if (each := program.sites.groups[number].mixing) is not None}
-        own = _linear(rows, predictor, likelihood.rough_eta(rows.parameter, response), row_weights(response))
+        mixings = {number: each for number, _ in groups if (each := sites.groups[number].mixing) is not None}
+        if rows.is_latent:
+            own = _linear(rows, predictor, rows.offset, np.ones(design.num_rows))
+        else:
+            likelihood, response = outcomes[rows.owner]
+            start = (rough or {}).get(rows.parameter)
+            target = (
+                start.values
+                if start
+                else rows.offset
+                if rows.is_nonlinear
+                else likelihood.rough_eta(rows.role, response)
+            )
+            own = _linear(rows, predictor, target, row_weights(response))
+            is_scaled = rows.is_of_location and response.se is None and not has_added_noise
+            sigma = likelihood.sigma.name if likelihood.sigma and is_scaled else None
+            own = replace(own, unit=start.unit if start else own.unit, sigma=sigma)
         linear[predictor.parameter] = replace(own, groups=tuple(groups), mixings=mixings)
+    if sites.is_recorded:
+        # A block's effects must be placed before those that are correlated with them.
+        own_rows = [
+            [rows for rows in design.predictors if rows.owner == label and not rows.is_latent] for label in outcomes
+        ]
+        order = [
+            rows
+            for own, each in zip(own_rows, sites.likelihoods, strict=True)
+            for rows in in_family_order(own, each.family)
+        ]
+        inputs = (linear[rows.parameter] for rows in (*order, *(rows for rows in design.predictors if rows.is_latent)))
+        return tuple(each for each in inputs if each.terms or each.groups) or (linear[order[0].parameter],)
+    likelihood = sites.likelihood
     given = [*likelihood.means, *(each for parameter in likelihood.parameters for each in parameter.row_inputs(design))]
     return tuple(linear[each] if isinstance(each, str) else _plain(each) for each in given)
 
@@ -126,6 +172,8 @@ def _plain(given: RowInput) -> Input:
 def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts: Floats) -> Input:
     terms = predictor.linear_terms
     matrix = columns_of(terms, rows)
+    # Merging drops the rows of no weight. Where they stay, they need a basis as much as the others.
+    counts = np.where(counts > 0, counts, _NO_WEIGHT * counts.max())
     roots, is_weighted = np.sqrt(counts), (counts != 1).any()
     basis, rotation = thin_qr(matrix * roots[:, None] if is_weighted else matrix)
     lengths = np.linalg.norm(rotation, axis=0)

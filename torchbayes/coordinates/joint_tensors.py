@@ -86,7 +86,7 @@ class JointTensors:
         sds = self.own.scaled_sds(values) if self.linear.scaled else points[..., :0]
         entries.append(sds**-2)
         prior = self.fixed_precision + _take(torch.cat(entries, dim=-1), self.sources).unflatten(-1, self.gram.shape)
-        kappa = values["sigma"][..., None] ** -2 if self.is_scaled_by_sigma else entries[0] + 1
+        kappa = values[str(self.linear.sigma)][..., None] ** -2 if self.is_scaled_by_sigma else entries[0] + 1
         lower = torch.linalg.cholesky_ex(kappa[..., None] * self.gram + prior).L
         score = self.shift
         if len(self.given):

@@ -103,7 +103,7 @@ class StructuredCoordinates:
             Sweep(
                 stages,
                 (linear.weights(values) - origin) @ rotation if linear.terms else origin,
-                values["sigma"][..., None, None] ** -2 if self.structure.scales_by_sigma(linear) else self.zero + 1,
+                values[linear.sigma][..., None, None] ** -2 if linear.sigma else self.zero + 1,
                 [terms[stage.term].scale_factor(values) for stage in stages],
                 [
                     partial(_prior_mean, terms[stage.term], values) if terms[stage.term].earlier else None

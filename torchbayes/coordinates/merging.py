@@ -25,6 +25,8 @@ def merge_rows(program: Program) -> Design:
     The order is shuffled: where neighbours share a group, each update of that group's gradient has to wait for the
     one before.
     """
+    if program.sites.is_recorded:
+        return program.design
     design, family, likelihood = program.design, program.family, program.sites.likelihood
     response, pairs = design.response, zip(program.sites.predictors, design.predictors, strict=True)
     of_terms = [term.row_data(rows) for predictor, rows in pairs for term in predictor.terms]
@@ -48,7 +50,7 @@ def merge_rows(program: Program) -> Design:
     order = np.random.default_rng(0).permutation(np.flatnonzero(weights > 0))
     merged = replace(design, row_labels=pd.RangeIndex(design.num_rows)).take(rows[order])
     kept_weights = None if (weights[order] == 1).all() else weights[order]
-    return replace(merged, response=replace(merged.response, values=values[order], weights=kept_weights))
+    return merged.with_response(replace(merged.response, values=values[order], weights=kept_weights))
 
 
 def row_weights(response: Response) -> Floats:

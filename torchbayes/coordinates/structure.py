@@ -9,10 +9,14 @@ from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import JointBlock
 from torchbayes.coordinates.merging import row_weights
+from torchbayes.errors import InputError
 from torchbayes.families import Family
-from torchbayes.formula.design import Design, Response
+from torchbayes.formula.design import Design, Predictor, Response
 from torchbayes.model import Program
+from torchbayes.model.likelihood import Likelihood
+from torchbayes.model.true_values import NoiseFree
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.terms.series import Series
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,16 +33,22 @@ class Structure:
     @cached_property
     def is_exact(self) -> bool:
         """Whether the log-likelihood is quadratic in the effects, with weights that θ only scales."""
-        return self.program.sites.likelihood.is_quadratic(self.design.response)
+        sites = self.program.sites
+        return not sites.is_recorded and sites.likelihood.is_quadratic(self.design.response)
 
     @property
     def is_scaled_by_sigma(self) -> bool:
-        """Whether κ is 1/σ² in mu's conditional. Elsewhere it is 1."""
-        has_sigma = any(block.name == "sigma" for block in self.program.sites.likelihood.blocks)
-        return has_sigma and self.program.family.scaled_by_sigma and self.design.response.se is None
+        """Whether κ is 1/σ² in the first mean's conditional. Where it is not, it is 1."""
+        return bool(self.inputs[0].sigma)
 
     def scales_by_sigma(self, linear: Input) -> bool:
-        return linear.parameter == "mu" and self.is_scaled_by_sigma
+        return bool(linear.sigma)
+
+    def outcome_of(self, linear: Input) -> tuple[Predictor, Likelihood, Response]:
+        """A linear predictor's rows, and the likelihood and the response that it goes into."""
+        rows = next(each for each in self.design.predictors if each.parameter == linear.parameter)
+        pairs = zip(self.program.sites.likelihoods, self.design.responses, strict=True)
+        return rows, *next(pair for pair in pairs if rows.is_latent or pair[0].label == rows.owner)
 
     @property
     def stages(self) -> list[Stage]:
@@ -94,7 +104,8 @@ class Structure:
         """Roughly the numbers that one gradient works through."""
         of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
         mixed = sum(len(stage.shift) * stage.shape[1] for stage in self.stages if stage.mixing is not None)
-        of_rows = 0 if self.is_exact else 4 * self.design.num_rows + mixed // 2
+        passes = 2 * len(self.inputs) if self.program.sites.is_recorded else 1
+        of_rows = 0 if self.is_exact else 4 * self.design.num_rows * passes + mixed // 2
         of_wide = sum(linear.rotation.size // 4 for linear in self.inputs if linear.wide)
         of_theta = self.num_dense**2 + 20 * self.coordinates.num_diagonal + of_wide
         return 100 + of_theta + of_stages + of_rows + sum(block.cost for block in self.blocks)
@@ -107,9 +118,12 @@ class Structure:
 
     def subsample(self, rows: Integers) -> "Structure":
         """The same coordinates, with a likelihood of these rows alone, weighted to stand for them all."""
-        design = self.design.take(rows)
-        weights = row_weights(design.response) * self.design.num_rows / len(rows)
-        design = design.with_weights(weights)
+        for term in (term for term in self.program.sites.terms if isinstance(term, Series | NoiseFree)):
+            what = term.formula.text if isinstance(term, Series) else term.latents[0].label
+            raise InputError(f"batch_size cannot be combined with {what}, which needs all the rows. Leave it out.")
+        design, factor = self.design.take(rows), self.design.num_rows / len(rows)
+        responses = (replace(each, weights=row_weights(each) * factor) for each in design.responses)
+        design = replace(design, responses=tuple(responses))
         return replace(self, design=design, inputs=tuple(linear.take(rows) for linear in self.inputs))
 
 

@@ -4,6 +4,7 @@ from torchbayes.families.catalogue import FAMILIES, FamilyChoice, LinkChoice, ge
 from torchbayes.families.distribution import FamilyDistribution
 from torchbayes.families.family import Family
 from torchbayes.families.links import LINKS, Link
+from torchbayes.families.mixture import Mixture
 from torchbayes.families.ordinal import Ordinal
 from torchbayes.families.parameter import Auxiliary
 from torchbayes.families.row import Row
@@ -19,6 +20,7 @@ __all__ = [
     "Hurdle",
     "Link",
     "LinkChoice",
+    "Mixture",
     "Ordinal",
     "Row",
     "ZeroInflated",

@@ -1,15 +1,18 @@
 """The families by name, and the way from what a user passes to a family with its links."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from inspect import isabstract
+from itertools import cycle
 
 from torchbayes.errors import InputError, check_choice, listing
 from torchbayes.families import categories, circular, counts, diffusion, hazards, ordinal, positive, real, zeros
 from torchbayes.families.family import Family
 from torchbayes.families.links import LINKS
+from torchbayes.families.mixture import MOST_COMPONENTS, Mixture
 from torchbayes.families.parameter import Auxiliary
+from torchbayes.formula.interpreter import members
+from torchbayes.formula.syntax import Call, Node, parse
 
 FamilyChoice = str | Family | type[Family]
 LinkChoice = str | Mapping[str, str] | None
@@ -39,36 +42,58 @@ FAMILIES: Mapping[str, Family] = {family.name: family() for family in _DEFINITIO
 _ONLY_IN_BRMS = frozenset(
     {
         *("com_poisson", "dirichlet2", "dirichlet_multinomial", "discrete_weibull", "frechet", "gen_extreme_value"),
-        *("hurdle_cumulative", "inverse.gaussian", "inverse_gaussian", "logistic_normal", "mixture", "negbinomial2"),
+        *("hurdle_cumulative", "inverse.gaussian", "inverse_gaussian", "logistic_normal", "negbinomial2"),
         *("xbeta", "zero_inflated_asym_laplace"),
     }
 )
 _SHORT_FORMS = {"^normal$": "gaussian", "^zi_": "zero_inflated_", "^hu_": "hurdle_"}  # Which brms takes too.
 
 
-def get_family(family: FamilyChoice, link: LinkChoice = None) -> Family:
+def get_family(family: FamilyChoice, link: LinkChoice = None, *, own: Sequence[Family] = ()) -> Family:
     """A family, bound to its links. `link` is that of mu, or a dict by parameter. The rest keep theirs.
+
+    The names of the `own` families come before the built-in ones.
 
     >>> get_family("bernoulli", "probit").link, get_family("hurdle_gamma", {"hu": "identity"}).link_of("hu")
     (Link('probit'), Link('identity'))
     """
-    chosen = _unbound(family)
+    is_mixture = isinstance(family, str) and re.match(r"\s*mixture\s*(\(|$)", family.lower())
+    named = next((each for each in own if each.name == family), None)
+    chosen = named or (_read_mixture(str(family), own) if is_mixture else _unbound(family))
     links = dict(link) if isinstance(link, Mapping) else {} if link is None else {"mu": link}
-    if "mu" in links:
-        check_choice(f"{chosen.name} link", links["mu"], chosen.links)
-        chosen = replace(chosen, link=LINKS[links.pop("mu")])
-    others = dict(chosen.other_links)
     for name, wanted in links.items():
-        check_choice(f"{chosen.name} parameter", name, ["mu", *(each.name for each in chosen.auxiliary)])
-        check_choice(f"link of {name}", wanted, chosen.definition(name).links)
-        others.pop(name, None)
-        if wanted != chosen.definition(name).links[0]:
-            others[name] = LINKS[wanted]
-    return replace(chosen, other_links=tuple(sorted(others.items())))
+        chosen = chosen.with_link(name, wanted)
+    return chosen
 
 
 def is_built_in(family: Family) -> bool:
-    return type(family) in _DEFINITIONS
+    return all(map(is_built_in, family.components)) if type(family) is Mixture else type(family) in _DEFINITIONS
+
+
+def _read_mixture(text: str, own: Sequence[Family]) -> Mixture:
+    """With brms's options: `nmix` repeats each component, and `order` is "mu" or "none"."""
+    call = parse(text)
+    options = dict(call.keywords) if isinstance(call, Call) else {}
+    for name in options:
+        check_choice("option of mixture()", name, ("nmix", "order"))
+    components = [_read_component(node, own) for node in (call.arguments if isinstance(call, Call) else ())]
+    counts = [member.value for member in members(options["nmix"])] if "nmix" in options else [1]
+    if len(counts) not in (1, len(components)) or not all(count in range(1, MOST_COMPONENTS + 1) for count in counts):
+        raise InputError(f"nmix must be one count, or one for each family, of 1 to {MOST_COMPONENTS}: {text!r}.")
+    repeated = tuple(each for each, count in zip(components, cycle(counts)) for _ in range(int(count)))
+    order = options["order"].text.strip("\"'") if "order" in options else None
+    if order is not None:
+        check_choice("order of a mixture", order, ("mu", "none", "TRUE", "FALSE"))
+    return Mixture(components=repeated, is_ordered=order and order in ("mu", "TRUE"))  # type: ignore[arg-type]
+
+
+def _read_component(node: Node, own: Sequence[Family]) -> Family:
+    """From `poisson`, `"poisson"`, `poisson()` or `poisson(link = "sqrt")`."""
+    if not isinstance(node, Call):
+        return get_family(node.text.strip("\"'"), own=own)
+    links = {name.removeprefix("link_").replace("link", "mu"): value for name, value in node.keywords}
+    links |= dict(zip(["mu"], node.arguments, strict=False))
+    return get_family(node.function, {name: value.text.strip("\"'") for name, value in links.items()}, own=own)
 
 
 def _unbound(family: FamilyChoice) -> Family:
@@ -76,7 +101,8 @@ def _unbound(family: FamilyChoice) -> Family:
         _check_is_complete(family)
         return family()
     if isinstance(family, Family):
-        _check_is_complete(type(family))
+        for each in family.components if isinstance(family, Mixture) else [family]:
+            _check_is_complete(type(each))
         return family
     if not isinstance(family, str):
         raise InputError(f"family must be a name such as 'poisson', or a subclass of Family, not {family!r}.")

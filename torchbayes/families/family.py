@@ -166,6 +166,44 @@ class Family(ABC):
         """The family, ready for these rows."""
         return self
 
+    def for_formulas(self, parameters: tuple[str, ...]) -> Self:
+        """The family, given that these of its parameters have formulas."""
+        return self
+
+    def of_mean(self, number: int) -> "Family":
+        """The family whose link and default priors one of its means has."""
+        return self
+
+    def with_link(self, parameter: str, link: str) -> Self:
+        check_choice(f"{self.name} parameter", parameter, ["mu", *(each.name for each in self.auxiliary)])
+        if parameter == "mu":
+            check_choice(f"{self.name} link", link, self.links)
+            return replace(self, link=LINKS[link])
+        check_choice(f"link of {parameter}", link, links := self.definition(parameter).links)
+        others = {name: each for name, each in self.other_links if name != parameter}
+        return replace(
+            self, other_links=tuple(sorted((others | ({} if link == links[0] else {parameter: LINKS[link]})).items()))
+        )
+
+    def with_default_links(self) -> Self:
+        return type(self)()
+
+    @property
+    def chosen_links(self) -> dict[str, str]:
+        """That of mu, and any other that is not the default."""
+        return {"mu": self.link.name} | {name: link.name for name, link in self.other_links}
+
+    @property
+    def share_names(self) -> tuple[str, ...]:
+        """Of the entries of its simplex."""
+        name, size = self.shares or ("", 0)
+        return tuple(f"{name}[{number}]" for number in range(1, size + 1))
+
+    @property
+    def has_points(self) -> bool:
+        """Whether a response that is otherwise continuous has some values with a probability of their own."""
+        return False
+
     def learn(self, response: Response) -> tuple[float, ...]:
         """Numbers that it takes from the fitted response, and that come last in `Row.auxiliary`."""
         return ()
@@ -194,7 +232,11 @@ class Family(ABC):
 
     @property
     def allowed_additions(self) -> frozenset[str]:
-        return frozenset(self.additions) | self.required_additions | ({"cens", "trunc"} if self.has_tails else set())
+        is_continuous = self.response_kind == "numeric" and not (
+            self.discrete or self.required_additions or self.shares
+        )
+        implied = {"subset", *("cens", "trunc") * self.has_tails, *["mi"] * is_continuous}
+        return frozenset(self.additions) | self.required_additions | implied
 
     @property
     def has_categories(self) -> bool:
@@ -259,7 +301,7 @@ class Family(ABC):
         ends = (-1.0 if self.discrete else low if low > -math.inf else 0.0, high)
         response = with_outer_bins_censored(response, ends, lambda values: self.allows(values, given))
         self.check_response(response, design.row_labels)
-        return design if response is given else replace(design, response=response)
+        return design if response is given else design.with_response(response)
 
     def check_response(self, response: Response, row_labels: pd.Index) -> None:
         """Refuse values outside the support."""
@@ -292,7 +334,9 @@ class Family(ABC):
     def scaled_prior(self, response: Response, link: str, *, centred: bool = True, offset: float = 0.0) -> Prior:
         """brms's default for a parameter that has this link."""
         link = "log" if self.on_log_scale else link
-        return scaled_student_t(observed(response), link, centred=centred, offset=offset)
+        # brms takes no scale from a response that has missing values.
+        values = observed(response) if response.is_missing is None else np.full(1, math.nan)
+        return scaled_student_t(values, link, centred=centred, offset=offset)
 
     def default_intercept_prior(self, response: Response, *, offset: float = 0.0) -> Prior:
         """`offset` is the mean of mu's offset, which brms takes off the prior's location."""

@@ -19,7 +19,7 @@ _NEGLIGIBLE_SHARE = 1e-15
 
 def draw_truncated(family: Formulas, rng: np.random.Generator, row: Row, bounds: Bounds) -> Floats:
     """By rejection for as long as that pays, and then by inversion. All arrays have the same shape."""
-    shape = row.eta.shape
+    shape = row.etas[0].shape
     row, (start, end) = row.map(np.ravel), (np.broadcast_to(each, shape).ravel() for each in _ends(bounds))
     draws, waiting = np.empty(len(start)), np.arange(len(start))
     while len(waiting):

@@ -60,6 +60,10 @@ class _Wrapper(Family):
         base = replace(self.base, link=self.link) if self.base else self._wrapped(self.link)
         object.__setattr__(self, "base", base)
 
+    @property
+    def has_points(self) -> bool:
+        return not self.discrete
+
     def _is_point(self, y: Value) -> Value:
         return y == 0
 

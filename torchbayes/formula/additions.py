@@ -27,6 +27,7 @@ class ResponseFormula:
     covariate: Node | None = None
     thres: Node | None = None
     thres_by: Node | None = None
+    subset: Node | None = None
 
     @property
     def value_columns(self) -> list[str]:
@@ -35,16 +36,29 @@ class ResponseFormula:
     @property
     def observed_columns(self) -> list[str]:
         """What only a likelihood reads, less the upper ends of intervals."""
-        return self.value_columns + _columns(self.weights, self.cens, self.dec, self.thres)
+        return self.value_columns * ("mi" not in self.additions) + _columns(
+            self.weights, self.cens, self.dec, self.thres
+        )
 
     @property
     def upper_columns(self) -> list[str]:
         return _columns(self.upper)
 
     @property
+    def optional_columns(self) -> list[str]:
+        """Under mi(): the response, and the sd of its error. They may have missing values."""
+        return self.value_columns + _columns(self.se) if "mi" in self.additions else []
+
+    @property
+    def subset_columns(self) -> list[str]:
+        return _columns(self.subset)
+
+    @property
     def predictor_columns(self) -> list[str]:
         """What a prediction reads too."""
-        return _columns(self.trials, self.se, self.lb, self.ub, self.covariate, self.thres_by)
+        return _columns(
+            self.trials, None if "mi" in self.additions else self.se, self.lb, self.ub, self.covariate, self.thres_by
+        )
 
 
 def _columns(*nodes: Node | None) -> list[str]:
@@ -76,8 +90,10 @@ _ADDITIONS: dict[str, Callable[..., ResponseFormula]] = {
     "thres": lambda response, x=None, gr=None: replace(response, thres=x, thres_by=gr),
     "vreal": _with_covariate,
     "vint": _with_covariate,
+    "subset": lambda response, x: replace(response, subset=x),
+    "mi": lambda response, sdy=None: replace(response, se=sdy, se_with_sigma=True) if sdy else response,
 }
-_ONLY_IN_BRMS = frozenset({"bhaz", "cat", "index", "mi", "rate", "subset"})
+_ONLY_IN_BRMS = frozenset({"bhaz", "cat", "index", "rate"})
 _GIVE_KNOWN = frozenset({"trials", "se", "dec", "vreal", "vint"})
 
 
@@ -105,10 +121,12 @@ def read_response(node: Node) -> ResponseFormula:
         response = _ADDITIONS[name](response, **bind(addition, _ADDITIONS[name]))
     if len(given := response.additions & _GIVE_KNOWN) > 1:
         raise FormulaError(f"A family takes only one of {listing(sorted(given))}. Keep the one that it needs.")
+    if {"se", "mi"} <= response.additions:
+        raise FormulaError("A response takes se() or mi(), not both. Give the sd of its error as mi(sd).")
     # Listing the columns checks every expression.
-    if not response.value_columns or not (
-        response.observed_columns + response.upper_columns + response.predictor_columns
-    ):
+    _ = response.observed_columns, response.upper_columns, response.predictor_columns, response.optional_columns
+    _ = response.subset_columns
+    if not response.value_columns:
         raise FormulaError(f"The response {value.text!r} names no column. Put a name in backticks, not quotes.")
     return response
 

@@ -61,7 +61,7 @@ def find_aliases(predictor: Predictor, free: Collection[str], *, has_intercept: 
 
 def without_aliases(predictors: Sequence[Predictor], scope: Interpreter) -> tuple[Predictor, ...]:
     """Without the columns that the model has left out. A row that is not estimable gets NaN for its offset."""
-    reduced = tuple(_reduced(each, scope.state.get(_key(each.parameter))) for each in predictors)
+    reduced = tuple(_reduced(each, scope.state.get(_key(each.label))) for each in predictors)
     if (unknown := np.isnan(sum(each.offset for each in reduced))).any():
         warn(
             f"{unknown.sum():,} of the {scope.num_rows:,} rows to predict lie in a cell of an interaction that the "

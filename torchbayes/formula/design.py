@@ -1,17 +1,40 @@
 """A formula and a table, as arrays and names. Nothing above this layer reads a DataFrame's columns."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from torchbayes.errors import InputError, listing
 from torchbayes.numerics.arrays import Floats, Integers
+
+T = TypeVar("T")
 
 # brms's codes.
 LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, INTERVAL_CENSORED = -1, 0, 1, 2
 # The labels of the `Special` columns of cs(), and of the indicators of the levels in thres(gr = ).
 CATEGORY_SPECIFIC, THRESHOLD_SETS = "cs", "thres"
+
+
+def qualified(parameter: str, response: str, *, is_nonlinear: bool = False) -> str:
+    """A parameter's name among several responses, as in brms.
+
+    >>> qualified("mu", ""), qualified("mu", "y"), qualified("sigma", "y"), qualified("a", "y", is_nonlinear=True)
+    ('mu', 'y', 'sigma_y', 'y_a')
+    """
+    parts = (response, parameter) if is_nonlinear else (parameter * (parameter != "mu"), response)
+    return "_".join(filter(None, parts)) or "mu"
+
+
+def only_one(items: Sequence[T], names: Iterable[str]) -> T:
+    """For code that is written for one response."""
+    if len(items) > 1:
+        raise InputError(
+            f"This works on one response at a time. Pass response=, with one of {listing(list(names), 20)}."
+        )
+    return items[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +56,9 @@ class GroupTerm:
     # whose number this is, and the matrix is zero in the others.
     copy_of_level: Integers | None = None
     reported_coefficients: tuple[str, ...] = ()  # Those of one copy, without its name.
+    is_latent: bool = (
+        False  # Whether it stands for the unknown part of me() or mi(), and so is no factor of the user's.
+    )
 
     def __post_init__(self) -> None:
         if self.copy_of_level is None:
@@ -84,7 +110,8 @@ class Special:
 class Predictor:
     """The linear predictor of one parameter of the family."""
 
-    parameter: str  # "mu", "muHigh", or the left side of a distributional formula.
+    # "mu", "muHigh", or the left side of a formula. Unless it is of the design's only response, this is its `label`.
+    parameter: str
     has_intercept: bool  # False under `0 + x`, and under `0 + Intercept`, where it is a column like any other.
     coefficients: tuple[str, ...]  # "Days", "GenderM", "zBase:Trt".
     matrix: Floats  # (row, coefficient), not centred, and without the intercept.
@@ -93,6 +120,25 @@ class Predictor:
     specials: tuple[Special, ...] = ()
     is_mean: bool = True  # Whether it is of mu, or of one category's mu.
     crossed: frozenset[str] = frozenset()  # The names of columns that come from an interaction with a factor.
+    owner: str = ""  # In a model of several responses, the name of its own.
+    role: str = ""  # What that response calls it.
+    is_nonlinear: bool = False  # Whether it is a parameter of a non-linear formula.
+    is_latent: bool = False  # Whether it holds a variable of me() or mi(), and belongs to no response.
+    series: Any = None  # The `SeriesFormula` among its terms, if there is one.
+
+    def __post_init__(self) -> None:
+        if not self.role:
+            object.__setattr__(self, "role", self.parameter)
+
+    @property
+    def label(self) -> str:
+        """As the names of its parameters have it."""
+        return qualified(self.role, self.owner, is_nonlinear=self.is_nonlinear)
+
+    @property
+    def is_of_location(self) -> bool:
+        """Whether it goes into a mean. The plain classes of priors, such as `b`, reach these."""
+        return self.is_mean or self.is_nonlinear
 
     def special(self, label: str) -> Special:
         return next(each for each in self.specials if each.label == label)
@@ -122,6 +168,13 @@ class Response:
     covariate: Floats | None = None  # From vreal() or vint().
     num_categories: Floats | None = None  # Under thres(gr = ), that of the row's level,
     threshold_set: Floats | None = None  # and the number of that level.
+    is_missing: Floats | None = None  # From mi(): 1 where `values` has a stand-in, and the weight is 0.
+    is_outside: Floats | None = None  # From subset(): 1 where the whole row is a stand-in, and the weight is 0.
+    series: Floats | None = None  # From ar() and its kind: a number for each series,
+    time: Floats | None = None  # and one that orders its rows.
+    past: Floats | None = None  # In place of `values` for a prediction of a series. NaN where it is not known.
+    times: tuple[str, ...] = ()  # Under unstr(), the labels that `time` numbers.
+    label: str = ""  # Its name in a model of several responses.
 
     @property
     def known(self) -> Floats:
@@ -142,9 +195,13 @@ class Response:
 class Design:
     """The rows of one table, ready for arithmetic."""
 
-    response: Response
-    predictors: tuple[Predictor, ...]  # Those of the mean first.
+    responses: tuple[Response, ...]
+    predictors: tuple[Predictor, ...]  # Each response's together, with those of its mean first.
     row_labels: pd.Index
+
+    @property
+    def response(self) -> Response:
+        return only_one(self.responses, (each.label for each in self.responses))
 
     @property
     def num_rows(self) -> int:
@@ -160,12 +217,25 @@ class Design:
         return ~np.isnan(sum(predictor.offset for predictor in self.predictors))
 
     def with_weights(self, weights: Floats | None) -> "Design":
-        return replace(self, response=replace(self.response, weights=weights))
+        return self.with_response(replace(self.response, weights=weights))
+
+    def with_response(self, response: Response) -> "Design":
+        return replace(self, responses=(response,))
+
+    def of_response(self, label: str) -> "Design":
+        """With that response and its own predictors alone, under the names that it has for them."""
+        own = (replace(each, parameter=each.role) for each in self.predictors if each.owner == label)
+        return Design(tuple(each for each in self.responses if each.label == label), tuple(own), self.row_labels)
 
     def take(self, rows: Integers | slice) -> "Design":
         """The same design on these rows, by position."""
         predictors = tuple(predictor.take(rows) for predictor in self.predictors)
-        return Design(self.response.take(rows), predictors, self.row_labels[rows])
+        return Design(tuple(each.take(rows) for each in self.responses), predictors, self.row_labels[rows])
 
     def without_groups(self) -> "Design":
         return replace(self, predictors=tuple(replace(predictor, groups=()) for predictor in self.predictors))
+
+    def without_series(self) -> "Design":
+        """Each row is taken alone, with no past."""
+        alone = (replace(each, series=None, time=None, past=None) for each in self.responses)
+        return replace(self, responses=tuple(alone))

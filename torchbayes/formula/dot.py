@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from torchbayes.errors import FormulaError
-from torchbayes.formula.reader import parse_formula
+from torchbayes.formula.joint import parse_model
 from torchbayes.formula.syntax import Name
 
 # Text in quotes or backticks, which is kept, or a dot that is a whole name.
@@ -22,8 +22,13 @@ def without_dots(formula: str | Sequence[str], data: object) -> str | Sequence[s
         return formula
     if not any(found[1] is None for text in texts for found in _DOT.finditer(text)):
         return formula
-    left = parse_formula(f"{texts[0].partition('~')[0]} ~ 1").response
-    read = {*left.observed_columns, *left.upper_columns, *left.predictor_columns}
+    sides = [f"{text.partition('~')[0]} ~ 1" for text in texts if "~" in text]
+    lefts = [part.response for part in parse_model(sides, is_response=data.__contains__).parts]
+    read = {
+        name
+        for left in lefts
+        for name in (*left.value_columns, *left.observed_columns, *left.upper_columns, *left.predictor_columns)
+    } | {name for left in lefts for name in (*left.optional_columns, *left.subset_columns)}
     if not (names := [Name(str(name), str(name)).source for name in data.columns if name not in read]):
         raise FormulaError("'.' stands for the other columns, and the data have none. Write 1 for an intercept alone.")
     return [_DOT.sub(lambda found: found[1] or f"({' + '.join(names)})", text) for text in texts]

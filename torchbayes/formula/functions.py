@@ -24,12 +24,18 @@ MAX_SPLINE_COLUMNS = 200
 _UNSUPPORTED = {
     **dict.fromkeys(("te", "ti"), "It is one of mgcv's tensor products that torchbayes lacks."),
     **dict.fromkeys(("gr", "mm"), "It belongs after the bar of a group term, alone, as in (1 | gr(g, by = f))."),
-    **dict.fromkeys(("cbind", "mvbind"), "Give one response; for counts, write successes | trials(n)."),
+    **dict.fromkeys(("cbind", "mvbind"), "It can only be the whole of a formula's response."),
+    **dict.fromkeys(("sar", "fcor", "mmc"), "brms has it, but torchbayes does not."),
     **dict.fromkeys(
-        ("me", "mi", "ar", "ma", "arma", "cosy", "unstr", "sar", "fcor", "mmc"), "brms has it, but torchbayes does not."
+        ("me", "mi"),
+        "It can be a population-level term or part of an interaction, but not of a group term or function.",
     ),
     **dict.fromkeys(
-        ("trials", "se", "weights", "cens", "trunc", "dec", "thres"), "It belongs after the response and a '|'."
+        ("ar", "ma", "arma", "cosy", "unstr"), "It must be a term of its own in a response's linear formula."
+    ),
+    **dict.fromkeys(
+        ("trials", "se", "weights", "cens", "trunc", "dec", "thres", "subset"),
+        "It belongs after the response and a '|'.",
     ),
     "interaction": "Write a:b.",
     "Q": "Put the name in backticks.",
@@ -313,6 +319,11 @@ _ELEMENTWISE: dict[str, Callable[[Floats], Any]] = {
     "plogis": special.expit,
     "qnorm": special.ndtri,
     "pnorm": special.ndtr,
+    # Stan's names, which non-linear formulas from brms use.
+    "logit": special.logit,
+    "inv_logit": special.expit,
+    "Phi": special.ndtr,
+    "step": lambda x: np.heaviside(x, 1.0),
 }
 
 FUNCTIONS: Functions = {
@@ -322,6 +333,9 @@ FUNCTIONS: Functions = {
     "round": _round,
     "pmin": _pairwise(np.minimum),
     "pmax": _pairwise(np.maximum),
+    "fmin": _pairwise(np.minimum),
+    "fmax": _pairwise(np.maximum),
+    "pow": _pairwise(np.power),
     "ifelse": _ifelse,
     "as.numeric": _as_numeric,
     "mean": _statistic("mean", np.mean),

@@ -11,6 +11,7 @@ from torchbayes.errors import DataError, FormulaError, listing
 from torchbayes.formula.design import GroupTerm
 from torchbayes.formula.factors import Factor, combinations, factorize, match_levels, number_in
 from torchbayes.formula.interpreter import Interpreter
+from torchbayes.formula.learned import key_text
 from torchbayes.formula.matrices import matrix_of_levels
 from torchbayes.formula.matrix import MatrixBuilder, repeated
 from torchbayes.formula.reader import GroupFormula
@@ -47,6 +48,10 @@ def encode_group(group: GroupFormula, scope: Interpreter, builder: MatrixBuilder
     return _by_levels(options.by, term, scope) if options.by else term
 
 
+def learn_levels(group: GroupFormula, scope: Interpreter) -> None:
+    _levels_and_indices(group, scope, allow_new=False)
+
+
 def _levels_and_indices(
     group: GroupFormula, scope: Interpreter, allow_new: bool
 ) -> tuple[tuple[str, ...], list[Integers]]:
@@ -57,7 +62,8 @@ def _levels_and_indices(
         for node, factor in zip(nodes, factors, strict=True):
             scope.refuse_spoilt_numbers(node, factor, are_labels=True)
     factors = [_end_to_end(factors)] if group.options.members else factors
-    if scope.training:
+    # Responses that share effects, but not their rows, are given the levels of all the rows.
+    if scope.training and not (group.options.shared_as and key_text(key) in scope.state):
         index, found = combinations([factor.codes for factor in factors])
         levels = scope.learn(key, lambda: _training_levels(group, factors, found))
     else:

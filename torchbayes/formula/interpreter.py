@@ -136,6 +136,11 @@ class Interpreter:
         part.data, part.num_rows = self.data[mask], int(mask.sum())
         return part
 
+    def is_present(self, names: Iterable[str]) -> np.ndarray:
+        """By row, whether all these columns have a value. One that the table lacks has none."""
+        wanted = [name for name in names if name in self.data or name not in CONSTANTS]
+        return self.data.reindex(columns=list(dict.fromkeys(wanted))).notna().all(axis=1).to_numpy()
+
     def learn(self, key: Hashable, compute: Callable[[], T]) -> T:
         """What `compute` gave on the training data. A saved fit stores it, so it must be a value that `State` allows.
 

@@ -82,11 +82,17 @@ class MatrixBuilder:
         self._num_held = 0  # Columns of the variables.
         self._num_columns = 0  # Columns of the matrices.
         self.crossed: set[str] = set()  # The names of the columns so far that come from an interaction with a factor.
+        self.widths: list[int] = []  # The number of columns of each term that was last built.
+
+    def give(self, variables: dict[Node, Value]) -> None:
+        """Values for these variables, which are then not evaluated."""
+        self._variables |= variables
 
     def build(self, terms: Terms) -> tuple[tuple[str, ...], Floats]:
         """Names and columns, without the intercept's."""
         before = self._num_columns + terms.has_intercept
         layout = self._layout(terms)
+        self.widths = [prod(block.width for block in blocks) for blocks in layout]
         names: list[str] = []
         matrix = np.empty((self._scope.num_rows, self._num_columns - before))
         for blocks in layout:

@@ -12,6 +12,7 @@ from torchbayes.errors import DataError, FormulaError, listing
 from torchbayes.formula.additions import ResponseFormula
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, Response
 from torchbayes.formula.factors import Factor, is_categorical, number_in
+from torchbayes.formula.functions import columns_in
 from torchbayes.formula.interpreter import Interpreter
 from torchbayes.formula.syntax import Name, Node
 from torchbayes.numerics.arrays import Floats
@@ -29,7 +30,10 @@ def encode_response(
 ) -> Response:
     """Without `observed`, only what a prediction needs. `keep_listed` is the encoder's."""
     values, levels = None, scope.state.get("categories", ())
-    if observed:
+    is_seen = scope.is_present(formula.value_columns) if "mi" in formula.additions else None
+    if observed and is_seen is not None:
+        values = _with_stand_ins(formula.value, scope, is_seen)
+    elif observed:
         values, levels = _values(formula, kind, scope, keep_listed)
     is_real = "vreal" in formula.additions
     response = Response(
@@ -37,7 +41,7 @@ def encode_response(
         values,
         levels,
         trials=_checked(formula.trials, scope, "a whole number of trials, 0 or more", _is_count, whole=True),
-        se=_checked(formula.se, scope, "a standard error above 0", lambda x: x > 0),
+        se=_standard_errors(formula, scope, is_seen),
         se_with_sigma=formula.se_with_sigma,
         covariate=_checked(
             formula.covariate, scope, "a whole number", lambda x: (x % 1 == 0) | is_real, whole=not is_real
@@ -53,6 +57,10 @@ def encode_response(
     rule = "a decision (0 or 'lower', 1 or 'upper')"
     decision = None if formula.dec is None else _coded(formula.dec, scope, _DECISIONS, rule)
     response = replace(response, weights=weights, decision=decision)
+    if is_seen is not None and not is_seen.all():
+        values = np.where(is_seen, values, np.clip(values, response.lb, response.ub))
+        weights = is_seen * (1.0 if weights is None else weights)
+        response = replace(response, values=values, weights=weights, is_missing=1.0 - is_seen)
     if formula.cens is None:
         return response
     rule = "a censoring code (-1 or 'left', 0 or 'none', 1 or 'right', 2 or 'interval')"
@@ -62,6 +70,30 @@ def encode_response(
     response = with_open_ends(response, is_bin & (values == -np.inf), is_bin & (upper == np.inf))
     scope.require_finite(formula.value.text, cast(Floats, response.values))
     return response
+
+
+def _with_stand_ins(node: Node, scope: Interpreter, is_seen: np.ndarray) -> Floats:
+    """Under mi(), a row without a response has no weight, but must still have a value that its family allows."""
+    if scope.training and not is_seen.any():
+        raise DataError(f"The response {node.text!r} is missing in every row. Check the column.")
+    seen = scope.on_rows(is_seen).numbers(node) if is_seen.any() else np.zeros(0)
+    values = np.full(scope.num_rows, scope.learn("stand-in", lambda: float(np.quantile(seen, 0.5, method="lower"))))
+    values[is_seen] = seen
+    return values
+
+
+def _standard_errors(formula: ResponseFormula, scope: Interpreter, is_seen: np.ndarray | None) -> Floats | None:
+    """Under mi(), an error can be 0, and a row that has no response needs none."""
+    if formula.se is None or is_seen is None:
+        return _checked(formula.se, scope, "a standard error above 0", lambda x: x > 0)
+    errors, is_given = np.zeros(scope.num_rows), scope.is_present(columns_in(formula.se))
+    if (lacking := is_seen & ~is_given).any() and scope.training:
+        raise DataError(f"{formula.se.text!r} is missing in {scope.rows(lacking)}. Fill it in, with 0 for no error.")
+    if is_given.any():
+        errors[is_given] = _checked(
+            formula.se, scope.on_rows(is_given), "a standard error of 0 or more", lambda x: x >= 0
+        )
+    return errors
 
 
 def with_open_ends(response: Response, from_start: np.ndarray, to_end: np.ndarray) -> Response:

@@ -88,7 +88,7 @@ def _bounds(program: Program) -> dict[str, tuple[float, float]]:
             "A grid cannot hold a constant(), a simplex or a special term, such as mo(). Use fit_nuts or fit_svi."
         )
     priors = {name: site.prior for site in program.sites for name in site.parameter_names}
-    auxiliary = [site.name for site in program.sites.likelihood.blocks]
+    auxiliary = [site.name for site in program.sites.family_blocks]
     names = [name for name in priors if name not in auxiliary] + auxiliary
     if len(names) > _MOST_PARAMETERS:
         raise InputError(

@@ -6,7 +6,6 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 from scipy import special
-from torch import Tensor
 
 from torchbayes.coordinates.joint import MOST_ROWS
 from torchbayes.coordinates.merging import row_weights
@@ -61,9 +60,7 @@ def refined_encoder(target: RegressionTarget) -> Encoder | None:
         wanted[term] = _mended(term, demand.take(likely), program) or _cut(term, demand)
     if not (better := [(term.basis, each) for term, each in wanted.items() if each != term.basis.resolution]):
         return None
-    old = program.encoder
-    learned = old.learned._replace(terms=with_resolutions(old.learned.terms, better))
-    return Encoder.restored(old.formula, old.response_kind, old.data, learned, old.dropped)
+    return program.encoder.relearned(lambda terms: with_resolutions(terms, better))
 
 
 def _trial_draws(target: Target) -> Draws:
@@ -148,7 +145,11 @@ def _information(program: Program, draws: Draws, chosen: Integers) -> dict[str, 
         with torch.enable_grad():
             shape = (len(chosen), piece.equations.design.num_rows)
             etas = {name: eta.expand(shape).clone().requires_grad_() for name, eta in piece.etas.items()}
-            total = piece.equations.response(piece.values, etas).log_prob(cast(Tensor, piece.equations.y)).sum()
-            for name, gradient in zip(etas, torch.autograd.grad(total, list(etas.values())), strict=True):
+            total = piece.equations.log_likelihood(piece.values, etas).sum()
+            gradients = torch.autograd.grad(total, list(etas.values()), materialize_grads=True)
+            for name, gradient in zip(etas, gradients, strict=True):
                 squares.setdefault(name, []).append(gradient.nan_to_num().square().mean(0).numpy())
-    return {name: row_weights(program.design.response) * np.concatenate(parts) for name, parts in squares.items()}
+    # A weight is in each gradient, and so would count twice.
+    weights = {each.label: np.maximum(row_weights(each), 1e-300) for each in program.design.responses}
+    owners = {rows.parameter: rows.owner for rows in program.design.predictors}
+    return {name: np.concatenate(parts) / weights.get(owners[name], 1) for name, parts in squares.items()}

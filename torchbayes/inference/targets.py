@@ -285,7 +285,11 @@ def regression_target(program: Program, engine: str, device: torch.device) -> Ta
     """By the quickest way that every term has declared safe."""
     _check_engine_suits(engine, device)
     if program.sites.is_linear:
-        return RegressionTarget(program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device)
+        # A likelihood that cannot be recorded is left to the Pyro model, which then says why.
+        with suppress(Untraceable):
+            return RegressionTarget(
+                program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device
+            )
     return PlainRegressionTarget(program, engine, device)
 
 
@@ -296,9 +300,10 @@ def _check_engine_suits(engine: str, device: torch.device) -> None:
 
 def _pyro_program(program: Program, design: Design, device: torch.device) -> PyroProgram:
     result = PyroProgram(program.equations(design, device), device)
-    if design.response.censoring is not None:
-        # Most families find a tail probability by a quadrature with this many nodes.
-        result.cost += 64 * int(np.count_nonzero(design.response.censoring))
+    # Most families find a tail probability by a quadrature with this many nodes.
+    result.cost += 64 * sum(
+        int(np.count_nonzero(each.censoring)) for each in design.responses if each.censoring is not None
+    )
     return result
 
 

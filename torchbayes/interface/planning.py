@@ -1,7 +1,7 @@
 """A model of a design that has no response yet. It can only simulate one, and be updated."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,19 @@ import pandas as pd
 
 from torchbayes.errors import DataError
 from torchbayes.families import Family
+from torchbayes.families.hazards import Cox
 from torchbayes.families.intervals import inner_value
-from torchbayes.formula import Encoder, parse_formula
-from torchbayes.model import Program, build_program
+from torchbayes.formula import Encoder
+from torchbayes.model import Program
+from torchbayes.model.program import assemble
+from torchbayes.model.specification import Specification
+from torchbayes.parameters.entries import STANDARD_NORMAL
+from torchbayes.priors import Prior
 
 
-def has_no_response(formula: str | Sequence[str], data: pd.DataFrame) -> bool:
-    """Whether the response's columns are there, but empty. One that is not there is more likely to be misspelt."""
-    names = parse_formula(formula).response.value_columns
+def has_no_response(specification: Specification, data: pd.DataFrame) -> bool:
+    """Whether the responses' columns are there, but empty. One that is not there is more likely to be misspelt."""
+    names = [name for part in specification.formula.parts for name in part.response.value_columns]
     return all(name in data for name in names) and bool(data[names].isna().all(axis=None))
 
 
@@ -25,52 +30,56 @@ def has_no_response(formula: str | Sequence[str], data: pd.DataFrame) -> bool:
 class Plan:
     """What the user gave, beside the data."""
 
-    formula: str | Sequence[str]
-    family: Family
-    priors: Mapping[str, object]
+    specification: Specification
+    priors: Mapping[str, Prior]
     data2: Mapping[str, pd.DataFrame]
 
     @classmethod
     def of(cls, program: Program) -> "Plan":
-        return cls(program.encoder.formula.texts, program.family, program.user_priors, program.encoder.data2)
+        return cls(program.specification, program.user_priors, program.encoder.data2)
 
     def __str__(self) -> str:
-        return f"A {self.family.name} model with no response yet: {'; '.join(parse_formula(self.formula).texts)}"
+        families = " and ".join(dict.fromkeys(each.name for each in self.specification.families))
+        return f"A {families} model with no response yet: {'; '.join(self.specification.formula.texts)}"
 
     def refusal(self) -> DataError:
         return DataError(
-            f"No rows are left: the response {parse_formula(self.formula).response.value.text!r} is missing in all of "
-            "them. Fill it in, or draw one with model.simulate(values) and pass that to model.update(data=...)."
+            f"No rows are left: the response {self.specification.formula.parts[0].response.value.text!r} is missing in "
+            "all of them. Fill it in, or draw one with model.simulate(values) and pass that to model.update(data=...)."
         )
 
     def stand_in(self, data: pd.DataFrame, values: Any) -> tuple[Program, pd.DataFrame]:
-        """The model of a made-up response, and its table. A simulation reads neither that response nor the priors."""
-        family, formula = self.family, parse_formula(self.formula)
-        if family.shares:
-            raise DataError(f"The {family.name} family takes its knots from the response. Simulate from real times.")
-        left = formula.response
-        others = [name for name in left.observed_columns if name in data and data[name].isna().all()]
-        table = data.assign(**dict.fromkeys(others, 0) | self._made_up(data, left.value_columns, values))
-        if family.response_kind in ("numeric", "columns") and family.name != "dirichlet":
-            encoder = Encoder(formula, table, response_kind=family.response_kind, data2=self.data2)
-            kept = np.delete(np.arange(len(table)), encoder.dropped_positions)
-            table.iloc[kept, table.columns.get_indexer(left.value_columns)] = _allowed(encoder)
+        """The model of made-up responses, and its table. A simulation reads neither those responses nor the priors."""
+        specification, table = self.specification, data
+        pairs = list(zip(specification.formula.parts, specification.families, strict=True))
+        for formula, family in pairs:
+            if isinstance(family, Cox):
+                raise DataError(
+                    f"The {family.name} family takes its knots from the response. Simulate from real times."
+                )
+            left = formula.response
+            others = [name for name in left.observed_columns if name in data and data[name].isna().all()]
+            table = table.assign(**dict.fromkeys(others, 0) | self._made_up(family, data, left.value_columns, values))
+        for formula, family in pairs:
+            if family.response_kind in ("numeric", "columns") and family.name != "dirichlet":
+                encoder = Encoder(formula, table, response_kind=family.response_kind, data2=self.data2)
+                kept = np.delete(np.arange(len(table)), encoder.dropped_positions)
+                table.iloc[kept, table.columns.get_indexer(formula.response.value_columns)] = _allowed(encoder)
         # Flat priors would be checked against the made-up response.
-        owners = ["", *(f"_{each.parameter}" for each in formula.predictors)]
-        proper = {f"{key}{owner}": "normal(0, 1)" for owner in owners for key in ("b", "Intercept")}
-        return build_program(
-            self.formula, table, family=family, priors=proper | dict(self.priors), inherited=True, data2=self.data2
-        ), table
+        encoder = specification.encoder(table, data2=self.data2)
+        owners = ["", *(f"_{each.label}" for each in encoder.design.predictors)]
+        proper = {f"{key}{owner}": STANDARD_NORMAL for owner in owners for key in ("b", "Intercept")}
+        return assemble(specification, encoder, proper | dict(self.priors), inherited=True), table
 
-    def _made_up(self, data: pd.DataFrame, names: list[str], values: Any) -> dict[str, Any]:
-        family, column, turns = self.family, data[names[0]], np.arange(len(data))
+    def _made_up(self, family: Family, data: pd.DataFrame, names: list[str], values: Any) -> dict[str, Any]:
+        column, turns = data[names[0]], np.arange(len(data))
         if isinstance(column.dtype, pd.CategoricalDtype) and len(column.cat.categories):
             return {names[0]: pd.Categorical.from_codes(turns % len(column.cat.categories), dtype=column.dtype)}
         if family.response_kind == "binary":
             return {names[0]: turns % 2}
         if family.response_kind == "ordinal":
             found = (
-                re.fullmatch(r"(?:b_)?Intercept\[(?:.*,)?(\d+)\]", str(name))
+                re.fullmatch(r"(?:b_)?(?:\w+_)?Intercept(?:_\w+)?\[(?:.*,)?(\d+)\]", str(name))
                 for name in getattr(values, "keys", list)()
             )
             return {names[0]: 1 + turns % (1 + max((int(each[1]) for each in found if each), default=1))}

@@ -12,10 +12,10 @@ import pandas as pd
 import torch
 
 from torchbayes.errors import FormulaError, InputError, check_flag
-from torchbayes.families import FamilyChoice, LinkChoice, get_family
-from torchbayes.formula import Encoder, parse_formula
+from torchbayes.families import LinkChoice
 from torchbayes.formula.dot import without_dots
 from torchbayes.formula.dropped import Dropped
+from torchbayes.formula.matrices import checked_data2
 from torchbayes.formula.tables import Table, as_table
 from torchbayes.inference.process_bases import coarse_bases, has_free_basis, refined_encoder
 from torchbayes.inference.run_size import RunSize
@@ -24,11 +24,13 @@ from torchbayes.interface.base import Model, warn_of_problems
 from torchbayes.interface.planning import Plan, has_no_response
 from torchbayes.interface.pyro_model import pyro_target
 from torchbayes.interface.simulation import simulated_table
-from torchbayes.model import Program, build_program
+from torchbayes.model import Program
 from torchbayes.model.assembly import check_keys
 from torchbayes.model.description import model_text, prior_table
 from torchbayes.model.equations import Equations
 from torchbayes.model.prior_draws import draw_from_prior
+from torchbayes.model.program import assemble, parse_priors
+from torchbayes.model.specification import Families, Specification
 from torchbayes.numerics.native import Stopwatch
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.priors import parse_prior
@@ -44,13 +46,17 @@ class Regression(Model):
     """A Bayesian regression, as brms would read it.
 
     Args:
-        formula: Such as "y ~ x + (x | g)"; or a list with one more for each modelled parameter, "sigma ~ x".
+        formula: Such as "y ~ x + (x | g)"; or a list with one more for each further response, and for each modelled
+            parameter, as in "sigma ~ x".
         data: A pandas or polars DataFrame, an Arrow table, or a dict of columns. It is copied.
             Rows with a missing value in a used column are left out, with a warning.
-        family: A name, or a subclass of `Family`.
+        family: A name, or a subclass of `Family`; or a dict of those by response.
         link: That of mu, or a dict by parameter, such as `{"zi": "identity"}`. By default the family's usual ones.
         priors: By parameter name or class, such as `{"b": "normal(0, 1)"}`. The rest get brms's defaults.
         data2: The labelled matrices that `gr(g, cov = A)` and `car(W, gr = g)` name, such as `{"A": frame}`.
+        nl: Read the response's formula as an expression, whose parameters have formulas of their own.
+        rescor: Whether several responses have correlated residuals. By default they do if all are gaussian or all
+            student, and none is a predictor of another.
     """
 
     program: Program
@@ -62,17 +68,21 @@ class Regression(Model):
         self,
         formula: Formula,
         data: Table,
-        family: FamilyChoice = "gaussian",
+        family: Families = "gaussian",
         link: LinkChoice = None,
         priors: Priors = None,
         *,
         data2: Mapping[str, pd.DataFrame] | None = None,
+        nl: bool = False,
+        rescor: bool | None = None,
     ) -> None:
-        self._build(formula, data, family, link, priors, data2)
+        self._build(formula, data, family, link, priors, data2, nl=nl, rescor=rescor)
 
     @staticmethod
     def from_program(program: Program) -> "Regression":
         """The model of a fit's `program`. Its `data` are the rows and columns that were fitted."""
+        if program.whole:
+            raise InputError("This needs to fit the model again, which takes all its responses. Leave out response=.")
         model = object.__new__(Regression)
         model.program, model.data, model._device = program, program.encoder.data, torch.device("cpu")
         model._dropped = program.encoder.dropped
@@ -90,10 +100,12 @@ class Regression(Model):
         *,
         formula: Formula | None = None,
         data: Table | None = None,
-        family: FamilyChoice | None = None,
+        family: Families | None = None,
         link: LinkChoice = None,
         priors: Priors = None,
         keep_priors: bool = False,
+        nl: bool | None = None,
+        rescor: bool | None = None,
     ) -> Self:
         """A new model with these parts replaced. `priors` replaces all the priors that were set before.
 
@@ -111,17 +123,24 @@ class Regression(Model):
             LogisticRegression,
         ):
             updated.__class__ = Regression  # type: ignore[assignment]
+        before = old.specification
         if family is None:
-            family = old.family if link is None else type(old.family)
+            families = [each if link is None else each.with_default_links() for each in before.families]
+            names = (part.response.value.text for part in before.formula.parts)
+            family = families[0] if len(set(families)) == 1 else dict(zip(names, families, strict=True))
+        if rescor is None and before.is_joint and not (before.rescor and (formula is not None or has_new_family)):
+            rescor = before.rescor
         is_merged = keep_priors and isinstance(priors, Mapping)
         updated._dropped = self._dropped if data is None else None
         updated._build(
-            old.formula if formula is None else formula,
+            before.formula.texts if formula is None else formula,
             self.data if data is None else data,
             family,
             link,
             old.priors if priors is None else {**old.priors, **priors} if is_merged else priors,
             {**old.data2, **self._data2},
+            nl=before.nl if nl is None else nl,
+            rescor=rescor,
             # A plan's priors have not been checked yet, so a misspelt key must not be dropped.
             inherited=(priors is None or is_merged) and (self._plan is None or formula is not None or has_new_family),
         )
@@ -201,28 +220,26 @@ class Regression(Model):
         self,
         formula: Formula,
         data: Table,
-        family: FamilyChoice,
+        family: Families,
         link: LinkChoice,
         priors: Priors,
         data2: Mapping[str, pd.DataFrame] | None,
         *,
+        nl: bool,
+        rescor: bool | None,
         inherited: bool = False,
     ) -> None:
         data = as_table(data, "data")
-        formula = without_dots(formula, data)
-        rows: pd.DataFrame | Encoder = data
-        if self._dropped is not None:
-            kind = get_family(family, link).response_kind
-            rows = Encoder(parse_formula(formula), data, response_kind=kind, dropped=self._dropped, data2=data2)
-        self._data2 = dict(data2 or {})
-        if has_no_response(formula, data):
-            self._plan = Plan(formula, get_family(family, link), dict(priors or {}), self._data2)
+        specification = Specification.read(
+            without_dots(formula, data), family, link, nl=nl, rescor=rescor, columns=data
+        )
+        user_priors, self._data2 = parse_priors(priors), dict(checked_data2(data2))
+        if has_no_response(specification, data):
+            self._plan = Plan(specification, user_priors, self._data2)
             vars(self).pop("program", None)
         else:
-            self.program = build_program(
-                formula, rows, family=family, link=link, priors=priors, inherited=inherited, data2=data2
-            )
-            self._plan = None
+            encoder = specification.encoder(data, dropped=self._dropped, data2=data2)
+            self.program, self._plan = assemble(specification, encoder, user_priors, inherited=inherited), None
         # Every column, since `update` may bring in others. From pandas 3 on, a copy shares memory until written to.
         self.data = data.copy(deep=int(pd.__version__.split(".")[0]) < 3)
         self._device = torch.device("cpu")
@@ -255,7 +272,8 @@ class Regression(Model):
         if self.is_overridden:
             return super()._target_with_room(size, engine, device)
         # The formula tells the size, so a refusal need not wait for the pilot fit.
-        is_normal = self.program.sites.likelihood.is_quadratic(self.program.design.response)
+        sites = self.program.sites
+        is_normal = not sites.is_recorded and sites.likelihood.is_quadratic(self.program.design.response)
         may_defer = (is_normal and len(self.program.groups) == 1) or (size.chains is None and device.type == "cpu")
         size.check_memory(self.program, may_defer=may_defer)
         return self._target(engine, device)

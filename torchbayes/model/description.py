@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pandas as pd
 
-from torchbayes.families import Ordinal
+from torchbayes.families import Family, Ordinal
 from torchbayes.model.likelihood import Known
 from torchbayes.model.program import Program
+from torchbayes.model.true_values import TrueValues
 from torchbayes.parameters import Source
 from torchbayes.priors import Prior
 from torchbayes.terms import Shrunk
@@ -24,14 +25,20 @@ def prior_table(program: Program) -> pd.DataFrame:
 
 def family_text(program: Program) -> str:
     """With the links that were chosen."""
-    family = program.family
-    others = (f"; {name}: {link.name}" for name, link in family.other_links)
-    return f"{family.name} (link: {family.link.name}{''.join(others)})"
+
+    def of(family: Family) -> str:
+        links = "; ".join(f"{'link' if name == 'mu' else name}: {link}" for name, link in family.chosen_links.items())
+        return f"{family.name} ({links})"
+
+    if not program.is_joint:
+        return of(program.family)
+    pairs = zip(program.response_names, program.sites.likelihoods, strict=True)
+    return ", ".join(f"{name}: {of(likelihood.family)}" for name, likelihood in pairs)
 
 
 def heading(program: Program) -> dict[str, str]:
     """The family, formula and data, as labelled lines."""
-    encoder, response = program.encoder, program.design.response
+    encoder = program.encoder
     rows = f"{program.design.num_rows:,} rows"
     if encoder.dropped_rows:
         rows += f" ({encoder.dropped_rows:,} more left out for missing {', '.join(encoder.dropped_columns)})"
@@ -40,40 +47,76 @@ def heading(program: Program) -> dict[str, str]:
         "Formula": "; ".join(encoder.formula.texts),
         "Data": rows,
     }
-    if response.levels and program.family.response_kind == "binary":
-        lines["Event"] = f"{response.name} = {response.levels[-1]}"
-    elif program.family.has_several_means:
-        lines["Levels"] = ", ".join([f"{response.levels[0]} (the reference)", *response.levels[1:]])
-    elif response.levels:
-        lines["Order"] = " < ".join(response.levels)
+    for likelihood, response in zip(program.sites.likelihoods, program.design.responses, strict=True):
+        if response.is_outside is not None:
+            lines["Data"] += f"; {response.name} has {int((1 - response.is_outside).sum()):,}"
+        if response.is_missing is not None:
+            lines["Data"] += f"; {response.name} is missing in {int(response.is_missing.sum()):,}"
+        if not response.levels:
+            continue
+        whose = f"{response.name}: " * program.is_joint
+        if likelihood.family.response_kind == "binary":
+            label, text = "Event", f"{response.name} = {response.levels[-1]}"
+        elif likelihood.family.has_several_means:
+            label, text = "Levels", whose + ", ".join([f"{response.levels[0]} (the reference)", *response.levels[1:]])
+        else:
+            label, text = "Order", whose + " < ".join(response.levels)
+        lines[label] = f"{lines[label]}; {text}" if label in lines else text
     return lines
 
 
-def equations_text(program: Program) -> str:
-    """The likelihood, each linear predictor, and the distribution of each group's effects."""
-    design, family = program.design, program.family
-    lines = [f"{design.response.name} ~ {family.equation or family.name}"]
-    if design.response.se is not None:
-        total = "sqrt(sigma² + se²)" if design.response.se_with_sigma else "se"
+def _response_lines(program: Program) -> list[str]:
+    design, family, likelihood = program.design, program.family, program.sites.likelihood
+    response = design.response
+    lines = [f"{response.name} ~ {family.equation or family.name}"]
+    if response.se is not None:
+        total = "sqrt(sigma² + se²)" if response.se_with_sigma else "se"
         lines[0] += f", with {total} in place of sigma"
-    if design.response.lb is not None or design.response.ub is not None:
+    if response.lb is not None or response.ub is not None:
         lines[0] += ", truncated"
-    if design.response.censoring is not None:
-        lines[0] += f", censored in {np.count_nonzero(design.response.censoring):,} rows"
-    if design.response.weights is not None:
+    if response.censoring is not None:
+        lines[0] += f", censored in {np.count_nonzero(response.censoring):,} rows"
+    if program.encoder.formula.response.weights is not None:
         lines[0] += ", with each row's log-likelihood times its weight"
-    links = {"mu": family.link.name} | {each.name: family.link_of(each.name).name for each in family.auxiliary}
+    if likelihood.series:
+        lines[0] += f", with residuals that follow {likelihood.series.formula.text}"
+    links = {name: family.of_mean(k).link.name for k, name in enumerate(likelihood.means)}
+    links |= {each.name: family.link_of(each.name).name for each in family.auxiliary}
     for rows, predictor in zip(design.predictors, program.sites.predictors, strict=True):
-        left = _LINKED.get(link := links.get(rows.parameter, "identity"), link + "({})").format(rows.parameter)
+        if rows.is_latent or rows.owner != response.label:
+            continue
+        link = (
+            "identity"
+            if rows.is_nonlinear or (family.has_several_means and family.has_categories)
+            else links[rows.parameter]
+        )
+        left = _LINKED.get(link, link + "({})").format(rows.parameter)
         parts = [part for term in predictor.terms for part in term.equation(rows)]
         parts += ["offset"] * bool(rows.offset.any())
         if rows.is_mean and isinstance(family, Ordinal):
             left, parts = "mu", parts or ["0"]
             gap = "mu - Intercept[k]" if family.is_rising else "Intercept[k] - mu"
-            gap = gap if isinstance(program.sites.likelihood.named["disc"], Known) else f"disc * ({gap})"
-            lines.append(f"{link}({family.statement.format(y=design.response.name)}) = {gap}")
+            gap = gap if isinstance(likelihood.named["disc"], Known) else f"disc * ({gap})"
+            lines.append(f"{link}({family.statement.format(y=response.name)}) = {gap}")
         lines.append(f"{left} = " + f"\n{' ' * len(left)} + ".join(parts or ["0"]))
-    for term, own in program.groups:
+    return lines
+
+
+def equations_text(program: Program) -> str:
+    """Each likelihood, each linear predictor, and the distribution of each group's effects."""
+    lines = [line for name in program.response_names for line in _response_lines(program.of_response(name))]
+    if program.sites.rescor:
+        lines.append("The residuals of a row have the correlations rescor")
+    for latent in (each for term in program.sites.terms if isinstance(term, TrueValues) for each in term.latents):
+        name, error = (
+            latent.value.text,
+            latent.noise and f"{latent.value.text} ~ Normal({latent.label}, {latent.noise.text})",
+        )
+        if latent.source is None:
+            lines += [str(error), f"{latent.label} ~ Normal(meanme_{name}, sdme_{name})"]
+        else:
+            lines.append(f"{latent.label} is the true value of {name}, as that response's formula has it")
+    for term, own in (pair for pair in program.groups if not pair[0].is_latent):
         spread = f"sd_{own.label}" + f", cor_{own.label}" * any((*own.correlations, own.shared))
         kind = f"StudentT({own.df.name}, " if own.df else "Normal("
         related = " that covary by a known matrix" * (term.covariance is not None)

@@ -2,29 +2,33 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from torchbayes.errors import FormulaError
-from torchbayes.formula.design import Design, GroupTerm, Predictor, Response
+from torchbayes.formula.design import GroupTerm, Predictor, Response
 from torchbayes.model.rough_fit import RoughFit
 from torchbayes.model.widening import widened_scale
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Correlation, PriorBook, Scalar
-from torchbayes.priors import parse_prior
+from torchbayes.parameters.scalar import Fixed
+from torchbayes.priors import Prior, parse_prior
 from torchbayes.terms.group import GroupBlock, mixing_for
 
 _DEFAULT_LKJ, _DEFAULT_DF = parse_prior("lkj(1)"), parse_prior("gamma(2, 0.1)")
 
 
-class _Part(NamedTuple):
+class GroupPart(NamedTuple):
     """One grouping factor in one linear predictor."""
 
     predictor: Predictor
     number: int
+    response: Response
+    rough: RoughFit | None
+    default_sd: Prior
 
     @property
     def term(self) -> GroupTerm:
@@ -32,40 +36,38 @@ class _Part(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str]:
-        return self.predictor.parameter, self.term.group
+        return self.predictor.label, self.term.group
 
     @property
     def label(self) -> str:
-        return self.term.group + f"__{self.predictor.parameter}" * (self.predictor.parameter != "mu")
+        return self.term.group + f"__{self.predictor.label}" * (self.predictor.label != "mu")
 
     @property
     def coefficients(self) -> list[str]:
-        prefix = f"{self.predictor.parameter}_" * (self.predictor.parameter != "mu")
+        prefix = f"{self.predictor.label}_" * (self.predictor.label != "mu")
         return [prefix + name for name in self.term.coefficients]
 
 
-def build_groups(
-    design: Design, order: Sequence[str], rough: Mapping[str, RoughFit], book: PriorBook
-) -> dict[tuple[str, str], GroupBlock]:
-    """By parameter and factor, as the design has them. Blocks that share their correlations do so in the `order`."""
-    parts = [_Part(predictor, number) for predictor in design.predictors for number in range(len(predictor.groups))]
-    sets: dict[object, list[_Part]] = defaultdict(list)
-    for part in sorted(parts, key=lambda part: order.index(part.predictor.parameter)):
+def build_groups(parts: Sequence[GroupPart], book: PriorBook) -> dict[tuple[str, str], GroupBlock]:
+    """By the predictor's label and the factor. Blocks that share their correlations do so in the order of the parts."""
+    sets: dict[object, list[GroupPart]] = defaultdict(list)
+    for part in parts:
         sets[(part.term.shared_as, part.term.group) if part.term.shared_as else part.label].append(part)
-    blocks = {
-        key: block for together in sets.values() for key, block in _blocks(together, design.response, rough, book)
-    }
-    return {part.key: blocks[part.key] for part in parts}
+    return {key: block for together in sets.values() for key, block in _blocks(together, book)}
 
 
-def _blocks(
-    parts: list[_Part], response: Response, rough: Mapping[str, RoughFit], book: PriorBook
-) -> Iterator[tuple[tuple[str, str], GroupBlock]]:
+def standard_block(term: GroupTerm) -> GroupBlock:
+    """For the unknown part of `me()` or `mi()`."""
+    name, prior = f"sd_{term.group}", Prior("constant", (1.0,))
+    return GroupBlock(term.group, len(term.levels), (Fixed(name, (name,), prior, "default", is_detail=True),), (None,))
+
+
+def _blocks(parts: list[GroupPart], book: PriorBook) -> Iterator[tuple[tuple[str, str], GroupBlock]]:
     first, term = parts[0], parts[0].term
     if not all(np.array_equal(part.term.covariance, term.covariance) for part in parts[1:]):  # type: ignore[arg-type]
         raise FormulaError(f"The terms of {term.group!r} that share {term.shared_as!r} need the same cov, or none.")
-    sds = [_sds(part, rough.get(part.predictor.parameter), book) for part in parts]
-    mixing = None if term.covariance is None else mixing_for(term.covariance, _level_precisions(term, response))
+    sds = [_sds(part, book) for part in parts]
+    mixing = None if term.covariance is None else mixing_for(term.covariance, _level_precisions(term, first.response))
     if len(parts) == 1:
         runs = np.split(np.array(first.coefficients, object), np.cumsum(term.blocks)[:-1])
         names = [f"L_{first.label}"] if len(runs) == 1 else [f"L_{term.group}__{run[0]}" for run in runs]
@@ -79,14 +81,17 @@ def _blocks(
         yield part.key, earlier[-1]
 
 
-def _sds(part: _Part, rough: RoughFit | None, book: PriorBook) -> tuple[Scalar, ...]:
+def _sds(part: GroupPart, book: PriorBook) -> tuple[Scalar, ...]:
     # As in brms, `sd` stops at the mean's formula and `cor` does not, and every sd has the same default.
-    classes = (f"sd_{part.label}", *((f"sd_{part.term.group}", "sd") if part.predictor.is_mean else ()))
+    predictor, rough = part.predictor, part.rough
+    # A response or a non-linear parameter has a class of its own.
+    own = [f"sd_{predictor.label}"] if predictor.is_nonlinear or predictor.label == predictor.owner else []
+    classes = (f"sd_{part.label}", *((*own, f"sd_{part.term.group}", "sd") if predictor.is_of_location else ()))
     return tuple(
         book.block(
             Scalar,
             f"sd_{part.term.group}__{name}",
-            book.default_sd,
+            part.default_sd,
             widen=partial(widened_scale, estimates=rough.group_sd(part.number, column)) if rough else None,
             classes=classes,
             bounds=(0, math.inf),
@@ -95,14 +100,14 @@ def _sds(part: _Part, rough: RoughFit | None, book: PriorBook) -> tuple[Scalar, 
     )
 
 
-def _correlation(name: str, run: list[str], part: _Part, book: PriorBook) -> Correlation | None:
+def _correlation(name: str, run: list[str], part: GroupPart, book: PriorBook) -> Correlation | None:
     group = part.term.group
     pairs = tuple(f"cor_{group}__{run[j]}__{run[i]}" for i in range(len(run)) for j in range(i))
     classes = (f"cor_{part.label}", f"cor_{group}", "cor")
     return book.block(Correlation, name, _DEFAULT_LKJ, classes=classes, parameter_names=pairs) if pairs else None
 
 
-def _df(part: _Part, book: PriorBook) -> Scalar | None:
+def _df(part: GroupPart, book: PriorBook) -> Scalar | None:
     if not part.term.is_student:
         return None
     return book.block(Scalar, f"df_{part.label}", _DEFAULT_DF, classes=("df",), bounds=(1, math.inf))

@@ -54,15 +54,18 @@ def aliases_under_flat_priors(design: Design, sites: Sites) -> State:
     for rows, predictor in zip(design.predictors, sites.predictors, strict=True):
         population = predictor.population
         flat = {name for name, block in zip(rows.coefficients, population.slopes, strict=False) if not block.is_proper}
-        if aliases := find_aliases(rows, flat, has_intercept=population.intercept is not None):
-            warn_of_changed_meaning(aliases, rows.parameter)
-            state |= aliases.state(rows.parameter)
+        is_own = rows.owner == design.response.label
+        if is_own and (aliases := find_aliases(rows, flat, has_intercept=population.intercept is not None)):
+            warn_of_changed_meaning(aliases, rows.label)
+            state |= aliases.state(rows.label)
     return state
 
 
 def check_flat_priors_are_safe(design: Design, sites: Sites) -> None:
     family, response, of_means = sites.likelihood.family, design.response, []
     for rows, predictor in zip(design.predictors, sites.predictors, strict=True):
+        if rows.owner != response.label or rows.is_latent or rows.is_nonlinear:
+            continue
         evidence = family.evidence(response, predictor.parameter)
         flat = _flat_columns(rows, predictor, evidence.rows)
         if rows.is_mean and isinstance(family, Categories):
@@ -102,7 +105,7 @@ def _last_steps(rows: Predictor, predictor: LinearPredictor, counted: Mask) -> l
 
 
 def _class_key(predictor: LinearPredictor) -> str:
-    return "b" if predictor.parameter == "mu" else f"b_{predictor.parameter}"
+    return "b" if predictor.label == "mu" else f"b_{predictor.label}"
 
 
 def _check_rank(flat: _Flat, predictor: LinearPredictor, where: str = "") -> None:

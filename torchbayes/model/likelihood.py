@@ -17,10 +17,11 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, stack
 from torchbayes.parameters import Block, Scalar, Simplex, Values
 from torchbayes.terms import ByThreshold
+from torchbayes.terms.series import Series
 from torchbayes.terms.term import without_plate
 
 # What a row can have, beside its response, and leave a normal likelihood quadratic in its mean.
-_KEEPS_NORMAL = frozenset({"values", "weights", "se"})
+_KEEPS_NORMAL = frozenset({"values", "weights", "se", "is_missing"})
 
 # From the values of the sites and the linear predictors to what a family's distribution is given.
 Reader = Callable[[Values, Values], list[Tensor]]
@@ -80,17 +81,17 @@ class Constant(Named):
         return (self.block,)
 
     def value(self, values: Values, etas: Values) -> Value:
-        return values[self.name]
+        return values[self.block.name]
 
     def on(self, design: Design, zero: Tensor) -> Reader:
-        return lambda values, etas: [self.definition.as_input(values[self.name])]
+        return lambda values, etas: [self.definition.as_input(values[self.block.name])]
 
     def row_inputs(self, design: Design) -> list[RowInput | str]:
         ones = np.ones((1, design.num_rows))
-        return [RowInput(ones, lambda values: self.definition.as_input(values[self.name][..., None]))]
+        return [RowInput(ones, lambda values: self.definition.as_input(values[self.block.name][..., None]))]
 
     def start(self, response: Response) -> dict[str, Floats]:
-        return {self.name: np.asarray(self.family.start(self.name, response))}
+        return {self.block.name: np.asarray(self.family.start(self.name, response))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,11 +201,13 @@ class RowThresholds(DistributionalParameter):
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """Its rows are independent given the linear predictors, and it reads nothing of a row but its `Response`."""
+    """One response's. It reads nothing of a row but its `Response`, and knows its predictors by their `role`."""
 
     family: Family
     means: tuple[str, ...]  # The names of the linear predictors of mu: one, or one for each category but the first.
     parameters: tuple[DistributionalParameter, ...]  # In the family's order.
+    label: str = ""  # Of the response, in a model of several.
+    series: Series | None = None  # Without one, its rows are independent given the predictors.
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -221,6 +224,12 @@ class Likelihood:
         return self.family.is_log_concave and all(
             each.definition.is_separate and each.link.name in CONCAVE_PROBABILITY_LINKS for each in modelled
         )
+
+    @property
+    def sigma(self) -> Scalar | None:
+        """Its block, if it is one number, and the information about mu is proportional to 1 / sigma²."""
+        own = self.named.get("sigma")
+        return own.block if isinstance(own, Constant) and self.family.scaled_by_sigma else None
 
     def rough_eta(self, name: str, response: Response) -> Floats:
         """A finite value of one linear predictor for each row, to start from."""

@@ -10,20 +10,25 @@ import torch
 from torch import Tensor
 
 from torchbayes.errors import PriorError
-from torchbayes.families import Family, FamilyChoice, LinkChoice, get_family
-from torchbayes.formula import Encoder, parse_formula
-from torchbayes.formula.design import Design, GroupTerm
+from torchbayes.families import Family, LinkChoice
+from torchbayes.formula import Encoder
+from torchbayes.formula.design import Design, GroupTerm, qualified
 from torchbayes.formula.dot import without_dots
+from torchbayes.formula.joint import name_of_response
+from torchbayes.formula.joint_encoder import JointEncoder
+from torchbayes.formula.tables import as_table
 from torchbayes.model.assembly import build_sites, check_keys
-from torchbayes.model.draws import Draws
+from torchbayes.model.draws import DeferredEffects, Draws
 from torchbayes.model.equations import Equations
 from torchbayes.model.identifiability import aliases_under_flat_priors, check_flat_priors_are_safe
 from torchbayes.model.sites import Sites
-from torchbayes.model.suitability import check_design_suits_family, check_formula_suits_family
+from torchbayes.model.specification import Families, Specification
+from torchbayes.model.suitability import check_design_suits_family
+from torchbayes.model.true_values import Imputed
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.parameters import Block, PriorBook, Source, Values
 from torchbayes.priors import Prior, parse_prior
-from torchbayes.terms import GroupBlock
+from torchbayes.terms import GroupBlock, GroupEffects
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +37,71 @@ class Program:
     design: Design
     sites: Sites
     user_priors: Mapping[str, Prior]
+    specification: Specification
+    whole: "Program | None" = None  # If this is one response's part of a model, that model.
 
     @property
     def family(self) -> Family:
         return self.sites.likelihood.family
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether it has several responses."""
+        return len(self.sites.likelihoods) > 1
+
+    @property
+    def response_names(self) -> tuple[str, ...]:
+        """As typed."""
+        return tuple(response.name for response in self.design.responses)
+
+    def of_response(self, name: str) -> "Program":
+        """The part that predicts one response, on that response's rows. It is for reading a fit, not for making one."""
+        label = name_of_response(self.encoder.formula.parts, name)
+        if not self.is_joint:
+            return self
+        number = [each.label for each in self.sites.likelihoods].index(label)
+        encoder, response = self.encoder.parts[number], self.design.responses[number]
+        pairs = {
+            rows.label: (own, rows) for own, rows in zip(self.sites.predictors, self.design.predictors, strict=True)
+        }
+        wanted = [(*pairs[rows.label], rows.parameter) for rows in encoder.design.predictors]
+        predictors = (
+            replace(rows, parameter=key, is_mean=rows.is_mean and rows.owner == label) for _, rows, key in wanted
+        )
+        design = Design((response,), tuple(predictors), self.design.row_labels)
+        if response.is_outside is not None:
+            design = design.take(np.flatnonzero(response.is_outside == 0))
+            has_weights = encoder.design.response.weights is not None
+            weights = design.response.weights if has_weights else None
+            design = design.with_response(replace(design.response, is_outside=None, weights=weights))
+        terms = [term for own, _, _ in wanted for term in own.terms]
+        groups = tuple(term.block for term in terms if isinstance(term, GroupEffects))
+        borrowed = [group.shared for group in groups if group.shared and group.earlier]
+        borrowed += [block for term in terms if isinstance(term, Imputed) for block in term.source.blocks]  # type: ignore[misc]
+        sites = Sites(
+            (self.sites.likelihoods[number],),
+            tuple(replace(own, parameter=key) for own, _, key in wanted),
+            groups,
+            self.sites.keys,
+            borrowed=tuple(borrowed),
+        )
+        return Program(encoder, design, sites, self.user_priors, self.specification, self)
+
+    def own_draws(self, draws: Draws) -> Draws:
+        """From those of the `whole` model."""
+        if self.whole is None:
+            return draws
+        places = {name: number for number, name in enumerate(draws.names)}
+        values = draws.values[..., [places[name] for name in self.parameter_names]]
+        numbers = [self.whole.sites.groups.index(group) for group in self.sites.groups]
+        effects = DeferredEffects(lambda: tuple(draws.effects[number] for number in numbers), len(numbers))
+        return Draws(self.parameter_names, values, effects)
+
+    def checked(self, design: Design) -> Design:
+        """With each response as its family needs it."""
+        pairs = zip(self.sites.likelihoods, design.responses, strict=True)
+        own = (likelihood.family.checked(design.with_response(response)).response for likelihood, response in pairs)
+        return replace(design, responses=tuple(own))
 
     @property
     def groups(self) -> tuple[tuple[GroupTerm, GroupBlock], ...]:
@@ -61,9 +127,9 @@ class Program:
             *(name for population in populations for name in population.uncentred_names),
             *(name for population in populations for name in population.coefficient_names),
             *(name for predictor in sites.predictors for name in predictor.coefficient_names),
-            *of(sites.scales[len(sites.likelihood.blocks) :]),
+            *of(sites.scales[len(sites.family_blocks) :]),
             *(name for term in sites.terms for name in term.derived_names),
-            *of(sites.likelihood.blocks),
+            *of(sites.family_blocks),
             *of(block for population in populations for block in population.intercepts),
             *of(sites),
         ]
@@ -140,66 +206,77 @@ class Program:
         priors = {block.name: block.prior for block in self.sites} | dict(defaults or {})
         sources: dict[str, Source] = {block.name: block.source for block in self.sites}
         sources.update(dict.fromkeys(defaults or (), "default"))
-        return build_program(
-            encoder.formula.texts,
-            encoder,
-            family=self.family,
-            priors=self.user_priors,
-            defaults=priors,
-            sources=sources,
-        )
+        return assemble(self.specification, encoder, self.user_priors, defaults=priors, sources=sources)
 
     def with_response(self, values: Floats) -> "Program":
         """The same model, priors included, of other values of the response."""
         response = replace(self.design.response, values=np.asarray(values, float), censoring=None, upper=None)
-        return replace(self, design=replace(self.design, response=response))
+        return replace(self, design=self.design.with_response(response))
 
 
 def build_program(
     formula: str | Sequence[str],
-    data: pd.DataFrame | Encoder,
+    data: pd.DataFrame,
     *,
-    family: FamilyChoice,
+    family: Families,
     link: LinkChoice = None,
     priors: Mapping[str, object] | None,
-    defaults: Mapping[str, object] | None = None,
-    sources: Mapping[str, Source] | None = None,
+    nl: bool = False,
+    rescor: bool | None = None,
     inherited: bool = False,
     data2: Mapping[str, object] | None = None,
 ) -> Program:
-    """Check and join the parts of a model.
+    """Check and join the parts of a model."""
+    table = as_table(data, "data")
+    specification = Specification.read(without_dots(formula, table), family, link, nl=nl, rescor=rescor, columns=table)
+    user_priors = parse_priors(priors)
+    return assemble(specification, specification.encoder(table, data2=data2), user_priors, inherited=inherited)
 
-    `data` may be an encoder of this formula. `defaults` maps site names to the default priors that a saved
-    fit was made with, and `sources` to where its priors came from. `inherited` priors come from another model,
-    so those of parameters that have gone are dropped, and are no error.
+
+def assemble(
+    specification: Specification,
+    encoder: Encoder,
+    user_priors: Mapping[str, Prior],
+    *,
+    defaults: Mapping[str, Prior] | None = None,
+    sources: Mapping[str, Source] | None = None,
+    inherited: bool = False,
+) -> Program:
+    """`defaults` maps site names to the default priors that a saved fit was made with, and `sources` to where its
+    priors came from. `inherited` priors come from another model, so those of parameters that have gone are dropped,
+    and are no error.
     """
-    chosen = get_family(family, link)
-    parsed = parse_formula(without_dots(formula, data))
-    check_formula_suits_family(parsed, chosen)
-    user_priors = _parse_priors(priors)
-    encoder = (
-        data if isinstance(data, Encoder) else Encoder(parsed, data, response_kind=chosen.response_kind, data2=data2)
-    )
-    design = encoder.design = chosen.checked(encoder.design)
-    check_design_suits_family(design, chosen)
-    chosen = chosen.for_response(design.response)
-    constants = {name: Prior("constant", (value,)) for name, value in parsed.constants}
+    families = []
+    for part, family in zip(encoder.parts, specification.families, strict=True):
+        part.design = family.checked(part.design)
+        check_design_suits_family(part.design, family)
+        families.append(family.for_response(part.design.response))
+    design = encoder.rejoined() if isinstance(encoder, JointEncoder) else encoder.design
+    constants = {
+        qualified(name, part.name): Prior("constant", (value,))
+        for part in specification.formula.parts
+        for name, value in part.constants
+    }
     if twice := [name for name in constants if name in user_priors and not inherited]:
         raise PriorError(f"The formula fixes {twice[0]!r}, so it takes no prior. Remove one of the two.")
-    sites = build_sites(design, chosen, PriorBook(user_priors | constants, _parse_priors(defaults), sources or {}))
+    book = PriorBook({**user_priors, **constants}, defaults or {}, sources or {})
+    sites = build_sites(design, [part.design for part in encoder.parts], families, book, rescor=specification.rescor)
     if inherited:
         user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys and key not in constants}
-    check_keys(user_priors | constants, sites)
-    if aliased := aliases_under_flat_priors(design, sites):
+    check_keys({**user_priors, **constants}, sites)
+    program = Program(encoder, design, sites, user_priors, specification)
+    parts = [program.of_response(name) for name in program.response_names]
+    if aliased := {
+        key: each for part in parts for key, each in aliases_under_flat_priors(part.design, part.sites).items()
+    }:
         reduced = encoder.also_knowing(aliased)
-        return build_program(
-            formula, reduced, family=chosen, priors=user_priors, defaults=defaults, sources=sources, inherited=True
-        )
-    check_flat_priors_are_safe(design, sites)
-    return Program(encoder, design, sites, user_priors)
+        return assemble(specification, reduced, user_priors, defaults=defaults, sources=sources, inherited=True)
+    for own in parts:
+        check_flat_priors_are_safe(own.design, own.sites)
+    return program
 
 
-def _parse_priors(priors: Mapping[str, object] | None) -> dict[str, Prior]:
+def parse_priors(priors: Mapping[str, object] | None) -> dict[str, Prior]:
     if priors is None:
         return {}
     if not isinstance(priors, Mapping):

@@ -34,7 +34,7 @@ class RoughFit:
     @classmethod
     def of_mean(cls, design: Design, family: Family, number: int) -> "RoughFit":
         plain, response = family.stand_in(design.response, number)
-        return cls(Design(response, design.predictors[number : number + 1], design.row_labels), plain)
+        return cls(Design((response,), design.predictors[number : number + 1], design.row_labels), plain)
 
     def intercept(self) -> Iterator[Estimate]:
         """Of mu, at the predictors' means."""
@@ -87,7 +87,7 @@ class RoughFit:
         if response.censoring is not None and response.upper is not None:
             is_known &= np.isin(response.censoring, (OBSERVED, INTERVAL_CENSORED))
             middles = (observed(response) + response.upper) / 2
-            design = replace(design, response=replace(response, values=middles, censoring=None, upper=None))
+            design = design.with_response(replace(response, values=middles, censoring=None, upper=None))
         return design if is_known.all() else design.take(np.flatnonzero(is_known))
 
     @cached_property

@@ -6,12 +6,12 @@ from functools import cached_property
 
 from torch import Tensor
 
-from torchbayes.formula.design import Predictor
+from torchbayes.formula.design import Predictor, only_one
 from torchbayes.model.likelihood import Likelihood
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import concatenate
-from torchbayes.parameters import Block, Scalar, Values
-from torchbayes.terms import GroupBlock, LinearTerm, Population, ScaledTerm, Term
+from torchbayes.parameters import Block, Correlation, Scalar, Values
+from torchbayes.terms import ByThreshold, GroupBlock, LinearTerm, Population, RecordedTerm, ScaledTerm, Term
 
 RESPONSE_SITE = "y"
 
@@ -23,6 +23,7 @@ class LinearPredictor:
     parameter: str
     population: Population
     others: tuple[Term, ...]
+    label: str = "mu"  # See `Predictor`.
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -50,10 +51,32 @@ class LinearPredictor:
 
 @dataclass(frozen=True, eq=False)
 class Sites:
-    likelihood: Likelihood
+    likelihoods: tuple[Likelihood, ...]  # One for each response.
     predictors: tuple[LinearPredictor, ...]  # As in the design.
     groups: tuple[GroupBlock, ...]
     keys: tuple[str, ...]  # Every key that can set a prior.
+    rescor: Correlation | None = None  # Of the responses' residuals.
+    borrowed: tuple[Block, ...] = ()  # In the part of one response, the blocks of others that it reads.
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return only_one(self.likelihoods, (each.label for each in self.likelihoods))
+
+    @property
+    def family_blocks(self) -> tuple[Block, ...]:
+        own = (block for each in self.likelihoods for block in each.blocks)
+        return tuple(dict.fromkeys((*own, *([self.rescor] if self.rescor else []), *self.borrowed)))
+
+    @cached_property
+    def is_recorded(self) -> bool:
+        """Whether the likelihood is more than one family's density of each row, given linear predictors."""
+        return len(self.likelihoods) > 1 or any(isinstance(term, RecordedTerm) for term in self.terms)
+
+    @property
+    def recorded_blocks(self) -> tuple[Block, ...]:
+        """Those that the likelihood reads, beside the linear predictors."""
+        own = (term for term in self.terms if isinstance(term, RecordedTerm | ByThreshold))
+        return tuple(dict.fromkeys((*self.family_blocks, *(block for term in own for block in term.blocks))))
 
     @property
     def terms(self) -> list[Term]:
@@ -72,19 +95,19 @@ class Sites:
     def sds(self) -> list[Scalar]:
         """Of the groups, and those that multiply a whole term."""
         of_terms = (term.common_sd for term in self.terms if isinstance(term, ScaledTerm) and term.common_sd)
-        return [*(sd for group in self.groups for sd in group.sds), *of_terms]
+        return [*(sd for group in self.groups for sd in group.sds if not sd.is_detail), *of_terms]
 
     @cached_property
     def scales(self) -> tuple[Block, ...]:
         """The family's own parameters, the groups' sds and correlations, and the terms' scales."""
         of_groups = (block for group in self.groups for block in group.scales)
         of_terms = (block for term in self.terms for block in term.scales)
-        return tuple(dict.fromkeys((*self.likelihood.blocks, *self.sds, *of_groups, *of_terms)))
+        return tuple(dict.fromkeys((*self.family_blocks, *self.sds, *of_groups, *of_terms)))
 
     def __iter__(self) -> Iterator[Block]:
         """In the order of the unconstrained vector: the scales first, since the rest depend on them."""
         yield from self.scales
-        yield from (block for term in self.terms for block in term.blocks if block not in term.scales)
+        yield from dict.fromkeys(block for term in self.terms for block in term.blocks if block not in term.scales)
 
     def with_constants(self, values: Values) -> Values:
         """The Pyro model does not sample a block that has no coordinates. Each gets the leading shape of the rest."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torchbayes.errors import DataError, FormulaError, listing, suggestion
 from torchbayes.families import FAMILIES, Family, Ordinal
 from torchbayes.families.categories import Categories
+from torchbayes.families.real import Gaussian
 from torchbayes.formula import Formula
 from torchbayes.formula.design import Design
 
@@ -20,10 +21,14 @@ def check_formula_suits_family(formula: Formula, family: Family) -> None:
     for addition in sorted(family.required_additions - formula.additions):
         example = _EXAMPLES.get(addition, f"{addition}(x)")
         raise FormulaError(f"The {family.name} family needs {addition}(): write `y | {example} ~ ...`.")
+    if "mi" in formula.additions and formula.response.se is not None and type(family) is not Gaussian:
+        raise FormulaError(
+            f"The error in mi(sd) is for the gaussian family, and cannot be combined with {family.name}."
+        )
     _check_parameters((name for name, _ in formula.constants), family, ())
     if not family.has_several_means:
         _check_parameters(formula.parameters[1:], family, ())
-    for predictor in formula.predictors:
+    for predictor in formula.own_predictors:
         if predictor.specific and not (isinstance(family, Ordinal) and predictor.parameter == "mu"):
             raise FormulaError(
                 "cs() gives a coefficient for each threshold, so it is for the response's own formula "
@@ -34,7 +39,9 @@ def check_formula_suits_family(formula: Formula, family: Family) -> None:
 
 
 def check_design_suits_family(design: Design, family: Family) -> None:
-    response, others = design.response, [each.parameter for each in design.predictors if not each.is_mean]
+    response = design.response
+    own = (each for each in design.predictors if each.owner == response.label and not each.is_latent)
+    others = [each.parameter for each in own if not each.is_of_location]
     if isinstance(family, Categories) and len(response.levels) > family.most_categories:
         raise DataError(
             f"The {family.name} family takes up to {family.most_categories} categories, and {response.name!r} has "
@@ -55,6 +62,7 @@ def _check_parameters(given: Iterable[str], family: Family, means: tuple[str, ..
     for parameter in given:
         if parameter not in names:
             valid = f"A further formula can be given for {listing(names, 10)}." if names else "Remove its formula."
+            valid += " If it is another response, the data need its column; if it is non-linear, pass nl=True."
             raise FormulaError(
                 f"The {family.name} family has no parameter {parameter!r}.{suggestion(parameter, names)} {valid}"
             )

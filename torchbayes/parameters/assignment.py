@@ -24,7 +24,8 @@ class PriorBook:
         self._priors, self._defaults, self._sources = priors, defaults, sources
         self.keys: dict[str, None] = {}
         self.class_keys: set[str] = set()
-        self.default_sd = flat()  # The model sets it, for the scales of its terms.
+        self.default_sd = flat()  # The model sets it, for the scales of its terms,
+        self.plain_ending = ""  # and this, where a class such as `b` is to reach what `b_y1` does.
 
     def block(
         self,
@@ -43,6 +44,7 @@ class PriorBook:
         With `by_entry`, each of its parameters can be given a prior of its own.
         """
         names = parameter_names or (name,)
+        classes = tuple(dict.fromkeys((*classes, *(each.removesuffix(self.plain_ending) for each in classes))))
         keys = (*names, *classes) if len(names) == 1 and not by_entry else classes
         self.keys.update(dict.fromkeys(reversed(keys)))
         self.class_keys.update(classes)

@@ -38,7 +38,10 @@ class Thresholds(Block):
     @classmethod
     def suited(cls, prior: Prior, key: str, size: int) -> Prior:
         if not Scalar.suited(prior, key, size).is_unbounded or prior.is_constant:
-            raise PriorError(f"Thresholds need an unbounded prior, such as 'normal(0, 5)', not {prior}.")
+            raise PriorError(
+                f"Thresholds, and a mixture's ordered intercepts, need an unbounded prior such as 'normal(0, 5)', "
+                f"not {prior}."
+            )
         return prior
 
     def constrain(self, x: Value) -> tuple[Value, Value]:

@@ -111,7 +111,7 @@ def _of_model(program: Program) -> dict[str, list[_Marginal]]:
         for number, name in enumerate(block.parameter_names)
     }
     for term in (term for term in program.sites.terms if isinstance(term, Shrunk)):
-        is_proper = all(block.is_proper for block in program.sites.likelihood.blocks) or not term.is_in_sigmas
+        is_proper = all(block.is_proper for block in program.sites.family_blocks) or not term.sigma
         found |= dict.fromkeys(
             term.names, _Marginal(term.prior.kind, partial(_of_shrunk, program, term) if is_proper else None)
         )
@@ -120,7 +120,7 @@ def _of_model(program: Program) -> dict[str, list[_Marginal]]:
 
 def _of_shrunk(program: Program, term: Shrunk, shares: Floats) -> Floats:
     """The quantiles of any of its coefficients, whose prior is a mixture of normal distributions about zero."""
-    blocks, rng = [*term.scales, *program.sites.likelihood.blocks * term.is_in_sigmas], np.random.default_rng(0)
+    blocks, rng = [*term.scales, *program.sites.family_blocks * bool(term.sigma)], np.random.default_rng(0)
     sds = term.sds({block.name: torch.from_numpy(block.draw(rng, (_MIXED,))) for block in blocks})[:, 0].numpy()
     sds = np.maximum(sds, 1 / LARGEST)
     sizes = np.geomspace(np.quantile(sds, 0.01) / 1e3, 5 * sds.max(), 400)

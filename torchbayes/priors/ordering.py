@@ -50,7 +50,9 @@ def _accumulated(masses: Sequence[Floats]) -> tuple[list[Floats], float]:
     for mass in masses:
         totals = np.append(0, np.cumsum(mass * (below[-1][1:] + below[-1][:-1]) / 2))
         if not totals[-1] > 1e-12:
-            raise PriorError("The priors of the thresholds all but rule out their order. Let their locations increase.")
+            raise PriorError(
+                "The priors of the thresholds or intercepts all but rule out their order. Let their locations increase."
+            )
         below.append(totals / totals[-1])
         log_chance += float(np.log(totals[-1]))
     return below, log_chance

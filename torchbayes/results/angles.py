@@ -10,7 +10,7 @@ from torchbayes.numerics.arrays import Floats
 
 
 def is_circular(program: Program) -> bool:
-    return isinstance(program.family, VonMises)
+    return not program.is_joint and isinstance(program.family, VonMises)
 
 
 def wrapped(angles: Floats) -> Floats:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.numerics.arrays import Floats
+from torchbayes.results.categories import categories_of
 from torchbayes.results.record import FitRecord
 
 _SAMPLE = ("chain", "draw")
@@ -36,9 +37,11 @@ def to_arviz(fit: FitRecord, log_likelihood: Floats | None, predicted: Floats | 
     if fit.sample_stats:
         groups["sample_stats"] = ({name: (_SAMPLE, each) for name, each in fit.sample_stats.items()}, {})
     if fit.observed is not None:
-        name = fit.program.design.response.name if fit.is_regression else "observed"
+        name = ", ".join(fit.program.response_names) if fit.is_regression else "observed"
         rows = {"row": _row_labels(fit, len(fit.observed))}
-        columns = {"category": list(fit.program.design.response.levels)} if fit.observed.ndim > 1 else {}
+        columns = {}
+        if fit.observed.ndim > 1:
+            columns = {"response" if fit.program.is_joint else "category": list(categories_of(fit.program, "response"))}
         groups["observed_data"] = ({name: (("row", *columns), fit.observed)}, rows | columns)
         if log_likelihood is not None:
             values = log_likelihood.reshape(*fit.posterior.values.shape[:2], -1)
@@ -67,6 +70,8 @@ def _parameters(fit: FitRecord) -> tuple[dict[str, Any], dict[str, Any]]:
     }
     coordinates: dict[str, Any] = {}
     for (term, sites), effects in zip(fit.program.groups, posterior.effects, strict=True):
+        if term.is_latent:
+            continue
         level, coefficient = _safe(f"{sites.label}__level"), _safe(f"{sites.label}__coefficient")
         variables[f"r_{sites.label}"] = ((*_SAMPLE, level, coefficient), term.reported(effects))
         coordinates |= {level: list(term.levels), coefficient: list(term.reported_coefficients)}

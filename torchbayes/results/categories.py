@@ -5,22 +5,30 @@ from dataclasses import replace
 import numpy as np
 
 from torchbayes.errors import InputError
+from torchbayes.families import Mixture
 from torchbayes.families.diffusion import Wiener
 from torchbayes.families.family import observed
 from torchbayes.formula.design import Response
 from torchbayes.formula.factors import number_in
 from torchbayes.model import Program
+from torchbayes.model.likelihood import Likelihood
 from torchbayes.numerics.arrays import Floats
 
 
 def has_named_categories(program: Program) -> bool:
     """Whether the response is a category that has no mean: one in no order, or one that is not a number."""
+    if program.is_joint:
+        return any(has_named_categories(program.of_response(name)) for name in program.response_names)
     kind = program.family.response_kind
     return kind == "categorical" or (kind == "ordinal" and _numbers(program.design.response.levels) is None)
 
 
 def categories_of(program: Program, scale: str) -> tuple[str, ...]:
     """The labels of the last dimension of `fitted` on this scale, where it has one."""
+    if program.is_joint:
+        return program.response_names
+    if isinstance(program.family, Mixture):
+        return program.family.numbered("")
     levels, has_several_means = program.design.response.levels, program.family.has_several_means
     if scale == "response" or (scale == "parameter" and has_several_means):
         return levels
@@ -29,7 +37,7 @@ def categories_of(program: Program, scale: str) -> tuple[str, ...]:
 
 
 def is_choice_and_time(program: Program) -> bool:
-    return isinstance(program.family, Wiener)
+    return not program.is_joint and isinstance(program.family, Wiener)
 
 
 def signed_times(response: Response) -> Floats:
@@ -42,14 +50,32 @@ def with_signed_times(program: Program) -> Program:
     if not isinstance(program.family, Wiener):
         raise InputError(f"negative_rt is for the wiener family, and this is {program.family.name}. Leave it out.")
     family = replace(program.family, is_signed=True)
-    return replace(program, sites=replace(program.sites, likelihood=replace(program.sites.likelihood, family=family)))
+    return replace(
+        program, sites=replace(program.sites, likelihoods=(replace(program.sites.likelihood, family=family),))
+    )
 
 
 def in_own_values(program: Program, values: Floats) -> Floats:
     """Codes become the categories' own numbers, where they have them. Other responses stay as they are."""
-    is_coded = program.family.response_kind in ("ordinal", "categorical")
-    numbers = _numbers(program.design.response.levels) if is_coded else None
-    return values if numbers is None else np.append(np.nan, numbers)[np.nan_to_num(values).astype(np.intp)]
+
+    def of(likelihood: Likelihood, response: Response, codes: Floats) -> Floats:
+        numbers = _numbers(response.levels) if likelihood.family.response_kind in ("ordinal", "categorical") else None
+        return codes if numbers is None else np.append(np.nan, numbers)[np.nan_to_num(codes).astype(np.intp)]
+
+    if not program.is_joint:
+        return of(program.sites.likelihood, program.design.response, values)
+    return np.stack(list(map(of, program.sites.likelihoods, program.design.responses, np.moveaxis(values, -1, 0))), -1)
+
+
+def observed_values(program: Program) -> Floats:
+    """The responses as `predict` codes them, and NaN where one is missing. Several are side by side."""
+    parts = []
+    for response in program.design.responses:
+        gaps = [each == 1 for each in (response.is_missing, response.is_outside) if each is not None]
+        if program.is_joint and observed(response).ndim > 1:
+            raise InputError(f"{response.name!r} has several columns of its own. Pass response=.")
+        parts.append(np.where(np.any(gaps, axis=0), np.nan, observed(response).T).T if gaps else observed(response))
+    return in_own_values(program, np.column_stack(parts) if program.is_joint else parts[0])
 
 
 def _numbers(levels: tuple[str, ...]) -> Floats | None:

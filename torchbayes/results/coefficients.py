@@ -13,7 +13,7 @@ from torchbayes.results.work import with_progress
 
 def number_of_group(program: Program, group: str) -> int:
     """Its place in `program.groups`."""
-    labels = [sites.label for sites in program.sites.groups]
+    labels = [sites.label for term, sites in program.groups if not term.is_latent]  # Those come last.
     if not labels:
         raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
     check_choice("group", group, labels)

@@ -49,7 +49,7 @@ def sections(fit: FitRecord) -> dict[str, pd.DataFrame]:
     if not fit.is_regression:
         return {"Parameters": table}
     program, names = fit.program, {}
-    for term, sites in program.groups:
+    for term, sites in (pair for pair in program.groups if not pair[0].is_latent):
         title = f"Group-level effects of {sites.label} ({len(term.levels):,} levels)"
         names[title] = [name for site in sites.scales for name in site.parameter_names]
     names["Population-level effects"] = [name for each in program.sites.predictors for name in each.coefficient_names]
@@ -57,7 +57,7 @@ def sections(fit: FitRecord) -> dict[str, pd.DataFrame]:
         blocks = (block for block in special.blocks if block not in special.coefficients and not block.is_detail)
         own = [*special.derived_names, *(name for block in blocks for name in block.parameter_names)]
         names.setdefault(special.section, []).extend(own)
-    names["Family parameters"] = [name for block in program.sites.likelihood.blocks for name in block.parameter_names]
+    names["Family parameters"] = [name for block in program.sites.family_blocks for name in block.parameter_names]
     return {title: table.loc[rows] for title, rows in names.items() if rows}
 
 

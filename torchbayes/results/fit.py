@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.errors import InputError, check_choice, check_count, check_flag, check_probability
+from torchbayes.families import Mixture
 from torchbayes.formula.design import Design
 from torchbayes.formula.tables import Table
 from torchbayes.model import Program, PyroProgram
@@ -17,7 +18,13 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results.angles import is_circular, unrolled
 from torchbayes.results.arviz_bridge import to_arviz
-from torchbayes.results.categories import categories_of, has_named_categories, in_own_values, with_signed_times
+from torchbayes.results.categories import (
+    categories_of,
+    has_named_categories,
+    in_own_values,
+    observed_values,
+    with_signed_times,
+)
 from torchbayes.results.coefficients import level_coefficients, number_of_group
 from torchbayes.results.display import fit_text
 from torchbayes.results.group_choice import (
@@ -97,6 +104,7 @@ class Fit(FitRecord):
         prob: float = 0.95,
         draws: int | None = None,
         seed: int | None = None,
+        response: str | None = None,
     ) -> Any:
         """The expected response of each row: a DataFrame or, with `summary=False`, an array (draw, row).
 
@@ -109,15 +117,18 @@ class Fit(FitRecord):
             groups: False leaves the group effects out. A list of grouping factors keeps only theirs.
             scale: "linear" gives the linear predictor, and "parameter" its inverse link, as brms's `dpar` does:
                 the mean of log(y) under lognormal, or the probability of a success under binomial.
-            parameter: Any other parameter of the family, such as "sigma", with a formula or without.
+            parameter: Any other parameter of the family, such as "sigma", with a formula or without; a
+                non-linear parameter; or the true values behind "me(x)" or "mi(x)".
             new_levels: "sample" draws effects for unseen groups from the fitted normal distribution.
             draws: Use only this many, evenly spaced.
+            response: One of several. Without it, they have a last dimension, as categories do.
         """
-        check_scale(self.program, scale, parameter)
-        form, asked = _Form(summary, prob), self._asked(newdata, groups, new_levels)
-        pieces = self._pieces(asked.design, draws, seed)
+        fit = self.of_response(response)
+        check_scale(fit.program, scale, parameter)
+        form, asked = _Form(summary, prob), fit._asked(newdata, groups, new_levels)
+        pieces = fit._pieces(asked.design, draws, seed)
         parts = pieces.map(lambda piece: form.reduce(piece, piece.expected(scale, parameter)), "Fitted values")
-        return asked.in_place(form.collect(parts, asked.design.row_labels, categories_of(self.program, scale)))
+        return asked.in_place(form.collect(parts, asked.design.row_labels, *_last_axis(fit.program, scale)))
 
     def predict(
         self,
@@ -133,6 +144,7 @@ class Fit(FitRecord):
         negative_rt: bool = False,
         args: tuple[Any, ...] | None = None,
         kwargs: dict[str, Any] | None = None,
+        response: str | None = None,
     ) -> Any:
         """Draws of the response, with the options of `fitted`. A binary response is 0 or 1.
 
@@ -154,24 +166,27 @@ class Fit(FitRecord):
             parameters = self._parameters()[self._chosen(draws)]
             predictions = pyro_predictions(self, parameters, args, kwargs, seed=int(for_response.generate_state(1)[0]))
             return pd.DataFrame(estimates(predictions.T, prob), columns=ESTIMATES) if summary else predictions
-        program = self.program
+        fit = self.of_response(response)
+        program = fit.program
         check_flag("negative_rt", negative_rt)
         if negative_rt:
             program = with_signed_times(program)
         if summary and has_named_categories(program):
-            return self.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
-        asked = self._asked(newdata, groups, new_levels)
+            return fit.fitted(newdata, groups=groups, new_levels=new_levels, prob=prob, draws=draws, seed=seed)
+        if program.is_joint:
+            observed_values(program)  # It refuses a response that has several columns of its own.
+        asked = fit._asked(newdata, groups, new_levels, as_measured=True)
         shown = unrolled if summary and is_circular(program) else partial(in_own_values, program)
         parts = simulate(
             program,
-            self.posterior,
+            fit.posterior,
             asked.design,
             chosen=self._chosen(draws),
             seed=seed_sequence(seed),
             then=lambda piece, drawn: form.reduce(piece, shown(drawn)),
             label="Predictions",
         )
-        return asked.in_place(form.collect(parts, asked.design.row_labels, asked.design.response.levels))
+        return asked.in_place(form.collect(parts, asked.design.row_labels, *_last_axis(program, "response")))
 
     def log_lik(
         self,
@@ -180,22 +195,55 @@ class Fit(FitRecord):
         groups: Groups = True,
         new_levels: NewLevels = "error",
         seed: int | None = None,
+        response: str | None = None,
     ) -> Floats:
-        """The log-likelihood as an array (draw, row), times each row's weight. The options are those of `fitted`."""
-        if newdata is None and keeps_all(groups):
-            return join(
-                self._log_likelihoods(None, seed, "Log-likelihood"), 0 if self.observed is None else len(self.observed)
-            )
-        asked = self._asked(newdata, groups, new_levels, response=True)
-        design = self.program.family.checked(asked.design)
-        return asked.in_place(join(self._log_likelihoods(design, seed, "Log-likelihood"), design.num_rows))
+        """The log-likelihood as an array (draw, row), times each row's weight. The options are those of `fitted`.
+
+        Several responses are taken together, unless one is named. A row of a series is taken given the rows before it.
+        """
+        if not self.is_regression and newdata is None and response is None and keeps_all(groups):
+            return join(self._log_likelihoods(None, seed, None), 0 if self.observed is None else len(self.observed))
+        fit = self.of_response(response)
+        asked = fit._asked(newdata, groups, new_levels, response=True)
+        design = asked.design if newdata is None else fit.program.checked(asked.design)
+        return asked.in_place(join(fit._log_likelihoods(design, seed, "Log-likelihood"), design.num_rows))
+
+    def pp_mixture(
+        self,
+        newdata: Table | None = None,
+        *,
+        summary: bool = True,
+        groups: Groups = True,
+        new_levels: NewLevels = "error",
+        prob: float = 0.95,
+        draws: int | None = None,
+        seed: int | None = None,
+        response: str | None = None,
+    ) -> Any:
+        """Each row's probability of coming from each component of a mixture, given its response.
+
+        The options and the form of the result are those of `fitted`. New rows need the response.
+        """
+        fit = self.of_response(response)
+        if not isinstance(family := fit.program.family, Mixture):
+            raise InputError(f"pp_mixture is for a mixture, and the family is {family.name}. Fit 'mixture(...)' first.")
+        form, asked = _Form(summary, prob), fit._asked(newdata, groups, new_levels, response=True)
+        pieces = fit._pieces(fit.program.checked(asked.design), draws, seed)
+        parts = pieces.map(lambda piece: form.reduce(piece, piece.memberships()), "Memberships")
+        return asked.in_place(form.collect(parts, asked.design.row_labels, *_last_axis(fit.program, "parameter")))
 
     def log_lik_chunks(self, design: Design | None = None, *, seed: int | None = None) -> Iterator[Floats]:
         """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
         return self._log_likelihoods(design, seed, None)
 
-    def residuals(self, kind: Literal["response", "quantile"] = "response", *, seed: int | None = None) -> Any:
-        """A Series by row.
+    def residuals(
+        self,
+        kind: Literal["response", "quantile"] = "response",
+        *,
+        seed: int | None = None,
+        response: str | None = None,
+    ) -> Any:
+        """A Series by row; or a DataFrame, with a column for each of several responses.
 
         Args:
             kind: "response" is the response less its posterior mean: NaN where it is censored, and a DataFrame if it
@@ -203,8 +251,17 @@ class Fit(FitRecord):
                 row. They are standard normal under the true model, in every family.
         """
         check_choice("kind", kind, ("response", "quantile"))
-        design, sequence = self.program.design, seed_sequence(seed)
-        values = response_residuals(self) if kind == "response" else quantile_residuals(self, design, sequence)
+        fit = self.of_response(response)
+        if fit.program.is_joint:
+            table = np.full(observed_values(fit.program).shape, np.nan)
+            for column, own in zip(table.T, fit.program.design.responses, strict=True):
+                rows = slice(None) if own.is_outside is None else own.is_outside == 0
+                column[rows] = fit.residuals(kind, seed=seed, response=own.name)
+            return pd.DataFrame(table, fit.program.design.row_labels, list(fit.program.response_names))
+        design, sequence = fit.program.design, seed_sequence(seed)
+        values = response_residuals(fit) if kind == "response" else quantile_residuals(fit, design, sequence)
+        if design.response.is_missing is not None:
+            values[design.response.is_missing == 1] = np.nan
         if values.ndim == 1:
             return pd.Series(values, design.row_labels, name="residual")
         return pd.DataFrame(values, design.row_labels, list(design.response.levels))
@@ -242,12 +299,22 @@ class Fit(FitRecord):
     def _factors(self, groups: Groups) -> list[str]:
         return chosen_factors(groups, grouping_factors(self.program.design) if self.is_regression else [])
 
-    def _asked(self, newdata: Table | None, groups: Groups, new_levels: NewLevels, *, response: bool = False) -> Asked:
+    def _asked(
+        self,
+        newdata: Table | None,
+        groups: Groups,
+        new_levels: NewLevels,
+        *,
+        response: bool = False,
+        as_measured: bool | None = None,
+    ) -> Asked:
         check_choice("new_levels", new_levels, ("error", "sample"))
         program, kept = self.program, self._factors(groups)
         if newdata is None:
             return fitted_rows(program.design, kept)
-        return new_rows(program.encoder, newdata, kept, response=response, new_levels=new_levels)
+        return new_rows(
+            program.encoder, newdata, kept, response=response, new_levels=new_levels, as_measured=as_measured
+        )
 
     def _chosen(self, draws: int | None) -> Integers:
         if draws is None:
@@ -271,6 +338,12 @@ class Fit(FitRecord):
         return iter([self.source.log_likelihood])
 
 
+def _last_axis(program: Program, scale: str) -> tuple[tuple[str, ...], str]:
+    """Its labels and its name, where a result has one."""
+    name = "response" if program.is_joint else "component" if isinstance(program.family, Mixture) else "category"
+    return categories_of(program, scale), name
+
+
 @dataclass(frozen=True)
 class _Form:
     """Whether (draw, row, ...) pieces are kept whole, or summarised as they come."""
@@ -285,11 +358,11 @@ class _Form:
     def reduce(self, piece: Piece, part: Floats) -> Floats:
         return piece.estimates(part, self.prob) if self.summary else part
 
-    def collect(self, parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...]) -> Any:
+    def collect(self, parts: Iterator[Floats], rows: pd.Index, categories: tuple[str, ...], name: str) -> Any:
         if not self.summary:
             return join(parts, len(rows))
         table = np.concatenate(list(parts))
         if table.ndim == 2:
             return pd.DataFrame(table, rows, ESTIMATES)
-        columns = pd.MultiIndex.from_product([ESTIMATES, categories], names=[None, "category"])
+        columns = pd.MultiIndex.from_product([ESTIMATES, categories], names=[None, name])
         return pd.DataFrame(table.swapaxes(1, 2).reshape(len(rows), -1), rows, columns)

@@ -109,7 +109,7 @@ class LinearPredictors:
             by_level = fitted.transpose(3, 2, 0, 1)[:, known[some]].reshape(len(table), -1, fitted[..., 0, 0].size)
             table[:, some] = by_level.take(self._chosen, axis=-1)
         groups = self._program.sites.groups
-        first = groups.index((*groups[number].earlier, groups[number])[0])
+        first = (self._program.whole or self._program).sites.groups.index((*groups[number].earlier, groups[number])[0])
         for place, level in enumerate(levels[len(known) :], start=len(known)):
             # Each new level has its own stream, so its rows share a draw whichever pieces they fall in.
             table[:, place] = groups[number].draw_new(np.random.default_rng([*self._seed, first, level]), self.values).T

@@ -34,11 +34,20 @@ def fitted_rows(design: Design, kept: Collection[str]) -> Asked:
 
 
 def new_rows(
-    encoder: Encoder, newdata: Table, kept: Collection[str], *, response: bool, new_levels: NewLevels
+    encoder: Encoder,
+    newdata: Table,
+    kept: Collection[str],
+    *,
+    response: bool,
+    new_levels: NewLevels,
+    as_measured: bool | None = None,
 ) -> Asked:
-    """`kept` are the grouping factors whose effects enter."""
+    """`kept` are the grouping factors whose effects enter. By default the rows are `as_measured` if they can be."""
     table, needed = as_table(newdata, "newdata"), columns_read(encoder, kept)
-    needed += encoder.observed_columns if response else ()
+    if as_measured is None:
+        as_measured = response or all(name in table for name in encoder.measurement_columns)
+    needed += [*encoder.observed_columns * response, *encoder.measurement_columns * as_measured]
+    needed = [name for name in needed if name not in encoder.optional_columns]
     is_missing, columns = missing_in(select_columns(table, needed), needed)
     if columns:
         warn(
@@ -49,7 +58,9 @@ def new_rows(
     places = np.flatnonzero(~is_missing)
     if len(places):
         complete = table.iloc[places] if columns else table
-        design = encode_with_factors(encoder, complete, kept, response=response, new_levels=new_levels)
+        design = encode_with_factors(
+            encoder, complete, kept, response=response, new_levels=new_levels, as_measured=as_measured
+        )
         if not (is_estimable := design.is_estimable).all():
             design, places = design.take(np.flatnonzero(is_estimable)), places[is_estimable]
     if not len(places):

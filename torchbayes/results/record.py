@@ -1,17 +1,16 @@
 """What a fit holds. Printing, saving and the bridge to ArviZ need no more, so `Fit` can call on them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
 from torchbayes.errors import InputError
-from torchbayes.families.family import observed
 from torchbayes.model import Draws, Program, PyroProgram
 from torchbayes.numerics.arrays import Floats
-from torchbayes.results.categories import in_own_values
+from torchbayes.results.categories import observed_values
 from torchbayes.results.diagnostics import Diagnostics
 from torchbayes.results.summary import summarise
 
@@ -69,8 +68,14 @@ class FitRecord:
     def observed(self) -> Floats | None:
         """The response that was fitted, as `predict` codes it."""
         if isinstance(self.source, Program):
-            return in_own_values(self.source, observed(self.source.design.response))
+            return observed_values(self.source)
         return self.source.observed
+
+    def of_response(self, response: str | None) -> Self:
+        """The part of the fit that concerns one response. With None, the whole."""
+        if response is None or (part := self.program.of_response(response)) is self.source:
+            return self
+        return replace(self, source=part, posterior=part.own_draws(self.posterior))
 
     def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""

@@ -7,13 +7,15 @@ from torchbayes.parameters import PriorBook
 from torchbayes.terms.areas import Areas
 from torchbayes.terms.group import GroupBlock, GroupEffects
 from torchbayes.terms.monotonic import Monotonic
+from torchbayes.terms.noisy import Noisy
+from torchbayes.terms.nonlinear import Nonlinear
 from torchbayes.terms.ordinal import ByThreshold, CategorySpecific, OrdinalPopulation
-from torchbayes.terms.population import Population
+from torchbayes.terms.population import ComponentPopulation, Population
 from torchbayes.terms.process import GaussianProcess
 from torchbayes.terms.scaled import ScaledTerm
 from torchbayes.terms.shrinkage import Shrunk
 from torchbayes.terms.smooth import Penalised, Unpenalised
-from torchbayes.terms.term import LinearTerm, Term
+from torchbayes.terms.term import LinearTerm, RecordedTerm, Term
 
 # By the `function` of its `Special` columns. Each is given the term's rows, the suffix of its predictor's names, such
 # as "_sigma", and the book of priors.
@@ -23,18 +25,24 @@ SPECIAL_TERMS: dict[str, Callable[[Special, str, PriorBook], Term]] = {
     "penalised": Penalised.build,
     "gp": GaussianProcess.build,
     "car": Areas.build,
+    "noisy": Noisy.build,
+    "nonlinear": Nonlinear.build,
 }
 
 __all__ = [
     "SPECIAL_TERMS",
     "ByThreshold",
     "CategorySpecific",
+    "ComponentPopulation",
     "GaussianProcess",
     "GroupBlock",
     "GroupEffects",
     "LinearTerm",
+    "Noisy",
+    "Nonlinear",
     "OrdinalPopulation",
     "Population",
+    "RecordedTerm",
     "ScaledTerm",
     "Shrunk",
     "Term",

@@ -100,10 +100,11 @@ class CategorySpecific(ByThreshold):
     slopes: tuple[tuple[Scalar, ...], ...]  # By column, and then by threshold.
 
     @classmethod
-    def build(cls, special: Special, num_thresholds: int, book: PriorBook) -> "CategorySpecific":
+    def build(cls, special: Special, num_thresholds: int, suffix: str, book: PriorBook) -> "CategorySpecific":
         def of_column(name: str) -> tuple[Scalar, ...]:
-            names = (f"bcs_{name}[{k}]" for k in range(1, num_thresholds + 1))
-            return tuple(book.block(Scalar, each, flat(), classes=(f"bcs_{name}", "bcs", "b")) for each in names)
+            names = (f"bcs{suffix}_{name}[{k}]" for k in range(1, num_thresholds + 1))
+            classes = (f"bcs{suffix}_{name}", f"bcs{suffix}", f"b{suffix}")
+            return tuple(book.block(Scalar, each, flat(), classes=classes) for each in names)
 
         return cls(tuple(map(of_column, special.names)))
 

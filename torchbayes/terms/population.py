@@ -31,6 +31,11 @@ class Population(LinearTerm):
         return (self.intercept,) if self.intercept else ()
 
     @property
+    def intercept_names(self) -> tuple[str, ...]:
+        """One for each of the `uncentred_names`."""
+        return tuple(name for block in self.intercepts for name in block.parameter_names)
+
+    @property
     def blocks(self) -> tuple[Block, ...]:
         return *self.intercepts, *self.slopes
 
@@ -87,3 +92,35 @@ class Population(LinearTerm):
         if self.shrunk:
             return self.shrunk.at_centre(values)
         return sum(values[block.name] * mean for block, mean in zip(self.slopes, self.centre, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class ComponentPopulation(Population):
+    """Of one component of a mixture. Its intercept is one entry of a block that keeps them all in order."""
+
+    intercept: Block
+    number: int
+    first_guess: Floats  # Of the whole block.
+
+    @property
+    def intercept_names(self) -> tuple[str, ...]:
+        return (self.intercept.parameter_names[self.number],)
+
+    @property
+    def movers(self) -> tuple[tuple[Block, float] | None, ...]:
+        return None, *super().movers[1:]
+
+    def weights(self, values: Values) -> Value:
+        return super().weights(self._with_own_entry(values))
+
+    def start(self, weights: Floats) -> dict[str, Floats]:
+        return super().start(weights) | {self.intercept.name: self.first_guess}
+
+    def derived(self, values: Values) -> dict[str, Tensor]:
+        return super().derived(self._with_own_entry(values))
+
+    def equation(self, rows: Predictor) -> list[str]:
+        return [*self.intercept_names, *self._products(rows)]
+
+    def _with_own_entry(self, values: Values) -> Values:
+        return {**values, self.intercept.name: values[self.intercept.name][..., self.number]}

@@ -25,18 +25,18 @@ class Shrunk(ScaledTerm):
     names: tuple[str, ...]  # Of the coefficients.
     centre: Floats
     prior: Prior
-    is_in_sigmas: bool
+    sigma: str | None  # The name of the block that it is in units of, if any.
     own_scales: tuple[Block, ...]
 
     section = "Shrinkage parameters"
 
     @staticmethod
-    def build(prior: Prior, rows: Predictor, suffix: str, centre: Floats, *, has_sigma: bool) -> "Shrunk":
+    def build(prior: Prior, rows: Predictor, suffix: str, centre: Floats, *, sigma: str | None) -> "Shrunk":
         options = dict(zip(KINDS[prior.kind].arguments, prior.arguments, strict=True))
         kind, count = Horseshoe if prior.kind == "horseshoe" else R2D2, len(rows.coefficients)
         names = tuple(f"b{suffix}_{name}" for name in rows.coefficients)
-        is_in_sigmas, scales = has_sigma and bool(options["autoscale"]), kind.blocks_for(options, suffix, rows)
-        return kind("", Entries.of(f"zb{suffix}", count), names, centre, prior, is_in_sigmas, scales)
+        unit, scales = sigma if options["autoscale"] else None, kind.blocks_for(options, suffix, rows)
+        return kind("", Entries.of(f"zb{suffix}", count), names, centre, prior, unit, scales)
 
     @property
     def scales(self) -> tuple[Block, ...]:
@@ -74,7 +74,7 @@ class Shrunk(ScaledTerm):
         return []  # They are written with the intercept.
 
     def _unit(self, values: Values) -> Value:
-        return values["sigma"] if self.is_in_sigmas else 1.0
+        return values[self.sigma] if self.sigma else 1.0
 
 
 class Horseshoe(Shrunk):

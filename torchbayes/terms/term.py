@@ -1,7 +1,7 @@
 """What every term is, and what it may declare in order to be fitted faster."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -14,6 +14,8 @@ from torchbayes.parameters import Block, Scalar, Values
 
 # From the values of the sites to (..., row). Values follow Pyro's plates: see `model.equations`.
 Contribution = Callable[[Values], Tensor]
+# The same from those, and from its response's other predictors and the true values of me() and mi(), by name.
+Completion = Callable[[Values, Mapping[str, Tensor]], Tensor]
 
 
 class Term(ABC):
@@ -23,7 +25,7 @@ class Term(ABC):
     torch engine, predicts, and is plotted and cross-validated. A shortcut is taken only if every term declares it safe.
     """
 
-    # Whether the compiled engine can take it, as a `LinearTerm` or as group effects.
+    # Whether the compiled engine can take it, as a `LinearTerm`, a `RecordedTerm` or group effects.
     is_linear: ClassVar[bool] = False
     # The heading under which a fit prints its parameters, other than its `coefficients`.
     section: ClassVar[str] = "Other parameters"
@@ -75,6 +77,26 @@ class Term(ABC):
     def derived(self, values: Values) -> dict[str, Tensor]:
         """Parameters that are reported but not sampled."""
         return {}
+
+
+class RecordedTerm(Term):
+    """A term that acts on more than its own predictor's row: it reads other predictors, or ties rows together.
+
+    The compiled engine then runs a record of the Pyro model's own likelihood, in place of the family's row kernel.
+    """
+
+    is_linear = True
+
+    def on(self, rows: Predictor, zero: Tensor) -> Contribution | None:
+        return None
+
+    def completion(self, rows: Predictor, zero: Tensor) -> Completion | None:
+        """What it adds to the predictor once the linear terms are known."""
+        return None
+
+    def guesses(self) -> Iterator[dict[str, Floats]]:
+        """Values of its blocks to start from, and then any that may lie in other modes."""
+        return iter(())
 
 
 class LinearTerm(Term):

@@ -87,7 +87,7 @@ def _with_simulated(program: Program, values: Floats) -> Program:
     program.family.check_response(response, program.design.row_labels)
     # Past a bound that the response sets, as on `ndt`, the likelihood is zero. Cutting the prior there leaves
     # the posterior as it is, and spares the sampler a wall.
-    return replace(simulated, sites=replace(sites, likelihood=sites.likelihood.within_bounds_of(response)))
+    return replace(simulated, sites=replace(sites, likelihoods=(sites.likelihood.within_bounds_of(response),)))
 
 
 def _thinned(fit: Fit, count: int) -> Fit:

@@ -14,8 +14,9 @@ from torchbayes.analysis.refits.results import BASELINE, PriorSensitivity
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
 from torchbayes.errors import InputError, PriorError, check_probability
 from torchbayes.interface import Regression
-from torchbayes.model import Program, build_program
+from torchbayes.model import Program
 from torchbayes.model.prior_draws import check_priors_are_proper
+from torchbayes.model.program import assemble, parse_priors
 from torchbayes.priors import Prior
 from torchbayes.results import Fit
 
@@ -97,15 +98,8 @@ def _with_priors(program: Program, name: str, priors: Priors) -> Program:
     current: dict[str, Any] = {site.name: site.prior for site in program.sites}
     current |= {name: prior for site in program.sites for name, prior in site.own_priors.items()}
     current |= _shrinkage(program)
-    encoder, family = program.encoder, program.family
     try:
-        changed = build_program(
-            encoder.formula.texts,
-            encoder,
-            family=family,
-            priors=priors,
-            defaults=current,
-        )
+        changed = assemble(program.specification, program.encoder, parse_priors(priors), defaults=current)
     except PriorError as error:
         raise PriorError(f"In the alternative {name!r}: {error}") from None
     return replace(changed, design=program.design, user_priors={**changed.user_priors, **_shrinkage(changed)})

@@ -115,7 +115,7 @@ class CompiledDensity(NativeDensity):
             self._pack_input(*pair, tape, shared, finds_effects)
             for pair in (pairs[:1] if structure.is_exact else pairs)
         ]
-        rows = self._row_table.workspace(inputs) if self._row_table else None
+        rows = self._row_table.workspace(inputs, self._recording, tape) if self._row_table else None
         model = RegressionData(
             self.size,
             self._constant,
@@ -146,19 +146,19 @@ class CompiledDensity(NativeDensity):
         integrated = self.structure.integrated
         num_sampled = sum(len(stage.shift) for stage in stages if stage is not integrated)
         effects, gradients = (zeros(num_fixed + num_sampled) for _ in range(2))
-        is_scaled = self.structure.scales_by_sigma(linear)
         packed = []
         for stage in stages:
             size = stage.shape[0]
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
             levels, tiles = table.workspace()
             scale = self._recording.scale_workspace(stage.term, tape)
-            standards = shared.get(self.structure.program.sites.groups[stage.term].shared, zeros(2, 0, 0))
+            group = self.structure.program.sites.groups[stage.term]
+            standards = shared.get(group.shared, zeros(2, 0, 0))
             data = StageData(
                 tape=tape.address,
                 scale_factor=scale.address,
-                sigma=self._recording.sigma_slot if is_scaled else -1,
-                df=self._recording.df_slots[stage.term],
+                sigma=self._recording.slot_of(linear.sigma),
+                df=self._recording.slot_of(group.df.name if group.df else None),
                 coordinate=-1 if stage is integrated else self._starts[stage],
                 all_effects=effects,
                 all_gradients=gradients,
@@ -211,5 +211,7 @@ class CompiledDensity(NativeDensity):
         self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
         totals = float(weights @ target**2), counts.sum()
         return Packed(
-            Quadratic(num_orthonormal, *split_matrix(left, right), projection, *totals, self._recording.sigma_slot)
+            Quadratic(
+                num_orthonormal, *split_matrix(left, right), projection, *totals, self._recording.slot_of(linear.sigma)
+            )
         )

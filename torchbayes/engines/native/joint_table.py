@@ -51,7 +51,7 @@ def _pack_block(
     band[0, first_free:size] = own.precision
     packed = Block(
         tape.address,
-        recording.sigma_slot if block.is_scaled_by_sigma else -1,
+        recording.slot_of(own.linear.sigma),
         addresses(terms),
         block.firsts,
         lefts,

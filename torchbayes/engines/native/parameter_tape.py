@@ -34,13 +34,13 @@ class ParameterTape:
         if fixed is not None:
             # Those of the scaled terms come last, and the block finds them itself.
             weights = [own[..., : linear.num_unscaled] for own, linear in zip(weights, structure.inputs, strict=True)]
-        names = ["sigma", *(group.df.name if group.df else "" for group in sites.groups)]
-        named = [np.ravel(values.get(name, 0.0))[0] for name in names]
-        self.steps, slots = recorder.finish([log_prior, np.array(named, object), *scales, *weights, *sds])
+        blocks = [*(sites.recorded_blocks if sites.is_recorded else sites.family_blocks)]
+        blocks += [group.df for group in sites.groups if group.df]
+        named = [np.ravel(values[block.name]) for block in blocks]
+        self.steps, slots = recorder.finish([log_prior, np.concatenate([[], *named]), *scales, *weights, *sds])
         self.log_prior_slot = int(slots[0][0])
-        self.sigma_slot, *self.df_slots = (
-            int(at) if name in values else -1 for name, at in zip(names, slots[1], strict=True)
-        )
+        own = np.split(slots[1], np.cumsum([len(each) for each in named], dtype=np.intp))
+        self.block_slots = {block.name: at for block, at in zip(blocks, own, strict=False)}
         self._scale_slots = [own.reshape(scale.shape[1:]) for own, scale in zip(slots[2:], scales, strict=False)]
         self.weight_slots, self.sd_slots = slots[2 + len(scales) :][: len(weights)], slots[len(slots) - len(sds) :]
 
@@ -50,6 +50,10 @@ class ParameterTape:
         if structure.coordinates not in _TAPES:
             _TAPES[structure.coordinates] = cls(structure)
         return _TAPES[structure.coordinates]
+
+    def slot_of(self, name: str | None) -> int:
+        """Of a block of one number."""
+        return int(self.block_slots[name][0]) if name else -1
 
     def workspace(self) -> Packed:
         """One thread's `Tape`."""

@@ -20,6 +20,8 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.kernels.likelihood import InputRows, Rows, TermRows
 from torchbayes.engines.native.kernels.mixing import Mixing
+from torchbayes.engines.native.parameter_tape import ParameterTape
+from torchbayes.engines.native.recorded_likelihood import RecordedLikelihood
 from torchbayes.engines.native.row_kernel import BLOCK, RowForm, row_kernel
 from torchbayes.engines.native.sparse_columns import FEWEST_COLUMNS, SplitColumns, split_columns
 from torchbayes.families.family import observed
@@ -48,29 +50,13 @@ def row_table(structure: Structure) -> "RowTable":
 
 class RowTable:
     def __init__(self, structure: Structure) -> None:
-        family, response = structure.program.family, structure.design.response
-        y = observed(response)
+        design, is_recorded = structure.design, structure.program.sites.is_recorded
         terms = [term for linear in structure.inputs for _, term in linear.groups]
         leading = max(terms, key=lambda term: len(term.levels)).index if terms else None
         if leading is not None and len({len(term.levels) for term in terms}) > 1:
             leading = _shuffled_nearby(leading)
-        is_censored = np.zeros(len(y), bool) if response.censoring is None else response.censoring != OBSERVED
-        bounds = family.bounds(response)
-        form = RowForm(
-            family,
-            tuple(linear.is_uniform for linear in structure.inputs),
-            tuple(each.parameter for each in structure.design.predictors if not each.is_mean),
-            len(structure.design.means),
-            has_start=bounds.start is not None,
-            has_end=bounds.end is not None,
-        )
-        kernels = {bool(each): row_kernel(replace(form, is_censored=bool(each))) for each in np.unique(is_censored)}
-        runs = [
-            (rows, depth, kernel.address)
-            for censored, kernel in kernels.items()
-            for rows, depth in _bundle(np.flatnonzero(is_censored == censored), leading)
-            if len(rows)
-        ]
+        kinds, data = ([(np.arange(design.num_rows), 0)], []) if is_recorded else _kernels_and_data(structure)
+        runs = [(rows, depth, kernel) for own, kernel in kinds for rows, depth in _bundle(own, leading) if len(rows)]
         blocks, order, slots = _cut_into_blocks(runs)
         columns = _Columns()
 
@@ -93,8 +79,7 @@ class RowTable:
             return columns.add(matrix.T), is_by_slot, index[slots if is_by_slot else order].astype(np.uint32)
 
         # The leading fields of each struct, which all threads share. A column that is not there is not read.
-        data = (response.known, row_weights(response), response.censoring, response.upper, *bounds)
-        response_columns = columns.add([*(np.zeros(1) if each is None else each for each in data), *np.atleast_2d(y.T)])
+        response_columns = columns.add(data)
         splits = [_split(linear, structure.design) for linear in structure.inputs]
         self._inputs = list(map(input_fields, structure.inputs, splits))
         self._exceptions = [split and list(exception_fields(split)) for split in splits]
@@ -104,11 +89,14 @@ class RowTable:
         ]
         (ones,) = columns.add([np.ones(1)])
         self._rows = (blocks, columns.cells(order), len(columns.varying), response_columns, ones)
+        self._recorded = RecordedLikelihood(structure, order) if is_recorded else None
 
-    def workspace(self, inputs: list[Packed]) -> Packed:
+    def workspace(self, inputs: list[Packed], recording: ParameterTape, tape: Packed) -> Packed:
         """The `Rows` that work on one thread's `InputData`, each of which keeps its stages."""
         values, gradients, packed = zeros(len(inputs), BLOCK), zeros(len(inputs), BLOCK), []
-        mixings = []
+        mixings, recorded, stride = [], None, 0
+        if self._recorded:
+            (recorded, values, gradients), stride = self._recorded.workspace(recording, tape), BLOCK
         for number, linear in enumerate(inputs):
             terms = []
             for (members, mixing), stage in zip(self._terms[number], linear.keep, strict=True):
@@ -123,10 +111,32 @@ class RowTable:
                 coefficients = linear.struct.changes, linear.struct.change_gradients
                 terms += [Packed(TermRows(*fields, *(each[None] for each in coefficients))) for fields in exceptions]
             own = InputRows._make(
-                (*self._inputs[number], addresses(terms), *coefficients, values[number], gradients[number])
+                (*self._inputs[number], addresses(terms), *coefficients, values[number], gradients[number], stride)
             )
             packed.append(Packed(own, keep=terms))
-        return Packed(Rows(*self._rows, addresses(packed), addresses(mixings)), keep=(packed, mixings))
+        rows = Rows(*self._rows, addresses(packed), addresses(mixings), recorded.address if recorded else 0)
+        return Packed(rows, keep=(packed, mixings, recorded))
+
+
+def _kernels_and_data(structure: Structure) -> tuple[list[tuple[Integers, int]], list[Floats]]:
+    """The rows of each row kernel with its address, and the columns that the kernels read."""
+    family, response = structure.program.family, structure.design.response
+    y, bounds = observed(response), family.bounds(response)
+    is_censored = np.zeros(len(y), bool) if response.censoring is None else response.censoring != OBSERVED
+    form = RowForm(
+        family,
+        tuple(linear.is_uniform for linear in structure.inputs),
+        tuple(each.parameter for each in structure.design.predictors if not each.is_mean),
+        len(structure.design.means),
+        has_start=bounds.start is not None,
+        has_end=bounds.end is not None,
+    )
+    kernels = [
+        (np.flatnonzero(is_censored == each), row_kernel(replace(form, is_censored=bool(each))).address)
+        for each in np.unique(is_censored)
+    ]
+    data = (response.known, row_weights(response), response.censoring, response.upper, *bounds)
+    return kernels, [*(np.zeros(1) if each is None else each for each in data), *np.atleast_2d(y.T)]
 
 
 class _Columns:

@@ -24,10 +24,24 @@ _LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
 
 def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
     """A problem that names them, if there are any among the intercepts of mu."""
-    if not isinstance(program, Program) or program.family.is_log_concave or program.family.has_categories:
+    if not isinstance(program, Program):
         return []
-    names = []
-    intercept = draws.values[..., [draws.names.index("Intercept")]] if "Intercept" in draws.names else 0
+    parts = (program.of_response(name) for name in program.response_names)
+    names = [name for part in parts for name in _stranded(part, part.own_draws(draws))]
+    if not names:
+        return []
+    return [
+        f"The posterior has a second mode for {listing(names)}, which the draws did not move to and from: the "
+        "rows of each such level form separate clusters. Add a predictor that tells the clusters apart, or correct the "
+        "stray rows."
+    ]
+
+
+def _stranded(program: Program, draws: Draws) -> list[str]:
+    if program.family.is_log_concave or program.family.has_categories:
+        return []
+    names, first = [], program.sites.predictors[0].population.intercept_names
+    intercept = draws.values[..., [draws.names.index(first[0])]] if first else 0
     for number, term in enumerate(program.design.predictors[0].groups):
         if term.is_plain and (term.matrix[:, 0] == 1).all():
             # With the intercept, which can be far less certain than the sum.
@@ -40,13 +54,7 @@ def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
             enough = np.minimum(_ENOUGH_CROSSINGS, chances * own[..., 0].size / 4)
             levels = np.flatnonzero(((chances > _LEAST_CHANCE) & (crossings < enough)).any(axis=0))
             names += np.array(program.effect_names(number), dtype=object)[levels].tolist()
-    if not names:
-        return []
-    return [
-        f"The posterior has a second mode for {listing(names)}, which the draws did not move to and from: the "
-        "rows of each such level form separate clusters. Add a predictor that tells the clusters apart, or correct the "
-        "stray rows."
-    ]
+    return names
 
 
 def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places: Floats) -> tuple[Floats, Floats]:
@@ -55,6 +63,7 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
     Both are (quantile, level).
     """
     design, (term, sites) = program.design, program.groups[number]
+    mean = design.means[0]
     parts = list(pieces(program, draws, design, chosen=chosen, seed=np.random.SeedSequence(0)))
     etas = {
         name: torch.cat([part.etas[name].expand(len(chosen), -1) for part in parts], dim=1) for name in parts[0].etas
@@ -65,12 +74,12 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
 
     def log_conditional(shifts: Floats) -> torch.Tensor:
         own = torch.from_numpy(shifts)
-        rows = equations.response(values, etas | {"mu": etas["mu"] + own[:, index]}).log_prob(y)
+        rows = equations.response(values, etas | {mean: etas[mean] + own[:, index]}).log_prob(y)
         moved = torch.cat([effects[..., :1] + own[..., None], effects[..., 1:]], dim=-1)
         standard = torch.linalg.solve_triangular(sites.scale_factor(values)[:, 0], moved.mT, upper=False)
         return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
 
-    residuals = pd.Series(program.sites.likelihood.rough_eta("mu", design.response) - etas["mu"].mean(0).numpy())
+    residuals = pd.Series(program.sites.likelihood.rough_eta(mean, design.response) - etas[mean].mean(0).numpy())
     by_level, levels = residuals.groupby(term.index), range(len(term.levels))
     ends = np.array([by_level.quantile(share, "nearest").reindex(levels, fill_value=0) for share in _QUANTILES])
     here, to_mean = log_conditional(np.zeros_like(places)), places.mean(axis=0) - places

@@ -19,11 +19,9 @@ from torchbayes.coordinates.conditional import Conditional, build_conditional, e
 from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import MOST_ROWS, build_block, free_coefficients
-from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure, exact_weights_and_target
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
-from torchbayes.families.family import observed
 from torchbayes.inference.modes.laplace import Mode, find_mode
 from torchbayes.inference.modes.search import is_one_hill
 from torchbayes.inference.pilot.start import cautious_guess, sigma_tilt
@@ -174,7 +172,7 @@ def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
 
 
 def _has_dispersion(structure: Structure) -> bool:
-    parameters = structure.program.sites.likelihood.named.values()
+    parameters = (each for likelihood in structure.program.sites.likelihoods for each in likelihood.named.values())
     return any(not each.definition.is_separate and not isinstance(each, Known) for each in parameters)
 
 
@@ -193,7 +191,7 @@ def term_scales(structure: Structure, values: Values) -> list[Floats]:
 
 
 def _root_kappa(structure: Structure, linear: Input, values: Values) -> float:
-    return 1 / float(values["sigma"]) if structure.scales_by_sigma(linear) else 1.0
+    return 1 / float(values[linear.sigma]) if linear.sigma else 1.0
 
 
 class Approximator:
@@ -228,7 +226,8 @@ class Approximator:
                     fitted[linear] = self._fitted(linear, conditional, values, scales, effects)
                 if linear in self._matrices:
                     spreads[linear] = _row_spread(linear, conditional, scales, root_kappas[linear])
-            etas = {str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()}
+            etas = {rows.parameter: torch.tensor(rows.offset) for rows in bare.design.predictors}
+            etas |= {str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()}
             parabolas, tensors = {}, {name: torch.tensor(value) for name, value in values.items()}
             for linear, spread in spreads.items():
                 gradient, curvature = self._expected_derivatives(tensors, etas, str(linear.parameter), spread)
@@ -281,20 +280,22 @@ class Approximator:
     def _expected_derivatives(
         self, values: dict[str, Tensor], etas: dict[str, Tensor], parameter: str, spread: Floats
     ) -> tuple[Floats, Floats]:
-        """E[ℓ'] and -E[ℓ''] by Gauss-Hermite quadrature, using Stein's E[ℓ''] = E[ℓ' ε] / spread."""
-        equations, y = self._equations, torch.from_numpy(observed(self.bare.design.response))
+        """E[ℓ'] and -E[ℓ''] by Gauss-Hermite quadrature, using Stein's E[ℓ''] = E[ℓ' ε] / spread.
+
+        All rows move at once. So where they are dependent, each gets its row's sum of the Hessian, which is the
+        curvature that an effect shared by those rows meets.
+        """
         gradient, curvature = np.zeros(len(spread)), np.zeros(len(spread))
         for node, weight in zip(_NODES, _NODE_WEIGHTS / _NODE_WEIGHTS.sum(), strict=True):
             with torch.enable_grad():
                 eta = (etas[parameter] + torch.from_numpy(node * spread)).requires_grad_()
-                total = equations.response(values, etas | {parameter: eta}).log_prob(y).sum()
-                gradients = torch.autograd.grad(total, eta)[0].numpy()
+                total = self._equations.log_likelihood(values, etas | {parameter: eta}).sum()
+                gradients = torch.autograd.grad(total, eta, materialize_grads=True)[0].numpy()
             gradient += weight * gradients
             curvature -= weight * node * gradients / spread
         # A row that leaves the link's range says nothing, and an outlier under a heavy tail adds no precision.
-        weights = row_weights(self.bare.design.response)
         is_valid = np.isfinite(gradient) & np.isfinite(curvature)
-        return np.where(is_valid, weights * gradient, 0), np.where(is_valid, weights * np.maximum(curvature, 0), 0)
+        return np.where(is_valid, gradient, 0), np.where(is_valid, np.maximum(curvature, 0), 0)
 
 
 def plain_coordinates(program: Program, inputs: Sequence[Input]) -> GlobalCoordinates:

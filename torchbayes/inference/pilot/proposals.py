@@ -1,21 +1,28 @@
 """Starts for the search of a regression's modes. Each kind answers one way in which a second mode comes about."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice, starmap
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.triangles import distances_from_zero
 from torchbayes.engines.density import Density
+from torchbayes.families import Mixture
+from torchbayes.formula.design import Response
 from torchbayes.inference.modes.search import Start
+from torchbayes.inference.pilot.curves import Curves
+from torchbayes.inference.pilot.memberships import Memberships
 from torchbayes.inference.pilot.pilot import Pilot
 from torchbayes.inference.pilot.start import guess_from_data, point_of
+from torchbayes.model.likelihood import Constant, Likelihood
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.roots import triangular_root
 from torchbayes.parameters import Values
+from torchbayes.terms import RecordedTerm
 
 # Group sds as multiples of the typical residual: effects that are all but fixed, and all but absent.
 _LARGE, _SMALL = 100.0, 0.01
@@ -23,13 +30,16 @@ _MOST_CONFLICTS = 6
 _SUBSETS, _ROWS_FOR_SCALE = 128, 500
 # The share of the rows that a subset's fit is taken to explain, and the size of a normal error at its quantile.
 _CLUSTER, _CLUSTER_QUANTILE = 0.25, 0.6
+# Partitions to try for each start and further component; and the share of rows in which two are the same partition.
+_PARTITIONS, _SAME_PARTITION = 3, 0.98
+_FAR_BELOW = 100.0  # In nats.
 _SMALLEST_SCALE = 1e-3  # Of the typical residual. A subset fits its own rows exactly.
 
 
 class Proposals:
     """There are no starts where one mode is certain."""
 
-    def __init__(self, first: Pilot) -> None:
+    def __init__(self, first: Pilot, curves: Mapping[str, Curves]) -> None:
         structure = self.structure = first.structure
         self.guess, self.rng = guess_from_data(structure), np.random.default_rng(0)
         self.at_mode, _ = structure.coordinates.constrain(first.mode.geometry.centre)
@@ -37,14 +47,18 @@ class Proposals:
             each.term.local.name: self.at_mode[each.term.local.name] for each in structure.coordinates.cavities
         }
         self.sds = [sd.name for sd in structure.program.sites.sds]
-        self.has_subsets = not structure.program.sites.likelihood.is_log_concave and structure.inputs[0].num_plain > 0
+        self.curves, sites = curves, structure.program.sites
+        self.outcomes = list(zip(sites.likelihoods, structure.design.responses, strict=True))
+        self.has_subsets = bool(curves) or not all(each.is_log_concave for each in sites.likelihoods)
+        # While one of several responses is moved, the others stay where they fit.
+        self.base = self.at_mode if len(self.outcomes) > 1 and not structure.blocks else self.guess
 
     def of_terms_and_priors(self) -> Iterator[Start]:
         return chain(
             self._of_groups(),
             self._of_distant_predictors(),
             self._of_linear_terms(),
-            self._of_family(),
+            *starmap(self._of_family, self.outcomes),
             self._of_priors(),
         )
 
@@ -82,16 +96,20 @@ class Proposals:
         for linear in self.structure.inputs:
             for term, weights in linear.by_term(linear.origin):
                 yield from map(self._start, term.other_starts(weights))
+        for recorded in (term for term in self.structure.program.sites.terms if isinstance(term, RecordedTerm)):
+            yield from map(self._start, islice(recorded.guesses(), 1, None))
 
-    def _of_family(self) -> Iterator[Start]:
-        family, sites = self.structure.program.family, self.structure.program.sites
-        intercepts = {each.parameter: each.population.intercept for each in sites.predictors}
+    def _of_family(self, likelihood: Likelihood, response: Response) -> Iterator[Start]:
+        family, pairs = (
+            likelihood.family,
+            zip(self.structure.program.sites.predictors, self.structure.design.predictors, strict=True),
+        )
+        intercepts = {rows.role: own.population.intercept for own, rows in pairs if rows.owner == response.label}
         if of_mu := intercepts.get("mu"):
-            others = family.other_intercepts(self.structure.design.response)
-            yield from (self._start({of_mu.name: np.float64(eta)}) for eta in others)
+            yield from (self._start({of_mu.name: np.float64(eta)}) for eta in family.other_intercepts(response))
         for name, value in ((each.name, value) for each in family.auxiliary for value in each.other_starts):
-            if name in self.guess:
-                yield self._start({name: np.float64(value)})
+            if isinstance(parameter := likelihood.named[name], Constant):
+                yield self._start({parameter.block.name: np.float64(value)})
             elif intercept := intercepts.get(name):
                 with np.errstate(all="ignore"):
                     eta = family.link_of(name).forward(np.float64(value))
@@ -116,16 +134,58 @@ class Proposals:
             yield self._start(by_priors | {name: by_data[name]})
 
     def of_subsets(self, density: Density, count: int) -> Iterator[Start]:
+        """About twice `count` starts for each response that can follow some rows and not others."""
+        for likelihood, response in self.outcomes:
+            means = (each for each in self.structure.inputs if each.parameter and each.num_plain)
+            linear = next((each for each in means if self._is_mean_of(each, likelihood)), None)
+            if curves := self.curves.get(likelihood.label):
+                yield from self._of_curves(curves, likelihood, count)
+            elif isinstance(likelihood.family, Mixture):
+                yield from self._of_memberships(Memberships(self.structure, likelihood, response), density, count)
+            elif linear and not likelihood.is_log_concave:
+                yield from self._of_few_rows(linear, density, count)
+
+    def _is_mean_of(self, linear: Input, likelihood: Likelihood) -> bool:
+        rows = self.structure.outcome_of(linear)[0]
+        return rows.is_mean and rows.owner == likelihood.label
+
+    def _of_curves(self, curves: Curves, likelihood: Likelihood, count: int) -> Iterator[Start]:
+        """The nearest of the priors' curves, and as many again as they come."""
+        usable = np.flatnonzero(np.isfinite(curves.errors))
+        for number in dict.fromkeys([*usable[np.argsort(curves.errors[usable])][1 : count + 1], *usable[:count]]):
+            is_plain = likelihood.sigma and likelihood.family.link.name == "identity"
+            sigma = {likelihood.sigma.name: curves.errors[number]} if likelihood.sigma and is_plain else {}
+            point = point_of(self.structure, {**self.base, **curves.draw(number), **sigma})
+            yield Start(self._with_effects(point), frozen=self._positions(self.sds))
+
+    def _of_memberships(self, memberships: Memberships, density: Density, count: int) -> Iterator[Start]:
+        """The highest of many partitions, some as they come, and the best ones under the components' other labels."""
+
+        def placed(partitions: Iterable[Integers]) -> tuple[Floats, Floats]:
+            values = ({**self.base, **memberships.values(each)} for each in partitions)
+            points = self._with_effects(np.array([point_of(self.structure, each) for each in values]))
+            return points, np.nan_to_num(density(points)[0], nan=-np.inf)
+
+        tried = [memberships.even()]
+        for partition in islice(memberships.partitions(), _PARTITIONS * count * (memberships.count - 1)):
+            if all(np.mean(partition == each) < _SAME_PARTITION for each in tried):
+                tried.append(partition)
+        points, heights = placed(tried)
+        ranks = np.argsort(-heights)
+        others, their_heights = placed(each for best in ranks[:2] for each in memberships.relabelled(tried[best]))
+        chosen = points[list(dict.fromkeys([*ranks[:count], *range(1, min(count, len(tried)))]))]
+        for point in (*chosen, *others[their_heights > heights[ranks[0]] - _FAR_BELOW]):
+            yield Start(point, frozen=self._positions(self.sds))
+
+    def _of_few_rows(self, linear: Input, density: Density, count: int) -> Iterator[Start]:
         """Unless the log-likelihood is concave, a fit can follow some rows and give up on the rest.
 
         Fits to a few random rows find such modes (Rousseeuw and Van Driessen 2006). `count` of them are the highest of
         many, as many again are taken as they come, and some more are the good fits that are least like those. The
         density's effects must be non-centred.
         """
-        if not self.has_subsets:
-            return
-        structure, linear = self.structure, self.structure.inputs[0]
-        likelihood, response = structure.program.sites.likelihood, structure.design.response
+        structure = self.structure
+        _, likelihood, response = structure.outcome_of(linear)
         target, counts = likelihood.rough_eta(likelihood.means[0], response) - linear.offset, row_weights(response)
         # A few rows cannot fit the scaled terms, whose columns come last.
         basis, rotation = linear.basis[: linear.num_plain], linear.rotation[: linear.num_plain]
@@ -139,19 +199,20 @@ class Proposals:
         weights = linear.origin + coefficients @ np.linalg.pinv(rotation, rcond=1e-14).T
         rows, fitted = self._rows(counts, _ROWS_FOR_SCALE), linear.start(weights)
         points = point_of(
-            structure, self.guess | fitted | self._dispersion(target[rows] - coefficients @ basis[:, rows])
+            structure, {**self.base, **fitted, **self._dispersion(linear, target[rows] - coefficients @ basis[:, rows])}
         )
         heights = [density(self._with_effects(points[some]))[0] for some in np.array_split(range(_SUBSETS), 8)]
         ranks = np.argsort(-np.nan_to_num(np.concatenate(heights), nan=-np.inf))
         unlike = _least_alike(coefficients, ranks[:count], ranks[: _SUBSETS // 2], count // 2 + 1)
         for number in dict.fromkeys([*ranks[:count], *range(count), *unlike]):
             yield Start(self._with_effects(points[number]), self._positions(fitted), self._positions(self.sds))
-        yield from self._of_majorities(linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ basis)
+        yield from self._of_majorities(linear, linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ basis)
 
-    def _of_majorities(self, fitted: Values, residuals: Floats) -> Iterator[Start]:
+    def _of_majorities(self, linear: Input, fitted: Values, residuals: Floats) -> Iterator[Start]:
         """Each level of a factor follows the larger cluster of its own rows, and in a tie the lower or the higher."""
         structure = self.structure
-        for (number, term), end in zip(structure.inputs[0].groups, structure.ends, strict=False):
+        ends = {stage.term: end for stage, end in zip(structure.stages, structure.ends, strict=True)}
+        for number, term in linear.groups:
             by_level, name = (
                 pd.Series(residuals).groupby(term.index),
                 structure.program.sites.groups[number].sds[0].name,
@@ -159,15 +220,20 @@ class Proposals:
             for tie in ("lower", "higher") if term.is_plain and (term.matrix[:, 0] == 1).all() else ():
                 medians = by_level.quantile(0.5, tie).reindex(range(len(term.levels)), fill_value=0).to_numpy()
                 sd = max(np.sqrt(np.mean(medians**2)), _SMALL * self.guess[name])
-                point = self._start({**fitted, name: sd} | self._dispersion(residuals - medians[term.index])).point
-                point[end - term.matrix.shape[1] * len(medians) :][: len(medians)] = medians / sd
+                point = self._start(
+                    {**fitted, name: sd} | self._dispersion(linear, residuals - medians[term.index])
+                ).point
+                point[ends[number] - term.matrix.shape[1] * len(medians) :][: len(medians)] = medians / sd
                 yield Start(point, frozen=self._positions(self.sds))
 
-    def _dispersion(self, residuals: Floats) -> dict[str, Any]:
+    def _dispersion(self, linear: Input, residuals: Floats) -> dict[str, Any]:
         """That of the cluster of rows with the smallest residuals, under tails heavy enough for the rest."""
         scales = np.quantile(np.abs(residuals), _CLUSTER, axis=-1) / _CLUSTER_QUANTILE
-        values = {"sigma": np.maximum(scales, _SMALLEST_SCALE * self.structure.inputs[0].unit), "nu": 1.5}
-        return values if self.structure.is_scaled_by_sigma else {}
+        if not linear.sigma:
+            return {}
+        nu = self.structure.outcome_of(linear)[1].named.get("nu")
+        tails = {nu.block.name: 1.5} if isinstance(nu, Constant) else {}
+        return {linear.sigma: np.maximum(scales, _SMALLEST_SCALE * linear.unit)} | tails
 
     def _rows(self, counts: Floats, shape: int | tuple[int, int]) -> Integers:
         return self.rng.choice(len(counts), shape, p=counts / counts.sum())

@@ -1,6 +1,6 @@
 """The search for a regression's modes, with a pilot fit at each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from torchbayes.coordinates.triangles import find_triangles
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import Start, is_same, may_matter, new_tops
+from torchbayes.inference.pilot.curves import Curves, curves_from_priors
 from torchbayes.inference.pilot.pilot import (
     Approximator,
     Around,
@@ -37,20 +38,21 @@ _HOPELESS, _HOPELESS_PER_COORDINATE = 30.0, 3.0
 def run_pilots(program: Program) -> list[Pilot]:
     """One for each mode that may matter, the main one first. They share their coordinates for θ."""
     design = merge_rows(program)
-    inputs = build_inputs(program, design)
+    curves = dict(curves_from_priors(program))
+    inputs = build_inputs(program, design, {key: each for own in curves.values() for key, each in own.rough.items()})
     plain = plain_coordinates(program, inputs)
     coordinates = replace(plain, triangles=find_triangles(program, plain.positions))
     bare = Structure(program, design, inputs, (None,) * len(inputs), coordinates)
     approximator = Approximator(bare)
-    pilots = _search(approximator, settle(approximator, first_guess(bare)))
+    pilots = _search(approximator, settle(approximator, first_guess(bare)), curves)
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
     return straighten(
         separate_hills([each for each in pilots if each is pilots[0] or may_matter(each.mode, pilots[0].mode)])
     )
 
 
-def _search(approximator: Approximator, first: Pilot) -> list[Pilot]:
-    pilots, proposals = [first], Proposals(first)
+def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curves]) -> list[Pilot]:
+    pilots, proposals = [first], Proposals(first, curves)
     own = _Ground(first.density, *objective(first.density, first.mode.geometry.centre), [first.mode.geometry.centre])
     for_subsets = own
     if first.structure.stages and proposals.has_subsets:

@@ -10,9 +10,12 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Geometry
 from torchbayes.errors import DataError
+from torchbayes.families import Mixture
+from torchbayes.inference.pilot.memberships import Memberships
+from torchbayes.model.likelihood import Constant
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Values
-from torchbayes.terms import ScaledTerm
+from torchbayes.terms import RecordedTerm, ScaledTerm
 
 # The spread assumed for a parameter on the log or logit scale, until the curvature says otherwise.
 _UNIT_FREE_SPREAD = 0.1
@@ -37,8 +40,17 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
             guess |= {sd.name: 0.5 * linear.unit / (size or 1) for sd, size in zip(group.sds, sizes, strict=True)}
             guess |= {block.name: np.eye(block.dimension) for block in (*group.correlations, group.shared) if block}
             guess |= {group.df.name: np.asarray(_USUAL_DF)} if group.df else {}
-    for parameter in program.sites.likelihood.parameters:
-        guess |= parameter.start(program.design.response)
+    for likelihood, response in zip(program.sites.likelihoods, program.design.responses, strict=True):
+        for parameter in likelihood.parameters:
+            guess |= parameter.start(response)
+    for likelihood, response in zip(program.sites.likelihoods, structure.design.responses, strict=True):
+        if isinstance(likelihood.family, Mixture):
+            memberships = Memberships(structure, likelihood, response)
+            guess |= memberships.values(memberships.even())
+    for recorded in (term for term in program.sites.terms if isinstance(term, RecordedTerm)):
+        guess |= next(recorded.guesses(), {})
+    if rescor := program.sites.rescor:
+        guess[rescor.name] = np.eye(rescor.dimension)
     if structure.is_exact:
         guess["sigma"] = np.asarray(structure.inputs[0].unit)
     for linear in structure.inputs:
@@ -46,7 +58,7 @@ def guess_from_data(structure: Structure) -> dict[str, Floats]:
             if isinstance(scaled, ScaledTerm):
                 guess |= scaled.start_scales()
                 if scaled.common_sd:
-                    count = row_weights(structure.design.response).sum()
+                    count = row_weights(structure.outcome_of(linear)[2]).sum()
                     size = np.linalg.norm(rotation * scaled.sds(guess)) / np.sqrt(count)
                     guess[scaled.common_sd.name] = np.asarray(0.5 * linear.unit / (size or 1))
     return allowed(structure, guess)
@@ -69,11 +81,13 @@ def cautious_guess(structure: Structure, guess: Floats) -> Floats:
     program, cautious, where = structure.program, guess.copy(), structure.coordinates.positions
     for sd in program.sites.sds:
         cautious[where[sd.name]] -= 5
-    for predictor in program.sites.predictors:
+    predictors = {each.parameter: each for each in program.sites.predictors}
+    for linear in (linear for linear in structure.inputs if linear.parameter):
+        predictor, (rows, likelihood, response) = predictors[str(linear.parameter)], structure.outcome_of(linear)
         if not (intercept := predictor.population.intercept):
             continue
         if intercept.is_movable and not intercept.shape:
-            rough = program.sites.likelihood.rough_eta(predictor.parameter, structure.design.response)
+            rough = likelihood.rough_eta(rows.role, response)
             cautious[where[intercept.name]] = np.median(rough)
         for block in predictor.coefficients:
             cautious[where[block.name]] *= not block.is_movable
@@ -85,11 +99,13 @@ def sigma_tilt(structure: Structure) -> Floats:
 
     Integrating k coefficients out would multiply the density by about sigma^k, which this tilt does instead.
     """
-    tilt, count = np.zeros(structure.num_sampled), row_weights(structure.design.response).sum()
-    num_coefficients = 0 if structure.blocks or structure.inputs[0].wide else len(structure.inputs[0].basis)
-    for block in structure.program.sites.likelihood.blocks:
-        if block.name == "sigma" and block.prior.upper == np.inf and 2 * num_coefficients >= count:
-            tilt[structure.coordinates.positions["sigma"]] = min(num_coefficients, count)
+    tilt = np.zeros(structure.num_sampled)
+    for linear in (linear for linear in structure.inputs if linear.parameter and not (structure.blocks or linear.wide)):
+        rows, likelihood, response = structure.outcome_of(linear)
+        sigma, count = likelihood.named.get("sigma"), row_weights(response).sum()
+        is_free = isinstance(sigma, Constant) and sigma.block.prior.upper == np.inf
+        if rows.is_mean and is_free and 2 * len(linear.basis) >= count:
+            tilt[structure.coordinates.positions[sigma.block.name]] = min(len(linear.basis), count)  # type: ignore[union-attr]
     return tilt
 
 
@@ -117,7 +133,7 @@ def _spread(structure: Structure) -> Floats:
 def _check_residuals_vary(structure: Structure) -> None:
     """With no residual the likelihood grows without bound as sigma shrinks, unless the prior holds it off."""
     program, linear = structure.program, structure.inputs[0]
-    sigma = next((block.prior for block in program.sites.likelihood.blocks if block.name == "sigma"), None)
+    sigma = next((block.prior for block in program.sites.family_blocks if block.name == "sigma"), None)
     if not (
         structure.is_exact and sigma and sigma.lower == 0 and sigma.kind not in ("lognormal", "inv_gamma", "constant")
     ):

@@ -51,7 +51,7 @@ def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
     knees, where = {}, structure.coordinates.positions
     sides = {at for triangle in structure.coordinates.triangles for at in (triangle.intercept, triangle.slope)}
     for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True):
-        kappa = float(values["sigma"]) ** -2 if structure.scales_by_sigma(linear) else 1.0
+        kappa = float(values[linear.sigma]) ** -2 if linear.sigma else 1.0
         for stage in conditional.stages if conditional else ():
             for number, site in enumerate(structure.program.sites.groups[stage.term].sds):
                 precision = kappa * stage.precision[number, number]
@@ -60,7 +60,7 @@ def _find_knees(structure: Structure, values: Values) -> dict[str, Knees]:
                     knees[site.name] = found
     for block in structure.blocks:
         linear = block.coefficients.linear
-        kappa, end = float(values["sigma"]) ** -2 if block.is_scaled_by_sigma else 1.0, 0
+        kappa, end = float(values[linear.sigma]) ** -2 if linear.sigma else 1.0, 0
         for term in linear.scaled:
             own = slice(end, end := end + term.standard.size)
             if (sd := term.common_sd) and sd.size:
@@ -84,6 +84,8 @@ def _knees_of_coefficients(pilot: Pilot, values: Values) -> dict[str, Knees]:
 
 def _find_shear(structure: Structure, values: Values) -> Shear | None:
     """log(typical - shift) gets the derivative that the mean of log(y - shift) has at the pilot's shift."""
+    if structure.program.sites.is_recorded:
+        return None
     program, response = structure.program, structure.design.response
     name = next((each.name for each in program.family.auxiliary if each.is_shift), "")
     intercept = program.sites.predictors[0].population.intercept

@@ -64,7 +64,9 @@ def judge(target: Target, draws: Draws, *, seed: np.random.SeedSequence, cores: 
     names, approximate = watched(draws)
     if not np.isfinite(approximate).all():
         return ["Some of the guide's draws are not finite. Use fit_nuts."]
-    limits = limits_for(target.source.family.name if isinstance(target.source, Program) else None)
+    limits = limits_for(
+        source.family.name if isinstance(source := target.source, Program) and not source.sites.is_recorded else None
+    )
     geometry, starts = _starts(target, draws, np.random.default_rng(for_starts))
     chains = Chains(target.density, geometry, starts, NutsOptions(0.85, 9, cores), seed=for_chains)
     affordable = _BUDGET / 1000 / target.cost

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torchbayes.errors import FitFileError, InputError
-from torchbayes.families import Family, FamilyChoice, get_family, is_built_in
+from torchbayes.families import Family, Mixture, get_family, is_built_in
 from torchbayes.model import Draws, Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.prediction import pieces
@@ -15,25 +15,29 @@ _ROWS_CHECKED = 50
 
 
 def describe_family(program: Program, posterior: Draws) -> Description:
-    family = program.family
-    description: Description = {"family": family.name, "link": family.link.name}
-    if family.other_links:
-        description["other_links"] = {name: link.name for name, link in family.other_links}
+    """Of a program of one response."""
+    family, links = program.family, program.family.chosen_links
+    description: Description = {"family": family.name, "link": links.pop("mu", None)}
+    if links:
+        description["other_links"] = links
     if not is_built_in(family):
-        description["own_family"] = {"log_likelihood": _some_log_likelihoods(program, posterior).tolist()}
+        parts = family.components if isinstance(family, Mixture) else [family]
+        description["own_family"] = {
+            "names": [each.name for each in parts if not is_built_in(each)],
+            "log_likelihood": _some_log_likelihoods(program, posterior).tolist(),
+        }
     return description
 
 
-def read_family(description: Description, own: Sequence[FamilyChoice]) -> Family:
-    family = name = description["family"]
-    if "own_family" in description:
-        family = next((each for each in own if not isinstance(each, str) and each.name == name), None)
-        if family is None:
-            raise FitFileError(
-                f"It was fitted with a family of your own, named {name!r}. Define that class, and pass it as "
-                "load(path, families=[TheClass])."
-            )
-    return get_family(family, {"mu": description["link"], **description.get("other_links", {})})
+def read_family(description: Description, own: Sequence[Family]) -> Family:
+    names = description["own_family"].get("names", [description["family"]]) if "own_family" in description else []
+    if lacking := [name for name in names if all(each.name != name for each in own)]:
+        raise FitFileError(
+            f"It was fitted with a family of your own, named {lacking[0]!r}. Define that class, and pass it as "
+            "load(path, families=[TheClass])."
+        )
+    links = ({"mu": description["link"]} if description["link"] else {}) | description.get("other_links", {})
+    return get_family(description["family"], links, own=[each for each in own if each.name in names])
 
 
 def check_is_same_family(description: Description, program: Program, posterior: Draws) -> None:
@@ -47,7 +51,7 @@ def check_is_same_family(description: Description, program: Program, posterior: 
         )
 
 
-def checked_families(families: object) -> list[FamilyChoice]:
+def checked_families(families: object) -> list[Family]:
     if not isinstance(families, list | tuple) or any(isinstance(each, str) for each in families):
         raise InputError(f"families must be a list of your own subclasses of Family, not {families!r}.")
     return list(map(get_family, families))

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from torchbayes.errors import FitFileError, InputError
-from torchbayes.families import FamilyChoice
+from torchbayes.families import Family, FamilyChoice
 from torchbayes.model import Draws, Program
 from torchbayes.results.diagnostics import Diagnostics
 from torchbayes.results.record import FitRecord, SavedModel
 from torchbayes.results.storage import format1
 from torchbayes.results.storage.arrays import ArrayStore
-from torchbayes.results.storage.families import check_is_same_family, checked_families, describe_family, read_family
-from torchbayes.results.storage.regression import read_regression, write_regression
+from torchbayes.results.storage.families import checked_families
+from torchbayes.results.storage.regression import check_families, read_regression, write_regression
 from torchbayes.results.storage.tables import Description, TableWriter, read_table
 from torchbayes.results.storage.writing import write_whole
 
@@ -55,7 +55,7 @@ def save(fit: FitRecord, path: str | PathLike[str]) -> None:
 def read(path: str | PathLike[str], families: Sequence[FamilyChoice] = ()) -> FitRecord:
     import h5netcdf
 
-    source, name, families = _as_path(path), repr(str(path)), checked_families(families)
+    source, name, own = _as_path(path), repr(str(path)), checked_families(families)
     if not source.is_file():
         raise FitFileError(f"There is no file {name}. Check the path.")
     try:
@@ -65,7 +65,7 @@ def read(path: str | PathLike[str], families: Sequence[FamilyChoice] = ()) -> Fi
             arrays, manifest = ArrayStore(file), json.loads(file.attrs["manifest"])
             for older in range(version, FORMAT_VERSION):
                 manifest = _UPGRADES[older](arrays, manifest)
-            return _read(arrays, manifest, families)
+            return _read(arrays, manifest, own)
     except InputError as error:
         raise FitFileError(f"Cannot load {name}. {error}") from error
     except PermissionError:
@@ -126,7 +126,7 @@ def _write(arrays: ArrayStore, fit: FitRecord) -> Description:
             "log_likelihood": optional("pyro/log_likelihood", fit.source.log_likelihood, "draw", "observation"),
         }
     manifest |= {
-        "regression": write_regression(arrays, fit.program) | describe_family(fit.program, posterior),
+        "regression": write_regression(arrays, fit.program, posterior),
         "effects": [],
     }
     for number, ((term, _), effects) in enumerate(zip(fit.program.groups, posterior.effects, strict=True)):
@@ -135,12 +135,12 @@ def _write(arrays: ArrayStore, fit: FitRecord) -> Description:
     return manifest
 
 
-def _read(arrays: ArrayStore, manifest: Description, families: Sequence[FamilyChoice]) -> FitRecord:
+def _read(arrays: ArrayStore, manifest: Description, families: Sequence[Family]) -> FitRecord:
     def optional(key: str) -> np.ndarray | None:
         return None if manifest[key] is None else arrays.get(manifest[key])
 
     source = (
-        read_regression(arrays, manifest["regression"], read_family(manifest["regression"], families))
+        read_regression(arrays, manifest["regression"], families)
         if "regression" in manifest
         else SavedModel(optional("observed"), optional("log_likelihood"))
     )
@@ -148,7 +148,7 @@ def _read(arrays: ArrayStore, manifest: Description, families: Sequence[FamilyCh
     posterior = Draws(tuple(manifest["parameters"]), arrays.get(manifest["values"]), effects)
     _check_draws(posterior, source)
     if isinstance(source, Program):
-        check_is_same_family(manifest["regression"], source, posterior)
+        check_families(manifest["regression"], source, posterior)
     return FitRecord(
         source,
         posterior,

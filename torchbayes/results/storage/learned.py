@@ -18,8 +18,8 @@ _NUMERIC = "biuf"  # NumPy's kinds.
 _Plain = str | bool | int | float | None  # JSON holds these exactly.
 
 
-def write_learned(arrays: ArrayStore, learned: Learned) -> Description:
-    paths = (f"learned/array{number}" for number in count())
+def write_learned(arrays: ArrayStore, learned: Learned, folder: str = "learned") -> Description:
+    paths = (f"{folder}/array{number}" for number in count())
 
     def describe(value: object) -> Any:
         match value:

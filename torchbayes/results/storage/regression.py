@@ -1,6 +1,7 @@
 """A regression, saved as its formula, data, priors and what it learned from the data, and rebuilt from those."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,28 +9,42 @@ import numpy as np
 from torchbayes.errors import FitFileError, InputError
 from torchbayes.families import Family
 from torchbayes.families.family import observed
-from torchbayes.formula import Encoder, parse_formula
 from torchbayes.formula.dropped import Dropped
-from torchbayes.model import Program, build_program
+from torchbayes.model import Draws, Program
+from torchbayes.model.program import assemble
+from torchbayes.model.specification import Specification
 from torchbayes.numerics.arrays import Floats
 from torchbayes.priors import Prior
 from torchbayes.results.storage.arrays import ArrayStore
+from torchbayes.results.storage.families import check_is_same_family, describe_family, read_family
 from torchbayes.results.storage.learned import read_learned, write_learned
 from torchbayes.results.storage.tables import Description, TableWriter, read_table
 
 _ROWS_CHECKED = 20
 
 
-def write_regression(arrays: ArrayStore, program: Program) -> Description:
+def write_regression(arrays: ArrayStore, program: Program, posterior: Draws) -> Description:
     encoder = program.encoder
-    if not np.array_equal(observed(program.design.response), observed(encoder.design.response)) or (
-        not program.design.row_labels.equals(encoder.data.index)
-    ):
+    pairs = zip(program.design.responses, encoder.design.responses, strict=True)
+    is_same = all(np.array_equal(observed(first), observed(second)) for first, second in pairs)
+    if program.whole or not (is_same and program.design.row_labels.equals(encoder.data.index)):
         raise InputError(
             "This fit is of other rows or responses than its model's data, so a file could not rebuild it. "
             "Make a model of the data that were fitted, and save a fit of that."
         )
-    return {
+    responses = []
+    for number, (name, own) in enumerate(zip(program.response_names, encoder.parts, strict=True)):
+        part, folder = program.of_response(name), f"learned{number or ''}"
+        responses.append(
+            describe_family(part, part.own_draws(posterior)) | {"learned": write_learned(arrays, own.learned, folder)}
+        )
+    options: Description = {"nl": True} if program.specification.nl else {}
+    if program.is_joint:
+        options |= {
+            "responses": dict(zip(program.response_names, responses, strict=True)),
+            "rescor": bool(program.sites.rescor),
+        }
+    return (options if program.is_joint else options | responses[0]) | {
         "formula": encoder.formula.texts,
         "priors": {key: _describe_prior(prior) for key, prior in program.user_priors.items()},
         # For every site, so that a version in which a key reaches fewer sites still gets each one's prior.
@@ -37,21 +52,29 @@ def write_regression(arrays: ArrayStore, program: Program) -> Description:
         "data": TableWriter(arrays, "data").table(encoder.data),
         "contrasts": encoder.data.attrs.get("contrasts", {}),
         "dropped": _describe_dropped(arrays, encoder.dropped),
-        "learned": write_learned(arrays, encoder.learned),
         "names": _names(program),
         "coding": arrays.put("checks/coding", _coding(program)),
     }
 
 
-def read_regression(arrays: ArrayStore, description: Description, family: Family) -> Program:
-    sites = description["sites"]
-    defaults: dict[str, Any] = {name: _read_prior(**site["prior"]) for name, site in sites.items()}
-    program = build_program(
+def read_regression(arrays: ArrayStore, description: Description, own: Sequence[Family]) -> Program:
+    responses = _responses(description)
+    families = {name: read_family(each, own) for name, each in responses.items()}
+    specification = Specification.read(
         description["formula"],
-        _read_encoder(arrays, description, family),
-        family=family,
-        priors={key: _read_prior(**prior) for key, prior in description["priors"].items()},
-        defaults=defaults,
+        families.get("", families),
+        nl=description.get("nl", False),
+        rescor=description.get("rescor"),
+    )
+    data, sites = read_table(arrays, description["data"]), description["sites"]
+    if description["contrasts"]:
+        data.attrs["contrasts"] = description["contrasts"]
+    learned = [read_learned(arrays, each["learned"]) for each in responses.values()]
+    program = assemble(
+        specification,
+        specification.restored_encoder(data, learned, _read_dropped(arrays, **description["dropped"])),
+        {key: _read_prior(**prior) for key, prior in description["priors"].items()},
+        defaults={name: _read_prior(**site["prior"]) for name, site in sites.items()},
         sources={name: site["source"] for name, site in sites.items()},
     )
     for kind, names in _names(program).items():
@@ -64,17 +87,15 @@ def read_regression(arrays: ArrayStore, description: Description, family: Family
     return program
 
 
-def _read_encoder(arrays: ArrayStore, description: Description, family: Family) -> Encoder:
-    data = read_table(arrays, description["data"])
-    if description["contrasts"]:
-        data.attrs["contrasts"] = description["contrasts"]
-    return Encoder.restored(
-        parse_formula(description["formula"]),
-        family.response_kind,
-        data,
-        read_learned(arrays, description["learned"]),
-        _read_dropped(arrays, **description["dropped"]),
-    )
+def check_families(description: Description, program: Program, posterior: Draws) -> None:
+    for name, own in zip(program.response_names, _responses(description).values(), strict=True):
+        if "own_family" in own:
+            check_is_same_family(own, part := program.of_response(name), part.own_draws(posterior))
+
+
+def _responses(description: Description) -> dict[str, Description]:
+    """Each one's family, and what its formulas learned. A lone response has those at the top."""
+    return description.get("responses", {"": description})
 
 
 def _describe_dropped(arrays: ArrayStore, dropped: Dropped) -> Description:
@@ -92,7 +113,7 @@ def _read_dropped(
 def _names(program: Program) -> dict[str, list[Any]]:
     return {
         "parameters": list(program.parameter_names),
-        "response categories": list(program.design.response.levels),
+        "response categories": [level for response in program.design.responses for level in response.levels],
         "group levels": [list(term.levels) for term, _ in program.groups],
         "group coefficients": [list(term.coefficients) for term, _ in program.groups],
     }
@@ -101,7 +122,7 @@ def _names(program: Program) -> dict[str, list[Any]]:
 def _coding(program: Program) -> Floats:
     """The design's columns side by side: a few rows, and the mean size of each, which gives its scale."""
     design = program.design
-    blocks: list[np.ndarray] = [observed(design.response)]
+    blocks: list[np.ndarray] = list(map(observed, design.responses))
     blocks += [block for each in design.predictors for block in (each.offset, each.matrix)]
     blocks += [block for term, _ in program.groups for member in term.members for block in member]
     blocks += [special.matrix for each in design.predictors for special in each.specials]

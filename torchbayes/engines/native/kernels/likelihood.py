@@ -47,6 +47,19 @@ class Rows(NamedTuple):
     ones: int  # and one of ones.
     inputs: Words  # The address of each `InputRows`,
     mixings: Words  # and of each `Mixing`.
+    recorded: int  # The address of a `Recorded` that takes the place of the row kernels, or 0.
+
+
+class Recorded(NamedTuple):
+    """See `native.recorded_likelihood`."""
+
+    function: int  # Of a density's signature,
+    workspace: int  # with this workspace.
+    tape: int
+    slots: Words  # Of the numbers that end the point.
+    # Workspace. Each input's lines for all the blocks lie in them.
+    point: Vector
+    gradient: Vector
 
 
 class InputRows(NamedTuple):
@@ -62,6 +75,7 @@ class InputRows(NamedTuple):
     gradients: Vector
     row_values: Vector
     row_gradients: Vector
+    stride: int  # From one block's line to the next, or 0 if all blocks use the same.
 
 
 class TermRows(NamedTuple):
@@ -112,6 +126,8 @@ def row_log_likelihood(address: int) -> float:
     for block in range(len(own.blocks)):
         for k in range(len(own.inputs)):
             _gather(address, block, own.inputs[k])
+        if own.recorded:
+            continue
         ahead = own.num_varying if block + 1 < len(own.blocks) else 0
         varying, constant = own.cells[_line(address, block, 0) :], own.cells[len(own.cells) :]
         total += call(
@@ -120,8 +136,25 @@ def row_log_likelihood(address: int) -> float:
         )
         for k in range(len(own.inputs)):
             _scatter(address, block, own.inputs[k])
+    if own.recorded:
+        total = _run_recorded(own.recorded)
+        for block in range(len(own.blocks)):
+            for k in range(len(own.inputs)):
+                _scatter(address, block, own.inputs[k])
     for k in range(len(own.mixings)):
         mix_back(own.mixings[k])
+    return total
+
+
+@inlined
+def _run_recorded(address: int) -> float:
+    own = load(Recorded, address)
+    tape, first = load(Tape, own.tape), len(own.point) - len(own.slots)
+    for j in range(len(own.slots)):
+        own.point[first + j] = tape.values[own.slots[j]]
+    total = call(own.function, (own.workspace, own.point, own.gradient))
+    for j in range(len(own.slots)):
+        tape.gradients[own.slots[j]] += own.gradient[first + j]
     return total
 
 
@@ -141,7 +174,7 @@ def _depth_and_start(address: int, block: int, is_by_slot: int) -> tuple[int, in
 def _gather(address: int, block: int, input_address: int) -> None:
     own, rows = load(InputRows, input_address), load(Rows, address)
     count = WIDTH if own.is_uniform else rows.blocks[block, 1]
-    values = own.row_values[: (count + WIDTH - 1) & -WIDTH]
+    values = own.row_values[own.stride * block :][: (count + WIDTH - 1) & -WIDTH]
     assign(values, 1.0, rows.cells[_line(address, block, own.offset)])
     for k in range(len(own.columns)):
         coefficient = own.centre[k] + own.coefficients[own.places[k]]
@@ -160,7 +193,7 @@ def _gather(address: int, block: int, input_address: int) -> None:
 def _scatter(address: int, block: int, input_address: int) -> None:
     own, rows = load(InputRows, input_address), load(Rows, address)
     count = WIDTH if own.is_uniform else rows.blocks[block, 1]
-    gradients = own.row_gradients[: (count + WIDTH - 1) & -WIDTH]
+    gradients = own.row_gradients[own.stride * block :][: (count + WIDTH - 1) & -WIDTH]
     fill(gradients[count:], 0.0)
     for k in range(len(own.columns)):
         own.gradients[own.places[k]] += dot(gradients, rows.cells[_line(address, block, own.columns[k])])
