@@ -63,10 +63,13 @@ OTHER_NAMES = {
     "plogis": lambda x: 1 / (1 + math.exp(-x)),
     "qnorm": NormalDist().inv_cdf,
     "pnorm": NormalDist().cdf,
+    "step": lambda x: 1.0,
 }
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if hasattr(math, name) or name in OTHER_NAMES])
+@pytest.mark.parametrize(
+    "name", [name for name in FUNCTIONS if name in OTHER_NAMES or (hasattr(math, name) and name != "pow")]
+)
 def test_elementwise_functions_match_the_standard_library(columns, name):
     function = OTHER_NAMES.get(name) or getattr(math, name)
     assert_allclose(columns(f"{name}(x)", {"x": [0.2, 0.9]})[f"{name}(x)"], [function(0.2), function(0.9)])

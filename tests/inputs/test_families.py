@@ -36,7 +36,11 @@ def test_nuts_recovers_the_parameters(family):
         truth["b_Intercept"] = 0.3
     truth |= {each.name: AUXILIARY[each.name] for each in chosen.auxiliary if each.fixed is None}
     summary = recovery(family).summary().loc[list(truth)]
-    assert ((summary["mean"] - pd.Series(truth)).abs() < 4 * summary["sd"]).all()
+    draws, truth = recovery(family).draws()[list(truth)], pd.Series(truth)
+    # The posterior of a positive parameter is skewed, and so is measured in sds on the scale of its logarithm.
+    positive = [each.name for each in chosen.auxiliary if each.name in truth and each.links[0] == "log"]
+    draws[positive], truth[positive] = np.log(draws[positive]), np.log(truth[positive])
+    assert ((draws.mean() - truth).abs() < 4 * draws.std()).all()
     assert summary["sd"].iloc[0] < 0.12
 
 

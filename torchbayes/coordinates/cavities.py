@@ -30,7 +30,7 @@ class Cavities:
     term: Shrunk
     precisions: Floats  # a
     scores: Floats  # b
-    is_scaled_by_sigma: bool
+    sigma: str | None  # See `Input.sigma`.
 
     def place(self, values: Values) -> tuple[Value, Value]:
         """z and the log Jacobian, from values that have ε in z's place. In portable arithmetic."""
@@ -55,7 +55,7 @@ class Cavities:
 
     def _local_posterior(self, values: Values) -> tuple[Floats, Floats, Floats]:
         """A grid of local scales, their probabilities as (node, weight), and their κ sd² as (node, 1)."""
-        prior, kappa = self.term.local_prior, _kappa(values, self.is_scaled_by_sigma)
+        prior, kappa = self.term.local_prior, _kappa(values, self.sigma)
         nodes = np.geomspace(prior.quantile(1e-3), min(0.99 * prior.upper, 1e6 * prior.quantile(0.5)), _NODES)
         variances = kappa * self.term.sds({**values, self.term.local.name: nodes[:, None]}) ** 2
         spread = 1 + self.precisions * variances
@@ -65,18 +65,16 @@ class Cavities:
 
     def _mean_and_root(self, values: Values) -> tuple[Value, Value]:
         sds = self.term.sds(values)
-        scaled = sds * (1 / (values["sigma"] * values["sigma"]))[..., None] if self.is_scaled_by_sigma else sds
+        scaled = sds * (1 / (values[self.sigma] * values[self.sigma]))[..., None] if self.sigma else sds
         root = sqrt(1 + like(sds, self.precisions) * scaled * sds)
         return like(sds, self.scores) * scaled / root, root
 
 
-def _kappa(values: Values, is_scaled_by_sigma: bool) -> float:
-    return float(values["sigma"]) ** -2 if is_scaled_by_sigma else 1.0
+def _kappa(values: Values, sigma: str | None) -> float:
+    return float(values[sigma]) ** -2 if sigma else 1.0
 
 
-def find_cavities(
-    linear: Input, conditional: Conditional, values: Values, scales: Sequence[Floats], *, is_scaled_by_sigma: bool
-) -> Cavities:
+def find_cavities(linear: Input, conditional: Conditional, values: Values, scales: Sequence[Floats]) -> Cavities:
     """Of a predictor's wide term. `values` are those at the pilot, and `scales` are each group term's √κ Λ there.
 
     With G and g the cross-products of the basis, R the scaled weights' columns in it and D = κ sd², integrating all
@@ -89,14 +87,14 @@ def find_cavities(
     at_zero = linear.coefficients({**values, **{term.standard.name: np.zeros(term.standard.size) for term in terms}})
     weighted, score = products[:, :-1] @ columns, products[:, -1] - products[:, :-1] @ at_zero
     sds = np.concatenate([np.broadcast_to(term.sds(values), term.standard.size) for term in terms])
-    variances = _kappa(values, is_scaled_by_sigma) * sds**2
+    variances = _kappa(values, linear.sigma) * sds**2
     # No cavity is more precise than its weight would be with all others known, though rounding could make it so.
-    largest = np.vecdot(columns, weighted, axis=0)[own].clip(min=1e-300)
+    largest = np.vecdot(columns.T, weighted.T)[own].clip(min=1e-300)
     for _ in range(_SWEEPS):
         left = np.linalg.solve(np.eye(len(score)) + (columns * variances) @ weighted.T, columns[:, own])
-        precisions = np.vecdot(left, weighted[:, own], axis=0).clip(min=0)
+        precisions = np.vecdot(left.T, weighted[:, own].T).clip(min=0)
         remaining = np.maximum(1 - variances[own] * precisions, precisions / largest)
-        cavities = Cavities(linear.wide, precisions / remaining, score @ left / remaining, is_scaled_by_sigma)
+        cavities = Cavities(linear.wide, precisions / remaining, score @ left / remaining, linear.sigma)
         # Damped, or else predictors that are alike would take turns.
         variances[own] = np.sqrt(variances[own] * cavities.typical_variances(values))
     return cavities

@@ -249,7 +249,7 @@ class Approximator:
             if _has_block(linear)
         )
         cavities = tuple(
-            find_cavities(linear, conditional, values, scales, is_scaled_by_sigma=bare.scales_by_sigma(linear))
+            find_cavities(linear, conditional, values, scales)
             for linear, conditional in conditionals.items()
             if linear.wide
         )
