@@ -128,6 +128,25 @@ def test_links(flags, link):
     assert parse(shlex.split(f"fit study.csv 'y ~ 1' {flags}")).link == link
 
 
+@pytest.mark.parametrize(
+    ("line", "expected", "absent"),
+    [
+        ("'mvbind(log(rt), length) ~ 1' --rescor", "rescor__", "mu1"),
+        ("'mvbind(log(rt), length) ~ 1' --no-rescor", "sigma_length", "rescor__"),
+        ("'rt ~ 1' 'condition ~ 1' --family rt=lognormal --family condition=bernoulli", "b_condition_", "sigma_cond"),
+        ("'log(rt) ~ exp(a)' 'a ~ 1' --nl --prior 'b_a=normal(2, 1)'", "b_a_Intercept", "b_Intercept"),
+        ("'log(rt) ~ 1' --family 'mixture(gaussian, nmix = 2)'", "theta2", "theta3"),
+    ],
+)
+def test_options_reach_the_model(run, monkeypatch, line, expected, absent):
+    models = []
+    monkeypatch.setattr(tb.Regression, "fit_nuts", lambda model, **_: models.append(model))
+    monkeypatch.setattr(commands, "_print_results", lambda fits: None)
+    assert run(f"fit study.csv {line}") == (0, "", "")
+    names = " ".join(models[0].program.parameter_names)
+    assert (expected in names, absent in names) == (True, False)
+
+
 def test_following_the_advice_on_a_stray_cell_gives_the_clean_fit(run, data):
     data.assign(rt=data.rt.mask(data.index == 5)).to_csv("clean.csv", index=False)
     data.assign(rt=data.rt.mask(data.index == 5)).to_csv("study.csv", index=False, na_rep=".")
@@ -143,6 +162,7 @@ def test_following_the_advice_on_a_stray_cell_gives_the_clean_fit(run, data):
     [
         ("'rt ~ length + I(2 * length)'", "--prior 'b=normal(0, 1)'"),
         ("'rt ~ (1 | gr(item, cov = A))'", "--data2 A=FILE"),
+        ("'rt ~ length' 'a ~ 1'", "pass --nl"),
         ("'condition ~ 1' --family cumulative", "ordered(NAME, levels = c("),
         ("'rt ~ 1' --seed 1 --draws 10", "Raise --draws"),
         ("'rt ~ 1' --draws 10000000000000", "--draws 10,000,000,000,000 with 4 chains"),
@@ -172,6 +192,7 @@ def test_advice_names_options(run, line, advice):
         ("fit study.csv 'rt ~ 1' --prior 'normal(0, 1)'", "KEY=VALUE"),
         ("fit study.csv 'rt ~ 1' --prior sigma=flat --prior sigma=flat", "twice"),
         ("fit study.csv 'rt ~ 1' --link log --link mu=identity", "'mu' twice"),
+        ("fit study.csv 'rt ~ 1' --family gamma --family rt=gamma", "once for each response"),
         ("fit study.csv 'rt ~ 1' --link zi=", "PARAMETER=LINK"),
         ("fit study.csv 'rt ~ 1' --max-steps 5", "--max-steps is for SVI"),
         ("fit study.csv 'rt ~ 1' --method svi --warmup 5", "--warmup is for NUTS"),

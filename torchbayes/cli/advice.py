@@ -6,6 +6,8 @@ _REWORDINGS = {
     r"priors=\{(['\"])(.+?)\1: '(.+?)'\}": r"--prior \1\2=\3\1",
     r"data2=\{'(.+?)': frame\}": r"--data2 \1=FILE",
     r"If its labels are in a column, make that the index": "Only its first column may hold labels",
+    r"\b(nl|rescor)=True\b": r"--\1",
+    r"\brescor=False\b": "--no-rescor",
     r"Convert it with pandas\.to_numeric\(.*?\)": "Correct those cells, pass --missing for each that means missing",
     r"Use pandas\.Categorical\(.*?\)": "Write ordered(NAME, levels = c('lowest', ..., 'highest')) in the formula",
     r"Run fit_nuts, and compare the two with compare_fits": "Use --method both, which compares it with NUTS",

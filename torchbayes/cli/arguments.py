@@ -14,6 +14,7 @@ READER_OPTIONS = ("encoding", "separator", "decimal", "header_row", "missing", "
 NUTS_OPTIONS = ("warmup", "target_accept", "max_treedepth")
 SVI_OPTIONS = ("max_steps",)
 _KEY_AND_PRIOR = re.compile(r"(.*)=(\s*\w+\s*\([^()]*\)[^=()]*)")
+_RESPONSE_AND_FAMILY = re.compile(r"(.*)=(\s*[\w.]*\s*(?:\([^()]*\))?\s*)")
 _EXAMPLE = """example:
   torchbayes fit study.csv "rt ~ dose + (dose | subject)" --family lognormal \\
       --prior "b=normal(0, 1)" --method both --report study.html"""
@@ -25,12 +26,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """`priors` and `link` become what `Regression` takes. A bad output path is refused now, and not after the fit."""
+    """`priors`, `family` and `link` become what `Regression` takes. A bad output path is refused before the fit."""
     options = _parser().parse_args(argv)
     taken: dict[str, Path] = {}
     if options.command == "fit":
         options.priors, taken = _priors(options.priors), {"the data file": options.file}
-        options.link, options.data2 = _link(options.link), _matrices(options.data2)
+        options.family, options.link = _family(options.family), _link(options.link)
+        options.data2 = _matrices(options.data2)
         taken |= {f"the file of the matrix {name}": path for name, path in options.data2.items()}
         for method, names in {"nuts": NUTS_OPTIONS, "svi": SVI_OPTIONS}.items():
             for name in names:
@@ -68,12 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         "formulas",
         nargs="+",
         metavar="FORMULA",
-        help="in quotes; more model other parameters, as 'sigma ~ x'",
+        help="in quotes; more are for other responses or parameters, as 'sigma ~ x'",
     )
-    add("--family", default="gaussian", metavar="F", help="such as lognormal or bernoulli (default: gaussian)")
+    add("--family", action="append", default=[], metavar="F", help="by default gaussian; or y=F for each response")
     add("--link", action="append", default=[], metavar="L", help="such as log; repeat it for others, as zi=identity")
     add("--prior", action="append", default=[], dest="priors", metavar="KEY=VALUE", help="once for each prior")
     add("--data2", action="append", default=[], metavar="NAME=FILE", help="a matrix that gr(cov = ) or car() names")
+    add("--nl", action="store_true", help="the first formula is non-linear; its parameters' formulas follow")
+    add("--rescor", action=argparse.BooleanOptionalAction, help="whether several responses' residuals correlate")
     add("--method", choices=["nuts", "svi", "both"], default="nuts", help="both compares them (default: nuts)")
     add("--seed", type=int, metavar="N", help="makes the draws repeatable")
     add("--save", type=_path, metavar="PATH", help="write the fit (of both, the NUTS one) for torchbayes.load")
@@ -120,6 +124,14 @@ def _priors(given: list[str]) -> dict[str, str]:
     ]
     pairs = [(key, value, text) for (key, value), text in zip(parts, given, strict=True)]
     return _by_key("--prior", "KEY=VALUE, such as --prior 'b=normal(0, 1)'", pairs)
+
+
+def _family(given: list[str]) -> str | dict[str, str]:
+    """One for all responses, or one for each. An "=" within the brackets of `mixture(...)` names no response."""
+    named = [(found[1], found[2], text) for text in given if (found := _RESPONSE_AND_FAMILY.fullmatch(text))]
+    if len(given) > 1 and len(named) < len(given):
+        raise InputError("Give --family once, or once for each response, as in --family y1=gaussian.")
+    return _by_key("--family", "FAMILY or RESPONSE=FAMILY", named) or (given[0] if given else "gaussian")
 
 
 def _link(given: list[str]) -> str | dict[str, str] | None:

@@ -40,7 +40,15 @@ def demo(options: Namespace) -> None:
 def fit(options: Namespace) -> None:
     data = read_table(options.file, **_given(options, *READER_OPTIONS))
     data2 = {name: _read_matrix(path) for name, path in options.data2.items()}
-    model = Regression(options.formulas, data, options.family, options.link, options.priors, data2=data2)
+    model = Regression(
+        options.formulas,
+        data,
+        options.family,
+        options.link,
+        options.priors,
+        data2=data2,
+        **_given(options, "nl", "rescor"),
+    )
     fits, progress = {}, sys.stderr.isatty()
     if options.method != "nuts":
         fits["SVI"] = model.fit_svi(**_given(options, "seed", "draws", *SVI_OPTIONS), progress=progress)
