@@ -9,7 +9,6 @@ from tests.simulate import dataset, run_pilot
 from torchbayes.coordinates.conditional import build_conditional, effects_matrix
 from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.coordinates.merging import merge_rows, row_weights
-from torchbayes.inference.svi.spread import SpreadMove
 
 
 @pytest.mark.parametrize(("family", "most_rows"), [("bernoulli", 48), ("gaussian", 48), ("lognormal", 48)])
@@ -34,22 +33,6 @@ def test_the_stages_give_the_exact_conditional_mean_at_the_pilot():
     precision = dense.T @ (weights[:, None] * dense) + np.linalg.inv(prior)
     expected = np.linalg.solve(precision, dense.T @ (weights * (target - coefficients @ linear.basis)))
     np.testing.assert_allclose(conditional.means(coefficients, scales), expected, atol=1e-5)
-
-
-def test_a_balanced_intercept_spreads_as_its_conditional_sd():
-    data = dataset(rows=60).assign(g=np.arange(60) % 6)
-    pilot = run_pilot(
-        tb.LinearRegression("y ~ (1 | g)", data.assign(y=data.y + data.g), priors={"Intercept": "flat"}).program
-    )
-    inner, centre = StructuredCoordinates(pilot.structure), pilot.geometry.centre
-    spread = SpreadMove(inner, centre, pilot.geometry.dense_scale)
-    ratios = []
-    for log_change in (-1.0, 0.0, 2.0):
-        point = torch.tensor(np.pad(centre + np.array([0, log_change, 1]), (0, 6)))[None]
-        values, _ = inner.constrain(spread(point)[0])
-        sd = pilot.structure.program.sites.groups[0].scale_factor(values).item()
-        ratios.append((values["Intercept"].item() - centre[2]) / np.sqrt(sd**2 + values["sigma"].item() ** 2 / 10))
-    assert ratios == pytest.approx([ratios[1]] * 3, rel=0.01)
 
 
 def test_the_shear_straightens_the_ridge_between_the_intercept_and_the_shift():

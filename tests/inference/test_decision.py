@@ -18,7 +18,7 @@ def decided(guide, chains, *, divergent_share=0.0, limits=STRICT_LIMITS):
 
 
 def test_an_exact_guide_clearly_passes():
-    assert decided(normal(0), normal(1)) == (True, True, True, [])
+    assert decided(normal(0), normal(1))[-2:] == (True, [])
 
 
 @pytest.mark.parametrize(
@@ -29,8 +29,7 @@ def test_a_wrong_guide_clearly_fails_by_name(shift, factor, text):
     guide = normal(0)
     guide[..., 1] = shift + factor * guide[..., 1]
     decision = decided(guide, normal(0))
-    assert decision.is_clear
-    assert not decision.is_within_limits
+    assert decision.is_final
     (problem,) = decision.problems
     assert "posterior for b (" in problem
     assert text in problem
@@ -38,16 +37,50 @@ def test_a_wrong_guide_clearly_fails_by_name(shift, factor, text):
 
 def test_the_limits_are_the_callers():
     guide, chains = normal(0) + 0.225, normal(0)
-    assert not decided(guide, chains).is_within_limits
-    assert decided(guide, chains, limits=LIMITS).is_within_limits
+    assert decided(guide, chains).problems
+    assert not decided(guide, chains, limits=LIMITS).problems
 
 
-@pytest.mark.parametrize(("errors_beyond", "passes"), [(-1, True), (0.25, True), (2, False)])
-def test_a_guide_near_a_limit_needs_longer_chains(errors_beyond, passes):
-    chains = normal(0)
+@pytest.mark.parametrize(("errors_beyond", "text"), [(-0.5, "unverified for 'a', 'b'"), (1, "does not match")])
+@pytest.mark.parametrize(("length", "is_final"), [(500, False), (4000, True)])
+def test_a_guide_near_a_limit_is_not_passed(errors_beyond, text, length, is_final):
+    chains = normal(0, length)
     decision = decided(chains + STRICT_LIMITS.shift + errors_beyond * np.sqrt(2 / chains[..., 0].size), chains)
-    assert not decision.is_clear
-    assert decision.is_within_limits == (not decision.problems) == passes
+    assert decision.is_final == is_final
+    assert text in decision.problems[0]
+
+
+def test_chains_too_short_to_rule_out_a_wrong_width_pass_nothing():
+    chains = normal(0, length=60)
+    decision = decided(np.tile(chains, (1, 50, 1)), chains)
+    assert (decision.ess > 100, decision.is_final) == (True, False)
+    assert "unverified for" in decision.problems[0]
+
+
+def test_a_long_tail_that_the_guide_cuts_is_caught_however_short_the_chains():
+    """The guide's interval is 1.5 limits too narrow. Chains that have seen little of the tail agree with it."""
+    rng, passes = np.random.default_rng(0), 0
+    guide = np.exp(rng.normal(size=(1, 20_000, 1)))
+    low, high = np.quantile(guide, [0.025, 0.975])
+    guide = np.minimum(guide, low + (high - low) / LIMITS.width**1.5)
+    for length in np.repeat([100, 200, 400, 800], 50):
+        passes += not decide(["a"], guide, np.exp(rng.normal(size=(4, length, 1))), np.zeros(1), LIMITS).problems
+    assert passes <= 3
+
+
+def test_a_scale_with_no_mean_is_judged_by_a_winsorised_one():
+    guide, chains = np.abs(np.random.default_rng(0).standard_cauchy((2, 4, 5000, len(NAMES))))
+    guide[0, 0] = 1e12
+    assert not decided(guide, chains, limits=LIMITS).problems
+    assert "does not match" in decided(guide + 6, chains, limits=LIMITS).problems[0]
+
+
+def test_an_indicator_is_judged_by_its_mean():
+    guide, chains = normal(0), normal(1)
+    guide[..., 0], chains[..., 0] = guide[..., 0] > 2.0, chains[..., 0] > 1.9
+    assert not decided(guide, chains).problems
+    guide[..., 0] = guide[..., 1] > 1
+    assert "posterior for a (" in decided(guide, chains).problems[0]
 
 
 def test_the_three_worst_are_named_and_the_rest_counted():
@@ -63,7 +96,7 @@ def test_the_three_worst_are_named_and_the_rest_counted():
 @pytest.mark.parametrize("shift", [0, 10])
 def test_chains_that_have_not_mixed_neither_pass_a_guide_nor_blame_it(chains, shift):
     decision = decided(normal(0) + shift, chains)
-    assert (decision.has_mixed, decision.is_within_limits, decision.is_clear) == (False, False, False)
+    assert not decision.is_final
     assert "unverified" in decision.problems[0]
 
 

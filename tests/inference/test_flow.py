@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from scipy import special
 
 from torchbayes.engines import Geometry
 from torchbayes.inference.svi.flow import Flow
-from torchbayes.inference.svi.guide import balanced_noise
-from torchbayes.model.pyro_state import isolated_pyro
+from torchbayes.inference.svi.noise import balanced_noise, even_normals
 
 
 def random_flow(num_dense, **options):
@@ -22,7 +22,8 @@ def random_flow(num_dense, **options):
 
 SHAPES = [
     (5, {"num_linked": 5, "num_shaping": 3}),
-    (3, {"num_linked": 2, "num_shaping": 2, "num_learnt": 4}),
+    (5, {"num_linked": 2, "num_shaping": 2, "order": np.array([2, 0, 1, 3, 4])}),
+    (0, {"num_linked": 2, "num_shaping": 3}),
     (0, {"num_linked": 0, "num_shaping": None}),
 ]
 
@@ -43,24 +44,44 @@ def test_absorbing_leaves_the_map_alone(num_dense, options):
         random_flow(num_dense, **options),
         torch.tensor(np.random.default_rng(1).normal(size=(4, 5))),
     )
-    before = flow(noise)
+    before = flow(noise)[:2]
     flow.absorb()
-    torch.testing.assert_close(flow(noise), before)
+    torch.testing.assert_close(flow(noise)[:2], before)
     assert not flow.location.any()
 
 
+@pytest.mark.parametrize(("num_dense", "options"), SHAPES)
+def test_the_adjoint_on_arrays_is_torchs_gradient(num_dense, options):
+    flow, (noise, weights) = random_flow(num_dense, **options), np.random.default_rng(1).normal(size=(2, 4, 5))
+    points, log_jacobian, _ = flow(torch.tensor(noise))
+    ((points * torch.tensor(weights)).sum(1) + log_jacobian).sum().backward()
+    for name, gradient in flow(noise)[2](weights).items():
+        np.testing.assert_allclose(gradient, flow.get_parameter(name).grad, rtol=1e-10, atol=1e-12)
+
+
+def test_the_control_variate_has_a_mean_of_zero():
+    noise = np.random.default_rng(0).normal(size=(40, 1000, 5))
+    flow = random_flow(5, num_linked=5, num_shaping=3)
+    errors = np.array([np.hstack([each.ravel() for each in flow.errors_of_particles(some).values()]) for some in noise])
+    assert errors.any()
+    assert (np.abs(errors.mean(axis=0)) <= 4.5 * errors.std(axis=0) / np.sqrt(len(errors))).all()
+
+
+def test_even_noise_has_one_draw_in_each_stratum():
+    shares = special.ndtr(even_normals(256, 7, np.random.default_rng(0)))
+    np.testing.assert_array_equal(np.sort((256 * shares).astype(int), axis=0).T, np.tile(np.arange(256), (7, 1)))
+
+
 def test_fixed_particles_have_exact_moments():
-    with isolated_pyro():
-        noise = balanced_noise(32, 3, 20, 20)
-    covariance = (noise.T @ noise / 32).numpy()
+    noise = balanced_noise(32, 3, 20, 20, np.random.default_rng(0))
+    covariance = noise.T @ noise / 32
     np.testing.assert_allclose(noise.mean(0), 0, atol=1e-15)
     np.testing.assert_allclose(np.diag(covariance), 1)
     np.testing.assert_allclose(covariance[:3], np.eye(20)[:3], atol=1e-14)
 
 
 def test_the_effects_particles_are_true_normals_that_ignore_the_first_coordinates():
-    with isolated_pyro(seed=1):
-        first, rest = np.split(balanced_noise(16, 4, 4, 100_004).numpy(), [4], axis=1)
+    first, rest = np.split(balanced_noise(16, 4, 4, 100_004, np.random.default_rng(1)), [4], axis=1)
     np.testing.assert_allclose(rest.mean(0), 0, atol=1e-15)
     np.testing.assert_allclose(first.T @ rest, 0, atol=1e-13)
     # In every particle, to four standard errors.

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from torchbayes.engines import Geometry
 from torchbayes.inference.svi.low_rank import LowRankMove, far_from_identity
@@ -47,9 +46,9 @@ def test_the_move_gives_a_normal_its_covariance_and_has_the_jacobian_that_it_rep
         return np.zeros(len(points)), np.linalg.solve(covariance, (centre - points).T).T
 
     with isolated_pyro(seed=1):
-        move = LowRankMove(density, laplace, 12, torch.zeros((), dtype=torch.float64), cores=1)
+        move = LowRankMove(density, laplace, 12, cores=1)
     start = Geometry(centre, move.global_scale, np.ones(12))
-    moved, log_jacobian = move(torch.from_numpy(start.unwhiten(np.eye(14))))
-    steps = moved.numpy() - centre
+    theta, noise = np.hsplit(start.unwhiten(np.eye(14)), [2])
+    steps = np.hstack([theta, move(theta, noise)]) - centre
     np.testing.assert_allclose(steps.T @ steps, covariance, rtol=1e-6, atol=1e-10)
-    assert log_jacobian.item() == pytest.approx(np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1])
+    assert move.log_jacobian == pytest.approx(np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1])

@@ -48,6 +48,16 @@ def test_a_badly_scaled_normal(dense):
         np.testing.assert_allclose(root @ root.T, covariance / np.outer(sds, sds), atol=1e-3)
 
 
+def test_trajectories_of_a_fixed_angle_keep_a_skewed_density():
+    """The logarithm of a Gamma(2) variable, whose steep side has steps divided and rejected."""
+    chains, _ = run(Function(2, lambda x: ((2 * x - np.exp(x)).sum(1), 2 - np.exp(x))), draws=1)
+    step, found = chains.step_size, chains.sample_turns(1000, 1.7)
+    assert_moments(found.points[..., 0], special.digamma(2), special.polygamma(1, 2))
+    assert np.median(found.statistics["n_steps"]) == np.ceil(1.7 / step)
+    assert chains.step_size == step
+    assert chains.sample(20).statistics["tree_depth"].mean() > 1
+
+
 @pytest.mark.parametrize(("mean", "sd"), [(500, 50), (5e4, 3e3), (2e9, 1e8), (0.3, 1e-3)])
 def test_every_chain_comes_down_a_long_slope(mean, sd):
     """The mean and the log sd of 200 observations, under flat priors, from starts near zero."""

@@ -11,7 +11,6 @@ import torch
 import torchbayes as tb
 from tests.simulate import dataset
 from torchbayes.inference.svi.built_in import build_guide
-from torchbayes.inference.svi.forms import CompiledForm
 from torchbayes.inference.svi.guide_draws import PointDraws
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.pyro_state import isolated_pyro
@@ -74,8 +73,8 @@ def test_a_guides_deferred_effects_belong_to_its_draws_even_if_it_is_trained_on(
         guide, _ = build_guide(target, "auto")
         for parameter in guide.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
-        points = PointDraws(CompiledForm(target, guide, cores=2).particles, 1100)
+        points = PointDraws(guide.shape, target.density.size, 1100, rng)
         before = points.whole(cores=1)
         guide.flow.location += 1
     np.testing.assert_array_equal(points.whole(cores=2), before)
-    np.testing.assert_allclose(points.linked(), before[:, : target.structure.num_globals], rtol=1e-12)
+    np.testing.assert_allclose(points.first, before[:, : target.structure.num_globals], rtol=1e-12)

@@ -74,7 +74,6 @@ def test_the_guide_stays_on_its_device(kind, groups):
 
 @pytest.fixture(scope="module")
 def many_groups():
-    """Too many for the flow, so that the guide has corrections."""
     data = dataset("poisson", 3000).assign(many=np.arange(3000) % 600)
     return tb.Regression("y ~ x + (x | many)", data, "poisson").program
 
@@ -82,9 +81,8 @@ def many_groups():
 def test_a_guides_corrections_stay_on_its_device(many_groups):
     with isolated_pyro():
         guide, _ = build_guide(RegressionTarget(many_groups, "torch", META), "auto")
-        noise = torch.zeros(2, guide.size, dtype=torch.float64, device=META)
+        assert guide.shape.corrections
         with OnlyOn(META):
-            guide.corrections.step([(noise, noise)], rate=0.5)
             assert {value.device for value in poutine.trace(guide)().values()} == {META}
 
 

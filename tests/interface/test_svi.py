@@ -15,8 +15,9 @@ from scipy import special, stats
 import torchbayes as tb
 from tests.simulate import dataset
 from torchbayes.inference.svi.built_in import build_guide
-from torchbayes.inference.svi.elbo import FixedElbo
+from torchbayes.inference.svi.fixed_elbo import FlowElbo
 from torchbayes.inference.svi.forms import CompiledForm, PyroForm
+from torchbayes.inference.svi.guide_draws import GuideDraws
 from torchbayes.inference.svi.verdict import judge
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.pyro_state import isolated_pyro
@@ -65,7 +66,7 @@ def test_a_run_cut_short_says_so(collinear):
 def test_the_guide_is_a_pyro_guide_of_the_unmerged_model():
     model = tb.LinearRegression("y ~ f + (1 | g) + (1 | h)", dataset(rows=600))
     quick = model.fit_svi(**QUIET)
-    assert (np.diff(quick.elbo) > 0).all()
+    assert quick.elbo[-1] > quick.elbo[0]
     with torch.random.fork_rng():
         torch.manual_seed(0)
         losses = [Trace_ELBO().loss(model.pyro_model, quick.guide) for _ in range(100)]
@@ -84,13 +85,28 @@ def test_the_guide_is_a_pyro_guide_of_the_unmerged_model():
 )
 def test_the_compiled_form_has_the_pyro_models_elbo_and_gradient(family, formula):
     target = RegressionTarget(tb.Regression(formula, dataset(family), family).program, "compiled", torch.device("cpu"))
+    rng, found = np.random.default_rng(0), []
     with isolated_pyro(seed=1):
         guide, _ = build_guide(target, "auto")
-        noise, found = torch.randn(8, guide.size, dtype=torch.float64), []
-        vector = 0.05 * np.random.default_rng(0).normal(size=sum(each.numel() for each in guide.parameters()))
-        for form in (PyroForm(target, guide), CompiledForm(target, guide, cores=2)):
-            elbo = FixedElbo(form.particles, guide.parameters(), 8, noise[:, : form.particles.guide.size])
-            found.append(np.hstack(elbo(form.model, vector)))
+        flow, corrections = guide.flow, guide.shape.corrections
+        corrections.focus(flow(rng.normal(size=(100, flow.size)))[0])
+        for buffer in corrections.columns.buffers():
+            buffer += 0.03 * torch.randn_like(buffer)
+        noise, names = rng.normal(size=(8, guide.size)), [name for name, _ in flow.named_parameters()]
+        vector = 0.05 * rng.normal(size=sum(each.numel() for each in guide.parameters()))
+        for form in (PyroForm(target, guide), CompiledForm(target, guide.shape, cores=2)):
+            particles, first, rest = form.particles, noise[:, : flow.size], noise[:, flow.size : form.particles.size]
+            elbo = FlowElbo(particles, names, noise[:, : particles.size])(form.model, vector)
+            by_effects = particles.effect_gradients(form.model, first, flow(first)[0], rest)[:, : corrections.size]
+            found.append(
+                np.hstack(
+                    [
+                        *elbo,
+                        by_effects.ravel(),
+                        particles.log_ratios(form.model, 8, particles.hold(noise[:, : particles.size])),
+                    ]
+                )
+            )
     np.testing.assert_allclose(*found, rtol=1e-7, atol=1e-7)
 
 
@@ -193,5 +209,5 @@ def test_the_short_trees_of_a_large_model_catch_a_wrong_mean_or_width(shift, str
     slope = values[..., draws.names.index("b_x")]
     slope[:] = slope.mean() + shift * slope.std() + stretch * (slope - slope.mean())
     target = RegressionTarget(model.program, "compiled", torch.device("cpu"))
-    problems = judge(target, replace(draws, values=values), seed=np.random.SeedSequence(1), cores=2)
+    problems = judge(target, GuideDraws.of(replace(draws, values=values)), seed=np.random.SeedSequence(1), cores=2)
     assert ["does not match the posterior for b_x" in each for each in problems] == ([] if is_ok else [True])

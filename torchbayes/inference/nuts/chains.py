@@ -160,6 +160,16 @@ class Chains:
         }
         return Run(points[:, :done], named)
 
+    def sample_turns(self, num_draws: int, angle: float) -> Run:
+        """By trajectories that take a standard normal through this angle. On a device, by trees of about that reach."""
+        states, log_steps = self._states, self._states["log_step"].copy()
+        length = min(math.ceil(angle / self.step_size), 2 ** (self.options.max_depth - 1))
+        states["fixed_length"], states["log_step"] = length, math.log(min(self.step_size, angle / length))
+        try:
+            return self.sample(num_draws, length.bit_length())
+        finally:
+            states["fixed_length"], states["log_step"] = 0, log_steps
+
     def sample_thinned(self, num_draws: int, stride: int, *, until_divergence: bool = False) -> Run:
         """Every `stride`-th draw. Its steps, depth and divergence are those of all transitions since the last.
 

@@ -43,8 +43,14 @@ def advance(address: int, log_density: float) -> bool:
         if outcome == UNDER_WAY:
             return True
         state.num_leaves += 1
-        has_diverged = not _add_leaf(address) if outcome == MADE else outcome == DIVERGED
-        if has_diverged or outcome != MADE or not _grow(address):
+        if outcome != MADE:
+            has_diverged, goes_on = outcome == DIVERGED, False
+        elif state.fixed_length:
+            has_diverged, goes_on = False, _go_straight(address)
+        else:
+            has_diverged = not _add_leaf(address)
+            goes_on = not has_diverged and _grow(address)
+        if not goes_on:
             _record(address, has_diverged)
             if state.iteration == state.num_iterations:
                 return False
@@ -87,6 +93,22 @@ def _begin_subtree(address: int) -> None:
     state.leaves = state.top = 0
     _copy(chain.momenta[state.far], chain.first[0])
     _copy(chain.momenta[state.near], chain.last[0])
+
+
+@compiled
+def _go_straight(address: int) -> bool:
+    """Plain Hamiltonian Monte Carlo (Neal 2011). False once the trajectory has its length, and its end is weighed."""
+    chain = load(Chain, address)
+    state = chain.state[0]
+    if state.num_leaves < state.fixed_length:
+        return True
+    acceptance = math.exp(min(0.0, state.first_energy - state.near_energy))
+    state.summed_acceptance = acceptance * state.num_leaves
+    if _uniform(chain) < acceptance:
+        _copy(chain.positions[state.near], chain.positions[CURRENT])
+        _copy(chain.gradients[state.near], chain.gradients[CURRENT])
+        state.current_lp, state.current_energy = state.near_lp, state.near_energy
+    return False
 
 
 @compiled

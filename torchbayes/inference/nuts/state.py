@@ -14,6 +14,7 @@ STATE = np.dtype(
         ("iteration", "i8"),  # Within the current run.
         ("num_iterations", "i8"),
         ("max_depth", "i8"),
+        ("fixed_length", "i8"),  # If not 0, every trajectory has this many steps, and is no tree.
         ("is_adapting", "i8"),
         ("has_gradient", "i8"),  # Whether `current` has one; it does not when a run begins.
         ("log_step", "f8"),

@@ -6,19 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchbayes.errors import InputError
-from torchbayes.inference.svi.elbo import FixedElbo, Particles, PyroFunction
-from torchbayes.inference.svi.guide import Guide, balanced_noise, fresh_noise
+from torchbayes.inference.svi.correction_steps import Progress, step_corrections
+from torchbayes.inference.svi.corrections import Context
+from torchbayes.inference.svi.elbo import Particles
+from torchbayes.inference.svi.fixed_elbo import AnyParticles, FixedElbo, FlowElbo, ReseededElbo
+from torchbayes.inference.svi.flow import Flow
+from torchbayes.inference.svi.noise import GROUP, balanced_noise, even_normals, fresh_noise, mirrored
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
 
-# The ELBO still to be gained, in nats, at which to stop: that of a mean 0.03 posterior sds from its best.
-_NEGLIGIBLE_GAIN, _ROUGH_GAIN = 5e-4, 0.1
+# The ELBO still to be gained, in nats, at which to stop: that of a mean 0.045 posterior sds from its best.
+_NEGLIGIBLE_GAIN, _ROUGH_GAIN = 1e-3, 0.1
 _STEPS_BEFORE_RESCALING = 40
 _MAX_STEPS = 3000
 # Numbers that the model may work through in one evaluation of the ELBO, which sets the number of particles.
@@ -27,10 +31,23 @@ _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 # The weight of a tail is a fourth moment, which fewer particles than this would overfit. Tails are worth
 # several times the budget.
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
-# The corrections' steps before each move of θ, and once it moves less than so many sds. The last ones shrink, to
-# average out the particles' noise.
-_EARLY_RATES, _SETTLED, _LAST_RATES = (0.6, 0.6, 0.6), 0.15, (0.5, 0.5, 0.4, 0.4, 0.3, 0.3, 0.2, 0.2)
-_MOST_ALTERNATIONS, _PARTICLES_FOR_LOCATION = 10, 32
+_MOST_TURNS, _STEPS_PER_TURN = 10, 4
+_LARGEST_BATCH = 4  # Of the corrections' particles, as a multiple of the flow's.
+_PARTICLES_TO_REFINE, _MOST_TO_REFINE = 32, 2048  # For each of the flow's coordinates, and in all.
+_DRAWS_TO_FOCUS = 512
+# The corrections are fitted on θ's noise times this. Where they have never been, they fit badly, and θ would not go.
+_WIDENING = 1.3
+
+
+class _Effort(NamedTuple):
+    """For the turns that the corrections and the flow take."""
+
+    first_batch: float
+    hidden_gain: float  # The batch doubles while its noise may hide more nats than this.
+    settled_gain: float  # The nats below which a step of the corrections, or a turn of the flow, is the last.
+
+
+_QUICK, _THOROUGH = _Effort(0.5, 0.5, 0.02), _Effort(1.5, 0.1, 0.005)
 
 
 class _ImpossibleStart(InputError):
@@ -45,21 +62,28 @@ class Ascent:
     on_step: Callable[[float], None]
     elbo: list[float] = field(default_factory=list)
     was_cut_short: bool = False
+    gain: float = 0.0  # In the last call of `follow`.
 
     @property
     def num_steps(self) -> int:
         return max(0, len(self.elbo) - 1)
 
-    def follow(self, iterates: Iterator[Iterate], *, limit: float, tolerance: float) -> tuple[Floats, bool]:
-        """The point reached within `limit` steps, and whether it is the top."""
-        calm_steps, iterate = 0, next(iterates)
+    def follow(
+        self, iterates: Iterator[Iterate], *, limit: float, tolerance: float, is_white: bool
+    ) -> tuple[Floats, bool]:
+        """The point reached within `limit` steps, and whether it is the top.
+
+        `is_white` says that the curvature is about 1 from the start, so that the gain expected can be trusted at once.
+        """
+        iterate = next(iterates)
         if not np.isfinite(iterate.value) or not np.isfinite(iterate.gradient).all():
             raise _ImpossibleStart(
                 "The ELBO is not finite where the guide starts: some of its draws are impossible under the model. "
                 "Use fit_nuts, or a model that allows the data at every value of its parameters."
             )
-        self.elbo = self.elbo or [-iterate.value]
-        while calm_steps < 2 and limit > 0:
+        self.elbo, self.gain = [*self.elbo[:-1], -iterate.value], 0.0
+        needed, calm_steps = 1 if is_white else 2, int(is_white and iterate.expected_gain < tolerance)
+        while calm_steps < needed and limit > 0:
             if self.num_steps >= (self.max_steps or _MAX_STEPS):
                 self.was_cut_short = True
                 break
@@ -68,72 +92,120 @@ class Ascent:
             gain, iterate, limit = iterate.value - following.value, following, limit - 1
             calm_steps = calm_steps + 1 if iterate.expected_gain < tolerance and gain < 20 * tolerance else 0
             self.elbo.append(-iterate.value)
+            self.gain += gain
             self.on_step(-iterate.value)
-        return iterate.point, calm_steps == 2
+        return iterate.point, calm_steps == needed
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    model: PyroFunction  # It broadcasts over a plate of particles.
+    model: Any  # Of the kind that the particles take.
     # Given a batch size: makes the model of a fresh random batch of rows, weighted to stand for them all.
-    draw_batch: Callable[[], PyroFunction] | None = None
+    draw_batch: Callable[[], Any] | None = None
+    starts_far: bool = True  # Whether the guide starts at no estimate of the posterior.
 
 
-def fit_own_guide(problem: Problem, particles: Particles, count: int, ascent: Ascent, *, starts_far: bool) -> None:
-    """Use `count` particles. `starts_far` says that the flow starts at no estimate of the posterior."""
-    guide = particles.guide
-    assert isinstance(guide, Guide)
-    flow = guide.flow
-    num_whitened = flow.links.shape[1] or min(flow.size, count // 4)
-    noise = balanced_noise(count, num_whitened, flow.num_learnt, guide.size).to(particles.device)
-    learnt = [each for name, each in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS]
-    if starts_far:
+def fit_own_guide(
+    problem: Problem, particles: AnyParticles, count: int, ascent: Ascent, rng: np.random.Generator
+) -> None:
+    """Use `count` particles."""
+    assert particles.shape
+    flow = particles.shape.flow
+    noise = balanced_noise(count, flow.num_linked or min(flow.size, count // 4), flow.size, particles.size, rng)
+    if problem.starts_far:
         # A normal density first. Far from the top, the flow's skews and bends would stand in for its links, and stick.
-        for early in ([flow.location, flow.log_scale], [flow.location, flow.log_scale, flow.links]):
-            _climb_flow(problem, FixedElbo(particles, early, count, noise), ascent, _ROUGH_GAIN)
-    if guide.corrections:
-        # The corrections hold at one θ, and move the best θ in turn.
-        few = min(count, max(_PARTICLES_FOR_LOCATION, 4 * num_whitened))
-        own_noise = balanced_noise(few, num_whitened, flow.num_learnt, guide.size) if few < count else noise
-        location = FixedElbo(particles, [flow.location], few, own_noise.to(particles.device))
-        for _ in range(_MOST_ALTERNATIONS):
-            _correct(problem.model, particles, _EARLY_RATES)
-            if _climb_flow(problem, location, ascent, _ROUGH_GAIN) < _SETTLED or ascent.was_cut_short:
-                break
-        _correct(problem.model, particles, _LAST_RATES)
-    _climb_flow(problem, FixedElbo(particles, learnt, count, noise), ascent, _NEGLIGIBLE_GAIN)
+        for early in (["location", "log_scale"], ["location", "log_scale", "links"]):
+            _climb_flow(problem, FlowElbo(particles, early, noise), ascent, _ROUGH_GAIN)
+    elbo = FlowElbo(particles, _learnt(flow, count), noise)
+    if particles.shape.corrections:
+        _take_turns(problem, elbo, ascent, rng, _QUICK)
+    else:
+        _climb_flow(problem, elbo, ascent, _NEGLIGIBLE_GAIN)
 
 
-def _climb_flow(problem: Problem, elbo: FixedElbo, ascent: Ascent, tolerance: float) -> float:
-    """Returns how far the flow's location went, in its own sds."""
-    assert isinstance(elbo.particles.guide, Guide)
-    flow, narrowings, distance, is_at_top = elbo.particles.guide.flow, iter(range(10)), 0.0, False
+def refine_own_guide(
+    problem: Problem, particles: AnyParticles, count: int, context: Context, ascent: Ascent, rng: np.random.Generator
+) -> None:
+    """Go on from a fit by `count` particles, with more of them, and with corrections that follow this context."""
+    assert particles.shape
+    flow = particles.shape.flow
+    count = max(2 * count, min(_PARTICLES_TO_REFINE * flow.size, _MOST_TO_REFINE))
+    elbo = FlowElbo(
+        particles, _learnt(flow, count), balanced_noise(count, flow.num_linked, flow.size, particles.size, rng)
+    )
+    if particles.shape.corrections:
+        _take_turns(problem, elbo, ascent, rng, _THOROUGH, context)
+    else:
+        _climb_flow(problem, elbo, ascent, _NEGLIGIBLE_GAIN)
+
+
+def _learnt(flow: Flow, count: int) -> list[str]:
+    return [name for name, _ in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS]
+
+
+def _take_turns(
+    problem: Problem,
+    elbo: FlowElbo,
+    ascent: Ascent,
+    rng: np.random.Generator,
+    effort: _Effort,
+    context: Context | None = None,
+) -> None:
+    """The corrections are fitted where θ's draws now lie, and move the best θ in turn."""
+    batch = GROUP * round(effort.first_batch * elbo.count / GROUP)
+    for turn in range(_MOST_TURNS):
+        progress = _correct(problem.model, elbo.particles, batch, effort, rng, context)
+        gain = _climb_flow(problem, elbo, ascent, effort.settled_gain / 4 if turn else _ROUGH_GAIN)
+        if turn and progress.noise > effort.hidden_gain and batch < _LARGEST_BATCH * elbo.count:
+            batch *= 2
+        elif (turn and gain < effort.settled_gain) or ascent.was_cut_short:
+            break
+
+
+def _climb_flow(problem: Problem, elbo: FlowElbo, ascent: Ascent, tolerance: float) -> float:
+    """Returns the nats gained."""
+    narrowings, gain, is_at_top = iter(range(10)), 0.0, False
     while not (is_at_top or ascent.was_cut_short):
         try:
             is_at_top = _climb(problem, elbo, ascent, limit=_STEPS_BEFORE_RESCALING, tolerance=tolerance)
+            gain += ascent.gain
         except _ImpossibleStart:
             # Near a wall, such as the edge of a link's range, some particles can start beyond it.
             if next(narrowings, None) is None:
                 raise
-            flow.narrow()
-        distance += flow.location.abs().max().item()
-        flow.absorb()
-    return distance
+            elbo.flow.narrow()
+        elbo.flow.absorb()
+    return gain
 
 
-def _correct(model: PyroFunction, particles: Particles, rates: Sequence[float]) -> None:
-    guide = particles.guide
-    assert isinstance(guide, Guide)
-    assert guide.corrections
+def _correct(
+    model: Any, particles: AnyParticles, count: int, effort: _Effort, rng: np.random.Generator, context: Context | None
+) -> Progress:
+    """A few steps of the corrections, each on `count` fresh particles. Gives the last one's progress."""
+    assert particles.shape
+    flow, corrections = particles.shape.flow, particles.shape.corrections
+    assert corrections
 
-    def noise_and_errors(some: slice) -> tuple[Tensor, Tensor]:
-        noise = fresh_noise(some.stop - some.start, guide.size, particles.device).requires_grad_()
-        (gradients,) = torch.autograd.grad(particles.loss(model, len(noise), noise), noise)
-        return noise.detach(), -gradients
+    def step() -> Progress:
+        noise = mirrored(
+            rng.standard_normal((count // 2, flow.size)), fresh_noise(count // 4, particles.size - flow.size, rng)
+        )
+        flow_noise = _WIDENING * noise[:, : flow.size]
+        theta = flow(flow_noise)[0]
 
-    for rate in rates:
-        with _overflow_allowed():
-            guide.corrections.step(map(noise_and_errors, particles.chunks(_FEWEST_PARTICLES)), rate)
+        def gradient(some: slice, corrected: Floats) -> Floats:
+            return particles.effect_gradients(model, flow_noise[some], theta[some], corrected)
+
+        return step_corrections(corrections, theta, noise[:, flow.size :], particles.chunks(count), gradient)
+
+    corrections.cpu()
+    with _overflow_allowed():
+        corrections.focus(flow(_WIDENING * even_normals(max(_DRAWS_TO_FOCUS, 2 * count), flow.size, rng))[0], context)
+        for _ in range(_STEPS_PER_TURN):
+            if (progress := step()).gain < effort.settled_gain:
+                break
+    corrections.to(flow.centre.device)
+    return progress
 
 
 def fit_users_guide(
@@ -145,13 +217,7 @@ def fit_users_guide(
         affordable_particles(particles.cost, 4 * _FEWEST_PARTICLES, 4 * _MOST_PARTICLES),
         4 * size * is_full_rank,
     )
-    _climb(
-        problem,
-        FixedElbo(particles, parameters, count, None),
-        ascent,
-        limit=np.inf,
-        tolerance=_NEGLIGIBLE_GAIN / 10,
-    )
+    _climb(problem, ReseededElbo(particles, parameters, count), ascent, limit=np.inf, tolerance=_NEGLIGIBLE_GAIN / 20)
 
 
 def affordable_particles(cost: int, fewest: int = _FEWEST_PARTICLES, most: int = _MOST_PARTICLES) -> int:
@@ -168,7 +234,7 @@ def _climb(problem: Problem, elbo: FixedElbo, ascent: Ascent, *, limit: float, t
     else:
         iterates = _descend_by_batches(whole, lambda: partial(elbo, draw_batch()), elbo.read())
     with _overflow_allowed():
-        point, is_at_top = ascent.follow(iterates, limit=limit, tolerance=tolerance)
+        point, is_at_top = ascent.follow(iterates, limit=limit, tolerance=tolerance, is_white=not problem.starts_far)
     elbo.write(point)
     return is_at_top
 

@@ -4,6 +4,8 @@ Fixed particles must outnumber what a guide can bend to, or it fits them and not
 built together with its number of particles, and is only as flexible as that number can support.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -11,29 +13,28 @@ from torchbayes.coordinates.structure import Structure
 from torchbayes.engines import Geometry
 from torchbayes.errors import InputError
 from torchbayes.inference.svi.ascent import affordable_particles
-from torchbayes.inference.svi.corrections import Corrections
+from torchbayes.inference.svi.corrections import Context, Corrections
 from torchbayes.inference.svi.flow import Flow
-from torchbayes.inference.svi.guide import Guide, Move
+from torchbayes.inference.svi.guide import Guide, Shape
 from torchbayes.inference.svi.low_rank import LowRankMove
-from torchbayes.inference.svi.spread import SpreadMove
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import PyroProgram
+from torchbayes.numerics.arrays import Integers
 from torchbayes.numerics.roots import triangular_root
 
 GUIDES = ("auto", "meanfield", "fullrank")
 _MOST_FULL_RANK = 1500
-# Coefficients up to which a Cholesky factor for each particle is cheap.
-_MOST_SPREAD = 40
 # Past this size, the automatic guide of a Pyro model correlates every coordinate with only the first few.
 _MOST_LINKED, _FEW = 128, 16
 # Particles for each column of the flow's links, and for each of its funnel and bend.
 _PER_LINK, _PER_SHAPE = 4, 16
-# Each effect's correction gains a little from the particles' noise, and the sum of those gains distorts θ.
+# Each funnel and bend gains a little from the particles' noise, and the sum of those gains distorts the rest.
 _CORRECTIONS_PER_PARTICLE = 16
-# A quarter of the particles have their own noise for the effects, and it reaches θ wherever q(u | θ) is inexact.
-_FEWEST_FOR_INEXACT = 32
-# Without effects to draw, a small model can have many more particles at almost no cost in time.
-_MOST_PARTICLES, _COST_OF_CHEAP = 4096, 8
+# For a regression: the particles, for gradients that cost up to so much, and the fewest for each column of a funnel.
+_PARTICLES_BY_COST, _PER_SHAPE_FROM_PILOT = {100_000: 128, 1_000_000: 64, np.inf: 32}, 8
+# The most coordinates of θ that the corrections follow, and the most effects for which they follow it along curves.
+_MOST_FOLLOWED, _MOST_CURVED = 12, 3000
+_MOST_PAIRS = 21
 
 
 def build_guide(target: Target, kind: str, cores: int = 1) -> tuple[Guide, int]:
@@ -62,51 +63,50 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     mean trades off against the largest factor's. They are then many, and their sd is known well enough for the Laplace
     approximation in these coordinates to supply that correlation.
     """
-    structure, laplace, program = target.structure, target.pilot.geometry, target.pyro
-    num_globals = structure.num_globals
-    centre = laplace.centre[:num_globals]
-    coordinates = target.coordinates.to(target.device)
-
-    smaller = structure.smaller_effects
-    moves: list[Move] = []
-    reach, dense_scale = smaller[-1] + 1 if smaller else num_globals, laplace.dense_scale
-    if structure.stages and not structure.blocks and 0 < len(structure.inputs[0].origin) <= _MOST_SPREAD:
-        moves.append(SpreadMove(coordinates, centre, dense_scale))
-    if smaller:
-        moves.append(low_rank := LowRankMove(target.pilot.density, laplace, reach, coordinates.zero, cores))
-        dense_scale = low_rank.global_scale
-
-    count, num_shaping, num_learnt = _flexibility(structure, program)
-    size = max(reach, num_learnt)
-    geometry = Geometry(np.pad(centre, (0, size - num_globals)), dense_scale, np.ones(size - len(dense_scale)))
-    flow = Flow(geometry, num_linked=num_globals, num_shaping=num_shaping, num_learnt=num_learnt)
-    unlearnt = [stage.shape for stage, end in zip(structure.stages, structure.ends, strict=True) if end > num_learnt]
-    corrections = Corrections(num_learnt, unlearnt) if unlearnt and not structure.integrated else None
-    return Guide(flow, coordinates.constrain, program.latents, moves, corrections), count
+    structure, laplace = target.structure, target.pilot.geometry
+    num_globals, start, move = structure.num_globals, laplace.head(), None
+    if smaller := structure.smaller_effects:
+        move = LowRankMove(target.pilot.density, laplace, smaller[-1] + 1, cores)
+        start = replace(start, dense_scale=move.global_scale)
+    count = next(count for cost, count in _PARTICLES_BY_COST.items() if target.cost <= cost)
+    count = max(count, 2 * _PER_LINK * min(num_globals, _FEW))
+    # The pilot has given every pair its correlation, so the links of the later coordinates can be done without.
+    num_linked, num_shaping = (
+        min(num_globals, count // _PER_LINK),
+        min(num_globals, _FEW, count // _PER_SHAPE_FROM_PILOT),
+    )
+    flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping, order=_order(structure, start))
+    shape = Shape(flow, _corrections(structure), move)
+    return Guide(shape, target.coordinates.to(target.device).constrain, target.pyro.latents), count
 
 
-def _flexibility(structure: Structure, program: PyroProgram) -> tuple[int, int, int]:
-    """The number of particles, of coordinates that shape the later ones, and of coordinates that the flow learns.
+def _order(structure: Structure, start: Geometry) -> Integers:
+    """The family's own parameters go from the least known to the best, which follow it along a curved ridge."""
+    count = sum(block.size for block in structure.program.sites.likelihood.blocks)
+    return np.concatenate([np.argsort(-start.sds[:count]), np.arange(count, structure.num_globals)])
 
-    Beside θ it learns a correction for each effect whose conditional is inexact, in as many stages as it can afford.
-    """
-    num_globals = structure.num_globals
-    count, num_learnt = _particles(program, num_globals), num_globals
-    if not structure.stages:
-        count = max(count, affordable_particles(_COST_OF_CHEAP * program.cost, most=_MOST_PARTICLES))
-    if not structure.is_exact or (structure.stages and not structure.integrated):
-        count = max(count, _FEWEST_FOR_INEXACT)
-    num_shaping = min(num_globals, _FEW, count // _PER_SHAPE)
-    most_particles = affordable_particles(program.cost, most=_MOST_PARTICLES)
-    for end in structure.ends:
-        is_already_exact = structure.integrated is not None and (
-            not structure.smaller_effects or end > structure.num_sampled
-        )
-        corrections = (end - num_globals) * (num_globals + 2 * num_shaping + 4)
-        needed = 2 ** int(np.ceil(np.log2(1 + corrections / _CORRECTIONS_PER_PARTICLE)))
-        if not is_already_exact and needed <= most_particles:
-            count, num_learnt = max(count, needed), end
-    return count, num_shaping, num_learnt
+
+def _corrections(structure: Structure) -> Corrections | None:
+    """For every effect that is not integrated out."""
+    terms = [term for term, _ in structure.program.groups]
+    factors = [
+        (terms[stage.term].group, stage.shape[1])
+        for stage in structure.stages
+        if stage is not structure.integrated
+        for _ in range(stage.shape[0])
+    ]
+    return Corrections(context_for(structure), factors) if factors else None
+
+
+def context_for(structure: Structure, *, is_thorough: bool = False) -> Context:
+    """The effects follow the scales along curves. A thorough context has all of θ do so, and pairs act together."""
+    num_linear = min(structure.num_globals, _MOST_FOLLOWED)
+    if structure.num_sampled > _MOST_CURVED:
+        return Context(num_linear)
+    if not is_thorough:
+        return Context(num_linear, min(structure.num_scales, num_linear))
+    pairs = [(first, second) for second in range(num_linear) for first in range(min(second, structure.num_scales))]
+    return Context(num_linear, num_linear, pairs[:_MOST_PAIRS])
 
 
 def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
@@ -125,7 +125,7 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
         geometry = Geometry(centre, np.zeros((0, 0)), points.std(axis=0))
     flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_shaping=None)
     to_sites = coordinates.to(target.device).constrain_sites
-    return Guide(flow, to_sites, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
+    return Guide(Shape(flow), to_sites, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
 
 
 def _for_pyro_model(target: Target, kind: str) -> tuple[Guide, int]:
@@ -137,4 +137,4 @@ def _for_pyro_model(target: Target, kind: str) -> tuple[Guide, int]:
     scale = np.minimum(0.1, target.geometry.sds) if target.mode else np.full(size, 0.1)
     start = Geometry(target.geometry.centre, np.zeros((0, 0)), scale).with_dense(size * (num_linked == size))
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping if kind == "auto" else None)
-    return Guide(flow, program.constrain_batch, program.latents), count
+    return Guide(Shape(flow), program.constrain_batch, program.latents), count

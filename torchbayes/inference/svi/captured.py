@@ -20,17 +20,15 @@ class CapturedLoss:
     def __init__(self, particles: Particles, model: PyroFunction) -> None:
         assert isinstance(particles.guide, Guide)
         self._particles, self._guide, self.model = particles, particles.guide, model
-        self._graphs: dict[int, Function] = {}  # By the number of particles.
+        self._graphs: dict[tuple[int, int], Function] = {}  # By the numbers of particles, and of inputs.
 
     def __call__(self, noise: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         """Minus the sum of these particles' log p - log q, followed by its gradient."""
         state = self._state()
         packed = torch.cat([each.detach().flatten() for each in (*state.values(), noise)])
-        if len(noise) not in self._graphs:
-            self._graphs[len(noise)] = self._trace(packed)
-        loss, *gradients = self._graphs[len(noise)](packed).split(
-            [1, *(each.numel() for each in self._guide.parameters())]
-        )
+        if (sizes := (len(noise), len(packed))) not in self._graphs:
+            self._graphs[sizes] = self._trace(packed)
+        loss, *gradients = self._graphs[sizes](packed).split([1, *(each.numel() for each in self._guide.parameters())])
         by_parameter = dict(zip(map(id, self._guide.parameters()), gradients, strict=True))
         return torch.cat([loss, *(by_parameter[id(each)] for each in parameters)])
 

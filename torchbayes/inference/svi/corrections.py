@@ -1,128 +1,193 @@
-"""Corrections to the normal conditional of group effects that are too many for a flow to learn.
+"""Corrections to q(u | θ), the normal conditional of the group effects, which follow θ.
 
-An effect that rests on a few binary or count rows is skewed. Ignoring that costs the ELBO a little for each level, and
-the cost varies with θ, so with J levels it pulls θ aside by a multiple of √J posterior sds. Here each effect's noise ε
-becomes ε + Σ c f, with coefficients c of its own. With r = √(4 + ε²), the features f are
+An effect that rests on a few binary or count rows is skewed, and a conditional that was built at the pilot's θ is off
+at any other. Each costs the ELBO a little for each level. That cost varies with θ, so it pulls θ aside by a multiple
+of √J posterior sds with J levels, and cuts its tails. Here each effect's noise ε becomes
 
-    1,  ε,  r,  ε / r                   a shift, a scale, a skew and the tails
-    ε_b,  r_b - E r,  ε ε_b / r_b       a link, a bend and a funnel, for each earlier coefficient b of the same level
+    x = m + Σ exp(t_k) H_k(ε)
 
-So many c would overfit fixed particles. They take stochastic natural-gradient steps on the ELBO instead:
-
-    c += rate × F⁻¹ mean(e f),    F = E[f fᵀ + (df/dε) (df/dε)ᵀ],    e = d(log p - log q) / dε
-
-where F is the Fisher information at c = 0. A step's error vanishes with e as the guide nears the posterior (Roeder,
-Wu and Duvenaud 2017), so a few particles are enough for any number of levels.
+The three H_k rise, in the left tail, the middle and the right tail, and add up to ε. So x has a location, a scale, a
+skew and tails, and rises with ε whatever they are. Each effect's m and t_k are its own linear functions of some
+features of θ, the *context*. An earlier coefficient b of the same level adds a link and a bend to m, in ε_b and
+r_b = √(4 + ε_b²), and a funnel to every t_k, in ε_b / r_b. That holds across linear predictors too: a group's sigma
+depends on how far its mean has strayed from its rows.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from scipy.linalg import block_diag
 from torch import Tensor, nn
 
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(40)
-_WEIGHTS /= _WEIGHTS.sum()
-_RADII = np.sqrt(4 + _NODES**2)
-_MEAN_RADIUS = float(_WEIGHTS @ _RADII)
-# F holds only near c = 0, so no step moves an effect's density further than this, in sds.
-_LONGEST_STEP = 0.5
-# The map's derivative stays above this, so that it is one to one.
-_LEAST_SLOPE = 0.1
+from torchbayes.inference.svi.held import reader
+from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.ops import Value, concatenate, exp, log, maximum, minimum, sqrt
+
+# From ε, r - 2 and ε / r to the H_k. The middle one has nearly the largest share with which the others still rise.
+MIXTURE = np.array([[0.5, -0.5, -0.75], [0.0, 0.0, 1.5], [0.5, 0.5, -0.75]])
+MEAN_RADIUS = 2.216
+# In sds of θ. Nothing is known of the effects further out.
+_REACH = 5.0
+_MOST_EARLIER = 6
 
 
-class _Noise(NamedTuple):
-    """Of one coefficient, as (particle, level)."""
+class Context(nn.Module):
+    """1, the first coordinates w of θ, whitened, and √(1 + (a w)²) for some directions a; all made orthonormal."""
 
-    value: Tensor  # ε
-    radius: Tensor  # r
-    sine: Tensor  # ε / r
+    centre: Tensor
+    whitening: Tensor
+    directions: Tensor
+    offset: Tensor
+    mixing: Tensor
+
+    def __init__(self, num_linear: int, num_curved: int = 0, pairs: Sequence[tuple[int, int]] = ()) -> None:
+        """The directions are the first `num_curved` axes, and the diagonals between these pairs of axes."""
+        super().__init__()
+        axes = np.eye(num_linear)
+        directions = np.vstack([axes[:num_curved], *((axes[i] + axes[j]) / np.sqrt(2) for i, j in pairs)])
+        self.num_linear, self.size = num_linear, 1 + num_linear + len(directions)
+        self.register_buffer("directions", torch.tensor(directions))
+        shapes = {
+            "centre": (num_linear,),
+            "whitening": (num_linear, num_linear),
+            "offset": (self.size,),
+            "mixing": (self.size - 1, self.size),
+        }
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+
+    def forward(self, theta: Value) -> tuple[Value, Callable[[Floats], Floats]]:
+        """The features as (particle, feature), and the way back from a gradient by them to one by θ."""
+        read = reader(theta)
+        whitened, radius = self._raw(theta)
+
+        def adjoint(gradient: Floats) -> Floats:
+            by_raw, by_theta = gradient @ read(self.mixing).T, np.zeros(theta.shape)
+            by_whitened, directions = by_raw[:, : self.num_linear], read(self.directions)
+            by_whitened += (by_raw[:, self.num_linear :] * (whitened @ directions.T) / radius) @ directions
+            by_theta[:, : self.num_linear] = (by_whitened * (np.abs(whitened) < _REACH)) @ read(self.whitening).T
+            return by_theta
+
+        return read(self.offset) + concatenate([whitened, radius]) @ read(self.mixing), adjoint
+
+    def focus(self, sample: Floats) -> Floats:
+        """Suit these draws of θ. Gives their features."""
+        first = sample[:, : self.num_linear]
+        self.centre.copy_(torch.from_numpy(centre := first.mean(axis=0)))
+        self.whitening.copy_(torch.from_numpy(_orthonormalising(first - centre)))
+        inverse = _orthonormalising(raw := np.column_stack([np.ones(len(sample)), *self._raw(sample)]))
+        self.offset.copy_(torch.from_numpy(inverse[0]))
+        self.mixing.copy_(torch.from_numpy(inverse[1:]))
+        return raw @ inverse
+
+    def _raw(self, theta: Value) -> tuple[Value, Value]:
+        read = reader(theta)
+        whitened = (theta[:, : self.num_linear] - read(self.centre)) @ read(self.whitening)
+        whitened = minimum(maximum(whitened, -_REACH), _REACH)
+        return whitened, sqrt(1 + (whitened @ read(self.directions).T) ** 2)
+
+
+def _orthonormalising(columns: Floats) -> Floats:
+    """The upper triangular matrix, with a positive diagonal, that gives the columns a mean square of I."""
+    triangle = np.linalg.qr(columns, mode="r")
+    return np.linalg.inv(triangle * np.sign(np.diag(triangle))[:, None]) * np.sqrt(len(columns))
+
+
+class Column(nn.Module):
+    """The corrections of one coefficient of a stage."""
+
+    shapes: Tensor  # (m or t_k, feature of the context, level)
+    links: Tensor  # (earlier coefficient, link or bend or funnel, level)
+
+    def __init__(self, num_features: int, earlier: Sequence[int], num_levels: int) -> None:
+        """`earlier` are the numbers of the columns that it follows, which have the same levels."""
+        super().__init__()
+        self.earlier, self.num_levels = tuple(earlier), num_levels
+        self.register_buffer("shapes", torch.zeros(4, num_features, num_levels, dtype=torch.float64))
+        self.register_buffer("links", torch.zeros(len(earlier), 3, num_levels, dtype=torch.float64))
+
+
+class Shaped(NamedTuple):
+    """One column at some particles. All but `weights` are (particle, level)."""
+
+    noise: Value  # ε
+    radius: Value  # r
+    sine: Value  # ε / r
+    weights: Value  # exp(t_k), by k.
+    multiples: Value  # Of ε, r - 2 and ε / r in x.
+    spread: Value  # x - m
+    value: Value  # x
+
+    def slope(self) -> tuple[Value, Value]:
+        """dx/dε, and the derivative of ε / r."""
+        turn = (1 - self.sine * self.sine) / self.radius
+        return self.multiples[0] + self.multiples[1] * self.sine + self.multiples[2] * turn, turn
+
+    def by_log_weights(self, by_multiples: Sequence[Floats]) -> Floats:
+        stacked = np.stack(by_multiples)
+        return (MIXTURE @ stacked.reshape(3, -1)).reshape(stacked.shape) * self.weights
 
 
 class Corrections(nn.Module):
-    def __init__(self, start: int, shapes: Sequence[tuple[int, int]]) -> None:
-        """The coordinates from `start` on are the effects of stages with these shapes: (coefficient, level)."""
+    mixture: Tensor
+
+    def __init__(self, context: Context, factors: Sequence[tuple[Hashable, int]]) -> None:
+        """For each coefficient of each stage in turn: its grouping factor, and the number of that factor's levels."""
         super().__init__()
-        self.start, self.shapes = start, tuple(shapes)
-        self.columns = nn.ModuleList(_Column(number, levels) for size, levels in shapes for number in range(size))
+        self.context, self.size, self.columns = context, sum(levels for _, levels in factors), nn.ModuleList()
+        for number, factor in enumerate(factors):
+            earlier = [other for other in range(number) if factors[other] == factor]
+            self.columns.append(Column(context.size, earlier[-_MOST_EARLIER:], factor[1]))
+        self.register_buffer("mixture", torch.tensor(MIXTURE.T))
 
-    def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """From (particle, coordinate) to the corrected noise, and the log Jacobian."""
-        pieces, log_jacobian = [noise[:, : self.start]], noise.new_zeros(())
-        for column, (earlier, own) in zip(self.columns, self._by_column(noise), strict=True):
-            corrected, derivative = column(earlier, own)
-            pieces.append(corrected)
-            log_jacobian = log_jacobian + derivative.log().sum(-1)
-        return torch.cat(pieces, dim=-1), log_jacobian
+    def __iter__(self) -> Iterator[Column]:
+        return iter(cast(Sequence[Column], self.columns))
 
-    def step(self, chunks: Iterable[tuple[Tensor, Tensor]], rate: float) -> None:
-        """Each chunk is the noise of some fresh particles, and their e."""
-        columns = cast(Sequence[_Column], self.columns)
-        sums, count = [torch.zeros_like(column.coefficients) for column in columns], 0
-        for noise, errors in chunks:
-            # A particle that the model rules out says nothing of the way to go.
-            by_column = self._split(errors.nan_to_num(0, 0, 0))
-            for total, (earlier, own), error in zip(sums, self._by_column(noise), by_column, strict=True):
-                total += torch.stack([(error * feature).sum(0) for feature in _features(earlier, own)])
-            count += len(noise)
-        for column, total in zip(columns, sums, strict=True):
-            column.step(total / count, rate)
+    def forward(self, theta: Value, noise: Value) -> tuple[Value, Value, Callable[[Floats], Floats]]:
+        """x and log |dx/dε|; and for arrays the way from a function's gradient by x to that by θ, with log |dx/dε|."""
+        features, of_context = self.context(theta)
+        shaped = self.shape(features, noise)
+        slopes = [each.slope() for each in shaped]
 
-    def _split(self, values: Tensor) -> Sequence[Tensor]:
-        return values[:, self.start :].split([levels for size, levels in self.shapes for _ in range(size)], dim=-1)
+        def adjoint(gradient: Floats) -> Floats:
+            by_features = np.zeros(features.shape)
+            for column, own, (slope, turn), by_x in zip(self, shaped, slopes, self.split(gradient), strict=True):
+                shapes, inverse = column.shapes.numpy(), 1 / slope
+                by_multiples = (
+                    by_x * own.noise + inverse,
+                    by_x * (own.radius - 2) + own.sine * inverse,
+                    by_x * own.sine + turn * inverse,
+                )
+                by_features += by_x @ shapes[0].T + (own.by_log_weights(by_multiples) @ shapes[1:].mT).sum(0)
+            return of_context(by_features)
 
-    def _by_column(self, noise: Tensor) -> Iterator[tuple[list[_Noise], _Noise]]:
-        """Each coefficient's noise, after that of the earlier ones of its stage."""
-        values = iter(self._split(noise))
-        for size, _ in self.shapes:
-            earlier: list[_Noise] = []
-            for _, value in zip(range(size), values, strict=False):
-                radius = (4 + value * value).sqrt()
-                yield earlier, (own := _Noise(value, radius, value / radius))
-                earlier = [*earlier, own]
+        return concatenate([each.value for each in shaped]), sum(log(each).sum(-1) for each, _ in slopes), adjoint
 
+    def shape(self, features: Value, noise: Value) -> list[Shaped]:
+        read, shaped = reader(noise), cast(list[Shaped], [])
+        for column, own in zip(self, self.split(noise), strict=True):
+            linear = features @ read(column.shapes)
+            shift, log_weights = linear[0], linear[1:]
+            for place, number in enumerate(column.earlier):
+                other, (link, bend, funnel) = shaped[number], read(column.links)[place]
+                shift = shift + link * other.noise + bend * (other.radius - MEAN_RADIUS)
+                log_weights = log_weights + funnel * other.sine
+            weights, radius = exp(log_weights), sqrt(4 + own * own)
+            multiples, sine = (read(self.mixture) @ weights.reshape(3, -1)).reshape(weights.shape), own / radius
+            spread = multiples[0] * own + multiples[1] * (radius - 2) + multiples[2] * sine
+            shaped.append(Shaped(own, radius, sine, weights, multiples, spread, shift + spread))
+        return shaped
 
-class _Column(nn.Module):
-    """The c of one coefficient of a stage, as (feature, level)."""
+    def split(self, values: Value) -> Iterator[Value]:
+        """From (particle, effect) to each column's (particle, level)."""
+        start = 0
+        for column in self:
+            yield values[:, start : (start := start + column.num_levels)]
 
-    coefficients: Tensor
-    inverse_information: Tensor
-
-    def __init__(self, num_earlier: int, num_levels: int) -> None:
-        super().__init__()
-        information = _information(num_earlier)
-        self.register_buffer("inverse_information", torch.tensor(np.linalg.inv(information)))
-        self.register_buffer("coefficients", torch.zeros(len(information), num_levels, dtype=torch.float64))
-
-    def forward(self, earlier: list[_Noise], own: _Noise) -> tuple[Tensor, Tensor]:
-        """ε + Σ c f, and its derivative by ε."""
-        shift, scale, skew, tails, *others = self.coefficients
-        rest, stretch = shift.addcmul(skew, own.radius).addcmul(tails, own.sine), 1 + scale
-        for other, link, bend, funnel in zip(earlier, others[::3], others[1::3], others[2::3], strict=True):
-            rest = rest.addcmul(link, other.value).addcmul(bend, other.radius - _MEAN_RADIUS)
-            stretch = stretch.addcmul(funnel, other.sine)
-        return rest.addcmul(stretch, own.value), stretch.addcmul(skew, own.sine).addcdiv(4 * tails, own.radius**3)
-
-    def step(self, gradient: Tensor, rate: float) -> None:
-        step = self.inverse_information @ gradient
-        self.coefficients += step * (_LONGEST_STEP / (step * gradient).sum(0).sqrt()).clamp(max=rate)
-        # The most that can be taken from the derivative, since |ε / r| < 1 and 0 < 4 / r³ ≤ 1/2.
-        _, scale, skew, tails, *others = self.coefficients
-        loss = skew.abs() + sum(funnel.abs() for funnel in others[2::3]) - scale - tails.clamp(max=0) / 2
-        self.coefficients[1:] *= (1 - _LEAST_SLOPE) / loss.clamp(min=1 - _LEAST_SLOPE)
-
-
-def _features(earlier: list[_Noise], own: _Noise) -> Iterator[Tensor | float]:
-    yield from (1, *own)
-    for other in earlier:
-        yield from (other.value, other.radius - _MEAN_RADIUS, own.value * other.sine)
-
-
-def _information(num_earlier: int) -> np.ndarray:
-    """F, by quadrature."""
-    ones, sines = np.ones(len(_NODES)), _NODES / _RADII
-    values, derivatives = np.array([ones, _NODES, _RADII, sines]), np.array([0 * ones, ones, sines, 4 / _RADII**3])
-    own = (values * _WEIGHTS) @ values.T + (derivatives * _WEIGHTS) @ derivatives.T
-    return block_diag(own, *[1, _WEIGHTS @ (_RADII - _MEAN_RADIUS) ** 2, 2 * _WEIGHTS @ sines**2] * num_earlier)
+    def focus(self, sample: Floats, context: Context | None = None) -> None:
+        """Suit the context, or a new one, to these draws of θ, and keep the corrections as near as it allows."""
+        old, self.context = self.context(sample)[0], context or self.context
+        change = self.context.focus(sample).T @ old / len(sample)
+        for column in self:
+            column.shapes = torch.from_numpy(change @ column.shapes.numpy())

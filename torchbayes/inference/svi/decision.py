@@ -1,4 +1,13 @@
-"""What the draws of Markov chains so far say of a guide's draws. Arrays go in, and nothing is run."""
+"""What the draws of Markov chains so far say of a guide's draws. Arrays go in, and nothing is run.
+
+Each parameter has two errors, in its mean and in the log of its 95% interval's width. Both are measured as shares of
+their limits, and known only to within a Monte Carlo error. A guide passes once every one is shown to be
+
+- below 1.5, beyond reasonable doubt, and
+- below 1, by at least its Monte Carlo error.
+
+So the chains of an accurate guide stop early, and a lack of evidence never counts as a pass.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,13 +15,29 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from torchbayes.errors import listing
 from torchbayes.numerics.arrays import Floats
-from torchbayes.results.agreement import Gaps, Limits, gaps, marginals
+from torchbayes.results.agreement import Limits
+from torchbayes.results.convergence import ess_mean
 from torchbayes.results.diagnostics import varying
 
-# In Monte Carlo errors beyond a limit: surely outside, surely inside, and outside on the final evidence.
-_OUTSIDE, _INSIDE, _FINAL = 4.0, -2.5, 0.5
-_MAX_R_HAT, _MIN_ESS, _MAX_DIVERGENT_SHARE = 1.05, 100, 0.02
+_SURELY_CAUGHT = 1.5
+# In Monte Carlo errors: from that share, from the limit for a pass, and from the limit for an alarm.
+_BEYOND_DOUBT, _MARGIN, _ALARM = 2.6, 1.0, 3.0
+_PROBABLY = 2.0
+# What the chains cannot settle with this many effective draws, and with an error below this share, is too near a limit
+# to be passed.
+_ENOUGH_ESS, _RESOLUTION = 3000, 0.125
+_MIN_ESS, _MAX_DIVERGENT_SHARE = 100, 0.02
+# A slow chain that has not yet stayed long in a tail seems to mix better there than it does. So one with less than this
+# share of effective draws needs more of them, and no chain is taken to know the tails much better than the bulk.
+_SLOW, _MIN_ESS_IF_SLOW = 0.3, 500
+_MOST_TAIL_OVER_BULK = 1.25
+_FEW_VALUES = 30  # A quantity that has no more, such as an indicator, is judged by its mean alone.
+_TAIL = 0.025
+# A quantity whose sd is more than this share of its interval, such as a half-Cauchy scale, has a mean that no run can
+# settle, if it has one at all. It is judged by its mean with this share of each tail drawn in.
+_NO_MEAN, _WINSORISED = 0.5, 0.005
 _UNVERIFIED = (
     "The guide's accuracy is unverified: the short Markov chains that check it did not explore the "
     "posterior reliably. Run fit_nuts, and compare the two with compare_fits."
@@ -20,10 +45,25 @@ _UNVERIFIED = (
 
 
 class Decision(NamedTuple):
+    ess: float  # The chains' smallest.
     has_mixed: bool
-    is_within_limits: bool  # By chains that have mixed, though they may have diverged.
-    is_clear: bool  # Longer chains would hardly carry the guide across a limit.
+    least_error: float  # A share of a limit that some error probably exceeds.
+    is_final: bool  # Longer chains would hardly change it.
     problems: list[str]  # What to report if the chains stop here.
+
+
+class _Figures(NamedTuple):
+    """Of each parameter."""
+
+    mean: Floats
+    sd: Floats
+    mean_error: Floats
+    width: Floats
+    # The log width's errors, upwards and downwards. With a long tail, the first is far the larger.
+    wider: Floats
+    narrower: Floats
+    ess: Floats
+    is_discrete: NDArray[np.bool_]
 
 
 def decide(
@@ -31,29 +71,97 @@ def decide(
 ) -> Decision:
     """Both sets of draws are (chain, draw, parameter). What the chains never move is a constant, and is left out."""
     moving = varying(chain_draws)
-    truth = marginals(chain_draws[..., moving], is_markov=True)
-    if not ((truth.r_hat <= _MAX_R_HAT).all() and (truth.ess >= _MIN_ESS).all()):
-        return Decision(has_mixed=False, is_within_limits=False, is_clear=False, problems=[_UNVERIFIED])
+    guide_draws, chain_draws = guide_draws[..., moving], chain_draws[..., moving]
+    with np.errstate(all="ignore"):
+        truth = _figures(chain_draws, is_markov=True)
+        if (is_wild := (truth.sd > _NO_MEAN * truth.width) & ~truth.is_discrete).any():
+            ends = np.quantile(chain_draws[..., is_wild], [_WINSORISED, 1 - _WINSORISED], axis=(0, 1))
+            guide_draws[..., is_wild] = guide_draws[..., is_wild].clip(*ends)
+            chain_draws[..., is_wild] = chain_draws[..., is_wild].clip(*ends)
+            truth = _figures(chain_draws, is_markov=True)
+        ess, count = float(np.nan_to_num(truth.ess).min()), chain_draws[..., 0].size
+        if ess < (_MIN_ESS if ess > _SLOW * count else _MIN_ESS_IF_SLOW):
+            return Decision(ess, has_mixed=False, least_error=0.0, is_final=False, problems=[_UNVERIFIED])
+        guide = _figures(guide_draws, is_markov=False)
+        shift, ratio = (guide.mean - truth.mean) / truth.sd, np.where(truth.is_discrete, 1, guide.width / truth.width)
+        # The sd's own error counts where the shift is large.
+        shift_error = np.sqrt((guide.mean_error**2 + truth.mean_error**2) / truth.sd**2 + shift**2 / truth.ess / 2)
+        units = np.array([[limits.shift], [np.log(limits.width)]])
+        shares = np.stack([shift, np.log(ratio)]) / units
+        up = np.stack([shift_error, np.hypot(guide.wider, truth.narrower)]) / units
+        down = np.stack([shift_error, np.hypot(guide.narrower, truth.wider)]) / units
+    up[1, truth.is_discrete] = down[1, truth.is_discrete] = 0
 
-    found = gaps(marginals(guide_draws[..., moving], is_markov=False), truth, limits)
-    worst = float(found.excess.max())
-    if worst > _FINAL:
-        problems = [_describe(np.array(names, dtype=object)[moving], found, limits)]
-    else:
-        problems = [_UNVERIFIED] if diverging.mean() > _MAX_DIVERGENT_SHARE else []
-    is_clear = not _INSIDE < worst < _OUTSIDE
-    return Decision(has_mixed=True, is_within_limits=worst <= _FINAL, is_clear=is_clear, problems=problems)
+    def at_most(errors: float) -> Floats:
+        return np.maximum(shares + errors * up, errors * down - shares)
+
+    def at_least(errors: float) -> Floats:
+        return np.maximum(shares - errors * down, -shares - errors * up)
+
+    least_error = float(np.nan_to_num(at_least(_PROBABLY)).max())
+    is_open = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN) < 1))
+    if not is_open.any():
+        has_diverged = bool(diverging.mean() > _MAX_DIVERGENT_SHARE)
+        return Decision(
+            ess,
+            True,
+            least_error,
+            is_final=not has_diverged or ess > _ENOUGH_ESS,
+            problems=[_UNVERIFIED] * has_diverged,
+        )
+    is_off = at_least(_ALARM) > 1
+    is_resolved = (truth.ess > _ENOUGH_ESS) & (np.minimum(truth.wider, truth.narrower) < _RESOLUTION * units[1])
+    problem = _describe(np.array(names, dtype=object)[moving], shares, is_open, shift, ratio, limits)
+    return Decision(ess, True, least_error, is_final=bool((is_off | (is_open & is_resolved)).any()), problems=[problem])
 
 
-def _describe(names: np.ndarray, found: Gaps, limits: Limits) -> str:
-    worst = [number for number in np.argsort(-found.excess) if found.excess[number] > _FINAL]
+def _figures(draws: Floats, *, is_markov: bool) -> _Figures:
+    by_parameter = np.ascontiguousarray(np.moveaxis(draws, -1, 0))
+    ordered = np.sort(by_parameter.reshape(len(by_parameter), -1), axis=1)
+    rows, count = np.arange(len(ordered)), ordered.shape[1]
+
+    def ends(tail: Floats | float) -> Floats:
+        places = np.rint(np.nan_to_num(tail).clip(0, 0.5) * (count - 1)).astype(int)
+        return np.stack([ordered[rows, places], ordered[rows, count - 1 - places]])
+
+    interval, bulk = ends(_TAIL), ess_mean(by_parameter) if is_markov else np.full(len(rows), count)
+    width, tail = interval[1] - interval[0], bulk
+    if is_markov:
+        # To first order the width's error is the mean of this series. Its two tails need not be independent.
+        (low, high), (left, right) = interval[..., None, None], np.abs(ends(0.01) - ends(0.05))[..., None, None]
+        beyond = ess_mean(left * (by_parameter < low) + right * (by_parameter > high))
+        tail = np.fmin(beyond, np.minimum(count, _MOST_TAIL_OVER_BULK * bulk))
+    # Order statistics bound a quantile whatever the distribution. The draws beyond it are a Poisson count, whose root
+    # has an sd of one half.
+    reach = _BEYOND_DOUBT / 2 / np.sqrt(tail)
+    outer, inner = (np.hypot(*(ends((_TAIL**0.5 + each).clip(min=0) ** 2) - interval)) for each in (-reach, reach))
+    sd = ordered.std(axis=1)
+    return _Figures(
+        ordered.mean(axis=1),
+        sd,
+        sd / np.sqrt(bulk),
+        width,
+        np.log1p(outer / width) / _BEYOND_DOUBT,
+        -np.log1p(-inner / width) / _BEYOND_DOUBT,
+        np.minimum(bulk, tail),
+        np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], axis=1) < _FEW_VALUES,
+    )
+
+
+def _describe(
+    names: np.ndarray, shares: Floats, is_open: NDArray[np.bool_], shift: Floats, ratio: Floats, limits: Limits
+) -> str:
+    sizes = np.nan_to_num(np.abs(shares), nan=np.inf).max(axis=0)
+    worst = [number for number in np.argsort(-sizes) if sizes[number] > 1]
+    stated = f"the limits are {limits.shift} sd and a factor of {limits.width}. Use fit_nuts."
+    if not worst:
+        return (
+            f"The guide's accuracy is unverified for {listing(names[is_open.any(axis=0)])}: the short Markov chains "
+            f"that check it could not show that it is within its limits; {stated}"
+        )
     faults = [
-        f"{names[number]} (mean off by {found.shift[number]:+.2f} sd, "
-        f"interval {found.width_ratio[number]:.2f} times as wide)"
+        f"{names[number]} (mean off by {shift[number]:+.2f} sd, interval {ratio[number]:.2f} times as wide)"
         for number in worst[:3]
     ]
     others = f" and {len(worst) - 3} more" * (len(worst) > 3)
-    return (
-        f"The guide does not match the posterior for {', '.join(faults)}{others}; the limits are {limits.shift} sd "
-        f"and a factor of {limits.width}. Use fit_nuts."
-    )
+    return f"The guide does not match the posterior for {', '.join(faults)}{others}; {stated}"

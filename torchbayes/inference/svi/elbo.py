@@ -1,14 +1,10 @@
-"""Pyro's ELBO on fixed particles, as a plain function of a guide's parameters.
+"""Pyro's ELBO, for many particles at once."""
 
-With the particles fixed the ELBO is smooth and deterministic, so a quasi-Newton method reaches its top in tens
-of steps and knows when it is there (Giordano, Ingram and Broderick 2024; Burroni, Domke and Sheldon 2024).
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -18,10 +14,9 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from torchbayes.engines import NativeDensity
-from torchbayes.inference.svi.guide import NOISE_SITE, Guide
+from torchbayes.inference.svi.guide import NOISE_SITE, Guide, Shape
+from torchbayes.inference.svi.noise import GROUP
 from torchbayes.model import PyroProgram
-from torchbayes.model.pyro_state import seed_torch
-from torchbayes.model.trace_sites import Latent
 from torchbayes.numerics.arrays import Floats
 
 PyroFunction = Callable[[], object]
@@ -39,9 +34,23 @@ class Particles:
     device: torch.device
     captured: Any = None  # A `CapturedLoss`, which is used for its own model.
 
+    @property
+    def shape(self) -> Shape | None:
+        """If the guide is one of ours."""
+        return self.guide.shape if isinstance(self.guide, Guide) else None
+
+    @property
+    def size(self) -> int:
+        """Of our guide's noise."""
+        assert isinstance(self.guide, Guide)
+        return self.guide.size
+
+    def hold(self, noise: Floats) -> Tensor:
+        return torch.from_numpy(noise).to(self.device)
+
     def chunks(self, count: int) -> Iterator[slice]:
         # A lone particle would get no plate from Pyro, and so other shapes.
-        step = max(2, _CHUNK_SIZE.get(self.device.type, _CHUNK_SIZE["cpu"]) // self.cost // 2 * 2)
+        step = GROUP * max(1, _CHUNK_SIZE.get(self.device.type, _CHUNK_SIZE["cpu"]) // self.cost // GROUP)
         return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
     def loss(self, model: PyroFunction, count: int, noise: Tensor | None) -> Tensor:
@@ -49,6 +58,25 @@ class Particles:
         elbo = Trace_ELBO(count, max_plate_nesting=self.plate_depth, vectorize_particles=True)
         with _FixedNoise(noise):
             return count * elbo.differentiable_loss(model, self.guide)
+
+    def loss_and_gradient(
+        self, model: PyroFunction, count: int, noise: Tensor | None, parameters: Mapping[str, Tensor]
+    ) -> Floats:
+        """End to end."""
+        learnt = list(parameters.values())
+        if self.captured and self.captured.model is model:
+            return self.captured(noise, learnt).numpy(force=True)
+        loss = self.loss(model, count, noise)
+        pieces = (loss, *torch.autograd.grad(loss, learnt, materialize_grads=True))
+        return torch.cat([each.detach().double().flatten() for each in pieces]).numpy(force=True)
+
+    def effect_gradients(self, model: PyroFunction, flow_noise: Floats, theta: Floats, corrected: Floats) -> Floats:
+        """Those of log p, by the effects' corrected noise."""
+        assert isinstance(self.guide, Guide)
+        shape, noise = self.guide.shape, self.hold(np.hstack([flow_noise, corrected])).requires_grad_()
+        bare = replace(self, guide=Guide(Shape(shape.flow, None, shape.move), self.guide.to_sites, self.guide.latents))
+        (gradients,) = torch.autograd.grad(bare.loss(model, len(noise), noise), noise)
+        return -gradients[:, theta.shape[1] :].numpy(force=True) - corrected
 
     @torch.no_grad()
     def trace(self, count: int, noise: Tensor | None) -> Any:
@@ -72,39 +100,6 @@ class Particles:
 
     def _plate(self, count: int) -> Any:
         return pyro.plate("particles", count, dim=-self.plate_depth - 1, device=str(self.device))
-
-
-class FixedElbo:
-    """Minus the ELBO. Particles are fixed by `noise` for our guides, and by reseeding for anyone else's."""
-
-    def __init__(self, particles: Particles, parameters: Sequence[Tensor], count: int, noise: Tensor | None) -> None:
-        self.particles, self.parameters, self.count, self.noise = particles, list(parameters), count, noise
-        self._seed = int(torch.randint(2**31, (), device="cpu"))
-
-    def read(self) -> Floats:
-        return _flatten(self.parameters).numpy(force=True)
-
-    def write(self, vector: Floats) -> None:
-        pieces = torch.from_numpy(vector).to(self.particles.device).split([each.numel() for each in self.parameters])
-        with torch.no_grad():
-            for parameter, piece in zip(self.parameters, pieces, strict=True):
-                parameter.copy_(piece.reshape(parameter.shape))
-
-    def __call__(self, model: PyroFunction, vector: Floats) -> tuple[float, Floats]:
-        self.write(vector)
-        if self.noise is None:
-            seed_torch(self._seed, self.particles.device)
-        chunks = (self._of_chunk(model, some) for some in self.particles.chunks(self.count))
-        total = reduce(torch.add, chunks).numpy(force=True)
-        return float(total[0]), total[1:]
-
-    def _of_chunk(self, model: PyroFunction, some: slice) -> Tensor:
-        """Its share of the loss, followed by the gradient."""
-        noise, captured = None if self.noise is None else self.noise[some], self.particles.captured
-        if captured and captured.model is model:
-            return captured(noise, self.parameters) / self.count
-        loss = self.particles.loss(model, some.stop - some.start, noise) / self.count
-        return _flatten([loss, *torch.autograd.grad(loss, self.parameters, materialize_grads=True)])
 
 
 class BroadcastModel:
@@ -132,28 +127,6 @@ class BroadcastModel:
         pyro.factor("_joint", joint.reshape(-1, *[1] * program.plate_depth))
 
 
-class DensityModel:
-    """A compiled density as a Pyro model. Its one site is the density's point."""
-
-    def __init__(self, density: NativeDensity, cores: int) -> None:
-        self.density, self.cores, shape = density, cores, torch.Size([density.size])
-        self.site = Latent("point", shape, shape, event_dims=1, plates=(), is_scale=False)
-
-    def __call__(self) -> None:
-        placeholder = dist.Delta(torch.zeros(self.site.shape, dtype=torch.float64), event_dim=1).mask(False)
-        pyro.factor("_joint", log_densities(self.density, pyro.sample(self.site.name, placeholder), cores=self.cores))
-
-    def guide_like(self, guide: Guide) -> Guide:
-        """A guide of this model, which shares its parameters with one whose first coordinates are the density's."""
-        return Guide(
-            guide.flow,
-            lambda points: ({self.site.name: points}, points.new_zeros(len(points))),
-            [self.site],
-            guide.moves,
-            guide.corrections,
-        )
-
-
 def log_densities(density: NativeDensity, points: Tensor, *, cores: int) -> Tensor:
     """From (particle, coordinate), as a tensor that has the density's gradient."""
     values, gradients = map(torch.from_numpy, density(points.numpy(force=True), cores))
@@ -175,7 +148,3 @@ def _log_density(trace: Any, count: int) -> Tensor:
     trace.compute_log_prob()
     terms = (site["log_prob"] for site in trace.nodes.values() if site["type"] == "sample")
     return sum(term.reshape(count, -1).sum(-1, dtype=torch.float64) for term in terms)  # type: ignore[return-value]
-
-
-def _flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([each.detach().double().flatten() for each in tensors])

@@ -1,7 +1,7 @@
 """From a target to an SVI fit."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +11,13 @@ from torchbayes.errors import InputError
 from torchbayes.inference.modes.stranded_effects import stranded_effects
 from torchbayes.inference.nuts.runs import CHAINS
 from torchbayes.inference.progress import progress_bar
-from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_users_guide
-from torchbayes.inference.svi.built_in import build_guide
+from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_users_guide, refine_own_guide
+from torchbayes.inference.svi.built_in import build_guide, context_for
 from torchbayes.inference.svi.captured import CapturedLoss
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm
-from torchbayes.inference.svi.guide_draws import draw_log_ratios
-from torchbayes.inference.svi.traced_forms import TracedForm, form_for_users_guide
+from torchbayes.inference.svi.guide import Guide
+from torchbayes.inference.svi.guide_draws import GuideDraws, draw_log_ratios
+from torchbayes.inference.svi.traced_forms import form_for_users_guide
 from torchbayes.inference.svi.users_guide import UsersGuide
 from torchbayes.inference.svi.verdict import judge, other_modes
 from torchbayes.inference.targets import RegressionTarget, Target
@@ -46,11 +47,11 @@ def run_svi(
     target: Target, request: SviRequest, seed: np.random.SeedSequence
 ) -> tuple[Draws, Any, Floats, Diagnostics]:
     """The draws, the fitted guide, the ELBO at each step, and the diagnostics."""
-    for_torch, for_batches, for_verdict, for_draws = seed.spawn(4)
+    for_torch, for_ascent, for_verdict, for_draws = seed.spawn(4)
     if request.batch_size is not None and not isinstance(target, RegressionTarget):
         raise InputError("batch_size needs a regression whose terms are all linear. Leave it out for any other model.")
     targets = target.at_modes(CHAINS)
-    target, program = targets[0], target.pyro
+    target = targets[0]
 
     with progress_bar("SVI", total=None, unit="steps", show=request.progress) as bar:
 
@@ -59,53 +60,91 @@ def run_svi(
             bar.update()
 
         ascent = Ascent(request.max_steps, on_step)
-        placement = nullcontext() if isinstance(request.guide, str) else default_device(program.device)
-        # Torch's threads spin between its operations, on the cores that a compiled density needs.
-        is_serial = program.cost < _WORTH_THREADS or _can_compile(target, request)
-        threads = serial_torch() if is_serial else nullcontext()
-        with (
-            isolated_pyro(seed=int(for_torch.generate_state(1)[0]), device=program.device) as store,
-            threads,
-            placement,
-        ):
-            guide, form = _fit(target, request, ascent, np.random.default_rng(for_batches))
-            draws, judged = form.draw(request.draws, for_draws)
-            log_ratios = draw_log_ratios(form.model, form.particles)
+        ascent_rng, draw_rng = np.random.default_rng(for_ascent), np.random.default_rng(for_draws)
+        fitting = _Fitting(target, request, ascent, int(for_torch.generate_state(1)[0]), ascent_rng, draw_rng)
         bar.set_postfix_str("checking the guide")
+        for_modes, for_chains = for_verdict.spawn(2)
+        problems = [] if ascent.was_cut_short else other_modes(targets, seed=for_modes, cores=request.cores)
+        if not (problems or ascent.was_cut_short):
+            refine = fitting.refine if fitting.can_refine else None
+            problems = stranded_effects(target.source, fitting.judged.first)
+            problems = problems or judge(target, fitting.judged, seed=for_chains, cores=request.cores, refine=refine)
         if ascent.was_cut_short:
             problems = [f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."]
-        else:
-            for_modes, for_chains = for_verdict.spawn(2)
-            problems = other_modes(targets, seed=for_modes, cores=request.cores)
-            problems = problems or stranded_effects(target.source, judged)
-            problems = problems or judge(target, judged, seed=for_chains, cores=request.cores)
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
-
-    fitted = guide.fitted(store) if isinstance(guide, UsersGuide) else guide
-    return draws, fitted, np.array(ascent.elbo), Diagnostics(problems, log_ratios=log_ratios)
+    return fitting.draws, fitting.guide, np.array(ascent.elbo), Diagnostics(problems, log_ratios=fitting.log_ratios)
 
 
-def _fit(
-    target: Target, request: SviRequest, ascent: Ascent, rng: np.random.Generator
-) -> tuple[Callable[[], object], Form]:
-    """The fitted guide of the Pyro model, and the form of the model that it was fitted to."""
-    form: Form
-    is_regression = isinstance(target, RegressionTarget)
-    if not isinstance(request.guide, str):
-        users = UsersGuide(request.guide, target.pyro, is_regression=is_regression)
-        form = form_for_users_guide(target, users, request.cores)
-        problem = _problem(form, request.batch_size, rng)
-        fit_users_guide(problem, form.particles, users.parameters, target.pyro.size, ascent)
-        return users, form
-    guide, count = build_guide(target, request.guide, request.cores)
+class _Fitting:
+    """Making this fits the guide, and draws from it."""
+
+    guide: Callable[..., object]  # Of the Pyro model.
+    _form: Form  # Of the model that the guide is fitted to.
+
+    def __init__(
+        self,
+        target: Target,
+        request: SviRequest,
+        ascent: Ascent,
+        torch_seed: int,
+        ascent_rng: np.random.Generator,
+        draw_rng: np.random.Generator,
+    ) -> None:
+        self._target, self._request, self._ascent = target, request, ascent
+        self._torch_seed, self._rng, self._draw_rng = torch_seed, ascent_rng, draw_rng
+        is_regression, users = isinstance(target, RegressionTarget), None
+        with self._isolated() as store:
+            if isinstance(request.guide, str):
+                self.guide, self._count = build_guide(target, request.guide, request.cores)
+                self._form = _own_form(target, self.guide, request)
+                self._problem = _problem(self._form, request.batch_size, self._rng, starts_far=not is_regression)
+                fit_own_guide(self._problem, self._form.particles, self._count, ascent, self._rng)
+            else:
+                users = UsersGuide(request.guide, target.pyro, is_regression=is_regression)
+                self._form = form = form_for_users_guide(target, users, request.cores)
+                problem = _problem(form, request.batch_size, self._rng, starts_far=True)
+                fit_users_guide(problem, form.particles, users.parameters, target.pyro.size, ascent)
+            self._draw()
+        if users:
+            self.guide = users.fitted(store)
+
+    @property
+    def can_refine(self) -> bool:
+        return self._request.guide == "auto" and isinstance(self._target, RegressionTarget)
+
+    def refine(self) -> GuideDraws:
+        assert isinstance(self._target, RegressionTarget)
+        context = context_for(self._target.structure, is_thorough=True)
+        with self._isolated():
+            refine_own_guide(self._problem, self._form.particles, self._count, context, self._ascent, self._rng)
+            self._draw()
+        return self.judged
+
+    def _draw(self) -> None:
+        form = self._form
+        self.log_ratios = draw_log_ratios(form.model, form.particles, self._target.cost, self._draw_rng)
+        self.draws, self.judged = form.draw(self._request.draws, self._draw_rng)
+
+    @contextmanager
+    def _isolated(self) -> Iterator[Any]:
+        program, request = self._target.pyro, self._request
+        # Torch's threads spin between its operations, on the cores that a compiled density needs.
+        is_serial = program.cost < _WORTH_THREADS or _can_compile(self._target, request)
+        with (
+            isolated_pyro(seed=self._torch_seed, device=program.device) as store,
+            serial_torch() if is_serial else nullcontext(),
+            nullcontext() if isinstance(request.guide, str) else default_device(program.device),
+        ):
+            yield store
+
+
+def _own_form(target: Target, guide: Guide, request: SviRequest) -> Form:
     if _can_compile(target, request):
-        form = (CompiledForm if is_regression else TracedForm)(target, guide, request.cores)  # type: ignore[arg-type]
-    else:
-        form = PyroForm(target, guide)
-        if target.pyro.device.type != _HOST and target.pyro.can_batch:
-            form.particles = replace(form.particles, captured=CapturedLoss(form.particles, form.model))
-    fit_own_guide(_problem(form, request.batch_size, rng), form.particles, count, ascent, starts_far=not is_regression)
-    return guide, form
+        return CompiledForm(target, guide.shape, request.cores)
+    form = PyroForm(target, guide)
+    if target.pyro.device.type != _HOST and target.pyro.can_batch:
+        form.particles = replace(form.particles, captured=CapturedLoss(form.particles, form.model))
+    return form
 
 
 def _can_compile(target: Target, request: SviRequest) -> bool:
@@ -114,13 +153,14 @@ def _can_compile(target: Target, request: SviRequest) -> bool:
     return target.engine == "compiled" and suits
 
 
-def _problem(form: Form, batch_size: int | None, rng: np.random.Generator) -> Problem:
+def _problem(form: Form, batch_size: int | None, rng: np.random.Generator, *, starts_far: bool) -> Problem:
+    whole = Problem(form.model, starts_far=starts_far)
     if batch_size is None or not form.reads_rows:
-        return Problem(form.model)
+        return whole
     assert isinstance(form.target, RegressionTarget)
     structure, num_rows = form.target.structure, form.target.structure.design.num_rows
     if batch_size >= num_rows:
-        return Problem(form.model)
-    return Problem(
-        form.model, lambda: form.model_of(structure.subsample(rng.choice(num_rows, batch_size, replace=False)))
+        return whole
+    return replace(
+        whole, draw_batch=lambda: form.model_of(structure.subsample(rng.choice(num_rows, batch_size, replace=False)))
     )

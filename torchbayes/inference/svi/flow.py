@@ -8,89 +8,149 @@
 T whiten the posterior, which leaves every learnt parameter free of units and starting at zero.
 """
 
+import math
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchbayes.engines import Geometry
+from torchbayes.inference.svi.held import reader
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.ops import Value, exp, log, sqrt
 from torchbayes.numerics.roots import triangular_root
 
 # E √(1 + ε²), and the rate at which the log sd of e grows with the log of the tail weight. They centre and scale
 # f roughly, so that a change of shape need not be undone by the other parameters.
 _MEAN_COSH, _TAIL_GROWTH = 1.35, 1.5
+# Of the ELBO in each parameter, where the posterior is the flow's starting normal.
+CURVATURES = {
+    "location": 1.0,
+    "log_scale": 2.0,
+    "links": 1.0,
+    "skew": 0.5,
+    "log_tail": 1.0,
+    "funnel": 2.0,
+    "bend": 0.17,
+}
+# From the gradient of a function by x to those of that function plus log |dx/dε|, by each parameter's name. Both are
+# summed over the particles. It is only for arrays.
+Adjoint = Callable[[Floats], dict[str, Floats]]
 
 
 class Flow(nn.Module):
     centre: Tensor
-    dense_base: Tensor
-    base: Tensor
+    base: Tensor  # T, or its diagonal.
+    log_volume: Tensor  # log |T|
+    below: Tensor  # Ones where B, C and D have entries.
 
     def __init__(
-        self, geometry: Geometry, *, num_linked: int, num_shaping: int | None, num_learnt: int | None = None
+        self, geometry: Geometry, *, num_linked: int, num_shaping: int | None, order: Integers | None = None
     ) -> None:
         """
         Args:
+            geometry: Either wholly dense or wholly diagonal.
             num_linked: The columns of C: later coordinates may correlate with this many first ones.
             num_shaping: The columns of B and D. With None the density is normal.
-            num_learnt: Coordinates past this many keep the geometry's normal density.
+            order: For a dense geometry, the coordinates of x from the first to the last, if not as they stand.
         """
         super().__init__()
-        self.size = len(geometry.centre)
-        self.num_learnt = count = self.size if num_learnt is None else num_learnt
+        self.size, self.num_linked, self.num_shaping = len(geometry.centre), num_linked, num_shaping
         # A triangular T keeps the order of the coordinates, so that the skew of the first is that of a scale.
-        self.register_buffer("dense_base", torch.tensor(triangular_root(geometry.dense_scale)))
+        base, order = geometry.scale, np.arange(self.size) if order is None else order
+        if not len(base):
+            base = triangular_root(geometry.dense_scale[order])[np.argsort(order)]
+        self.register_buffer(
+            "log_volume", torch.tensor(np.log(base[order].diagonal() if base.ndim == 2 else base).sum())
+        )
+        self.register_buffer("base", torch.tensor(base))
         self.register_buffer("centre", torch.tensor(geometry.centre))
-        self.register_buffer("base", torch.tensor(geometry.scale))
+        self.register_buffer("below", torch.tensor(np.tri(self.size, max(num_linked, num_shaping or 0), -1)))
 
         def zeros(*columns: int) -> nn.Parameter:
-            return nn.Parameter(torch.zeros(count, *columns, dtype=torch.float64))
+            return nn.Parameter(torch.zeros(self.size, *columns, dtype=torch.float64))
 
         self.location, self.log_scale, self.links = zeros(), zeros(), zeros(num_linked)
-        self.is_normal = num_shaping is None
         if num_shaping is not None:
             self.skew, self.log_tail = zeros(), zeros()
             self.funnel, self.bend = zeros(num_shaping), zeros(num_shaping)
 
-    def forward(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """From ε of shape (particle, size) to x, and log |dx/dε|. The learnt part of ε alone gives that of x."""
-        shaped, fixed = noise[:, : self.num_learnt], noise[:, self.num_learnt :]
-        log_jacobian = self.log_scale.sum() + self.dense_base.diagonal().log().sum() + self.base.log().sum()
-        if not self.is_normal:
-            shaped, log_stretch = self._shape(shaped)
-            log_jacobian = log_jacobian + log_stretch.sum(-1)
-        linked = shaped + shaped[:, : self.links.shape[1]] @ self.links.tril(-1).T
-        return self._unwhiten(torch.cat([self.location + self.log_scale.exp() * linked, fixed], dim=-1)), log_jacobian
+    def forward(self, noise: Value) -> tuple[Value, Value, Adjoint]:
+        """From ε of shape (particle, size) to x, and log |dx/dε|."""
+        read = reader(noise)
+        base, log_scale, below = read(self.base), read(self.log_scale), read(self.below)[:, : self.num_linked]
+        links, scale = read(self.links) * below, exp(log_scale)
+        shaped, log_stretch, of_shape = self._shape(noise)
+        first = shaped[:, : self.num_linked]
+        spread = scale * (shaped + first @ links.T)
+        whitened = read(self.location) + spread
+
+        def adjoint(gradient: Floats) -> dict[str, Floats]:
+            by_whitened = gradient @ base if base.ndim == 2 else gradient * base
+            by_shaped = by_whitened * scale
+            found = {
+                "location": by_whitened.sum(0),
+                "log_scale": (by_whitened * spread).sum(0) + len(noise),
+                "links": by_shaped.T @ first * below,
+            }
+            by_shaped[:, : self.num_linked] += by_shaped @ links
+            return found | of_shape(by_shaped)
+
+        points = read(self.centre) + (whitened @ base.T if base.ndim == 2 else whitened * base)
+        return points, log_stretch + log_scale.sum() + read(self.log_volume), adjoint
+
+    def errors_of_particles(self, noise: Floats) -> dict[str, Floats]:
+        """The gradient of these particles' ELBO where the flow is the posterior, and normal. Its mean is zero."""
+        zeros = {name: np.zeros(each.shape) for name, each in self.named_parameters()}
+        if self.num_shaping is None:
+            return zeros
+        of_shape = self._shape(noise, lambda each: np.zeros(each.shape))[2]
+        return zeros | {name: total / len(noise) for name, total in of_shape(-noise).items()}
 
     @torch.no_grad()
     def absorb(self) -> None:
         """Move the learnt location and scale into the fixed part. The density stays; its conditioning improves."""
-        padding, num_dense = (0, self.size - self.num_learnt), len(self.dense_base)
-        self.centre.copy_(self._unwhiten(nn.functional.pad(self.location, padding)))
-        scale = nn.functional.pad(self.log_scale, padding).exp()
-        self.dense_base *= scale[:num_dense]
-        self.base *= scale[num_dense:]
+        is_dense = self.base.ndim == 2
+        self.centre += self.base @ self.location if is_dense else self.base * self.location
+        self.base *= self.log_scale.exp()
+        self.log_volume += self.log_scale.sum()
         self.location.zero_()
         self.log_scale.zero_()
-        if self.links.shape == self.dense_base.shape == (self.size, self.size):
-            self.dense_base += self.dense_base @ self.links.tril(-1)
+        if is_dense and self.num_linked == self.size:
+            self.base += self.base @ (self.links * self.below)
             self.links.zero_()
 
     @torch.no_grad()
     def narrow(self) -> None:
-        self.dense_base /= 2
         self.base /= 2
+        self.log_volume -= self.size * math.log(2)
 
-    def _shape(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """f, and the log of each df/dε"""
-        first, cosh = noise[:, : self.funnel.shape[1]], (1 + noise.square()).sqrt()
-        angle = (noise.asinh() + self.skew) * self.log_tail.exp()
-        curved = cosh[:, : first.shape[1]] - _MEAN_COSH
-        widening = first @ self.funnel.tril(-1).T - _TAIL_GROWTH * self.log_tail
-        shift = curved @ self.bend.tril(-1).T
-        shaped = (angle.sinh() - _MEAN_COSH * self.skew) * widening.exp() + shift
-        return shaped, (angle.cosh() / cosh).log() + self.log_tail + widening
+    def _shape(self, noise: Value, read: Callable[[Tensor], Value] | None = None) -> tuple[Value, Value, Adjoint]:
+        """f, and log |df/dε|"""
+        if self.num_shaping is None:
+            return noise, 0.0, lambda gradient: {}
+        read = read or reader(noise)
+        skew, log_tail, below = read(self.skew), read(self.log_tail), reader(noise)(self.below)[:, : self.num_shaping]
+        radius, tail = sqrt(1 + noise * noise), exp(log_tail)
+        first, curved = noise[:, : self.num_shaping], radius[:, : self.num_shaping] - _MEAN_COSH
+        angle = (log(noise + radius) + skew) * tail
+        rising = exp(angle) / 2
+        sinh = rising - 0.25 / rising
+        cosh = 2 * rising - sinh
+        log_widening = first @ (read(self.funnel) * below).T - _TAIL_GROWTH * log_tail
+        widening = exp(log_widening)
+        widened = (sinh - _MEAN_COSH * skew) * widening
 
-    def _unwhiten(self, whitened: Tensor) -> Tensor:
-        head, tail = whitened[..., : len(self.dense_base)], whitened[..., len(self.dense_base) :]
-        num_dense = head.shape[-1]
-        pieces = head @ self.dense_base[:num_dense, :num_dense].T, tail * self.base[: tail.shape[-1]]
-        return self.centre[: whitened.shape[-1]] + torch.cat(pieces, dim=-1)
+        def adjoint(gradient: Floats) -> dict[str, Floats]:
+            by_sinh, by_log_widening = gradient * widening, gradient * widened + 1
+            by_angle = by_sinh * cosh + sinh / cosh
+            return {
+                "skew": (by_angle * tail - _MEAN_COSH * by_sinh).sum(0),
+                "log_tail": (by_angle * angle - _TAIL_GROWTH * by_log_widening).sum(0) + len(noise),
+                "funnel": by_log_widening.T @ first * below,
+                "bend": gradient.T @ curved * below,
+            }
+
+        log_stretch = (log(cosh / radius) + log_widening).sum(-1) + log_tail.sum()
+        return widened + curved @ (read(self.bend) * below).T, log_stretch, adjoint

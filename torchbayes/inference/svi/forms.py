@@ -1,74 +1,86 @@
 """The two forms of a model that a guide can be fitted to. Both give the same ELBO."""
 
 from collections.abc import Callable
+from itertools import chain, repeat
 
 import numpy as np
 
 from torchbayes.coordinates.structure import Structure
+from torchbayes.engines import NativeDensity
 from torchbayes.engines.native.compiled import CompiledDensity
-from torchbayes.inference.svi.elbo import BroadcastModel, DensityModel, Particles, PyroFunction
-from torchbayes.inference.svi.guide import Guide
-from torchbayes.inference.svi.guide_draws import PointDraws, draw_sites
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.elbo import BroadcastModel, Particles, PyroFunction
+from torchbayes.inference.svi.guide import Shape
+from torchbayes.inference.svi.guide_draws import GuideDraws, PointDraws, draw_sites
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws
-from torchbayes.model.draws import WORTH_DEFERRING, DeferredEffects
+from torchbayes.model.draws import DeferredEffects
 
-# Numbers that compiled code works through in the time that torch takes for one.
-_COMPILED_SPEED = 32
-# However few draws are asked for, the guide is judged on this many.
-JUDGED_DRAWS = 1000
+# However few draws are asked for, the guide is judged on batches of this many.
+_BATCH = 1000
+# Where it gets only one batch, that is this large, unless it would have more than so many numbers.
+_ONLY_BATCH, _MOST_NUMBERS = 4000, 40_000_000
+_WORTH_DEFERRING = 50  # Sampled effects.
 
 
 class PyroForm:
     """The Pyro model itself, for any guide on any device."""
 
-    reads_rows = True
-
     def __init__(self, target: Target, guide: Callable[[], object]) -> None:
         self.target, program = target, target.pyro
         self.model = program.model if isinstance(target, RegressionTarget) else BroadcastModel(program)
         self.particles = Particles(guide, program.plate_depth, program.cost, program.device)
+        self.reads_rows = True
 
     def model_of(self, batch: Structure) -> PyroFunction:
         return batch.program.equations(batch.design, self.particles.device)
 
-    def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Draws]:
+    def draw(self, num_draws: int, rng: np.random.Generator) -> tuple[Draws, GuideDraws]:
         """Draws for the fit, and draws to judge the guide by."""
-        total = max(count, JUDGED_DRAWS)
-        judged = self.target.draws_from_sites(draw_sites(self.particles, self.target.pyro.latents, total), total)
-        return judged.first(count), judged
+        program = self.target.pyro
+        total = max(num_draws, _ONLY_BATCH if program.size * _ONLY_BATCH <= _MOST_NUMBERS else _BATCH)
+        judged = self.target.draws_from_sites(draw_sites(self.particles, program.latents, total, rng), total)
+        return judged.first(num_draws), GuideDraws.of(judged)
 
 
 class CompiledForm:
-    """The compiled density, for a guide over a regression's standardised coordinates.
+    """The compiled density, for one of our guides whose points are that density's.
 
     It needs no tensor of particles by rows, and leaves out the effects that are integrated out: the guide draws
     those from their exact conditional, so they add nothing to the ELBO.
     """
 
-    def __init__(self, target: RegressionTarget, guide: Guide, cores: int) -> None:
-        self.target, self.cores, self.reads_rows = target, cores, not target.structure.is_exact
-        self.model = DensityModel(target.pilot.density, cores)
-        cost = target.structure.num_sampled + target.cost // _COMPILED_SPEED
-        self.particles = Particles(self.model.guide_like(guide), 0, cost, target.device)
+    def __init__(self, target: Target, shape: Shape, cores: int) -> None:
+        density = target.pilot.density if isinstance(target, RegressionTarget) else target.density
+        assert isinstance(density, NativeDensity)
+        self.target, self.cores, self.model = target, cores, density
+        self.reads_rows = isinstance(target, RegressionTarget) and not target.structure.is_exact
+        self.particles = CompiledParticles(shape, density.size, target.cost, cores)
 
-    def model_of(self, batch: Structure) -> PyroFunction:
-        return DensityModel(CompiledDensity(batch), self.cores)
+    def model_of(self, batch: Structure) -> NativeDensity:
+        return CompiledDensity(batch)
 
-    def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Draws]:
-        """Draws for the fit, and draws to judge the guide by. Where the effects are many, the fit's are deferred."""
-        target, cores, (for_judged, for_kept) = self.target, self.cores, seed.spawn(2)
+    def draw(self, num_draws: int, rng: np.random.Generator) -> tuple[Draws, GuideDraws]:
+        """Draws for the fit, and as many more as it takes to judge the guide. Many effects are drawn when read."""
+        target, cores, shape, size = self.target, self.cores, self.particles.shape, self.particles.size
 
-        def complete(points: PointDraws, own_seed: np.random.SeedSequence) -> Draws:
-            return target.draws(points.whole(cores)[None], seed=own_seed, cores=cores)
+        def batch(count: int, *, defers: bool) -> Draws:
+            points, seed = PointDraws(shape, size, count, rng), int(rng.integers(2**62))
 
-        if count <= JUDGED_DRAWS or target.density.size < WORTH_DEFERRING:
-            judged = complete(PointDraws(self.particles, max(count, JUDGED_DRAWS)), for_judged)
-            return judged.first(count), judged
-        kept = PointDraws(self.particles, count)
-        effects = DeferredEffects(lambda: tuple(complete(kept, for_kept).effects), len(target.structure.stages))
-        draws = Draws(target.source.parameter_names, target.parameters(kept.linked()[None]), effects)
-        return draws, complete(PointDraws(self.particles, JUDGED_DRAWS), for_judged)
+            def complete() -> Draws:
+                return target.draws(points.whole(cores)[None], seed=np.random.SeedSequence(seed), cores=cores)
+
+            if not (defers and isinstance(target, RegressionTarget) and target.structure.stages):
+                return complete()
+            effects = DeferredEffects(lambda: tuple(complete().effects), len(target.structure.stages))
+            return Draws(target.source.parameter_names, target.parameters(points.first[None]), effects)
+
+        defers = num_draws > _BATCH and size - shape.flow.size >= _WORTH_DEFERRING
+        kept = batch(num_draws, defers=defers)
+        first = batch(_BATCH, defers=False) if defers or num_draws < _BATCH else kept
+        values = (batch(_BATCH, defers=True).values for _ in repeat(None))
+        wholes = (batch(_BATCH, defers=False) for _ in repeat(None))
+        return kept, GuideDraws(first, values if first is kept else chain([kept.values], values), wholes)
 
 
 Form = PyroForm | CompiledForm

@@ -1,83 +1,99 @@
-"""Fresh draws from a fitted guide. Call these functions inside `isolated_pyro`."""
+"""Fresh draws from a fitted guide. Call what takes `Particles` inside `isolated_pyro`."""
 
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from torchbayes.inference.svi.elbo import Particles, PyroFunction
-from torchbayes.inference.svi.guide import Guide, even_normals, fresh_noise
+from torchbayes.inference.svi.compiled_elbo import cached_chunks
+from torchbayes.inference.svi.elbo import Particles
+from torchbayes.inference.svi.fixed_elbo import AnyParticles
+from torchbayes.inference.svi.flow import Flow
+from torchbayes.inference.svi.guide import Shape
+from torchbayes.inference.svi.noise import even_normals, fresh_noise
+from torchbayes.model import Draws
 from torchbayes.model.trace_sites import Latent
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.threads import in_threads, serial_torch
 
-# Numbers that the model may work through to find log p - log q, and the fewest and most draws that get it.
-_RATIO_BUDGET, _RATIO_COUNTS = 3_000_000, (64, 2048)
+# The work that may go into finding log p - log q, in the units of `Target.cost`; and the fewest and most draws for it.
+_RATIO_BUDGET, _RATIO_COUNTS = 5_000_000, (64, 512)
+_NUMBERS_PER_TASK = 500_000
 
 
-def draw_log_ratios(model: PyroFunction, particles: Particles) -> Floats:
+class GuideDraws(NamedTuple):
+    """Draws to judge a guide by. Later batches are made only if they are read."""
+
+    first: Draws
+    more_values: Iterator[Floats]  # Of the global parameters alone.
+    more: Iterator[Draws]
+
+    @classmethod
+    def of(cls, draws: Draws) -> "GuideDraws":
+        return cls(draws, iter(()), iter(()))
+
+
+def draw_log_ratios(model: Any, particles: AnyParticles, cost: int, rng: np.random.Generator) -> Floats:
     """log p - log q, at as many draws as are cheap."""
-    count = int(np.clip(_RATIO_BUDGET // particles.cost, *_RATIO_COUNTS))
-    return np.concatenate([particles.log_ratios(model, size, noise) for size, noise in _noise(particles, count)])
+    count = int(np.clip(_RATIO_BUDGET // cost, *_RATIO_COUNTS))
+    return np.concatenate([particles.log_ratios(model, size, noise) for size, noise in _noise(particles, count, rng)])
 
 
-def draw_sites(particles: Particles, latents: Sequence[Latent], count: int) -> Iterator[dict[str, Tensor]]:
+def draw_sites(
+    particles: Particles, latents: Sequence[Latent], count: int, rng: np.random.Generator
+) -> Iterator[dict[str, Tensor]]:
     """Each site's values, in chunks."""
-    for size, noise in _noise(particles, count):
+    for size, noise in _noise(particles, count, rng):
         nodes = particles.trace(size, noise).nodes
         yield {each.name: nodes[each.name]["value"].reshape(size, *each.shape)[:count] for each in latents}
         count -= size
 
 
-def _noise(particles: Particles, count: int) -> Iterator[tuple[int, Tensor | None]]:
-    """Chunks of an even number of particles, `count` at least, with their noise if the guide is one of ours."""
-    guide, padded = particles.guide, count + count % 2
-    even = _even_noise(guide, padded).to(particles.device) if isinstance(guide, Guide) else None
+def _noise(particles: AnyParticles, count: int, rng: np.random.Generator) -> Iterator[tuple[int, Any]]:
+    """Chunks of particles, an even number in all, with their noise if the guide is one of ours."""
+    shape, padded = particles.shape, count + count % 2
+    even = _even_noise(shape.flow, padded, rng) if shape else None
     for some in particles.chunks(padded):
-        size, noise = some.stop - some.start, None
-        if even is not None:
-            noise = fresh_noise(size, guide.size, particles.device)  # type: ignore[attr-defined]
-            noise[:, : even.shape[1]] = even[some]
-        yield size, noise
+        noise = None if even is None else particles.hold(_completed(even[some], particles.size, rng))
+        yield some.stop - some.start, noise
 
 
-def _even_noise(guide: Guide, count: int) -> Tensor:
+def _even_noise(flow: Flow, count: int, rng: np.random.Generator) -> Floats:
     """For the first coordinates, to which the others are linked."""
-    return even_normals(count, guide.flow.links.shape[1] or 1)
+    return even_normals(count, flow.num_linked or 1, rng)
+
+
+def _completed(first: Floats, size: int, rng: np.random.Generator) -> Floats:
+    return np.hstack([first, fresh_noise(len(first), size - first.shape[1], rng)]) if size > first.shape[1] else first
 
 
 class PointDraws:
-    """Draws of a guide's points on the CPU. They are fixed when this is made, and can be worked out at any time after.
+    """Draws of a guide's points on the CPU. The flow's coordinates are drawn now, and the rest are fixed now.
 
-    The linked coordinates depend on no others, so they can be had alone.
+    So the effects can be worked out at any later time, even if a user has gone on to train the flow.
     """
 
-    def __init__(self, particles: Particles, count: int) -> None:
-        assert isinstance(particles.guide, Guide)
-        guide = particles.guide
-        # With a copy of the flow, since a user may go on to train the guide.
-        self._guide = Guide(deepcopy(guide.flow), guide.to_sites, guide.latents, guide.moves, guide.corrections)
-        self._linked_noise, self._chunks = _even_noise(guide, count), list(particles.chunks(count))
-        self._seeds = torch.randint(2**62, (len(self._chunks),)).tolist()
-
-    @torch.no_grad()
-    def linked(self) -> Floats:
-        flow, width = self._guide.flow, self._linked_noise.shape[1]
-        points = flow(pad(self._linked_noise, (0, flow.num_learnt - width)))[0][:, :width]
-        return self._guide.move(points)[0].numpy()
+    def __init__(self, shape: Shape, size: int, count: int, rng: np.random.Generator) -> None:
+        self._shape, self._size, flow = shape, size, shape.flow
+        self.first, even = np.empty((count, flow.size)), _even_noise(flow, count, rng)
+        for some in cached_chunks(count, flow.size):
+            self.first[some] = flow(_completed(even[some], flow.size, rng))[0]
+        self._starts = range(0, count, 1 + _NUMBERS_PER_TASK // size)
+        self._seeds = rng.integers(2**62, size=len(self._starts)).tolist()
 
     def whole(self, cores: int) -> Floats:
-        points = np.empty((len(self._linked_noise), self._guide.size))
+        if self._size == self.first.shape[1]:
+            return self.first
+        points = np.empty((len(self.first), self._size))
 
-        def fill(some: slice, seed: int) -> None:
-            with torch.no_grad(), serial_torch():
-                generator, linked = torch.Generator().manual_seed(seed), self._linked_noise[some]
-                noise = fresh_noise(len(linked), self._guide.size, linked.device, generator)
-                noise[:, : linked.shape[1]] = linked
-                points[some] = self._guide.shape(noise)[0].numpy()
+        def fill(start: int, seed: int) -> None:
+            own, first = (each[start : start + self._starts.step] for each in (points, self.first))
+            rng = np.random.default_rng(seed)
+            with serial_torch():
+                for some in cached_chunks(len(own), self._size):
+                    noise = fresh_noise(some.stop - some.start, self._size - first.shape[1], rng)
+                    own[some] = self._shape.points(first[some], noise)
 
-        in_threads(cores, fill, self._chunks, self._seeds)
+        in_threads(cores, fill, self._starts, self._seeds)
         return points

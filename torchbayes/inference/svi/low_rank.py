@@ -13,22 +13,30 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchbayes.engines import Geometry, NativeDensity
 from torchbayes.inference.modes.laplace import positive_spectrum, times_hessian
+from torchbayes.inference.svi.held import reader
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.ops import Value, concatenate
 
 _BLOCK, _SHORTEST_RUN = 8, 64  # In directions.
 _NEGLIGIBLE_NATS = 0.25
 _MOST_ENTRIES = 2_500_000  # Of U.
 
 
-class LowRankMove:
-    def __init__(self, density: NativeDensity, laplace: Geometry, reach: int, zero: Tensor, cores: int) -> None:
+class LowRankMove(nn.Module):
+    centre: Tensor
+    derivatives: Tensor
+    directions: Tensor
+    stretches: Tensor
+
+    def __init__(self, density: NativeDensity, laplace: Geometry, reach: int, cores: int) -> None:
         """`laplace` is dense over θ. The noise is that of the later coordinates, up to `reach`."""
+        super().__init__()
         count = len(laplace.dense_scale)
-        self.own = own = slice(count, reach)
+        own, self.size = slice(count, reach), reach - count
 
         def products(vectors: Floats, rows: slice, columns: slice) -> Floats:
             found = times_hessian(lambda points: density(points, cores), laplace, vectors, rows, columns)
@@ -41,20 +49,32 @@ class LowRankMove:
         marginal, axes = positive_spectrum(of_globals + derivatives @ mixed.T)
 
         self.global_scale = laplace.dense_scale @ axes / np.sqrt(marginal)  # A square root of cov θ.
-        self.centre = zero.new_tensor(laplace.centre[:count])
-        self.derivatives = zero.new_tensor(np.linalg.solve(laplace.dense_scale.T, derivatives))
-        self.directions, self.stretches = zero.new_tensor(directions), zero.new_tensor(curvatures**-0.5)
+        self.log_jacobian = float(-np.log(curvatures).sum() / 2)
+        arrays = {
+            "centre": laplace.centre[:count],
+            "derivatives": np.linalg.solve(laplace.dense_scale.T, derivatives),
+            "directions": directions,
+            "stretches": curvatures**-0.5 - 1,
+        }
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.tensor(array))
 
-    def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The moved points, and the log Jacobian. Points that hold θ alone are left as they are."""
-        if points.shape[1] == self.own.start:
-            return points, points.new_zeros(())
-        head, noise = points[:, : self.own.start], points[:, self.own]
-        stretched = noise + (noise @ self.directions * (self.stretches - 1)) @ self.directions.T
-        moved = torch.cat(
-            [head, stretched + (head - self.centre) @ self.derivatives, points[:, self.own.stop :]], dim=1
-        )
-        return moved, self.stretches.log().sum()
+    def forward(self, theta: Value, noise: Value) -> Value:
+        """From the noise of the effects, as (particle, effect), to their coordinates."""
+        read = reader(noise)
+        moved = self._stretch(noise[:, : self.size]) + (theta - read(self.centre)) @ read(self.derivatives)
+        return concatenate([moved, noise[:, self.size :]])
+
+    def pull_back(self, gradient: Floats) -> Floats:
+        """Overwrites a gradient by the effects' coordinates with that by their noise. Gives what it adds to θ's."""
+        own = gradient[:, : self.size]
+        by_theta = own @ self.derivatives.numpy().T
+        own[:] = self._stretch(own)
+        return by_theta
+
+    def _stretch(self, rows: Value) -> Value:
+        read = reader(rows)
+        return rows + (rows @ read(self.directions) * read(self.stretches)) @ read(self.directions).T
 
 
 def far_from_identity(times_matrix: Callable[[Floats], Floats], size: int) -> tuple[Floats, Floats]:

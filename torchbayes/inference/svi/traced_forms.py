@@ -1,37 +1,19 @@
-"""A Pyro model's compiled density, as a form that a guide can be fitted to."""
+"""The form of a model for a guide of the user's, compiled where that can be done."""
 
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from torchbayes.engines.graph.density import GraphDensity
 from torchbayes.engines.graph.schedule import Untraceable
-from torchbayes.inference.svi.elbo import BroadcastModel, DensityModel, Particles, log_densities
-from torchbayes.inference.svi.forms import JUDGED_DRAWS, PyroForm
-from torchbayes.inference.svi.guide import Guide
-from torchbayes.inference.svi.guide_draws import PointDraws
+from torchbayes.inference.svi.elbo import BroadcastModel, log_densities
+from torchbayes.inference.svi.forms import PyroForm
 from torchbayes.inference.svi.users_guide import UsersGuide
 from torchbayes.inference.targets import Target
-from torchbayes.model import Draws, PyroProgram
-
-
-class TracedForm(PyroForm):
-    """For our own guides, whose points are those of the density that NUTS and the check use."""
-
-    def __init__(self, target: Target, guide: Guide, cores: int) -> None:
-        assert isinstance(target.density, GraphDensity)
-        self.target, self.cores, self.model = target, cores, DensityModel(target.density, cores)
-        # No tensor is larger than the particles themselves.
-        self.particles = Particles(self.model.guide_like(guide), 0, guide.size, target.pyro.device)
-
-    def draw(self, count: int, seed: np.random.SeedSequence) -> tuple[Draws, Draws]:
-        points = PointDraws(self.particles, max(count, JUDGED_DRAWS)).whole(self.cores)
-        judged = self.target.draws(points[None], seed=seed, cores=self.cores)
-        return judged.first(count), judged
+from torchbayes.model import PyroProgram
 
 
 def form_for_users_guide(target: Target, guide: UsersGuide, cores: int) -> PyroForm:

@@ -1,6 +1,6 @@
 """Accuracy against time, for each guide and for short NUTS runs.
 
-    python experiments/svi_against_nuts.py [--data FOLDER]
+    python -m experiments.svi.guides [--data FOLDER]
 
 The error is the worst over the global parameters, against 40,000 NUTS draws, as a share of the limits by which SVI
 judges itself: 1 is on the limit. The cases are the benchmark's, simulated unless their folder is given.
@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import seaborn as sns
-from benchmark.cases import CASES, load
 from pyro.infer.autoguide import AutoNormal
 
 import torchbayes as tb
+from experiments.benchmark.cases import CASES, load
 
 METHODS = {
     "auto": lambda model: model.fit_svi(seed=1, progress=False),
@@ -31,7 +31,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=["pupil", "sleepstudy", "judging4", "recall_all", "cbpp"])
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent / "output")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "output")
     options = parser.parse_args()
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
     rows = []

@@ -1,0 +1,136 @@
+"""Natural-gradient steps on the ELBO, for corrections that are so many that they would overfit fixed particles.
+
+    c += rate × F⁻¹ mean(d dx/dc),    d = ∇ log p - ∇ log q, by x
+
+F is the Fisher information where c = 0. A step's error vanishes with d as the guide nears the posterior (Roeder, Wu
+and Duvenaud 2017), so a few particles are enough for any number of levels.
+
+What error is left would add up over the levels, and distort θ. So each kind of coefficient has its own rate: the share
+of its step, over all levels, that is not noise (James and Stein 1961). The noise is measured by the spread among the
+particles. A coefficient that no level needs then stays at zero, and the rates fall by themselves.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from torchbayes.inference.svi.corrections import MEAN_RADIUS, MIXTURE, Column, Corrections, Shaped
+from torchbayes.inference.svi.noise import GROUP
+from torchbayes.numerics.arrays import Floats
+
+# F holds only near c = 0, so no step moves an effect's density further than this, in sds.
+_LONGEST_STEP = 0.5
+_HIGHEST_RATE, _LARGEST_ERROR = 0.9, 3.0
+# The noise counts this many times, since where the levels are few or alike a step can stand out from it by chance.
+_CAUTION = 1.5
+
+
+def _roots_of_information() -> tuple[Floats, Floats]:
+    """Roots of F⁻¹, for m and the t_k, and for a link, bend and funnel. F = E[v v' + v̇ v̇'], with v = dx/dc."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(40)
+    weights, radius = weights / weights.sum(), np.sqrt(4 + nodes**2)
+    sine, ones = nodes / radius, np.ones(len(nodes))
+    # In this order a shift, a scale, a skew and the tails, each of which is made orthogonal to those before.
+    values, slopes = np.array([ones, nodes, radius - 2, sine]), np.array([0 * ones, ones, sine, 4 / radius**3])
+    to_own = np.eye(4)
+    to_own[1:, 1:] = np.linalg.inv(MIXTURE.T)
+    root = np.linalg.cholesky((values * weights) @ values.T + (slopes * weights) @ slopes.T)
+    of_links = np.array([1, weights @ (radius - MEAN_RADIUS) ** 2, 2 * weights @ sine**2])
+    return to_own @ np.linalg.inv(root).T, of_links[:, None] ** -0.5
+
+
+_OF_SHAPES, _OF_LINKS = _roots_of_information()
+
+
+class Progress(NamedTuple):
+    """In nats."""
+
+    gain: float  # That a step should bring.
+    noise: float  # About as much again can lie hidden from so few particles.
+
+
+def step_corrections(
+    corrections: Corrections,
+    theta: Floats,
+    noise: Floats,
+    chunks: Iterable[slice],
+    gradient: Callable[[slice, Floats], Floats],
+) -> Progress:
+    """One step on these fresh particles, on the CPU.
+
+    `gradient` is that of log p by x, given some of the particles and their x. Both run over all the effects.
+    """
+    features, columns = corrections.context(theta)[0], list(corrections)
+    steps = [_Step(column) for column in columns]
+    for some in chunks:
+        shaped = corrections.shape(features[some], noise[some])
+        by_x = gradient(some, np.hstack([*(each.value for each in shaped), noise[some, corrections.size :]]))
+        for number, error in enumerate(_errors(columns, shaped, corrections.split(by_x))):
+            earlier = [shaped[other] for other in columns[number].earlier]
+            steps[number].add(features[some], error, shaped[number], earlier)
+    return Progress(*map(sum, zip(*(step.take(len(theta)) for step in steps), strict=True)))
+
+
+def _errors(columns: list[Column], shaped: list[Shaped], gradients: Iterable[Floats]) -> list[Floats]:
+    """Each column's d. With log q = log Normal(ε) - log |dx/dε|, ∇ log q is found from the last column back."""
+    by_noise, errors = [-each.noise for each in shaped], list(gradients)
+    for number in reversed(range(len(columns))):
+        own, (slope, turn) = shaped[number], shaped[number].slope()
+        curvature = turn * (own.multiples[1] - 3 * own.multiples[2] * own.sine / own.radius)
+        score = (by_noise[number] - curvature / slope) / slope
+        errors[number] = errors[number] - score
+        for place, (link, bend, funnel) in zip(columns[number].earlier, columns[number].links.numpy(), strict=True):
+            other = shaped[place]
+            widening = funnel * (1 - other.sine**2) / other.radius
+            by_noise[place] -= widening + score * (link + bend * other.sine + widening * own.spread)
+    return errors
+
+
+class _Step:
+    """Of one column, in coordinates in which F is the identity: (kind of coefficient, level)."""
+
+    def __init__(self, column: Column) -> None:
+        self.shapes, self.links = column.shapes.numpy(), column.links.numpy()
+        self.scale = np.exp(self.shapes[1:, 0].mean(axis=0))  # Each effect's typical one, in which m is measured.
+        self.num_own = 4 * self.shapes.shape[1]
+        self.total = np.zeros((self.num_own + 3 * len(column.earlier), column.num_levels))
+        self.squares = np.zeros(len(self.total))  # Of each group's part of the total, over all levels.
+
+    def add(self, features: Floats, error: Floats, own: Shaped, earlier: list[Shaped]) -> None:
+        scaled, parts = error * self.scale, np.empty((4 + 3 * len(earlier), *error.shape))
+        parts[0], parts[1:4] = (
+            scaled,
+            own.by_log_weights([error * own.noise, error * (own.radius - 2), error * own.sine]),
+        )
+        parts[:4] = (_OF_SHAPES.T @ parts[:4].reshape(4, -1)).reshape(4, *error.shape)
+        for number, other in enumerate(earlier):
+            changes = scaled * other.noise, scaled * (other.radius - MEAN_RADIUS), error * own.spread * other.sine
+            parts[4 + 3 * number :][:3] = _OF_LINKS[..., None] * changes
+        # A particle that the model rules out says nothing of the way to go, and a wild one must not drown the rest.
+        sizes = np.sqrt(np.einsum("kil,kil->il", parts, parts))
+        if not sizes.max() <= _LARGEST_ERROR:
+            parts = np.where(np.isfinite(sizes), parts * (_LARGEST_ERROR / sizes.clip(min=_LARGEST_ERROR)), 0)
+        self.total[: self.num_own] += (features.T @ parts[:4]).reshape(self.num_own, -1)
+        self.total[self.num_own :] += parts[4:].sum(axis=1)
+        grouped, weights = (
+            parts.reshape(len(parts), -1, GROUP, error.shape[1]),
+            features.reshape(-1, GROUP, features.shape[1]),
+        )
+        products = grouped @ grouped.mT
+        self.squares[: self.num_own] += (products[:4] @ weights * weights).sum(axis=(1, 2)).ravel()
+        self.squares[self.num_own :] += products[4:].sum(axis=(1, 2, 3))
+
+    def take(self, count: int) -> Progress:
+        num_groups, whole = count // GROUP, np.vecdot(self.total, self.total)
+        noise = (num_groups * self.squares - whole) / (num_groups - 1)
+        rates = (1 - _CAUTION * noise / whole.clip(min=1e-300)).clip(0, _HIGHEST_RATE)
+        step = rates[:, None] / count * self.total
+        step *= _LONGEST_STEP / np.maximum(np.linalg.norm(step, axis=0), _LONGEST_STEP)
+        of_shapes = (_OF_SHAPES @ step[: self.num_own].reshape(4, -1)).reshape(self.shapes.shape)
+        of_links = _OF_LINKS * step[self.num_own :].reshape(self.links.shape)
+        of_shapes[0] *= self.scale
+        of_links[:, :2] *= self.scale
+        self.shapes += of_shapes
+        self.links += of_links
+        return Progress(float(np.vdot(step, step) / 2), float(noise.sum() / count**2 / 2))
