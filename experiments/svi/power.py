@@ -96,7 +96,7 @@ def trials(number: int) -> Iterator[dict]:
     exact = model.fit_nuts(draws=_DRAWS_PER_CHAIN, seed=number, cores=1, progress=False).posterior
     pools = [each.reshape(-1, *each.shape[2:]) for each in (exact.values, *exact.effects)]
     target = regression_target(model.program, "auto", torch.device("cpu"))
-    limits = limits_for(model.program.family.name)
+    limits = limits_for(model.program)
     # A parameter with a long tail is the hardest to judge, so it is the one whose tail is drawn in.
     low, median, high = np.quantile(pools[0], [0.025, 0.5, 0.975], axis=0)
     most_skewed = int(np.abs(np.log((high - median) / (median - low))).argmax())

@@ -86,7 +86,7 @@ def compare_fits(approximate: Fit, reference: Fit) -> Comparison:
             f"These are fits of different models: {difference}. Fit one model both ways, or compare "
             "models with loo_compare or table."
         )
-    limits = limits_for(reference.program.family.name if reference.is_regression else None)
+    limits = limits_for(reference.program if reference.is_regression else None)
     first, second = watched(approximate), watched(reference)
     names, pieces = list(first), []
     for some in chunks(len(names), max(approximate.num_draws, reference.num_draws)):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.convergence import convergence
 
@@ -17,8 +18,11 @@ class Limits(NamedTuple):
 STRICT_LIMITS, LIMITS = Limits(0.15, 1.15), Limits(0.30, 1.25)
 
 
-def limits_for(family_name: str | None) -> Limits:
-    return STRICT_LIMITS if family_name in ("gaussian", "lognormal") else LIMITS
+def limits_for(model: object) -> Limits:
+    """The strict ones are for a `Program` with one response whose rows have that family's own density."""
+    if isinstance(model, Program) and not model.sites.is_recorded and model.family.name in ("gaussian", "lognormal"):
+        return STRICT_LIMITS
+    return LIMITS
 
 
 class Marginals(NamedTuple):

@@ -5,6 +5,7 @@ built together with its number of particles, and is only as flexible as that num
 """
 
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
 
 def _order(structure: Structure, start: Geometry) -> Integers:
     """The family's own parameters go from the least known to the best, which follow it along a curved ridge."""
-    count = sum(block.size for block in structure.program.sites.likelihood.blocks)
+    count = sum(block.size for block in takewhile(lambda block: block.size <= 1, structure.program.sites.family_blocks))
     return np.concatenate([np.argsort(-start.sds[:count]), np.arange(count, structure.num_globals)])
 
 

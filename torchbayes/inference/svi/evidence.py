@@ -50,8 +50,7 @@ class Evidence:
     def __init__(self, target: Target, guide: GuideDraws, seed: np.random.SeedSequence, cores: int) -> None:
         self._target, self._seed, self._cores = target, seed, cores
         source = target.source
-        is_plain = isinstance(source, Program) and not source.sites.is_recorded
-        self.limits = limits_for(source.family.name if is_plain else None)  # type: ignore[union-attr]
+        self.limits = limits_for(source)
         # No summary shows a scale such as a horseshoe's local one, and all that it does shows in the coefficients.
         scales = source.sites.scales if isinstance(source, Program) else ()
         hidden = {name for block in scales if block.is_detail for name in block.parameter_names}
