@@ -138,12 +138,31 @@ CASES = {
         for kind, (family, formula) in LARGE.items()
         for size, rows in {"100k": 100_000, "million": 1_000_000}.items()
     },
+    **{
+        f"zero_inflated{size}": Case(
+            "", "y ~ x + z + (1 | g)", "zero_inflated_poisson", rows, {"g": rows // 20}, {"x": 10**9, "z": 10**9}
+        )
+        for size, rows in {"": 200_000, "_20k": 20_000}.items()
+    },
+    **{
+        f"smooths_{family}{size}": Case(
+            "", "y ~ s(x) + s(z) + s(w) + (1 | g)", family, rows, {"g": rows // 100}, dict.fromkeys("xzw", 10**9)
+        )
+        for family in ("gaussian", "bernoulli")
+        for size, rows in {"": 100_000, "_2k": 2000}.items()
+    },
+    **{
+        f"phylogeny{size}": Case("", "y ~ x + (1 | gr(species, cov = A))", "gaussian", rows, {}, {"x": 10**9})
+        for size, rows in {"": 2000, "_200": 200}.items()
+    },
+    "horseshoe": Case("", "y ~ .", "gaussian", 200, {}, {f"x{k}": 10**9 for k in range(1000)}, {"b": "horseshoe(1)"}),
 }
 HEADLINE = ["judging4", "sleepstudy", "relative_clauses", "eeg", "recall_all", "verbagg", "stroop_all"]
 SCALE = [
     *("insteval", "insteval_ordinal", "gaussian_100k", "gaussian_million"),
     *("bernoulli_100k", "bernoulli_slopes_100k", "bernoulli_million"),
 ]
+OTHER_TERMS = ["zero_inflated", "smooths_gaussian", "smooths_bernoulli", "phylogeny", "horseshoe"]
 OTHERS = ["cbpp", "epilepsy_poisson", "survey"]
 
 
@@ -155,11 +174,30 @@ def load(case, folder):
     return data[data[case.response] > 0] if case.family == "lognormal" else data
 
 
+def matrices(case):
+    """For `data2`. Each clade of a random tree splits in two, after a random share of the time that is left."""
+    if "cov = A" not in case.formula:
+        return {}
+    rng, shared, clades = np.random.default_rng(1), np.eye(case.rows), [(0, case.rows, 0.0)]
+    for start, end, age in clades:
+        if end - start > 1:
+            cut = rng.integers(start + 1, end)
+            shared[start:cut, cut:end] = shared[cut:end, start:cut] = age
+            clades += [(*ends, age + rng.uniform(0, 0.3) * (1 - age)) for ends in ((start, cut), (cut, end))]
+    return {"A": pd.DataFrame(shared)}
+
+
 def _simulate(case):
     rng = np.random.default_rng(0)
     data = pd.DataFrame({name: rng.integers(count, size=case.rows) for name, count in case.predictors.items()})
     data = (data - data.mean()) / data.std()
     eta = 0.3 * data.sum(axis=1).to_numpy()
+    if "s(" in case.formula:
+        eta = np.sin(2 * data.to_numpy()).sum(axis=1) / 2
+    elif case.formula == "y ~ .":
+        return data.assign(y=rng.normal(data.iloc[:, :10] @ np.linspace(0.3, 2, 10)))  # Ten predictors matter.
+    for matrix in matrices(case).values():
+        data["species"], eta = matrix.index, eta + np.linalg.cholesky(matrix) @ rng.normal(size=case.rows)
     for group, count in case.groups.items():
         data[group] = index = rng.permutation(case.rows) % count
         eta = eta + (not case.sds) * rng.normal(0, 0.5, count)[index]
@@ -173,6 +211,7 @@ def _simulate(case):
         "gaussian": lambda: rng.normal(eta),
         "lognormal": lambda: rng.lognormal(6 + eta / 3, 0.3),
         "cumulative": lambda: 1 + np.digitize(rng.logistic(eta), [-2, -0.7, 0.3, 1.3]),
+        "zero_inflated_poisson": lambda: rng.poisson(np.exp(1 + eta)) * (rng.random(case.rows) > 0.3),
         "poisson": lambda: rng.poisson(np.exp(1 + eta)),
     }.get(case.family, lambda: rng.binomial(data["size"], 1 / (1 + np.exp(-eta))))
     return data.assign(**{case.response: draw()})

@@ -6,7 +6,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from cases import CASES, load
+from cases import CASES, load, matrices
 from clock import Clock, serve
 
 import torchbayes as tb
@@ -29,18 +29,19 @@ def eight_schools(effects, errors):
         )
 
 
-def build(name, data):
+def build(name, data, data2=None):
     if name == "eight_schools":
         return tb.PyroModel(eight_schools, (EFFECTS, ERRORS))
     case = CASES[name]
-    return tb.Regression(case.formula, data, family=case.family, priors=case.priors)
+    return tb.Regression(case.formula, data, family=case.family, priors=case.priors, data2=data2)
 
 
 def measure(name, folder, method, seed=1, **options):
-    data = load(CASES[name], folder) if name in CASES else None
+    data, data2 = (load(CASES[name], folder), matrices(CASES[name])) if name in CASES else (None, None)
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
+    _ = tb.Regression, tb.PyroModel  # They are imported when first named, and no side's clock counts its imports.
     clock = Clock()
-    model = build(name, data)
+    model = build(name, data, data2)
     if method == "warm":
         model.fit_nuts(draws=10, warmup=10, progress=False)
         # One of each class, for the peer.
@@ -87,7 +88,7 @@ def gradient_seconds(pilot, count):
     pilot.density(points)
     clock = Clock()
     done = sum(len(pilot.density(points)[0]) for _ in range(0, count, len(points)))
-    return clock.read()[0] / done
+    return clock.read()[1] / done
 
 
 def pyros_nuts(model, seed, clock, draws):

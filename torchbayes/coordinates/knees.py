@@ -21,7 +21,8 @@ from torchbayes.priors import Prior
 
 # The low knee, as a share of the width of the posterior of an sd that is zero. Anything from 0.15 to 0.3 does as well.
 _LOW_SHARE = 0.2
-_LOW_SHARE_OF_COEFFICIENT = 0.3
+# These bring a truncated normal nearest to a whole one, wherever its bound lies within four sds of its centre.
+_LOW_SHARE_OF_COEFFICIENT, _HIGH_SHARE_OF_COEFFICIENT = 0.5, 2.0
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,8 @@ def knees_of_coefficient(prior: Prior, mode: float, log_spread: float) -> Knees 
     bound, side = (prior.lower, 1.0) if math.isfinite(prior.lower) else (prior.upper, -1.0)
     distance = side * (mode - bound)
     width = distance * min(log_spread, 1)
-    return Knees(_LOW_SHARE_OF_COEFFICIENT * width, 3 * distance, bound, side) if 0 < width < math.inf else None
+    return (
+        Knees(_LOW_SHARE_OF_COEFFICIENT * width, _HIGH_SHARE_OF_COEFFICIENT * distance, bound, side)
+        if 0 < width < math.inf
+        else None
+    )
