@@ -14,7 +14,7 @@ import re
 import subprocess
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -78,8 +78,8 @@ def default_priors(program: Program, answer: dict) -> Iterator[tuple[str, Prior]
     yield from ((block.name, look_up(block.name)) for block in program.sites.likelihood.blocks)
 
 
-def stan_parameters(program: Program, values: dict[str, np.ndarray], answer: dict) -> dict[str, object]:
-    """Our values, under the names and in the shapes of brms's program."""
+def stan_parameters(program: Program, values: dict[str, np.ndarray], answer: dict) -> tuple[dict, float]:
+    """Our values, under the names and in the shapes of brms's program; and the log Jacobian of that change."""
     named = {block.name: values[block.name] for block in program.sites.likelihood.blocks}
     for predictor in program.sites.predictors:
         suffix, intercepts = f"_{predictor.parameter}" * (predictor.parameter != "mu"), predictor.population.intercepts
@@ -94,7 +94,7 @@ def stan_parameters(program: Program, values: dict[str, np.ndarray], answer: dic
         named[f"sd_{numbers[group.label]}"] = [values[block.name] for block in group.sds]
         named[f"z_{numbers[group.label]}"] = values[group.standard_site].T
         named |= {f"L_{numbers[group.label]}": values[block.name] for block in group.correlations if block}
-    return {name: np.asarray(value).tolist() for name, value in named.items()}
+    return {name: np.asarray(value).tolist() for name, value in named.items()}, 0.0
 
 
 def some_point(rng: np.random.Generator, model: Generated, program: Program, spread: float) -> dict[str, np.ndarray]:
@@ -112,7 +112,9 @@ def some_point(rng: np.random.Generator, model: Generated, program: Program, spr
     }
 
 
-def spread_of_differences(model: Generated, regression: tb.Regression, answer: dict) -> float:
+def spread_of_differences(
+    model: Generated, regression: tb.Regression, answer: dict, translate: Callable = stan_parameters
+) -> float:
     """Stan's log density includes its Jacobians, which are all that is left of the program without its model."""
     whole = stanli.Model(stan_code=answer["code"], data=answer["data"])
     declarations = re.sub(r"(?s)^transformed parameters \{.*", "", answer["code"], flags=re.MULTILINE)
@@ -120,11 +122,12 @@ def spread_of_differences(model: Generated, regression: tb.Regression, answer: d
     rng, differences, program = np.random.default_rng(0), [], regression.program
     for spread in 0.2 * 0.7 ** np.arange(30):
         values = some_point(rng, model, program, spread)
+        theirs, log_jacobian = translate(program, values, answer)
         given = {name: torch.tensor(value) for name, value in values.items()}
         ours = float(poutine.trace(poutine.condition(regression.pyro_model, given)).get_trace().log_prob_sum())
         if np.isfinite(ours):
-            point = whole.unconstrain(stan_parameters(program, values, answer))
-            differences.append(ours - whole.log_prob_grad(point)[0] + jacobians.log_prob_grad(point)[0])
+            point = whole.unconstrain(theirs)
+            differences.append(ours - log_jacobian - whole.log_prob_grad(point)[0] + jacobians.log_prob_grad(point)[0])
         if len(differences) == NUM_POINTS:
             return float(np.ptp(differences))
     raise ValueError("Too few points have a finite density.")

@@ -12,6 +12,7 @@ import signal
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def suspicions(model: Generated, fit: tb.Fit, reference: tb.Fit | None) -> list[
     return found
 
 
-def main() -> None:
+def main(generate: Callable[[int], Generated] = generate, on_fit: Callable[..., None] = lambda *_: None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--methods", nargs="+", choices=["nuts", "svi"], default=["nuts", "svi"])
     parser.add_argument("--first", type=int, default=0)
@@ -61,6 +62,7 @@ def main() -> None:
                 fit = fit_by(model.build(), method, seed=number)
                 notes = fit.diagnostics.problems[:1] or suspicions(model, fit, fits.get("nuts"))
                 verdict, fits[method] = "not ok" if not fit.diagnostics.ok else "SUSPECT" if notes else "ok", fit
+                on_fit(f"{number}_{method}", fit, model)
             except KeyboardInterrupt:
                 if signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
                     raise
