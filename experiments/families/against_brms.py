@@ -102,7 +102,7 @@ def some_point(rng: np.random.Generator, model: Generated, program: Program, spr
     values, small = {}, {*program.sites.sds, *(b for each in program.sites.predictors for b in each.coefficients)}
     for block in program.sites:
         value = block.constrain(rng.normal(0, 0.3, block.size))[0]
-        if block in small:
+        if block in small and block.size:
             value = value * spread + model.truth.get(block.name, 0)
         elif block.name in model.truth:
             value = block.nearest_allowed(model.truth[block.name] * (1 + spread * rng.normal(0, 0.3)))

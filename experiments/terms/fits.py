@@ -8,6 +8,7 @@ expected values for a few of its rows, passed as new data.
 
 import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +38,8 @@ def main() -> None:
             cases.append((path, model.data.iloc[ROWS], fit.fitted(summary=False)[:, ROWS]))
 
         fits.main(generate, keep)
-        with multiprocessing.get_context("spawn").Pool(1) as other:
-            other.apply(check_saved, [cases])
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
+            other.submit(check_saved, cases).result()
 
 
 if __name__ == "__main__":

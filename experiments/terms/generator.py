@@ -29,7 +29,7 @@ KINDS = [
     *((f"s({{x}}{options})", {}) for options in ("", ", bs = 'cr', k = 7", ", bs = 'cc', k = 6", ", by = w, k = 5")),
     ("f + s({x}, by = f, k = 5)", {}),
     ("s({x}, u, k = 12)", {}),
-    ("t2({x}, u, k = 3)", {}),
+    ("t2({x}, u, k = 4)", {}),
     ("gp({x}, k = 12, c = 1.5)", {}),
     ("gp({x}, k = 10, cov = 'matern32')", {}),
     ("f + gp({x}, by = f, k = 6)", {}),

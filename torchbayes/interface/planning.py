@@ -23,7 +23,7 @@ from torchbayes.priors import Prior
 def has_no_response(specification: Specification, data: pd.DataFrame) -> bool:
     """Whether the responses' columns are there, but empty. One that is not there is more likely to be misspelt."""
     names = [name for part in specification.formula.parts for name in part.response.value_columns]
-    return all(name in data for name in names) and bool(data[names].isna().all(axis=None))
+    return all(name in data and data[name].isna().to_numpy().all() for name in names)
 
 
 @dataclass(frozen=True, eq=False)
