@@ -18,7 +18,8 @@ def decided(guide, chains, *, divergent_share=0.0, limits=STRICT_LIMITS):
 
 
 def test_an_exact_guide_clearly_passes():
-    assert decided(normal(0), normal(1))[-2:] == (True, [])
+    decision = decided(normal(0), normal(1))
+    assert (decision.is_final, decision.problems) == (True, [])
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,7 @@ def test_a_wrong_guide_clearly_fails_by_name(shift, factor, text):
     guide[..., 1] = shift + factor * guide[..., 1]
     decision = decided(guide, normal(0))
     assert decision.is_final
+    assert decision.in_doubt.tolist() == [name == "b" for name in NAMES]
     (problem,) = decision.problems
     assert "posterior for b (" in problem
     assert text in problem

@@ -53,7 +53,7 @@ def test_trajectories_of_a_fixed_angle_keep_a_skewed_density():
     chains, _ = run(Function(2, lambda x: ((2 * x - np.exp(x)).sum(1), 2 - np.exp(x))), draws=1)
     step, found = chains.step_size, chains.sample_turns(1000, 1.7)
     assert_moments(found.points[..., 0], special.digamma(2), special.polygamma(1, 2))
-    assert np.median(found.statistics["n_steps"]) == np.ceil(1.7 / step)
+    assert np.median(found.statistics["n_steps"]) == pytest.approx(1.7 / step, abs=1)
     assert chains.step_size == step
     assert chains.sample(20).statistics["tree_depth"].mean() > 1
 

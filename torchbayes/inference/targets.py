@@ -41,6 +41,7 @@ _WORK_PER_SITE_NUMBER = 128  # The same for `PyroProgram.cost`.
 class Target(ABC):
     source: Program | PyroProgram
     engine: str
+    device: torch.device
     pyro: PyroProgram  # On the chosen device.
     density: Density
     geometry: Geometry
@@ -179,6 +180,7 @@ class PyroTarget(Target):
     def __init__(self, program: PyroProgram, engine: str = "auto") -> None:
         program.check_observations()
         self.source = self.pyro = program
+        self.device = program.device
         # No pilot: the mode of an arbitrary model can lie at the tip of a funnel, far from its mass.
         unit = Geometry(np.zeros(program.size), np.zeros((0, 0)), np.ones(program.size))
         self.geometry = unit.with_dense(program.size if program.size <= _MOST_DENSE else 0)

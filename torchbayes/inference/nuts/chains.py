@@ -29,6 +29,7 @@ _POLL_SECONDS = 0.1
 # Where torch runs here, the compiled kernel keeps the chains. On any other device they are kept there.
 _HOST = "cpu"
 _EVERY_STEP = 2**62
+_LONGER_IN_TURNS = 1.15  # To save a whole step of a short trajectory, a few more rejections are worth it.
 # The shares of a run at which it is looked at, if a divergence would end it.
 _CHECKPOINTS = (0.1, 0.25, 0.5, 0.75, 1.0)
 _OVER_TRANSITIONS: dict[str, Callable[..., np.ndarray]] = {"n_steps": np.sum, "tree_depth": np.max, "diverging": np.any}
@@ -163,8 +164,9 @@ class Chains:
     def sample_turns(self, num_draws: int, angle: float) -> Run:
         """By trajectories that take a standard normal through this angle. On a device, by trees of about that reach."""
         states, log_steps = self._states, self._states["log_step"].copy()
-        length = min(math.ceil(angle / self.step_size), 2 ** (self.options.max_depth - 1))
-        states["fixed_length"], states["log_step"] = length, math.log(min(self.step_size, angle / length))
+        longest = _LONGER_IN_TURNS * self.step_size
+        length = min(math.ceil(angle / longest), 2 ** (self.options.max_depth - 1))
+        states["fixed_length"], states["log_step"] = length, math.log(min(longest, angle / length))
         try:
             return self.sample(num_draws, length.bit_length())
         finally:

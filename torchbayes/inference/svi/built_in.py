@@ -16,7 +16,7 @@ from torchbayes.errors import InputError
 from torchbayes.inference.svi.ascent import affordable_particles
 from torchbayes.inference.svi.corrections import Context, Corrections
 from torchbayes.inference.svi.flow import Flow
-from torchbayes.inference.svi.guide import Guide, Shape
+from torchbayes.inference.svi.guide import Guide, Shape, Sites, StructuredSites
 from torchbayes.inference.svi.low_rank import LowRankMove
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import PyroProgram
@@ -32,7 +32,7 @@ _PER_LINK, _PER_SHAPE = 4, 16
 # Each funnel and bend gains a little from the particles' noise, and the sum of those gains distorts the rest.
 _CORRECTIONS_PER_PARTICLE = 16
 # For a regression: the particles, for gradients that cost up to so much, and the fewest for each column of a funnel.
-_PARTICLES_BY_COST, _PER_SHAPE_FROM_PILOT = {100_000: 128, 1_000_000: 64, np.inf: 32}, 8
+_PARTICLES_BY_COST, _PER_SHAPE_FROM_PILOT = {100_000: 128, 400_000: 64, np.inf: 32}, 8
 # The most coordinates of θ that the corrections follow, and the most effects for which they follow it along curves.
 _MOST_FOLLOWED, _MOST_CURVED = 12, 3000
 _MOST_PAIRS = 21
@@ -40,8 +40,7 @@ _MOST_PAIRS = 21
 
 def build_guide(target: Target, kind: str, cores: int = 1) -> tuple[Guide, int]:
     """The guide, and the number of particles to fit it with."""
-    size = target.pyro.size
-    if kind == "fullrank" and size > _MOST_FULL_RANK:
+    if kind == "fullrank" and (size := target.pyro.size) > _MOST_FULL_RANK:
         raise InputError(
             f"A full-rank guide over {size:,} latent values is too large (the limit is {_MOST_FULL_RANK:,}). "
             "Use guide='auto'."
@@ -50,7 +49,7 @@ def build_guide(target: Target, kind: str, cores: int = 1) -> tuple[Guide, int]:
         guide, count = _for_pyro_model(target, kind)
     else:
         guide, count = _structured(target, cores) if kind == "auto" else _plain(target, kind)
-    return guide.to(target.pyro.device), count
+    return guide.to(target.device), count
 
 
 def _particles(program: PyroProgram, num_linked: int) -> int:
@@ -78,7 +77,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     )
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping, order=_order(structure, start))
     shape = Shape(flow, _corrections(structure), move)
-    return Guide(shape, target.coordinates.to(target.device).constrain, target.pyro.latents), count
+    return Guide(shape, StructuredSites(structure, target.device)), count
 
 
 def _order(structure: Structure, start: Geometry) -> Integers:
@@ -126,7 +125,7 @@ def _plain(target: RegressionTarget, kind: str) -> tuple[Guide, int]:
         geometry = Geometry(centre, np.zeros((0, 0)), points.std(axis=0))
     flow = Flow(geometry, num_linked=len(geometry.dense_scale), num_shaping=None)
     to_sites = coordinates.to(target.device).constrain_sites
-    return Guide(Shape(flow), to_sites, target.pyro.latents), _particles(target.pyro, len(geometry.dense_scale))
+    return Guide(Shape(flow), Sites(target.pyro.latents, to_sites)), _particles(target.pyro, len(geometry.dense_scale))
 
 
 def _for_pyro_model(target: Target, kind: str) -> tuple[Guide, int]:
@@ -138,4 +137,4 @@ def _for_pyro_model(target: Target, kind: str) -> tuple[Guide, int]:
     scale = np.minimum(0.1, target.geometry.sds) if target.mode else np.full(size, 0.1)
     start = Geometry(target.geometry.centre, np.zeros((0, 0)), scale).with_dense(size * (num_linked == size))
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping if kind == "auto" else None)
-    return Guide(Shape(flow), program.constrain_batch, program.latents), count
+    return Guide(Shape(flow), Sites(program.latents, program.constrain_batch)), count

@@ -22,8 +22,8 @@ _CHUNK_SIZE = 16_000
 _WORTH_THREADS = 2_000_000  # In the units of `Target.cost`.
 
 
-def cached_chunks(count: int, size: int) -> Iterator[slice]:
-    step = GROUP * max(1, _CHUNK_SIZE // size // GROUP)
+def cached_chunks(count: int, size: int, fewest_groups: int = 1) -> Iterator[slice]:
+    step = GROUP * max(fewest_groups, _CHUNK_SIZE // size // GROUP)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 

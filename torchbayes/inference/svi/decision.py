@@ -50,6 +50,7 @@ class Decision(NamedTuple):
     least_error: float  # A share of a limit that some error probably exceeds.
     is_final: bool  # Longer chains would hardly change it.
     problems: list[str]  # What to report if the chains stop here.
+    in_doubt: NDArray[np.bool_]  # By parameter. The rest are within their limits beyond doubt, and need no more draws.
 
 
 class _Figures(NamedTuple):
@@ -81,7 +82,9 @@ def decide(
             truth = _figures(chain_draws, is_markov=True)
         ess, count = float(np.nan_to_num(truth.ess).min()), chain_draws[..., 0].size
         if ess < (_MIN_ESS if ess > _SLOW * count else _MIN_ESS_IF_SLOW):
-            return Decision(ess, has_mixed=False, least_error=0.0, is_final=False, problems=[_UNVERIFIED])
+            return Decision(
+                ess, has_mixed=False, least_error=0.0, is_final=False, problems=[_UNVERIFIED], in_doubt=moving
+            )
         guide = _figures(guide_draws, is_markov=False)
         shift, ratio = (guide.mean - truth.mean) / truth.sd, np.where(truth.is_discrete, 1, guide.width / truth.width)
         # The sd's own error counts where the shift is large.
@@ -98,21 +101,16 @@ def decide(
     def at_least(errors: float) -> Floats:
         return np.maximum(shares - errors * down, -shares - errors * up)
 
-    least_error = float(np.nan_to_num(at_least(_PROBABLY)).max())
-    is_open = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN) < 1))
-    if not is_open.any():
-        has_diverged = bool(diverging.mean() > _MAX_DIVERGENT_SHARE)
-        return Decision(
-            ess,
-            True,
-            least_error,
-            is_final=not has_diverged or ess > _ENOUGH_ESS,
-            problems=[_UNVERIFIED] * has_diverged,
-        )
-    is_off = at_least(_ALARM) > 1
-    is_resolved = (truth.ess > _ENOUGH_ESS) & (np.minimum(truth.wider, truth.narrower) < _RESOLUTION * units[1])
-    problem = _describe(np.array(names, dtype=object)[moving], shares, is_open, shift, ratio, limits)
-    return Decision(ess, True, least_error, is_final=bool((is_off | (is_open & is_resolved)).any()), problems=[problem])
+    is_open, in_doubt = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN) < 1)), moving.copy()
+    if is_open.any():
+        is_resolved = (truth.ess > _ENOUGH_ESS) & (np.minimum(truth.wider, truth.narrower) < _RESOLUTION * units[1])
+        is_final = bool(((at_least(_ALARM) > 1) | (is_open & is_resolved)).any())
+        problems = [_describe(np.array(names, dtype=object)[moving], shares, is_open, shift, ratio, limits)]
+        in_doubt[moving] = ~(at_most(_BEYOND_DOUBT) < 1).all(axis=0)
+    else:
+        problems = [_UNVERIFIED] if diverging.mean() > _MAX_DIVERGENT_SHARE else []
+        is_final = not problems or ess > _ENOUGH_ESS
+    return Decision(ess, True, float(np.nan_to_num(at_least(_PROBABLY)).max()), is_final, problems, in_doubt)
 
 
 def _figures(draws: Floats, *, is_markov: bool) -> _Figures:

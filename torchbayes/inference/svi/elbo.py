@@ -74,7 +74,7 @@ class Particles:
         """Those of log p, by the effects' corrected noise."""
         assert isinstance(self.guide, Guide)
         shape, noise = self.guide.shape, self.hold(np.hstack([flow_noise, corrected])).requires_grad_()
-        bare = replace(self, guide=Guide(Shape(shape.flow, None, shape.move), self.guide.to_sites, self.guide.latents))
+        bare = replace(self, guide=Guide(Shape(shape.flow, None, shape.move), self.guide.sites))
         (gradients,) = torch.autograd.grad(bare.loss(model, len(noise), noise), noise)
         return -gradients[:, theta.shape[1] :].numpy(force=True) - corrected
 

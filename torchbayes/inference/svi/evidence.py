@@ -22,23 +22,27 @@ class _Trial:
     """For some of the parameters. Draws are (chain, draw, parameter)."""
 
     def __init__(self, names: list[str]) -> None:
-        self.names = names
+        self.names = np.array(names, dtype=object)
         self.of_chains: list[Floats] = []
         self.diverging: list[np.ndarray] = []
 
     def turn_to(self, first: Floats, more: Iterator[Floats]) -> None:
-        self.of_guide, self._more = first, more
+        self.of_guide, self._more, self._in_doubt = first, more, np.arange(len(self.names))
 
     def add(self, draws: Floats, run: Run) -> None:
         self.of_chains.append(draws)
         self.diverging.append(run.statistics["diverging"])
 
     def decide(self, limits: Limits) -> Decision:
-        of_chains = np.hstack(self.of_chains)
+        own = self._in_doubt
+        of_chains = np.hstack([each[..., own] for each in self.of_chains])
         wanted = min(_GUIDE_DRAWS_PER_DRAW * of_chains[..., 0].size, _MOST_GUIDE_DRAWS)
         while self.of_guide.shape[1] < wanted and (batch := next(self._more, None)) is not None:
             self.of_guide = np.hstack([self.of_guide, batch])
-        return decide(self.names, self.of_guide, of_chains, np.hstack(self.diverging), limits)
+        decision = decide(list(self.names[own]), self.of_guide[..., own], of_chains, np.hstack(self.diverging), limits)
+        # Chains that have not mixed may be all that is wrong, and then nothing has been shown.
+        self._in_doubt = own[decision.in_doubt] if decision.has_mixed else np.arange(len(self.names))
+        return decision
 
 
 class Evidence:

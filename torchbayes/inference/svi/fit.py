@@ -127,13 +127,13 @@ class _Fitting:
 
     @contextmanager
     def _isolated(self) -> Iterator[Any]:
-        program, request = self._target.pyro, self._request
+        target, request = self._target, self._request
         # Torch's threads spin between its operations, on the cores that a compiled density needs.
-        is_serial = program.cost < _WORTH_THREADS or _can_compile(self._target, request)
+        is_serial = _can_compile(target, request) or target.pyro.cost < _WORTH_THREADS
         with (
-            isolated_pyro(seed=self._torch_seed, device=program.device) as store,
+            isolated_pyro(seed=self._torch_seed, device=target.device) as store,
             serial_torch() if is_serial else nullcontext(),
-            nullcontext() if isinstance(request.guide, str) else default_device(program.device),
+            nullcontext() if isinstance(request.guide, str) else default_device(target.device),
         ):
             yield store
 
@@ -142,7 +142,7 @@ def _own_form(target: Target, guide: Guide, request: SviRequest) -> Form:
     if _can_compile(target, request):
         return CompiledForm(target, guide.shape, request.cores)
     form = PyroForm(target, guide)
-    if target.pyro.device.type != _HOST and target.pyro.can_batch:
+    if target.device.type != _HOST and target.pyro.can_batch:
         form.particles = replace(form.particles, captured=CapturedLoss(form.particles, form.model))
     return form
 

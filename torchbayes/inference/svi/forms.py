@@ -10,7 +10,7 @@ from torchbayes.engines import NativeDensity
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.elbo import BroadcastModel, Particles, PyroFunction
-from torchbayes.inference.svi.guide import Shape
+from torchbayes.inference.svi.guide import Guide, Shape, Sites
 from torchbayes.inference.svi.guide_draws import GuideDraws, PointDraws, draw_sites
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws
@@ -29,6 +29,8 @@ class PyroForm:
     def __init__(self, target: Target, guide: Callable[[], object]) -> None:
         self.target, program = target, target.pyro
         self.model = program.model if isinstance(target, RegressionTarget) else BroadcastModel(program)
+        if isinstance(guide, Guide):
+            guide.sites = Sites(program.latents, guide.sites.constrain)  # Now, and not in the middle of a step.
         self.particles = Particles(guide, program.plate_depth, program.cost, program.device)
         self.reads_rows = True
 

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
+import torch
+from pyro import poutine
 from torch import Tensor, nn
 
+from torchbayes.coordinates.maps import StructuredCoordinates
+from torchbayes.coordinates.structure import Structure
 from torchbayes.inference.svi.corrections import Corrections
 from torchbayes.inference.svi.flow import Adjoint, Flow
 from torchbayes.inference.svi.low_rank import LowRankMove
+from torchbayes.model import PyroProgram
 from torchbayes.model.trace_sites import Latent
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, concatenate
@@ -48,9 +54,9 @@ class Shape(nn.Module):
         return self.place(theta, effects), log_jacobian + (move.log_jacobian if move else 0.0), adjoint
 
     def points(self, theta: Floats, effects: Floats) -> Floats:
-        """From θ and the effects' noise, with no Jacobian."""
+        """From θ and the effects' noise, with no Jacobian. The effects are worked out in their noise's precision."""
         if corrections := self.corrections:
-            shaped = corrections.shape(corrections.context(theta)[0], effects)
+            shaped = corrections.shape(corrections.context(theta)[0].astype(effects.dtype), effects)
             effects = self.with_corrected(effects, concatenate([each.value for each in shaped]))
         return self.place(theta, effects)
 
@@ -63,16 +69,43 @@ class Shape(nn.Module):
         return corrected if width == effects.shape[1] else concatenate([corrected, effects[:, width:]])
 
 
+class Sites:
+    """Where a guide's points go: the model's latent variables, and the way to their values."""
+
+    def __init__(self, latents: Sequence[Latent], constrain: ToSites) -> None:
+        self.latents, self.constrain = tuple(latents), constrain
+
+
+class StructuredSites(Sites):
+    """Those of a regression, found when they are first needed: to trace its Pyro model takes as long as a small fit."""
+
+    def __init__(self, structure: Structure, device: torch.device) -> None:
+        self._structure, self._device = structure, device
+
+    @cached_property
+    def latents(self) -> tuple[Latent, ...]:  # type: ignore[override]
+        equations = self._structure.program.equations(self._structure.design, self._device)
+        with poutine.block():  # The guide may be running under a trace.
+            return PyroProgram(equations, self._device).latents
+
+    @cached_property
+    def constrain(self) -> ToSites:  # type: ignore[override]
+        return StructuredCoordinates(self._structure, self._device).constrain
+
+
 class Guide(nn.Module):
     """Draws standard normal noise, shapes it into points, and maps those to the sites.
 
     The parameters live in this module and not in Pyro's global store, so two guides never share any.
     """
 
-    def __init__(self, shape: Shape, to_sites: ToSites, latents: Sequence[Latent]) -> None:
+    def __init__(self, shape: Shape, sites: Sites) -> None:
         super().__init__()
-        self.shape, self.to_sites, self.latents = shape, to_sites, tuple(latents)
-        self.size = sum(latent.size for latent in latents)
+        self.shape, self.sites = shape, sites
+
+    @property
+    def size(self) -> int:
+        return sum(latent.size for latent in self.sites.latents)
 
     @property
     def flow(self) -> Flow:
@@ -84,13 +117,13 @@ class Guide(nn.Module):
         noise = pyro.sample(NOISE_SITE, standard_normal, infer={"is_auxiliary": True})
         batch = noise.shape[:-1]
         points, shape_jacobian, _ = self.shape(noise.reshape(-1, self.size))
-        values, log_jacobian = self.to_sites(points)
+        values, log_jacobian = self.sites.constrain(points)
         pyro.factor("_jacobian", -(shape_jacobian + log_jacobian).reshape(batch), has_rsample=True)
 
-        plates = {each for latent in self.latents for each in latent.plates}
+        plates = {each for latent in self.sites.latents for each in latent.plates}
         opened = {each: pyro.plate(*each[:2], dim=each[2], device=str(zero.device)) for each in sorted(plates)}
         result = {}
-        for latent in self.latents:
+        for latent in self.sites.latents:
             outer = batch[: max(0, len(batch) - len(latent.shape) + latent.event_dims)]
             value = values[latent.name].reshape((*outer, *latent.shape))
             with ExitStack() as stack:

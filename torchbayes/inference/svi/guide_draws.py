@@ -19,7 +19,7 @@ from torchbayes.numerics.threads import in_threads, serial_torch
 
 # The work that may go into finding log p - log q, in the units of `Target.cost`; and the fewest and most draws for it.
 _RATIO_BUDGET, _RATIO_COUNTS = 5_000_000, (64, 512)
-_NUMBERS_PER_TASK = 500_000
+_NUMBERS_PER_TASK, _FEWEST_PER_TASK = 500_000, 16
 
 
 class GuideDraws(NamedTuple):
@@ -79,7 +79,7 @@ class PointDraws:
         self.first, even = np.empty((count, flow.size)), _even_noise(flow, count, rng)
         for some in cached_chunks(count, flow.size):
             self.first[some] = flow(_completed(even[some], flow.size, rng))[0]
-        self._starts = range(0, count, 1 + _NUMBERS_PER_TASK // size)
+        self._starts = range(0, count, max(_FEWEST_PER_TASK, _NUMBERS_PER_TASK // size))
         self._seeds = rng.integers(2**62, size=len(self._starts)).tolist()
 
     def whole(self, cores: int) -> Floats:
@@ -91,7 +91,8 @@ class PointDraws:
             own, first = (each[start : start + self._starts.step] for each in (points, self.first))
             rng = np.random.default_rng(seed)
             with serial_torch():
-                for some in cached_chunks(len(own), self._size):
+                # With no Jacobian, and in single precision, a draw takes a quarter of the room.
+                for some in cached_chunks(len(own), self._size // 4 + 1, fewest_groups=2):
                     noise = fresh_noise(some.stop - some.start, self._size - first.shape[1], rng)
                     own[some] = self._shape.points(first[some], noise)
 

@@ -10,4 +10,6 @@ from torchbayes.numerics.ops import Value
 
 def reader(example: Value) -> Callable[[Tensor], Value]:
     """Gives a tensor as what can be combined with the example. On the CPU, an array shares the tensor's memory."""
-    return (lambda each: each) if isinstance(example, torch.Tensor) else (lambda each: each.numpy(force=True))
+    if isinstance(example, torch.Tensor):
+        return lambda each: each
+    return lambda each: each.numpy(force=True).astype(example.dtype, copy=False)

@@ -1,6 +1,7 @@
 """Standard normal noise for a guide, as (particle, coordinate), in arrangements that lower its Monte Carlo error."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ GROUP = 4  # Particles that mirror each other.
 _EDGE = 2.0**-31
 
 
-def fresh_noise(count: int, size: int, rng: np.random.Generator) -> Floats:
-    """Drawn by torch in single precision, which is several times as fast."""
+def fresh_noise(count: int, size: int, rng: np.random.Generator) -> Any:
+    """Drawn by torch in single precision, which is several times as fast, and left so."""
     generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
-    return torch.randn(count, size, dtype=torch.float32, device="cpu", generator=generator).numpy().astype(float)
+    return torch.randn(count, size, dtype=torch.float32, device="cpu", generator=generator).numpy()
 
 
 def even_normals(count: int, size: int, rng: np.random.Generator) -> Floats:
