@@ -173,8 +173,8 @@ def _climb_flow(problem: Problem, elbo: FlowElbo, ascent: Ascent, tolerance: flo
             # Near a wall, such as the edge of a link's range, some particles can start beyond it.
             if next(narrowings, None) is None:
                 raise
-            elbo.flow.narrow()
-        elbo.flow.absorb()
+            elbo.shape.narrow()
+        elbo.shape.flow.absorb()
     return gain
 
 

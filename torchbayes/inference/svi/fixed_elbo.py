@@ -65,7 +65,8 @@ class FlowElbo(FixedElbo):
 
     def __init__(self, particles: AnyParticles, names: Collection[str], noise: Floats) -> None:
         assert particles.shape
-        flow = self.flow = particles.shape.flow
+        self.shape = particles.shape
+        flow = self.shape.flow
         super().__init__(
             particles, {name: flow.get_parameter(name) for name in names}, len(noise), particles.hold(noise)
         )

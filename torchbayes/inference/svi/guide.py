@@ -1,5 +1,6 @@
 """A Pyro guide made of a flow and a change of coordinates."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -62,6 +63,12 @@ class Shape(nn.Module):
 
     def place(self, theta: Value, corrected: Value) -> Value:
         return concatenate([theta, self.move(theta, corrected) if self.move else corrected])
+
+    def narrow(self) -> None:
+        """Halve every spread."""
+        self.flow.narrow()
+        for column in self.corrections or ():
+            column.shapes[1:, 0] -= math.log(2)
 
     @staticmethod
     def with_corrected(effects: Value, corrected: Value) -> Value:

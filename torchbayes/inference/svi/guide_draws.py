@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from torchbayes.engines import Geometry
 from torchbayes.inference.svi.compiled_elbo import cached_chunks
 from torchbayes.inference.svi.elbo import Particles
 from torchbayes.inference.svi.fixed_elbo import AnyParticles
@@ -28,6 +29,7 @@ class GuideDraws(NamedTuple):
     first: Draws
     more_values: Iterator[Floats]  # Of the global parameters alone.
     more: Iterator[Draws]
+    geometry: Geometry | None = None  # Of the guide, in the coordinates of the chains, where that is known.
 
     @classmethod
     def of(cls, draws: Draws) -> "GuideDraws":

@@ -20,6 +20,7 @@ from torchbayes.inference.modes.laplace import positive_spectrum, times_hessian
 from torchbayes.inference.svi.held import reader
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, concatenate
+from torchbayes.numerics.roots import triangular_root
 
 _BLOCK, _SHORTEST_RUN = 8, 64  # In directions.
 _NEGLIGIBLE_NATS = 0.25
@@ -71,6 +72,11 @@ class LowRankMove(nn.Module):
         by_theta = own @ self.derivatives.numpy().T
         own[:] = self._stretch(own)
         return by_theta
+
+    def root(self, of_theta: Floats, count: int) -> Floats:
+        """A square root of the covariance of θ and the first `count` effects, given one of θ's."""
+        of_effects = self.derivatives.numpy(force=True)[:, :count].T @ of_theta, self._stretch(np.eye(count, self.size))
+        return triangular_root(np.block([[of_theta, np.zeros((len(of_theta), self.size))], list(of_effects)]))
 
     def _stretch(self, rows: Value) -> Value:
         read = reader(rows)

@@ -38,7 +38,7 @@ _SLOW = 0.06
 # NUTS goes on for half a turn, which takes x to near -x: good for a mean, but no news of |x|. A quarter turn gives an
 # independent draw. A little more suits the coordinates that are wider than the metric has them.
 _QUARTER_TURN = 1.7
-_WORTH_REFINING = 0.5  # Of a limit.
+_WORTH_REFINING = 0.45  # Of a limit.
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
 _SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
 
@@ -75,7 +75,7 @@ def judge(
     evidence = Evidence(target, guide, for_effects, cores)
     if not evidence.is_finite:
         return ["Some of the guide's draws are not finite. Use fit_nuts."]
-    geometry, starts = _starts(target, guide.first, np.random.default_rng(for_starts))
+    geometry, starts = _starts(target, guide, np.random.default_rng(for_starts))
     chains = Chains(target.density, geometry, starts, NutsOptions(0.8, 9, cores), seed=for_chains)
     # Quarter turns rely on the pilot's scales.
     is_short = isinstance(target, RegressionTarget)
@@ -98,15 +98,13 @@ def judge(
     return decision.problems
 
 
-def _starts(target: Target, draws: Draws, rng: np.random.Generator) -> tuple[Geometry, Floats]:
-    """The chains' first scales and points."""
-    geometry = target.geometry
-    starts = dispersed_starts(target.density, geometry, CHAINS, rng)
-    if not isinstance(target, RegressionTarget):
-        # Half of the chains start at the guide, which may be all that is known of the mass. The rest do not.
-        geometry = _geometry_of(target, draws)
-        starts[: CHAINS // 2] = dispersed_starts(target.density, geometry, CHAINS, rng)[: CHAINS // 2]
-    return geometry, starts
+def _starts(target: Target, guide: GuideDraws, rng: np.random.Generator) -> tuple[Geometry, Floats]:
+    """The chains' first scales and points. Half of the chains start around the guide, and the rest do not."""
+    starts = dispersed_starts(target.density, target.geometry, CHAINS, rng)
+    geometry = guide.geometry if isinstance(target, RegressionTarget) else _geometry_of(target, guide.first)
+    if geometry:
+        starts[: CHAINS // 2] = dispersed_starts(target.density, geometry, CHAINS // 2, rng)
+    return geometry or target.geometry, starts
 
 
 def _geometry_of(target: Target, draws: Draws) -> Geometry:
