@@ -10,13 +10,13 @@ import argparse
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import seaborn as sns
 from pyro.infer.autoguide import AutoNormal
 
 import torchbayes as tb
 from experiments.benchmark.cases import CASES, load
+from experiments.svi.speed import worst_error
 
 METHODS = {
     "auto": lambda model: model.fit_svi(seed=1, progress=False),
@@ -42,12 +42,7 @@ def main():
         model.fit_svi(max_steps=1, progress=False)  # The first SVI fit of a process imports parts of torch.
         for label, method in METHODS.items():
             fit = method(model)
-            comparison = tb.compare_fits(fit, reference)
-            shift, width = (
-                comparison.table["mean_shift"].abs().max(),
-                np.log(comparison.table["width_ratio"]).abs().max(),
-            )
-            error = max(shift / comparison.limits.shift, width / np.log(comparison.limits.width))
+            error = worst_error(fit, reference)
             rows.append(
                 {"case": name, "method": label, "seconds": fit.seconds, "error": error, "says ok": fit.diagnostics.ok}
             )

@@ -97,6 +97,14 @@ def timed(fit: Callable[..., tb.Fit], seed: int) -> tuple[tb.Fit, float]:
     return fit(seed=seed, cores=1, progress=False), time.process_time() - start
 
 
+def worst_error(quick: tb.Fit, reference: tb.Fit, *, with_effects: bool = False) -> float:
+    """As a share of SVI's limits."""
+    comparison = tb.compare_fits(quick, reference)
+    table = pd.concat([comparison.table, comparison.effects]) if with_effects else comparison.table
+    shift, width = table["mean_shift"].abs().max(), np.log(table["width_ratio"]).abs().max()
+    return max(shift / comparison.limits.shift, width / np.log(comparison.limits.width))
+
+
 def race(name: str, model: tb.Regression, seeds: int) -> None:
     timed(model.fit_svi, 0)  # Loads the family's compiled code.
     of_nuts, of_svi, num_ok = [], [], 0
@@ -106,16 +114,10 @@ def race(name: str, model: tb.Regression, seeds: int) -> None:
             of_nuts.append(seconds)
         quick, seconds = timed(model.fit_svi, seed)
         of_svi, num_ok = [*of_svi, seconds], num_ok + quick.diagnostics.ok
-    comparison = tb.compare_fits(quick, full)
-    error = max(
-        comparison.table["mean_shift"].abs().max() / comparison.limits.shift,
-        np.log(comparison.table["width_ratio"]).abs().max() / np.log(comparison.limits.width),
-    )
+    error = worst_error(quick, full)
     nuts, svi = np.median(of_nuts), np.median(of_svi)
-    print(
-        f"{name:22} NUTS {nuts:6.3f} s  SVI {svi:6.3f} s  ratio {nuts / svi:5.2f}  ok {num_ok}/{seeds}  error {error:.2f}",
-        flush=True,
-    )
+    times = f"NUTS {nuts:6.3f} s  SVI {svi:6.3f} s  ratio {nuts / svi:5.2f}"
+    print(f"{name:22} {times}  ok {num_ok}/{seeds}  error {error:.2f}", flush=True)
 
 
 def main() -> None:

@@ -33,7 +33,6 @@ _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
 _MOST_TURNS, _STEPS_PER_TURN = 10, 4
 _LARGEST_BATCH = 4  # Of the corrections' particles, as a multiple of the flow's.
-_PARTICLES_TO_REFINE, _MOST_TO_REFINE = 32, 2048  # For each of the flow's coordinates, and in all.
 _DRAWS_TO_FOCUS = 512
 # The corrections are fitted on θ's noise times this. Where they have never been, they fit badly, and θ would not go.
 _WIDENING = 1.3
@@ -129,9 +128,11 @@ def refine_own_guide(
     """Go on from a fit by `count` particles, with more of them, and with corrections that follow this context."""
     assert particles.shape
     flow = particles.shape.flow
-    count = max(2 * count, min(_PARTICLES_TO_REFINE * flow.size, _MOST_TO_REFINE))
+    count *= 2 if particles.shape.corrections else 16
     elbo = FlowElbo(
-        particles, _learnt(flow, count), balanced_noise(count, flow.num_linked, flow.size, particles.size, rng)
+        particles,
+        _learnt(flow, count, is_thorough=True),
+        balanced_noise(count, flow.num_linked, flow.size, particles.size, rng),
     )
     if particles.shape.corrections:
         _take_turns(problem, elbo, ascent, rng, _THOROUGH, context)
@@ -139,8 +140,10 @@ def refine_own_guide(
         _climb_flow(problem, elbo, ascent, _NEGLIGIBLE_GAIN)
 
 
-def _learnt(flow: Flow, count: int) -> list[str]:
-    return [name for name, _ in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS]
+def _learnt(flow: Flow, count: int, *, is_thorough: bool = False) -> list[str]:
+    """A lean is so like a skew that to learn both takes many steps."""
+    left_out = {"log_tail": count < _PARTICLES_FOR_TAILS, "lean": not is_thorough}
+    return [name for name, _ in flow.named_parameters() if not left_out.get(name)]
 
 
 def _take_turns(

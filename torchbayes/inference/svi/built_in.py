@@ -31,8 +31,9 @@ _MOST_LINKED, _FEW = 128, 16
 _PER_LINK, _PER_SHAPE = 4, 16
 # Each funnel and bend gains a little from the particles' noise, and the sum of those gains distorts the rest.
 _CORRECTIONS_PER_PARTICLE = 16
-# For a regression: the particles, for gradients that cost up to so much, and the fewest for each column of a funnel.
-_PARTICLES_BY_COST, _PER_SHAPE_FROM_PILOT = {100_000: 128, 400_000: 64, np.inf: 32}, 8
+# For a regression: the particles, for gradients that cost up to so much.
+_PARTICLES_BY_COST = {100_000: 128, 400_000: 64, np.inf: 32}
+_MOST_ALL_SHAPING = 10
 # The most coordinates of θ that the corrections follow, and the most effects for which they follow it along curves.
 _MOST_FOLLOWED, _MOST_CURVED = 12, 3000
 _MOST_PAIRS = 21
@@ -68,13 +69,12 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     if smaller := structure.smaller_effects:
         move = LowRankMove(target.pilot.density, laplace, smaller[-1] + 1, cores)
         start = replace(start, dense_scale=move.global_scale)
+    # With many coordinates only the scales and the intercept shape the rest. The pilot has given every pair its
+    # correlation, so the later links can be done without too.
+    num_shaping = min(num_globals, _FEW, structure.num_scales + 1 if num_globals > _MOST_ALL_SHAPING else _FEW)
+    num_linked = num_globals if num_globals <= _FEW else max(num_shaping, _FEW // 2)
     count = next(count for cost, count in _PARTICLES_BY_COST.items() if target.cost <= cost)
-    count = max(count, 2 * _PER_LINK * min(num_globals, _FEW))
-    # The pilot has given every pair its correlation, so the links of the later coordinates can be done without.
-    num_linked, num_shaping = (
-        min(num_globals, count // _PER_LINK),
-        min(num_globals, _FEW, count // _PER_SHAPE_FROM_PILOT),
-    )
+    count = max(count, _PER_LINK * (num_linked + num_shaping))
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping, order=_order(structure, start))
     shape = Shape(flow, _corrections(structure), move)
     return Guide(shape, StructuredSites(structure, target.device)), count

@@ -83,10 +83,6 @@ class Evidence:
         if self._places:
             self._effects.turn_to(self._watched(guide.first), map(self._watched, guide.more))
 
-    def forget_chains(self) -> None:
-        for trial in self._open:
-            trial.of_chains, trial.diverging = [], []
-
     def add(self, run: Run) -> None:
         if isinstance(self._target, RegressionTarget) and self._effects not in self._open:
             self._globals.add(self._chosen(self._target.parameters(run.points)), run)

@@ -65,10 +65,13 @@ class Shape(nn.Module):
         return concatenate([theta, self.move(theta, corrected) if self.move else corrected])
 
     def narrow(self) -> None:
-        """Halve every spread."""
+        """Halve every spread, and the effects' distance from their normal conditional's mean."""
         self.flow.narrow()
         for column in self.corrections or ():
-            column.shapes[1:, 0] -= math.log(2)
+            log_weights = column.shapes[1:, 0] - math.log(2)
+            column.shapes /= 2
+            column.links /= 2
+            column.shapes[1:, 0] = log_weights
 
     @staticmethod
     def with_corrected(effects: Value, corrected: Value) -> Value:

@@ -8,6 +8,7 @@ This module is their schedule, `evidence` keeps their draws, and `decision` says
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -33,8 +34,8 @@ from torchbayes.numerics.arrays import Floats
 _FIRST_DRAWS, _GROWTH = 8.0, 1.5
 # The chains stop at so many gradients, or so many times the target's cost, but not before they have had a few rounds.
 _MOST_GRADIENTS, _BUDGET, _FEWEST_ROUNDS = 200_000, 6e10, 3
-# Short trees that give fewer effective draws than this for each draw are given up.
-_SLOW = 0.06
+# Turns that give a smaller share of effective draws give way to NUTS, at this acceptance rate.
+_SLOW, _CAREFUL = 0.06, 0.9
 # NUTS goes on for half a turn, which takes x to near -x: good for a mean, but no news of |x|. A quarter turn gives an
 # independent draw. A little more suits the coordinates that are wider than the metric has them.
 _QUARTER_TURN = 1.7
@@ -92,9 +93,9 @@ def judge(
             break
         length = round((_GROWTH - 1) * total)
         if is_short and decision.ess < _SLOW * CHAINS * total:
+            # The draws so far are kept: they may be slow just because they found a tail that the next would miss.
+            chains.options, is_short = replace(chains.options, target_accept=_CAREFUL), False
             chains.warm_up(target.default_warmup // 2)
-            evidence.forget_chains()
-            length, total, is_short = total, 0, False
     return decision.problems
 
 
