@@ -67,7 +67,7 @@ def test_the_guide_stays_on_its_device(kind, groups):
     target = RegressionTarget(tb.Regression(f"y ~ x + {groups}", dataset()).program, "torch", META)
     with isolated_pyro():
         guide, _ = build_guide(target, kind)
-        guide()  # Its sites are found in the first call.
+        poutine.trace(guide)()  # Its sites are found in the first call.
         with OnlyOn(META):
             nodes = poutine.trace(guide).get_trace().nodes
     assert {site["value"].device for site in nodes.values() if site["type"] == "sample"} == {META}

@@ -1,5 +1,6 @@
 """SVI's options, and its verdict on itself."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -108,6 +109,49 @@ def test_the_compiled_form_has_the_pyro_models_elbo_and_gradient(family, formula
                 )
             )
     np.testing.assert_allclose(*found, rtol=1e-7, atol=1e-7)
+
+
+def test_a_guide_that_has_never_run_can_be_pickled_and_run_on_a_plate_of_particles():
+    model = tb.Regression("y ~ x + (1 | g)", dataset("poisson"), "poisson")
+    quick = model.fit_svi(**QUIET)
+    guide, elbo = pickle.loads(pickle.dumps(quick.guide)), Trace_ELBO(400, 2, vectorize_particles=True)
+    with isolated_pyro(seed=1):
+        found = -elbo.loss(model.pyro_model, guide)
+    assert found == pytest.approx(quick.elbo[-1], abs=0.05 + 4 * np.std(quick.diagnostics.log_ratios) / 20)
+
+
+def test_a_guide_that_looks_off_is_refined_once_and_judged_by_the_same_chains(collinear):
+    model, full = collinear
+    target, calls = RegressionTarget(model.program, "compiled", torch.device("cpu")), []
+    right = replace(full.posterior, values=full.posterior.values.reshape(1, -1, len(full.posterior.names)))
+    wrong = replace(right, values=right.values + right.values.std(axis=1))
+    for refined in (right, wrong):
+        problems = judge(
+            target,
+            GuideDraws.of(wrong),
+            seed=np.random.SeedSequence(1),
+            cores=1,
+            refine=lambda draws=refined: calls.append(draws) or GuideDraws.of(draws),
+        )
+        assert bool(problems) == (refined is wrong)
+    assert len(calls) == 2
+
+
+def test_pairs_of_binary_rows_get_their_large_sd():
+    """The effects' conditional changes so much with the sd that one fixed in its shape would cut the sd's tails."""
+    rng, groups = np.random.default_rng(0), np.arange(600) // 2
+    data = pd.DataFrame({"g": groups, "y": 1 * (rng.logistic(rng.normal(0, 2.5, 300)[groups]) > 0)})
+    quick = tb.Regression("y ~ 0 + (1 | g)", data, "bernoulli", priors={"sd": "exponential(1)"}).fit_svi(**QUIET)
+
+    sds, effects = np.linspace(0.5, 6, 551), np.linspace(-8, 8, 801)
+    differ = 2 * stats.logistic.pdf(sds[:, None] * effects) @ special.softmax(-(effects**2) / 2)
+    count = (data.groupby("g").y.sum() == 1).sum()
+    mass = special.softmax(stats.binom.logpmf(count, 300, differ) - sds)
+    mean, width = mass @ sds, np.ptp(np.interp([0.025, 0.975], mass.cumsum(), sds))
+    draws = quick.draws()["sd_g__Intercept"]
+    assert quick.diagnostics.ok
+    assert draws.mean() == pytest.approx(mean, abs=LIMITS.shift * np.sqrt(mass @ (sds - mean) ** 2))
+    assert abs(np.log(np.ptp(draws.quantile([0.025, 0.975])) / width)) < np.log(LIMITS.width)
 
 
 def test_many_groups_of_few_counts_do_not_bias_their_sd():

@@ -24,8 +24,8 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, exp, log, sqrt
 from torchbayes.numerics.roots import triangular_root
 
-# E √(1 + ε²), E ε asinh ε, and the rate at which the log sd of e grows with the log of the tail weight. They centre and scale
-# f roughly, so that a change of shape need not be undone by the other parameters.
+# E √(1 + ε²), E ε asinh ε, and the rate at which the log sd of e grows with the log of the tail weight. They centre
+# and scale f roughly, so that a change of shape need not be undone by the other parameters.
 _MEAN_COSH, _MEAN_LEAN, _TAIL_GROWTH = 1.35, 0.79, 1.5
 # Of the ELBO in each parameter, where the posterior is the flow's starting normal.
 CURVATURES = {
