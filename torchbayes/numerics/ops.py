@@ -90,7 +90,10 @@ def absolute(x: Value) -> Value:
 
 def like(x: Value, numbers: np.ndarray) -> Value:
     """An array of constants, as what can be combined with x."""
-    return x.new_tensor(np.ascontiguousarray(numbers)) if isinstance(x, torch.Tensor) else numbers
+    if not isinstance(x, torch.Tensor):
+        return numbers
+    # Under vmap, x.new_tensor fails on any device but the CPU.
+    return torch.tensor(np.ascontiguousarray(numbers), dtype=x.dtype, device=x.device)
 
 
 def total(x: Value) -> Value:
