@@ -40,7 +40,8 @@ def multiply_transposed(upper: Matrix, ends: Words, vector: Vector, product: Vec
     size = len(upper)
     for column in range(size):
         product[column] = 0.0
-    for strip in range(len(ends)):
+    # The two products take turns. Going opposite ways, each starts on what the other has left in the cache.
+    for strip in range(len(ends) - 1, -1, -1):
         _add_times_strip(strip * WIDTH, ends[strip], size, upper, vector, product)
     for row in range(len(ends) * WIDTH, size):
         for column in range(row, size):
