@@ -244,7 +244,7 @@ def tolerance() -> None:
             shifts = np.abs(mean - exact[2]) / exact[3]
             wrong = weights @ process.covariance_error(lscales[:, None])
             lost = weights @ process.lost_freedom(lscales[:, None], signals)
-            facts = kernel, truth, noise, not option, *process.resolution
+            facts = kernel, truth, noise, not option, *process.resolution[:2]
             results.append((*facts, wrong, lost, shifts[:-3].max(), shifts[-3:].max()))
     names = ["kernel", "lscale", "sigma", "automatic", "k", "c", "error", "lost", "curve", "scales"]
     table = pd.DataFrame(results, columns=names)

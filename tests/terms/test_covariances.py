@@ -9,7 +9,7 @@ from scipy import stats
 
 import torchbayes as tb
 from tests.engines.test_compiled import assert_matches_pyro
-from tests.simulate import assert_moments, assert_same_posterior, chains_of
+from tests.simulate import assert_moments, chains_of
 from tests.terms.cases import COVARIANCE, RING, TERMS, model, table
 
 QUIET = {"seed": 1, "progress": False}
@@ -240,18 +240,26 @@ def test_a_process_gets_the_basis_that_quick_turns_need():
     assert np.sqrt(np.mean((fit.fitted()["mean"] - truth) ** 2)) < 0.1
 
 
-@pytest.mark.parametrize("term", ["gp(x)", "gp(x, c = 2)"])
-def test_a_slow_process_gets_a_small_basis_and_the_posterior_of_a_large_one(term):
-    x = np.linspace(0, 1, 100)
-    data = pd.DataFrame({"x": x, "y": np.sin(8 * x) + np.random.default_rng(0).normal(0, 0.2, 100)})
-    regression = tb.Regression(f"y ~ {term}", data)
-    fit, fine = regression.fit_nuts(**QUIET), tb.Regression("y ~ gp(x, k = 80, c = 2)", data).fit_nuts(**QUIET)
-    resolution = fit.program.sites.terms[-1].basis.resolution
+@pytest.mark.parametrize(("term", "slope", "wave"), [("gp(x)", 2, 0), ("gp(x, c = 2)", 0, 1), ("gp(x)", 0, 0)])
+def test_a_process_without_k_has_the_posterior_of_the_exact_one(term, slope, wave):
+    """A line wants length scales far longer than the data, and no effect leaves them as wide as their prior."""
+    x = np.linspace(0, 1, 30)
+    y = slope * x + wave * np.sin(8 * x) + np.random.default_rng(0).normal(0, 0.1, 30)
+    priors = {"Intercept": "normal(0, 2)", "sigma": "constant(0.1)", "sdgp": "lognormal(-1, 1.5)"}
+    fit = tb.Regression(f"y ~ {term}", pd.DataFrame({"x": x, "y": y}), priors=priors).fit_nuts(**QUIET)
+    basis = fit.program.sites.terms[-1].basis
     assert fit.diagnostics.ok
-    assert resolution.k < regression.program.sites.terms[-1].basis.resolution.k
-    assert resolution.c == 2 or term == "gp(x)"
-    for name in ("sdgp_gp(x)", "lscale_gp(x)", "sigma"):
-        assert_same_posterior(chains_of(fit, name), chains_of(fine, name))
+    assert basis.resolution.c == (1.25 if term == "gp(x)" else 2)
+
+    log_lscale, log_sd = np.meshgrid(np.linspace(-5.5, 5, 70), np.linspace(-8, 4, 50))
+    gaps = np.subtract.outer(x, x) / np.exp(log_lscale)[..., None, None]
+    covariances = np.exp(2 * log_sd[..., None, None] - gaps**2 / 2) + 4 + 0.01 * np.eye(30)
+    heights = -(np.linalg.slogdet(covariances)[1] + np.linalg.solve(covariances, y) @ y) / 2
+    (shape, scale), normal = basis.lscale_priors[0], stats.norm(-1, 1.5)
+    weights = np.exp(heights - shape * log_lscale - scale * np.exp(-log_lscale)) * normal.pdf(log_sd)
+    for name, grid in {"lscale_gp(x)": log_lscale, "sdgp_gp(x)": log_sd}.items():
+        mean = np.average(grid, weights=weights)
+        assert_moments(np.log(chains_of(fit, name)), mean, np.average((grid - mean) ** 2, weights=weights))
 
 
 def test_a_dot_stands_for_the_other_columns():

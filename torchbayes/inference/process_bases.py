@@ -29,7 +29,7 @@ _MARGIN = 1.5
 # And one of this share of the inputs' extent. Far below its own limit a basis is white noise in its few functions,
 # and if they were too few, that would fit a slow trend well enough to make a false mode.
 _SHORT = 0.06
-_WORTH_CUTTING = 0.3  # Of the functions.
+_WORTH_CUTTING = 0.2  # Of the functions.
 _TRIAL_CHAINS, _TRIAL_WARMUP, _TRIAL_DEPTH = 2, 40, 4
 
 
@@ -73,12 +73,14 @@ def _trial_draws(target: Target) -> Draws:
 
 
 def _cut(term: GaussianProcess, demand: _Demand) -> Resolution:
-    """In the same box, so that only the highest frequencies go."""
+    """In the same boxes, so that only the highest frequencies go."""
     basis, size = term.basis, term.standard.size
+    margin = np.exp(np.minimum(2 * np.log(demand.lscales).std(axis=0), np.log(_MARGIN)))  # Less, if they vary little.
     wanted = basis.resolution_for(
-        *_with(term, demand._replace(lscales=demand.lscales / _MARGIN)), budget=size, c=basis.resolution.c
+        *_with(term, demand._replace(lscales=demand.lscales / margin)), budget=size, c=basis.resolution.c
     )
-    return wanted if wanted.k ** len(basis.domain.centre) <= (1 - _WORTH_CUTTING) * size else basis.resolution
+    wanted = basis.resolution._replace(k=wanted.k)
+    return wanted if basis.domain.size(wanted) <= (1 - _WORTH_CUTTING) * size else basis.resolution
 
 
 def _mended(term: GaussianProcess, demand: _Demand, program: Program) -> Resolution | None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -63,17 +65,30 @@ def test_the_density_broadcasts_over_draws_and_takes_tensors():
     assert_allclose(on_tensors[1], log_spectral_density("matern32", frequencies, 2.0, [0.5, 0.5]))
 
 
-@pytest.mark.parametrize("lscale", [0.008, 2.0])
+@pytest.mark.parametrize("lscale", [0.008, 8.0])
 def test_a_basis_that_falls_short_says_so_and_names_one_that_does_not(learn, lscale):
     data, draws = {"x": np.linspace(0, 1, 120)}, lscale * np.linspace(0.9, 1.1, 20)[:, None]
     (chosen,), _ = learn("gp(x)", data)
     assert chosen.stands_for_exact
     assert chosen.is_fine_enough(np.array([[0.05], [0.4]]), 500.0)
     assert not chosen.is_fine_enough(draws, 500.0)
-    k, c = chosen.resolution_for(draws, 500.0)
-    (finer,), _ = learn(f"gp(x, k = {k}, c = {c})", data)
+    resolution, domain = chosen.resolution_for(draws, 500.0), chosen.domain
+    matrix = domain.eigenfunctions(domain.standardised(data["x"][:, None]), resolution)
+    finer = replace(chosen, resolution=resolution, matrix=matrix)
     assert finer.is_fine_enough(draws, 500.0)
     assert largest_error(finer, data["x"][:, None], [lscale]) < 0.1
+
+
+@pytest.mark.parametrize("kernel", CORRELATIONS)
+def test_outer_boxes_give_the_kernel_at_every_length_scale(learn, kernel):
+    points, lscales = np.linspace(0, 1, 40)[:, None], np.geomspace(0.1, 20, 12)
+    (process,), _ = learn(f"gp(x, cov = '{kernel}')", {"x": points[:, 0]})
+    resolution, domain = process.resolution._replace(k=200, outer=3), process.domain
+    wide = replace(
+        process, resolution=resolution, matrix=domain.eigenfunctions(domain.standardised(points), resolution)
+    )
+    assert wide.matrix.shape[1] < 300
+    assert max(largest_error(wide, points, [each]) for each in lscales) < 0.05
 
 
 @pytest.mark.parametrize("term", ["gp(x)", "gp(x, z)", "gp(x, by = f, k = 5)", "gp(x, by = z, scale = FALSE)"])

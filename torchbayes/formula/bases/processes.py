@@ -86,12 +86,14 @@ class ProcessCall:
         learned = scope.learn(
             ("process", call), lambda: [self._measure(each.label, points[each.rows]) for each in copies]
         )
-        check_size(sum(k ** points.shape[1] for _, (k, _), _ in learned), scope.num_rows, call.text)
+        check_size(
+            sum(Domain(*domain).size(Resolution(*each)) for domain, each, _ in learned), scope.num_rows, call.text
+        )
         processes = []
         for copy, (saved_domain, saved_resolution, priors) in zip(copies, learned, strict=True):
             domain, resolution, rows = Domain(*saved_domain), Resolution(*saved_resolution), copy.rows
             self._require_inside(scope, points, rows, domain, resolution.c)
-            matrix = np.zeros((scope.num_rows, resolution.k ** points.shape[1]))
+            matrix = np.zeros((scope.num_rows, domain.size(resolution)))
             distinct, index = distinct_rows(points[rows]) if rows.any() else (points[:0], np.empty(0, np.intp))
             matrix[rows] = domain.eigenfunctions(domain.standardised(distinct), resolution)[index]
             matrix *= copy.multiplier[:, None]
