@@ -179,8 +179,11 @@ def log_ndtr(x: Lanes) -> Lanes:
     exponent = -0.5 * x.plain * x.plain
     height = _exp_of_negative(exponent)
     tail = scaled_tail * height
-    result = (x > 0).select(-_log1p_of_small(tail / (1 - tail)), log(scaled_tail) + exponent)
-    ratio = (x > 0).select(height, 1) / (x > 0).select(1 - tail, scaled_tail)
+    # One logarithm serves both sides. On the right, what rounding took from 1 - tail is given back.
+    inner = (x > 0).select(1 - tail, scaled_tail)
+    inverse = 1 / inner
+    result = log(inner) + (x > 0).select((1 - inner - tail) * inverse, exponent)
+    ratio = (x > 0).select(height, 1) * inverse
     return result.depending_on((x, lambda: ratio * (1 / math.sqrt(2 * math.pi))))
 
 
