@@ -146,11 +146,16 @@ def parse_formula(formula: str | Sequence[str], *, nl: bool = False) -> Formula:
             raise FormulaError(f"There are two formulas for {name!r}. Join them into one.")
         formulas[name] = terms
     expression = Expression.read(right, formulas) if nl and reads_any(right, formulas) else None
-    predictors = {
-        "mu": PredictorFormula("mu", Terms(False, ()), (), (), (), expression=expression)
-        if expression
-        else _predictor("mu", right, expander)
-    }
+    try:
+        predictors = {
+            "mu": PredictorFormula("mu", Terms(False, ()), (), (), (), expression=expression)
+            if expression
+            else _predictor("mu", right, expander)
+        }
+    except FormulaError as error:
+        if reads_any(right, formulas):
+            raise FormulaError(f"{error} If this is a non-linear formula, pass nl=True.") from None
+        raise
     for name, terms in formulas.items():
         predictor = _predictor(name, terms, expander)
         predictors[name] = _uncentred(predictor) if expression and name in expression.parameters else predictor
