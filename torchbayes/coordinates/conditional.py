@@ -34,7 +34,7 @@ _ROUNDING = 1e-14
 class Stage:
     """One grouping factor. Its effects are ordered by coefficient, and within that by level."""
 
-    term: int  # Its number in `Program.groups`.
+    term: int  # Its number in `Structure.groups`.
     start: int  # Of its effects, among its linear predictor's.
     precision: Floats  # A: (coefficient, coefficient, level)
     shift: Floats  # (effect,)

@@ -13,10 +13,12 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.linalg import lstsq, solve_triangular
 
 from torchbayes.coordinates.merging import row_weights
-from torchbayes.formula.design import Design, GroupTerm, Predictor
+from torchbayes.families import Family
+from torchbayes.formula.design import Design, GroupTerm, Predictor, Response
 from torchbayes.model import Program
 from torchbayes.model.assembly import in_family_order
 from torchbayes.model.likelihood import RowInput
@@ -41,7 +43,7 @@ class Input:
     offset: Floats  # (row,), the fit at the origin included.
     parameter: str | None = None  # The name of its linear predictor, if it is one,
     terms: tuple[LinearTerm, ...] = ()  # whose weights these are, end to end.
-    # By their numbers in `Program.groups`, from the fewest effects to the most.
+    # By their numbers in `Structure.groups`, from the fewest effects to the most.
     groups: tuple[tuple[int, GroupTerm], ...] = ()
     mixings: Mapping[int, Floats] = field(default_factory=dict)  # By the same numbers: see `GroupBlock.mixing`.
     unit: float = 1.0  # The typical size of a residual.
@@ -107,6 +109,27 @@ class Input:
     def take(self, rows: Integers) -> "Input":
         groups = tuple((number, term.take(rows)) for number, term in self.groups)
         return replace(self, basis=self.basis.take(rows, axis=1), offset=self.offset[rows], groups=groups)
+
+
+class Squares(NamedTuple):
+    """A log-likelihood that is exactly quadratic: constant + count log √κ - κ/2 Σ w (t - X γ - Z u)²."""
+
+    weights: Floats
+    target: Floats  # Measured from the least-squares fit.
+    count: float  # type: ignore[assignment]
+    constant: float
+    is_orthonormal: bool  # Whether the basis is, under w. Standard errors change the rows' weights.
+
+    @classmethod
+    def of(cls, family: Family, response: Response, linear: Input) -> "Squares":
+        assert family.to_gaussian is not None
+        counts, means = row_weights(response), family.to_gaussian(response.values)
+        se = None if response.se is None else torch.tensor(response.se)
+        # The constant is what is left at a perfect fit with κ = 1: the normalisers and the Jacobian.
+        at_data = family.distribution(torch.tensor(means), [torch.tensor(float(se is None)).double()], known=se)
+        constant = float(counts @ at_data.log_prob(torch.tensor(response.values)).numpy())
+        weights = counts if response.se is None else counts / response.se**2
+        return cls(weights, means - linear.offset, counts.sum(), constant, se is None)
 
 
 class Rough(NamedTuple):

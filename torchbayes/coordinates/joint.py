@@ -43,7 +43,7 @@ MOST_ROWS = 600
 
 @dataclass(frozen=True, eq=False)
 class JointTerm:
-    term: int  # Its number in `Program.groups`.
+    term: int  # Its number in `Structure.groups`.
     rows: Integers  # (level,): the row of its first coefficient. The others follow it.
     size: int  # The number of those.
     coordinate: int  # Where its effects start in a point, or -1 if it is only eliminated.

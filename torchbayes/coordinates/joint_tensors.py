@@ -12,11 +12,11 @@ class JointTensors:
     """Maps between points that hold the block's ε, and points that hold its coefficients and each member's v."""
 
     def __init__(self, block: JointBlock, structure: Structure, zero: Tensor) -> None:
-        own, size, sites = block.coefficients, len(block.shift), structure.program.sites
+        own, size = block.coefficients, len(block.shift)
         self.globals, self.linear = structure.coordinates, own.linear
         self.own, num_effects = own, size - len(own.all_positions)
         self.terms, self.is_scaled_by_sigma = (
-            [sites.groups[each.term] for each in block.terms],
+            [structure.groups[each.term] for each in block.terms],
             block.is_scaled_by_sigma,
         )
         self.members = [each for each in block.terms if each.coordinate >= 0]

@@ -45,14 +45,16 @@ class StructuredCoordinates:
 
     def constrain(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """From (..., size) to every site's value, and the log Jacobian."""
-        terms, position = self.structure.program.sites.groups, self.structure.num_globals
+        terms, position = self.structure.groups, self.structure.num_globals
         points, of_blocks = self.unjoin(points)
         values, log_jacobian = self.globals.constrain(points[..., :position])
         log_jacobian = log_jacobian + of_blocks
         for sweep in self.sweeps(values):
             for stage in sweep.stages:
                 log_jacobian = log_jacobian + sweep.place(points[..., position : (position := position + stage.size)])
-                values[terms[stage.term].standard_site] = sweep.standards[-1].mT
+                parts = terms[stage.term].parts
+                pieces = sweep.standards[-1].mT.split([len(part.sds) for part in parts], dim=-1)
+                values.update(zip((part.standard_site for part in parts), pieces, strict=True))
         return values, log_jacobian
 
     def unjoin(self, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,19 +92,21 @@ class StructuredCoordinates:
 
     def unconstrain(self, values: Values) -> Tensor:
         """The inverse of `constrain`, on the CPU."""
-        terms, pieces = self.structure.program.sites.groups, [torch.from_numpy(self.globals.unconstrain(values))]
+        terms, pieces = self.structure.groups, [torch.from_numpy(self.globals.unconstrain(values))]
         for sweep in self.sweeps(values):
-            pieces += [sweep.whiten(values[terms[stage.term].standard_site].mT)[0] for stage in sweep.stages]
+            for stage in sweep.stages:
+                standard = torch.cat([values[part.standard_site] for part in terms[stage.term].parts], dim=-1)
+                pieces.append(sweep.whiten(standard.mT)[0])
         return self.join(torch.cat(pieces, dim=-1))
 
     def sweeps(self, values: Values) -> list[Sweep]:
         """For each linear predictor that has group terms, at these values of θ. A block's z must be among them before
         those that read it are reached."""
-        terms = self.structure.program.sites.groups
+        terms = self.structure.groups
         return [
             Sweep(
                 stages,
-                (linear.weights(values) - origin) @ rotation if linear.terms else origin,
+                (linear.weights(values) - origin) @ rotation if len(origin) else origin,
                 values[linear.sigma][..., None, None] ** -2 if linear.sigma else self.zero + 1,
                 [terms[stage.term].scale_factor(values) for stage in stages],
                 [

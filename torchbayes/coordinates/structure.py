@@ -6,16 +6,17 @@ from itertools import accumulate, takewhile
 
 from torchbayes.coordinates.conditional import Conditional, Stage
 from torchbayes.coordinates.global_map import GlobalCoordinates
-from torchbayes.coordinates.inputs import Input
+from torchbayes.coordinates.inputs import Input, Squares
 from torchbayes.coordinates.joint import JointBlock
 from torchbayes.coordinates.merging import row_weights
+from torchbayes.coordinates.stacking import Stack
 from torchbayes.errors import InputError
-from torchbayes.families import Family
 from torchbayes.formula.design import Design, Predictor, Response
 from torchbayes.model import Program
 from torchbayes.model.likelihood import Likelihood
 from torchbayes.model.true_values import NoiseFree
-from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.arrays import Integers
+from torchbayes.terms import GroupBlock
 from torchbayes.terms.series import Series
 
 
@@ -29,12 +30,29 @@ class Structure:
     conditionals: tuple[Conditional | None, ...]  # One for each input; None where it has no group or scaled terms.
     coordinates: GlobalCoordinates
     blocks: tuple[JointBlock, ...] = ()  # Their ε takes the place of their coefficients and of their members' v.
+    stack: Stack | None = None  # Several responses as one. Its input is then the only one.
 
     @cached_property
     def is_exact(self) -> bool:
         """Whether the log-likelihood is quadratic in the effects, with weights that θ only scales."""
         sites = self.program.sites
-        return not sites.is_recorded and sites.likelihood.is_quadratic(self.design.response)
+        return bool(self.stack) or (not sites.is_recorded and sites.likelihood.is_quadratic(self.design.response))
+
+    @cached_property
+    def squares(self) -> Squares:
+        """Only for a likelihood that is exact."""
+        return (
+            self.stack.squares if self.stack else Squares.of(self.program.family, self.design.response, self.inputs[0])
+        )
+
+    @property
+    def groups(self) -> tuple[GroupBlock, ...]:
+        """By a stage's `term`."""
+        return self.stack.groups if self.stack else self.program.sites.groups
+
+    def numbers_of(self, stage: Stage) -> list[int]:
+        """Of its effects, in `Program.groups`."""
+        return [self.program.sites.groups.index(part) for part in self.groups[stage.term].parts]
 
     @property
     def is_scaled_by_sigma(self) -> bool:
@@ -58,7 +76,7 @@ class Structure:
     def integrated(self) -> Stage | None:
         """The stage that NUTS need not sample, since its conditional is exact."""
         last = self.stages[-1] if self.is_exact and self.stages else None
-        return last if last and last.is_separable and not self.program.sites.groups[last.term].df else None
+        return last if last and last.is_separable and not self.groups[last.term].df else None
 
     @property
     def depends_on_pilot(self) -> bool:
@@ -125,10 +143,3 @@ class Structure:
         responses = (replace(each, weights=row_weights(each) * factor) for each in design.responses)
         design = replace(design, responses=tuple(responses))
         return replace(self, design=design, inputs=tuple(linear.take(rows) for linear in self.inputs))
-
-
-def exact_weights_and_target(family: Family, response: Response, linear: Input) -> tuple[Floats, Floats]:
-    """w and t of a likelihood that is exactly quadratic. t is measured from the least-squares fit."""
-    assert family.to_gaussian is not None
-    weights = row_weights(response) if response.se is None else row_weights(response) / response.se**2
-    return weights, family.to_gaussian(response.values) - linear.offset

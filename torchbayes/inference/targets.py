@@ -21,7 +21,7 @@ from torchbayes.errors import InputError, check_choice, warn
 from torchbayes.formula.design import Design
 from torchbayes.inference.modes.laplace import Mode
 from torchbayes.inference.modes.search import search_anywhere
-from torchbayes.inference.pilot.joining import LARGEST_BUDGET, join, joined_if_needed
+from torchbayes.inference.pilot.joining import LARGEST_BUDGET, join, joined_if_needed, stacked_if_possible
 from torchbayes.inference.pilot.pilot import Pilot
 from torchbayes.inference.pilot.search import run_pilots
 from torchbayes.model import Draws, Program, PyroProgram
@@ -96,7 +96,7 @@ class RegressionTarget(Target):
         self.source: Program = program
         self.engine, self.device = engine, device
         if pilots is None:
-            staged = run_pilots(program)
+            staged = stacked_if_possible(run_pilots(program))
             pilots, self._staged = joined_if_needed(staged), staged[0]
         pilot, *self._rivals = pilots
         self.pilot, self.mode = pilot, pilot.mode
@@ -155,7 +155,8 @@ class RegressionTarget(Target):
 
         # Effects that NUTS never sampled need no check, so a fit that is only summarised need not hold them at all.
         can_wait = stages == [self.structure.integrated] and len(stages[0].shift) >= WORTH_DEFERRING
-        return Draws(self.source.parameter_names, parameters, DeferredEffects(effects, 1) if can_wait else effects())
+        drawn = DeferredEffects(effects, len(self.source.groups)) if can_wait else effects()
+        return Draws(self.source.parameter_names, parameters, drawn)
 
     def draws_from_sites(self, chunks: Iterable[Values], count: int) -> Draws:
         return self.source.draws_from_sites(chunks, count)

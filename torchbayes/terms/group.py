@@ -51,6 +51,15 @@ class GroupBlock:
         )
 
     @property
+    def parts(self) -> tuple["GroupBlock", ...]:
+        """The model's blocks that it stands for. A sampler may take several as one."""
+        return (self,)
+
+    def effects_of_parts(self, effects: Floats, values: Values) -> list[Floats]:
+        """From its own, as (..., level, coefficient)."""
+        return [effects]
+
+    @property
     def num_earlier(self) -> int:
         return sum(len(block.sds) for block in self.earlier)
 

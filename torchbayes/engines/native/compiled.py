@@ -7,13 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import sparse
 
 from torchbayes.coordinates.conditional import Conditional
 from torchbayes.coordinates.inputs import Input
-from torchbayes.coordinates.merging import row_weights
-from torchbayes.coordinates.structure import Structure, exact_weights_and_target
+from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.density import NativeDensity, call_for_each
 from torchbayes.engines.native.joint_table import JointTable
 from torchbayes.engines.native.kernels.joint import joint_density, joint_map
@@ -82,14 +80,16 @@ class CompiledDensity(NativeDensity):
 
         if self.structure.stages:
             in_threads(cores, find, pieces, seed.spawn(len(pieces)))
-        effects = {}
+        effects: dict[int, Floats] = {}
+        values = self.structure.coordinates.constrain(points)[0] if self.structure.stack else {}
         for stage, start in self._starts.items():
             flat = noise[..., :count] if stage is integrated else points[..., start : start + len(stage.shift)]
             own = flat.reshape(*flat.shape[:2], *stage.shape)
             if stage.mixing is not None:
                 for chain in own:
                     chain[:] = (chain.reshape(-1, stage.shape[1]) @ stage.mixing.T).reshape(chain.shape)
-            effects[stage.term] = own.swapaxes(-1, -2)
+            parts = self.structure.groups[stage.term].effects_of_parts(own.swapaxes(-1, -2), values)
+            effects.update(zip(self.structure.numbers_of(stage), parts, strict=True))
         return tuple(effects[number] for number in sorted(effects))
 
     def effects_at(self, point: Floats) -> list[Floats]:
@@ -108,7 +108,7 @@ class CompiledDensity(NativeDensity):
         # The z of the blocks that share each correlation matrix, and their gradients.
         shared = {
             group.shared: zeros(2, group.shared.dimension, group.num_levels)
-            for group in structure.program.sites.groups
+            for group in structure.groups
             if group.shared
         }
         inputs = [
@@ -152,7 +152,7 @@ class CompiledDensity(NativeDensity):
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
             levels, tiles = table.workspace()
             scale = self._recording.scale_workspace(stage.term, tape)
-            group = self.structure.program.sites.groups[stage.term]
+            group = self.structure.groups[stage.term]
             standards = shared.get(group.shared, zeros(2, 0, 0))
             data = StageData(
                 tape=tape.address,
@@ -189,12 +189,10 @@ class CompiledDensity(NativeDensity):
 
     def _pack_quadratic(self) -> Packed:
         structure = self.structure
-        family, design, linear = structure.program.family, structure.design, structure.inputs[0]
-        weights, target = exact_weights_and_target(family, design.response, linear)
+        linear, (weights, target, total_weight, constant, is_orthonormal) = structure.inputs[0], structure.squares
         num_fixed, conditional = len(linear.basis), structure.conditionals[0]
         count = sum(len(stage.shift) for stage in structure.stages if stage is not structure.integrated)
-        # The basis is orthonormal under the rows' weights, unless standard errors have changed those.
-        num_orthonormal = num_fixed if design.response.se is None else 0
+        num_orthonormal = num_fixed if is_orthonormal else 0
         own = np.zeros((num_fixed, 0)) if num_orthonormal else (linear.basis * weights) @ linear.basis.T
         left, right, projection = own, sparse.csc_array((num_fixed, 0)), linear.basis @ (weights * target)
         if conditional and count:
@@ -203,13 +201,8 @@ class CompiledDensity(NativeDensity):
             right = sparse.vstack([sparse.csr_array(mixed.T), conditional.gram[:count, :count]], format="csc")
             projection = np.concatenate([projection, conditional.projection[:count]])
 
-        # What is left of the log-likelihood at a perfect fit with κ = 1: the normalisers and the Jacobian.
-        se = None if design.response.se is None else torch.tensor(design.response.se)
-        sigma = torch.tensor(float(se is None), dtype=torch.float64)
-        at_data = family.distribution(torch.tensor(target + linear.offset), [sigma], known=se)
-        counts = row_weights(design.response)
-        self._constant += counts @ at_data.log_prob(torch.tensor(design.response.values)).numpy()
-        totals = float(weights @ target**2), counts.sum()
+        self._constant += constant
+        totals = float(weights @ target**2), total_weight
         return Packed(
             Quadratic(
                 num_orthonormal, *split_matrix(left, right), projection, *totals, self._recording.slot_of(linear.sigma)

@@ -28,7 +28,9 @@ class ParameterTape:
         points[0, list(fixed or ())] = list((fixed or {}).values())
         values, log_prior = structure.coordinates.constrain(points)
         log_prior = sum((block.log_prior(values[block.name]) for block in sites), log_prior) if fixed is None else 0.0
-        scales = [group.loadings(values) for group in sites.groups]
+        if structure.stack and fixed is None:
+            log_prior = log_prior + structure.stack.log_jacobian(values)
+        scales = [group.loadings(values) for group in structure.groups]
         weights = [linear.weights(values) for linear in structure.inputs]
         sds = [block.coefficients.scaled_sds(values) for block in (structure.blocks if fixed is not None else ())]
         if fixed is not None:

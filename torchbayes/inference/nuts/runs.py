@@ -179,14 +179,15 @@ def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
     """Every global parameter and, of each term's sampled effects, those on which the chains agree least."""
     names, blocks = list(draws.names), [draws.values]
     if isinstance(target, RegressionTarget) and draws.values.shape[1] >= 4:
-        for stage in target.structure.stages:
-            if stage is not target.structure.integrated:
-                effects = draws.effects[stage.term]
+        structure = target.structure
+        for stage in (stage for stage in structure.stages if stage is not structure.integrated):
+            for term in structure.numbers_of(stage):
+                effects = draws.effects[term]
                 r_hat = _split_r_hat(effects.reshape(*effects.shape[:2], -1)).reshape(effects.shape[2:])
                 # Their names go by coefficient, and then by level.
                 worst = np.argsort(r_hat.T, axis=None)[-_EFFECTS_CHECKED:]
                 coefficients, levels = np.divmod(worst, len(r_hat))
-                effect_names = target.source.effect_names(stage.term)
+                effect_names = target.source.effect_names(term)
                 names += [effect_names[number] for number in worst]
                 blocks.append(effects[:, :, levels, coefficients])
     return names, np.concatenate(blocks, axis=-1)

@@ -1,4 +1,4 @@
-"""Decides which effects get a joint conditional, and moves a pilot into those coordinates."""
+"""Decides which effects or responses are taken together, and moves a pilot into those coordinates."""
 
 from dataclasses import replace
 from itertools import combinations
@@ -9,11 +9,20 @@ from scipy.sparse.csgraph import connected_components
 from torchbayes.coordinates.conditional import Conditional, build_conditional, effects_matrix
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import MOST_ROWS, JointBlock, build_block, free_coefficients
-from torchbayes.coordinates.structure import Structure, exact_weights_and_target
+from torchbayes.coordinates.stacking import stack_responses
+from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import distance
-from torchbayes.inference.pilot.pilot import Pilot, at_mode, separate_hills, term_scales
+from torchbayes.inference.pilot.pilot import (
+    Approximator,
+    Around,
+    Pilot,
+    at_mode,
+    separate_hills,
+    term_scales,
+    with_effects,
+)
 from torchbayes.numerics.roots import triangular_root
 
 # Up to this many levels an sd is so uncertain that the coefficients follow it down a funnel.
@@ -26,6 +35,23 @@ _IN_SCALES = 0.7  # Of the distance between two modes.
 _LEVELS_WORTH_ELIMINATING = 30
 # Effects of the stages after a block, times its rows, up to which several of them can be integrated out.
 _MOST_SOLVED = 2_000_000
+
+
+def stacked_if_possible(pilots: list[Pilot]) -> list[Pilot]:
+    """With several gaussian responses as one. Not where a factor has so few levels that it needs the coefficients in
+    its joint block: in a stack they are not simply coordinates."""
+    first = pilots[0].structure
+    if any(stage.shape[1] <= _FEW_LEVELS for stage in first.stages):
+        return pilots
+    if not (stack := stack_responses(first.program, first.design, first.inputs)):
+        return pilots
+    # A tape belongs to its coordinates, so these are a copy.
+    bare = Structure(first.program, first.design, (stack.linear,), (None,), replace(first.coordinates), stack=stack)
+    approximator, stacked = Approximator(bare), []
+    for guess in (pilot.mode.geometry.head(bare.num_globals) for pilot in pilots):
+        density = CompiledDensity(approximator.build(Around(guess.centre, bare)))
+        stacked.append(at_mode(density, with_effects(guess, density.size)))
+    return separate_hills(stacked)
 
 
 def joined_if_needed(pilots: list[Pilot]) -> list[Pilot]:
@@ -86,7 +112,7 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
         coefficients = free_coefficients(linear, structure.coordinates, point)
         for num_members, eliminates_last in _plans(conditional, len(coefficients.all_positions), linear in earlier):
             # A block would not allow for what its members' effects take from those of another formula.
-            if any(structure.program.sites.groups[stage.term].earlier for stage in conditional.stages[:num_members]):
+            if any(structure.groups[stage.term].earlier for stage in conditional.stages[:num_members]):
                 continue
             block = build_block(
                 conditional,
@@ -116,7 +142,7 @@ def _of_coefficients_alone(structure: Structure, linear: Input) -> Conditional |
     """With about as many coefficients as rows, sigma ranges so widely that they follow it down a funnel."""
     if not (structure.is_exact and structure.scales_by_sigma(linear)):
         return None
-    weights, target = exact_weights_and_target(structure.program.family, structure.design.response, linear)
+    weights, target, *_ = structure.squares
     return build_conditional(linear, effects_matrix(linear), weights, weights * target, [])
 
 

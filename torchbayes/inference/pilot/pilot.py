@@ -19,7 +19,7 @@ from torchbayes.coordinates.conditional import Conditional, build_conditional, e
 from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import MOST_ROWS, build_block, free_coefficients
-from torchbayes.coordinates.structure import Structure, exact_weights_and_target
+from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.laplace import Mode, find_mode
@@ -67,7 +67,7 @@ class Around(NamedTuple):
 def settle(approximator: "Approximator", guess: Geometry, around: Around | None = None) -> Pilot:
     """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
     density = CompiledDensity(approximator.build(around or Around(guess.centre, approximator.bare)))
-    start = _with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
+    start = with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
     start = start if around and np.isfinite(density(start.centre[None])[0][0]) else _safe_start(density, start)
     pilot = at_mode(density, start)
     if not pilot.structure.depends_on_pilot:
@@ -78,7 +78,7 @@ def settle(approximator: "Approximator", guess: Geometry, around: Around | None 
             break
         guess = mode.head(pilot.structure.num_globals)
         density = CompiledDensity(approximator.build(Around.of(pilot.density, mode.centre)))
-        start = _with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
+        start = with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
         if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
             break
@@ -176,7 +176,7 @@ def _has_dispersion(structure: Structure) -> bool:
     return any(not each.definition.is_separate and not isinstance(each, Known) for each in parameters)
 
 
-def _with_effects(geometry: Geometry, size: int) -> Geometry:
+def with_effects(geometry: Geometry, size: int) -> Geometry:
     centre = np.concatenate([geometry.centre, np.zeros(size - len(geometry.centre))])
     return Geometry(centre, geometry.dense_scale, np.ones(size - len(geometry.dense_scale)))
 
@@ -186,8 +186,7 @@ def term_scales(structure: Structure, values: Values) -> list[Floats]:
     roots = {
         number: _root_kappa(structure, linear, values) for linear in structure.inputs for number, _ in linear.groups
     }
-    terms = structure.program.sites.groups
-    return [roots[number] * term.scale_factor(values) for number, term in enumerate(terms)]
+    return [roots[number] * term.scale_factor(values) for number, term in enumerate(structure.groups)]
 
 
 def _root_kappa(structure: Structure, linear: Input, values: Values) -> float:
@@ -217,7 +216,7 @@ class Approximator:
         scales = term_scales(bare, values)
 
         if bare.is_exact:
-            weights, target = exact_weights_and_target(bare.program.family, bare.design.response, bare.inputs[0])
+            weights, target, *_ = bare.squares
             parabolas = {bare.inputs[0]: (weights, weights * target)}
         else:
             fitted, spreads = {}, {}

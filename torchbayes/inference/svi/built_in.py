@@ -90,7 +90,7 @@ def _corrections(structure: Structure) -> Corrections | None:
     """For every effect that is not integrated out."""
     terms = [term for term, _ in structure.program.groups]
     factors = [
-        (terms[stage.term].group, stage.shape[1])
+        (terms[structure.numbers_of(stage)[0]].group, stage.shape[1])
         for stage in structure.stages
         if stage is not structure.integrated
         for _ in range(stage.shape[0])

@@ -76,7 +76,7 @@ class CompiledForm:
 
             if not (defers and isinstance(target, RegressionTarget) and target.structure.stages):
                 return complete()
-            effects = DeferredEffects(lambda: tuple(complete().effects), len(target.structure.stages))
+            effects = DeferredEffects(lambda: tuple(complete().effects), len(target.source.groups))
             return Draws(target.source.parameter_names, target.parameters(points.first[None]), effects)
 
         defers = num_draws > _BATCH and size - shape.flow.size >= _WORTH_DEFERRING
