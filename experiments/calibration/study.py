@@ -5,11 +5,13 @@
 For each data set, the truth is ranked among 99 evenly spaced NUTS draws: the global parameters, the first and last
 group effect, and the log-likelihood (Modrák et al. 2023). A design fails if any chi-squared test of its ranks
 rejects, at a false-alarm rate of 1% for the design as a whole. The same long NUTS run is the reference for SVI.
+The designs of `further.py` are run only when named, and only by NUTS under its default settings.
 """
 
 import argparse
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -18,6 +20,7 @@ import pandas as pd
 from scipy import stats
 
 import torchbayes as tb
+from experiments.calibration.further import FURTHER
 from experiments.calibration.simulator import DESIGNS, log_likelihood, simulate
 
 FALSE_ALARM_RATE, NUM_RANKED, NUM_BINS = 0.01, 99, 10
@@ -30,9 +33,7 @@ def replicate(name, number, *, draws=4000, with_svi=True, tamper=None):
     """One row for each watched quantity. `tamper` changes the NUTS draws, to show that the study would notice."""
     design = DESIGNS[name]
     data, truth = simulate(name, np.random.default_rng([list(DESIGNS).index(name), number]))
-    effects = [key for key in truth if key.startswith("r_")]
-    watched = {key: key for key in truth if key not in effects}
-    watched |= {"first effect": effects[0], "last effect": effects[-1]} if effects else {}
+    watched = _watched(truth)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", tb.DiagnosticWarning)
         model = tb.Regression(design.formula, data, family=design.family, priors=design.priors)
@@ -40,11 +41,7 @@ def replicate(name, number, *, draws=4000, with_svi=True, tamper=None):
         quick = model.fit_svi(seed=number, progress=False) if with_svi else None
 
     reference = full.draws() if tamper is None else tamper(full.draws())
-    thinned = reference.iloc[np.linspace(0, len(reference) - 1, NUM_RANKED).astype(int)]
-    ranks = {label: (thinned[key] < truth[key]).sum() for label, key in watched.items()}
-    ranks["log-likelihood"] = (
-        log_likelihood(name, data, thinned) < log_likelihood(name, data, pd.DataFrame([truth]))
-    ).sum()
+    ranks = _ranks(truth, reference, partial(log_likelihood, name, data))
     table = pd.DataFrame({"design": name, "number": number, "rank": ranks, "nuts_ok": full.diagnostics.ok})
     if quick is not None:
         approximate = quick.draws()
@@ -57,6 +54,34 @@ def replicate(name, number, *, draws=4000, with_svi=True, tamper=None):
             distance(approximate, reference, design.family),
         )
     return table.rename_axis("quantity").reset_index()
+
+
+def replicate_further(name, number):
+    design = FURTHER[name]
+    data, truth = design.simulate(np.random.default_rng([len(DESIGNS) + list(FURTHER).index(name), number]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tb.DiagnosticWarning)
+        model = tb.Regression(design.formula, data, design.family, priors=design.priors, nl=design.nl)
+        fit = model.fit_nuts(seed=number, cores=1, progress=False)
+    draws = fit.draws()
+    if design.reads_fitted:
+        draws = draws.assign(**{f"mu[{row}]": each for row, each in enumerate(fit.fitted(summary=False).T)})
+    ranks = _ranks(truth, draws, partial(design.log_likelihood, data))
+    table = pd.DataFrame({"design": name, "number": number, "rank": ranks, "nuts_ok": fit.diagnostics.ok})
+    return table.rename_axis("quantity").reset_index()
+
+
+def _watched(truth):
+    """By label. The rows of a curve count as effects, and its middle is watched too."""
+    effects = [key for key in truth if key.startswith(("r_", "mu["))]
+    watched = {key: key for key in truth if key not in effects or key == f"mu[{len(effects) // 2}]"}
+    return watched | ({"first effect": effects[0], "last effect": effects[-1]} if effects else {})
+
+
+def _ranks(truth, draws, log_likelihood_of):
+    thinned = draws.iloc[np.linspace(0, len(draws) - 1, NUM_RANKED).astype(int)]
+    ranks = {label: (thinned[key] < truth[key]).sum() for label, key in _watched(truth).items()}
+    return ranks | {"log-likelihood": (log_likelihood_of(thinned) < log_likelihood_of(pd.DataFrame([truth]))).sum()}
 
 
 def distance(approximate, reference, family):
@@ -76,14 +101,16 @@ def uniformity(table, num_bins=NUM_BINS):
 
 
 def summarise(table):
-    fits, coverage = table.groupby("number").first(), table.groupby("quantity")["covered"].mean()
-    p_value = uniformity(table)
-    return pd.Series(
-        {
-            "data sets": len(fits),
-            "ranks p": p_value,
-            "uniform": p_value > FALSE_ALARM_RATE,
-            "NUTS ok": fits["nuts_ok"].mean(),
+    fits, p_value = table.groupby("number").first(), uniformity(table)
+    found = {
+        "data sets": len(fits),
+        "ranks p": p_value,
+        "uniform": p_value > FALSE_ALARM_RATE,
+        "NUTS ok": fits["nuts_ok"].mean(),
+    }
+    if "covered" in table:
+        coverage = table.groupby("quantity")["covered"].mean()
+        found |= {
             "SVI 90% coverage": table["covered"].mean(),
             "lowest": coverage.min(),
             "highest": coverage.max(),
@@ -91,7 +118,7 @@ def summarise(table):
             "ok but outside": (fits["svi_ok"] & (fits["distance"] > 1)).mean(),
             "alarm but well inside": (~fits["svi_ok"] & (fits["distance"] < WELL_INSIDE)).mean(),
         }
-    )
+    return pd.Series(found)
 
 
 def plot_ranks(table, path):
@@ -118,7 +145,8 @@ def main():
     tables, numbers = {}, range(options.first, options.first + options.count)
     with ProcessPoolExecutor(options.processes, get_context("spawn")) as pool:
         for name in options.designs:
-            tables[name] = pd.concat(pool.map(replicate, [name] * options.count, numbers, chunksize=5))
+            run = replicate_further if name in FURTHER else replicate
+            tables[name] = pd.concat(pool.map(run, [name] * options.count, numbers, chunksize=5))
             tables[name].to_csv(options.output / f"{name}.csv", index=False)
             print(name, summarise(tables[name]).to_dict(), flush=True)
     plot_ranks(pd.concat(tables.values(), ignore_index=True), options.output / "ranks.png")

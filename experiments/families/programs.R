@@ -14,7 +14,7 @@ write_answer <- function() {
   given <- Filter(is.numeric, unclass(standata(fit)))
   cat("{", paste0('"', names(given), '":', sapply(given, as_json), collapse = ","), "}", file = "data.json")
   write.csv(as.data.frame(fit$prior), "priors.csv")
-  write.csv(as.data.frame(fit$ranef)[c("id", "group", "dpar")], "groups.csv")
+  write.csv(as.data.frame(fit$ranef)[c("id", "group", "dpar", "resp", "nlpar", "coef")], "groups.csv")
   cat(fit$model, file = "model.stan")
 }
 

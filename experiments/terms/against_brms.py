@@ -46,10 +46,10 @@ def _carried(columns: object, part: np.ndarray) -> np.ndarray:
     return np.linalg.lstsq(np.array(columns, float), part, rcond=None)[0]
 
 
-def _of_terms(program: Program, values: dict[str, np.ndarray], data: dict) -> dict[str, object]:
+def of_terms(program: Program, values: dict[str, np.ndarray], data: dict) -> dict[str, object]:
     named: dict[str, object] = {}
     for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True):
-        suffix = f"_{predictor.parameter}" * (predictor.parameter != "mu")
+        suffix = f"_{predictor.label}" * (predictor.label != "mu")
         parts = {term: term.columns(rows) @ term.weights(values) for term in predictor.linear_terms}
         if lines := [part for term, part in parts.items() if isinstance(term, Unpenalised)]:
             named[f"bs{suffix}"] = _carried(data[f"Xs{suffix}"], sum(lines))
@@ -67,7 +67,7 @@ def _of_terms(program: Program, values: dict[str, np.ndarray], data: dict) -> di
         for term in (each for each in predictor.terms if isinstance(each, Shrunk)):
             named |= {block.name: values[block.name] for block in term.blocks}
             if term.derived_names:
-                named["hs_global"] = values["zhs_global"] * values.get("sigma", 1)
+                named[f"hs_global{suffix}"] = values[f"zhs_global{suffix}"] * values.get(term.sigma, 1)
     return named
 
 
@@ -93,7 +93,7 @@ def stan_parameters(program: Program, values: dict[str, np.ndarray], answer: dic
     answer["groups"] = [
         row | {"group": re.sub(r"^mm(\w)other$", r"mm(\1,other)", row["group"])} for row in answer["groups"]
     ]
-    named = families.stan_parameters(program, values, answer)[0] | _of_terms(program, values, answer["data"])
+    named = families.stan_parameters(program, values, answer)[0] | of_terms(program, values, answer["data"])
     _of_groups(program, values, named, answer)
     slopes = program.sites.predictors[0].population.slopes
     if not all(block.size for block in slopes):
