@@ -5,6 +5,7 @@ and a `log_likelihood` up to a constant, for each row of a table of parameters.
 """
 
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -56,7 +57,12 @@ class Further:
 
 class ZeroInflated(Further):
     formula, family = "y ~ x + (1 | g)", "zero_inflated_poisson"
-    priors = {"Intercept": "normal(1, 0.5)", "b": "normal(0, 0.5)", "sd": "normal(0, 0.7)", "zi": "beta(2, 4)"}
+    priors: ClassVar = {
+        "Intercept": "normal(1, 0.5)",
+        "b": "normal(0, 0.5)",
+        "sd": "normal(0, 0.7)",
+        "zi": "beta(2, 4)",
+    }
 
     def truth(self, rng):
         data, sd = _groups(rng), abs(rng.normal(0, 0.7))
@@ -78,7 +84,12 @@ class Smooth(Further):
     """The basis is mgcv's. Ours may be a rotation of it, so the curve is compared and not its coefficients."""
 
     formula, reads_fitted = "y ~ s(x, k = 7)", True
-    priors = {"Intercept": "normal(1, 2)", "b": "normal(0, 2)", "sds": "normal(0, 3)", "sigma": "lognormal(-1, 0.5)"}
+    priors: ClassVar = {
+        "Intercept": "normal(1, 2)",
+        "b": "normal(0, 2)",
+        "sds": "normal(0, 3)",
+        "sigma": "lognormal(-1, 0.5)",
+    }
 
     def truth(self, rng):
         basis = pd.read_csv(Path(__file__).with_name("smooth_basis.csv"))
@@ -93,7 +104,12 @@ class Smooth(Further):
 
 class Curve(Further):
     formula, nl = ("y ~ top * dose / (half + dose)", "top ~ 1 + (1 | g)", "half ~ 1"), True
-    priors = {"b_top": "normal(3, 1)", "b_half": "lognormal(0, 0.7)", "sd": "normal(0, 1)", "sigma": "lognormal(-1, 0.5)"}
+    priors: ClassVar = {
+        "b_top": "normal(3, 1)",
+        "b_half": "lognormal(0, 0.7)",
+        "sd": "normal(0, 1)",
+        "sigma": "lognormal(-1, 0.5)",
+    }
 
     def truth(self, rng):
         data, sd = _groups(rng), abs(rng.normal())
@@ -111,7 +127,12 @@ class Mixture(Further):
     """The components range from far apart to overlapping."""
 
     formula, family = "y ~ x", "mixture(gaussian, gaussian)"
-    priors = {"Intercept": "normal(0, 3)", "b": "normal(0, 0.5)", "sigma": "lognormal(0, 0.3)", "theta": "dirichlet(3)"}
+    priors: ClassVar = {
+        "Intercept": "normal(0, 3)",
+        "b": "normal(0, 0.5)",
+        "sigma": "lognormal(0, 0.3)",
+        "theta": "dirichlet(3)",
+    }
 
     def truth(self, rng):
         truth = {"theta1": rng.beta(3, 3)}
@@ -137,7 +158,12 @@ class Multivariate(Further):
     """In two dimensions, LKJ(2) is a Beta(2, 2) stretched over (-1, 1)."""
 
     formula = "mvbind(y, v) ~ x + (1 | p | g)"
-    priors = {"Intercept": "normal(1, 2)", "b": "normal(0, 1)", "sigma": "lognormal(0, 0.5)", "sd": "normal(0, 1)"}
+    priors: ClassVar = {
+        "Intercept": "normal(1, 2)",
+        "b": "normal(0, 1)",
+        "sigma": "lognormal(0, 0.5)",
+        "sd": "normal(0, 1)",
+    }
     priors |= {"cor": "lkj(2)", "rescor": "lkj(2)"}
 
     def truth(self, rng):

@@ -154,7 +154,9 @@ def _of_true_values(program: Program, values: Values, answer: dict) -> tuple[dic
 def _log_integral(whole: stanli.Model, point: np.ndarray, places: np.ndarray) -> float:
     """Over these coordinates, less the log density at the point and a constant. It is quadratic in them."""
     gradient = whole.log_prob_grad(point)[1][places]
-    precision = gradient - np.array([whole.log_prob_grad(point + step)[1][places] for step in np.eye(len(point))[places]])
+    precision = gradient - np.array(
+        [whole.log_prob_grad(point + step)[1][places] for step in np.eye(len(point))[places]]
+    )
     return (gradient @ np.linalg.solve(precision, gradient) - np.linalg.slogdet(precision)[1]) / 2
 
 
@@ -173,7 +175,9 @@ def stan_parameters(program: Program, values: Values, answer: dict) -> tuple[dic
         raise KeyError(f"We have no {strangers}.")
     ones, twos = ({name: np.full(shape, each).tolist() for name, shape in shapes.items()} for each in (1.0, 2.0))
     if shapes:
-        whole = answer.get("model") or answer.setdefault("model", stanli.Model(stan_code=answer["code"], data=answer["data"]))
+        whole = answer.get("model") or answer.setdefault(
+            "model", stanli.Model(stan_code=answer["code"], data=answer["data"])
+        )
         point = np.array(whole.unconstrain(kept | ones))
         change += _log_integral(whole, point, np.flatnonzero(point != whole.unconstrain(kept | twos)))
     return kept | ones, change

@@ -18,6 +18,7 @@ from torchbayes.formula.interpreter import bind
 from torchbayes.formula.syntax import Call, Chain, Name, Node, Unary
 
 NONLINEAR = "nonlinear"  # The label of the `Special` columns that hold its data.
+_GRID = 2.0**40
 
 
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
@@ -28,10 +29,15 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _positive_power(base: Tensor, exponent: Tensor) -> Tensor:
-    """For an exponent that is a parameter, and so never whole. Logarithms are several times as quick as a power."""
+    """For an exponent that is estimated, and so never whole. Logarithms are several times as quick as a power."""
     is_zero = base == 0
     at_zero = torch.where(exponent < 0, math.inf, torch.zeros_like(exponent))
     return torch.where(is_zero, at_zero, (torch.where(is_zero, 1.0, base).log() * exponent).exp())
+
+
+def _fixed_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """A linear predictor brings its number with rounding error, but a negative base needs it whole."""
+    return _power(base, (exponent * _GRID).round() / _GRID)
 
 
 def _test(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -41,7 +47,7 @@ def _test(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tens
 # What may be applied to a parameter.
 _ON_PARAMETERS: dict[str, Callable[..., Tensor]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "negative": operator.neg},
-    **{"^": _power, "pow": _power, "^ parameter": _positive_power},
+    **{"^": _power, "pow": _power},
     **{"<": _test(operator.lt), "<=": _test(operator.le), ">": _test(operator.gt), ">=": _test(operator.ge)},
     **{name: getattr(torch, name) for name in ("exp", "expm1", "log2", "log10", "log1p", "abs", "sin", "cos", "tan")},
     **{name: getattr(torch, name) for name in ("asin", "acos", "atan", "tanh", "asinh", "atanh")},
@@ -54,7 +60,7 @@ _ON_PARAMETERS: dict[str, Callable[..., Tensor]] = {
     "sqrt": lambda x: torch.where(x == 0, 0.0, torch.where(x == 0, 1.0, x).sqrt()),
     "log": lambda x, base=None: x.log() if base is None else x.log() / base.log(),
     "step": lambda x: (x >= 0).to(x.dtype),
-    "ifelse": lambda test, yes, no: torch.where(test != 0, yes, no),
+    "ifelse": torch.where,
 }
 
 
@@ -91,10 +97,10 @@ class Expression:
                 case Chain() if all(each in _ON_PARAMETERS for each in node.operators):
                     result = tree(node.operands[0])
                     for sign, operand in node.steps:
-                        result = _step(sign, result, tree(operand))
+                        result = _Step(sign, (result, tree(operand)))
                     return result
                 case Call() if node.function in _ON_PARAMETERS:
-                    return _step(node.function, *map(tree, bind(node, FUNCTIONS[node.function]).values()))
+                    return _Step(node.function, tuple(map(tree, bind(node, FUNCTIONS[node.function]).values())))
             raise FormulaError(
                 f"In a non-linear formula, {node.text!r} can be applied to data but not to a parameter. For parameters "
                 f"there are + - * / ^ < >, and {listing(sorted(_ON_PARAMETERS.keys() & FUNCTIONS.keys()), 40)}."
@@ -103,15 +109,33 @@ class Expression:
         root, read = tree(node), set(columns_in(node))
         return cls(node.source, tuple(name for name in parameters if name in read), tuple(data), root)
 
-    def value(self, parameters: Mapping[str, Tensor], columns: Sequence[Tensor]) -> Tensor:
-        def of(tree: _Tree) -> Tensor:
-            if isinstance(tree, _Step):
-                return _ON_PARAMETERS[tree.function](*map(of, tree.arguments))
-            return parameters[tree] if isinstance(tree, str) else columns[tree]
+    def value(self, parameters: Mapping[str, Tensor], columns: Sequence[Tensor], fixed: Collection[str]) -> Tensor:
+        """The `fixed` parameters are known numbers, so they can be whole exponents."""
 
-        return of(self.tree)
+        def of(tree: _Tree, known: Mapping[str, Tensor]) -> Tensor:
+            if not isinstance(tree, _Step):
+                return known[tree] if isinstance(tree, str) else columns[tree]
+            function, arguments = tree
+            if function == "ifelse":
+                # A branch may be undefined in the rows that do not take it, so no gradient must come back from those.
+                test = of(arguments[0], known) != 0
+                yes, no = (
+                    of(branch, {name: torch.where(is_taken, known[name], 1.0) for name in _parameters_in(branch)})
+                    for branch, is_taken in zip(arguments[1:], (test, ~test), strict=True)
+                )
+                return _ON_PARAMETERS[function](test, yes, no)
+            values = [of(each, known) for each in arguments]
+            if function in ("^", "pow") and (read := _parameters_in(arguments[1])):
+                return (_fixed_power if read.issubset(fixed) else _positive_power)(*values)
+            return _ON_PARAMETERS[function](*values)
+
+        return of(
+            self.tree,
+            {name: parameters[name].detach() if name in fixed else parameters[name] for name in self.parameters},
+        )
 
 
-def _step(function: str, *arguments: _Tree) -> _Step:
-    is_of_parameter = function in ("^", "pow") and not isinstance(arguments[1], int)
-    return _Step("^ parameter" if is_of_parameter else function, arguments)
+def _parameters_in(tree: _Tree) -> set[str]:
+    if isinstance(tree, _Step):
+        return set().union(*map(_parameters_in, tree.arguments))
+    return {tree} if isinstance(tree, str) else set()

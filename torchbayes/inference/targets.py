@@ -269,7 +269,7 @@ class PyroTarget(Target):
 
 
 class PlainRegressionTarget(PyroTarget):
-    """A regression with a term that only its Pyro model can run. It is fitted as any Pyro model is."""
+    """A regression that the pilot fit cannot serve, as with a term that is not linear. It is fitted as a Pyro model."""
 
     def __init__(self, program: Program, engine: str, device: torch.device) -> None:
         super().__init__(_pyro_program(program, merge_rows(program), device), engine)
@@ -287,7 +287,8 @@ class PlainRegressionTarget(PyroTarget):
 def regression_target(program: Program, engine: str, device: torch.device) -> Target:
     """By the quickest way that every term has declared safe."""
     _check_engine_suits(engine, device)
-    if program.sites.is_linear:
+    # The pilot fit needs some θ beside the group effects.
+    if program.sites.is_linear and any(block.size for block in program.sites):
         # A likelihood that cannot be recorded is left to the Pyro model, which then says why.
         with suppress(Untraceable):
             return RegressionTarget(

@@ -37,6 +37,7 @@ from torchbayes.terms import (
     ComponentPopulation,
     GroupBlock,
     GroupEffects,
+    Nonlinear,
     OrdinalPopulation,
     Population,
     Shrunk,
@@ -54,7 +55,7 @@ def build_sites(
     common: dict[str, Scalar] | None = {} if rescor else None
     assemblers = [_Assembler(design, family, book, common) for design, family in zip(designs, families, strict=True)]
     groups = build_groups([part for each in assemblers for part in each.group_parts()], book)
-    predictors = {rows.label: each.predictor(rows, groups) for each in assemblers for rows in each.design.predictors}
+    predictors = {label: own for each in assemblers for label, own in each.predictors(groups).items()}
     likelihoods = tuple(each.likelihood(predictors) for each in assemblers)
     latents = [rows for rows in whole.predictors if rows.label not in predictors]
     groups |= {(rows.label, term.group): standard_block(term) for rows in latents for term in rows.groups}
@@ -174,6 +175,20 @@ class _Assembler:
         block = self.book.block(Scalar, name + self.suffix, default, widen=widen, bounds=bounds, classes=classes)
         return Constant(self.family, name, block)
 
+    def predictors(self, groups: Mapping[tuple[str, str], GroupBlock]) -> dict[str, LinearPredictor]:
+        """By label."""
+        pairs = [(rows, self.predictor(rows, groups)) for rows in self.design.predictors]
+        fixed = frozenset(
+            rows.role
+            for rows, own in pairs
+            if rows.is_nonlinear and not (rows.groups or any(block.size for term in own.terms for block in term.blocks))
+        )
+
+        def told(term: Term) -> Term:
+            return replace(term, fixed=fixed) if isinstance(term, Nonlinear) else term
+
+        return {rows.label: replace(own, others=tuple(map(told, own.others))) for rows, own in pairs}
+
     def predictor(self, predictor: Predictor, groups: Mapping[tuple[str, str], GroupBlock]) -> LinearPredictor:
         specials = [self.special(each, predictor) for each in predictor.specials if each.label != THRESHOLD_SETS]
         population = self.population(predictor)
@@ -197,12 +212,12 @@ class _Assembler:
 
     def special(self, special: Special, predictor: Predictor) -> Term:
         suffix, book = _suffix(predictor), self.book
-        book.default_sd, book.plain_ending = self.default_sd, suffix * predictor.is_of_location
+        book.default_sd, book.endings = self.default_sd, _classes("", predictor)
         if special.label == CATEGORY_SPECIFIC:
             term: Term = CategorySpecific.build(special, len(self.response.levels) - 1, suffix, book)
         else:
             term = SPECIAL_TERMS[special.function](special, suffix, book)
-        book.plain_ending = ""
+        book.endings = ("",)
         return term
 
     def population(self, predictor: Predictor) -> Population:

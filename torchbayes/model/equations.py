@@ -28,6 +28,8 @@ from torchbayes.model.true_values import NoiseFree
 from torchbayes.parameters import Block, Values
 from torchbayes.terms.term import without_plate
 
+_TINY = 1e-300
+
 
 class Factor(NamedTuple):
     """One observed site, with an element for each row."""
@@ -113,7 +115,8 @@ class Equations:
             label = outcome.likelihood.label
             found.append(own := outcome.distribution(completed.values, completed.of(label)))
             if (variance := completed.added_variance(label)) is not None:
-                own.row = own.row._replace(auxiliary=((own.row.auxiliary[0] ** 2 + variance).sqrt(),))
+                # Where se() leaves no sigma the sum can be zero, and its root would have no gradient.
+                own.row = own.row._replace(auxiliary=((own.row.auxiliary[0] ** 2 + variance + _TINY).sqrt(),))
         return found
 
     def located(self, marginals: Sequence[FamilyDistribution]) -> list[Located]:

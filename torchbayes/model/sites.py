@@ -41,7 +41,8 @@ class LinearPredictor:
 
     def column_of_each(self, rows: Predictor) -> Floats:
         """(row, coefficient): what each of those multiplies."""
-        return concatenate([term.column_of_each(rows) for term in self.terms if term.coefficients] or [rows.matrix])
+        columns = [term.column_of_each(rows) for term in self.terms if term.coefficients]
+        return concatenate(columns or [rows.matrix[:, :0]])
 
     @property
     def coefficient_names(self) -> list[str]:

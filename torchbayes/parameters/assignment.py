@@ -25,7 +25,7 @@ class PriorBook:
         self.keys: dict[str, None] = {}
         self.class_keys: set[str] = set()
         self.default_sd = flat()  # The model sets it, for the scales of its terms,
-        self.plain_ending = ""  # and this, where a class such as `b` is to reach what `b_y1` does.
+        self.endings = ("",)  # and this, where `b_y` and `b` are to reach what `b_mu2_y` does: ("_mu2_y", "_y", "").
 
     def block(
         self,
@@ -44,7 +44,9 @@ class PriorBook:
         With `by_entry`, each of its parameters can be given a prior of its own.
         """
         names = parameter_names or (name,)
-        classes = tuple(dict.fromkeys((*classes, *(each.removesuffix(self.plain_ending) for each in classes))))
+        own, *wider = self.endings
+        reached = (each.removesuffix(own) + ending for ending in wider for each in classes if each.endswith(own))
+        classes = tuple(dict.fromkeys((*classes, *reached)))
         keys = (*names, *classes) if len(names) == 1 and not by_entry else classes
         self.keys.update(dict.fromkeys(reversed(keys)))
         self.class_keys.update(classes)

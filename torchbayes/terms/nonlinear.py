@@ -15,6 +15,7 @@ from torchbayes.terms.term import Completion, RecordedTerm
 class Nonlinear(RecordedTerm):
     label: str
     expression: Expression
+    fixed: frozenset[str] = frozenset()  # The parameters in which nothing is estimated.
 
     @classmethod
     def build(cls, special: Special, suffix: str, book: PriorBook) -> "Nonlinear":
@@ -28,7 +29,7 @@ class Nonlinear(RecordedTerm):
         # A column that is constant costs the recorded likelihood nothing for each row.
         matrix = rows.special(self.label).matrix
         columns = [zero.new_tensor(np.ascontiguousarray(each if np.ptp(each) else each[:1])) for each in matrix.T]
-        return lambda values, known: self.expression.value(known, columns)
+        return lambda values, known: self.expression.value(known, columns, self.fixed)
 
     def equation(self, rows: Predictor) -> list[str]:
         return [self.expression.text]

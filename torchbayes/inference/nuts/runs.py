@@ -14,7 +14,7 @@ import numpy as np
 from torchbayes.engines import Density
 from torchbayes.inference.nuts.chains import Chains, NutsOptions, Run, dispersed_starts
 from torchbayes.inference.targets import RegressionTarget, Target
-from torchbayes.model import Draws
+from torchbayes.model import Draws, Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.convergence import plain_r_hat
 from torchbayes.results.diagnostics import MAX_R_HAT, MIN_ESS, Diagnostics, check_nuts, mixing
@@ -178,18 +178,21 @@ def _longer_stride(target: Target, sample: Sample, stride: int) -> int:
 def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
     """Every global parameter and, of each term's sampled effects, those on which the chains agree least."""
     names, blocks = list(draws.names), [draws.values]
-    if isinstance(target, RegressionTarget) and draws.values.shape[1] >= 4:
+    terms: Sequence[int] = range(len(draws.effects))
+    if isinstance(target, RegressionTarget):
         structure = target.structure
-        for stage in (stage for stage in structure.stages if stage is not structure.integrated):
-            for term in structure.numbers_of(stage):
-                effects = draws.effects[term]
-                r_hat = _split_r_hat(effects.reshape(*effects.shape[:2], -1)).reshape(effects.shape[2:])
-                # Their names go by coefficient, and then by level.
-                worst = np.argsort(r_hat.T, axis=None)[-_EFFECTS_CHECKED:]
-                coefficients, levels = np.divmod(worst, len(r_hat))
-                effect_names = target.source.effect_names(term)
-                names += [effect_names[number] for number in worst]
-                blocks.append(effects[:, :, levels, coefficients])
+        sampled = (stage for stage in structure.stages if stage is not structure.integrated)
+        terms = [term for stage in sampled for term in structure.numbers_of(stage)]
+    for term in terms if draws.values.shape[1] >= 4 else ():
+        assert isinstance(target.source, Program)
+        effects = draws.effects[term]
+        r_hat = _split_r_hat(effects.reshape(*effects.shape[:2], -1)).reshape(effects.shape[2:])
+        # Their names go by coefficient, and then by level.
+        worst = np.argsort(r_hat.T, axis=None)[-_EFFECTS_CHECKED:]
+        coefficients, levels = np.divmod(worst, len(r_hat))
+        effect_names = target.source.effect_names(term)
+        names += [effect_names[number] for number in worst]
+        blocks.append(effects[:, :, levels, coefficients])
     return names, np.concatenate(blocks, axis=-1)
 
 

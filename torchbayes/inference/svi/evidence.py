@@ -55,6 +55,7 @@ class Evidence:
         self._target, self._seed, self._cores = target, seed, cores
         source = target.source
         self.limits = limits_for(source)
+        self._has_globals = not isinstance(source, Program) or any(block.size for block in source.sites)
         # No summary shows a scale such as a horseshoe's local one, and all that it does shows in the coefficients.
         scales = source.sites.scales if isinstance(source, Program) else ()
         hidden = {name for block in scales if block.is_detail for name in block.parameter_names}
@@ -78,7 +79,7 @@ class Evidence:
 
     def turn_to(self, guide: GuideDraws) -> None:
         """Judge this guide from now on. The chains' draws still hold."""
-        self._open = [self._globals, self._effects] if self._places else [self._globals]
+        self._open = [self._globals] * self._has_globals + [self._effects] * bool(self._places)
         self._globals.turn_to(self._chosen(guide.first.values), map(self._chosen, guide.more_values))
         if self._places:
             self._effects.turn_to(self._watched(guide.first), map(self._watched, guide.more))
@@ -97,7 +98,7 @@ class Evidence:
         decisions = [trial.decide(self.limits) for trial in self._open]
         ess, least_error = min(each.ess for each in decisions), max(each.least_error for each in decisions)
         if decisions[0].has_mixed and not decisions[-1].problems:
-            self._open = [self._globals]
+            self._open = self._open[:1]
         gravest = max(decisions, key=lambda each: (bool(each.problems), each.is_final))
         return gravest._replace(ess=ess, least_error=least_error)
 
