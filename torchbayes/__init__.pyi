@@ -17,6 +17,7 @@ from .analysis import loo_compare as loo_compare
 from .analysis import loo_r2 as loo_r2
 from .analysis import marginal_means as marginal_means
 from .analysis import model_weights as model_weights
+from .analysis import pool as pool
 from .analysis import table as table
 from .analysis import waic as waic
 from .analysis.refits import calibrate as calibrate

@@ -1,6 +1,7 @@
 """`simulate` and `update`."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -47,7 +48,9 @@ def test_a_simulated_response_follows_the_model(family):
     for each in models:
         rows = each.simulate(values, seed=1)
         design = fit.program.encoder.encode(rows, response=True)
-        residuals = quantile_residuals(fit, design, np.random.SeedSequence(2))
+        residuals = quantile_residuals(
+            replace(fit, source=replace(fit.program, design=design)), None, np.random.SeedSequence(2)
+        )
         assert stats.kstest(residuals, "norm").pvalue > 1e-4
 
 

@@ -8,6 +8,7 @@ from torchbayes.analysis.hypotheses import Hypothesis, hypothesis
 from torchbayes.analysis.information import Waic, waic
 from torchbayes.analysis.leave_one_out import Loo, loo, loo_compare
 from torchbayes.analysis.marginal import avg_comparisons, avg_predictions, avg_slopes, marginal_means
+from torchbayes.analysis.pooling import pool
 from torchbayes.analysis.r2 import bayes_r2, loo_r2
 from torchbayes.analysis.tables import Table, table
 from torchbayes.analysis.variance_shares import icc
@@ -36,6 +37,7 @@ __all__ = [
     "loo_r2",
     "marginal_means",
     "model_weights",
+    "pool",
     "table",
     "waic",
 ]

@@ -44,7 +44,9 @@ class Cells:
         """Each row's cell of these columns, from 0."""
         if not names:
             return np.zeros(len(self.data), np.intp)
-        return self.data.groupby(list(dict.fromkeys(names)), observed=True, sort=False).ngroup().to_numpy()
+        return (
+            self.data.groupby(list(dict.fromkeys(names)), observed=True, sort=False, dropna=False).ngroup().to_numpy()
+        )
 
     def _code(self, name: str, value: Any) -> int:
         """-1 for a value that the column never has."""

@@ -7,6 +7,8 @@ import numpy as np
 
 from torchbayes.errors import InputError, listing
 from torchbayes.formula.design import Response
+from torchbayes.formula.expression import NONLINEAR
+from torchbayes.formula.latent import MEASUREMENTS
 from torchbayes.model import Program, PyroProgram
 from torchbayes.model.description import family_text
 from torchbayes.results import Fit
@@ -33,11 +35,12 @@ def model_difference(first: Fit, second: Fit) -> str | None:
     """How the two fits' models differ, in words. Spelling and the order of terms do not count."""
     if first.is_regression != second.is_regression:
         return "one is a regression and the other a Pyro model"
-    if first.is_regression and family_text(first.program) != family_text(second.program):
-        return f"their families are {family_text(first.program)} and {family_text(second.program)}"
+    if first.is_regression and (difference := form_difference(first.program, second.program)):
+        return difference
     if unshared := sorted(set(first.main_names) ^ set(second.main_names)):
         return f"only one of them has {listing(unshared)}"
-    if not is_same(first.observed, second.observed):
+    pairs = zip(first.parts, second.parts, strict=True)
+    if first.num_pooled != second.num_pooled or not all(is_same(one.observed, other.observed) for one, other in pairs):
         return "they were fitted to different data"
     if isinstance(first.source, PyroProgram) and isinstance(second.source, PyroProgram):
         return _density_difference(first.source, second.source, first)
@@ -47,6 +50,17 @@ def model_difference(first: Fit, second: Fit) -> str | None:
         return f"their data differ in {listing(changed)}"
     if changed := _changed(_priors(first.program), _priors(second.program)):
         return f"their priors differ for {listing(changed)}"
+    return None
+
+
+def form_difference(first: Program, second: Program) -> str | None:
+    """The same, of what does not depend on the data or the priors."""
+    if family_text(first) != family_text(second):
+        return f"their families are {family_text(first)} and {family_text(second)}"
+    if unshared := sorted(set(first.main_names) ^ set(second.main_names)):
+        return f"only one of them has {listing(unshared)}"
+    if changed := _changed(_forms(first), _forms(second)):
+        return f"they differ in the {changed[0]}"
     return None
 
 
@@ -65,11 +79,26 @@ def response_columns(response: Response) -> dict[str, object]:
     return {name: getattr(response, name) for name in ("trials", "weights", "censoring", "upper", "decision")}
 
 
+def _forms(program: Program) -> dict[str, object]:
+    """What the names of the parameters do not tell."""
+    forms: dict[str, object] = {}
+    for name, part in zip(program.response_names, program.encoder.formula.parts, strict=True):
+        series, curve = part.series, part.expression
+        forms[f"series of {name}"] = series and (series.kind, series.p, series.q, series.is_covariance)
+        forms[f"non-linear formula of {name}"] = curve and (curve.tree, [node.text for node in curve.data])
+    return forms
+
+
 def _columns(program: Program) -> dict[str, object]:
     columns: dict[str, object] = {
-        name: each for name, each in program.design.response.columns.items() if name != "values"
+        name + f" of {response.name}" * program.is_joint: each
+        for response in program.design.responses
+        for name, each in response.columns.items()
+        if name != "values"
     }
     for predictor, sites in zip(program.design.predictors, program.sites.predictors, strict=True):
+        for special in (each for each in predictor.specials if each.label in (NONLINEAR, MEASUREMENTS)):
+            columns |= {f"{special.label} {k} of {predictor.label}": each for k, each in enumerate(special.matrix.T, 1)}
         columns[f"offset of {predictor.parameter}"] = predictor.offset
         columns.update(zip(sites.population.coefficient_names, predictor.matrix.T, strict=True))
         for term in sites.others:

@@ -81,6 +81,8 @@ def compare_fits(approximate: Fit, reference: Fit) -> Comparison:
     """
     check_fit("approximate", approximate)
     check_fit("reference", reference)
+    for fit in (approximate, reference):
+        fit.check_has_rows("compare_fits")
     if difference := model_difference(approximate, reference):
         raise InputError(
             f"These are fits of different models: {difference}. Fit one model both ways, or compare "

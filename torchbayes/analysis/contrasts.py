@@ -11,6 +11,7 @@ from torchbayes.analysis.cells import Values, in_words
 from torchbayes.analysis.checks import check_fit
 from torchbayes.analysis.description import describe
 from torchbayes.analysis.marginal.engine import Expectation
+from torchbayes.analysis.marginal.population import in_known_rows
 from torchbayes.analysis.marginal.settings import SumsBySetting
 from torchbayes.analysis.quantities import Quantities
 from torchbayes.analysis.result import CaptionedFrame
@@ -25,6 +26,7 @@ from torchbayes.errors import (
     warn,
 )
 from torchbayes.formula import Encoder
+from torchbayes.formula.design import only_one
 from torchbayes.formula.tables import Table, as_table, is_frame
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
@@ -44,6 +46,7 @@ def contrast(
     scale: Scale = "response",
     prob: float = 0.95,
     summary: bool = True,
+    response: str | None = None,
 ) -> Any:
     """The expected response at `a` less that at `b`, such as `contrast(fit, {"dose": 2}, {"dose": 1})`.
 
@@ -56,6 +59,7 @@ def contrast(
     Args:
         groups: As in `fitted`. By default group effects are left out, which gives a typical group, unless a
             grouping column is given.
+        response: One of several.
 
     Returns:
         The table of `describe`, with a row for each pair (and category, if it has them), which prints what it
@@ -66,10 +70,10 @@ def contrast(
     if isinstance(a, str) and isinstance(b, str):
         if scale != "response" or groups is not None:
             raise InputError("scale and groups apply to predictor values, not to named quantities. Leave them out.")
-        draws = _between_names(Quantities(fit), a, b)
+        draws = _between_names(Quantities(fit, response), a, b)
         return describe(draws, prob=prob).set_axis([f"{a} - {b}"]) if summary else draws
     check_fit("With predictor values for a and b, the first argument", fit)
-    draws, index, caption = _between_settings(fit, a, b, groups, scale)
+    draws, index, caption = _between_settings(fit.of_response(response), a, b, groups, scale)
     if not summary:
         return draws
     return CaptionedFrame.of(describe(draws.reshape(len(draws), -1), prob=prob).set_axis(index), caption)
@@ -85,7 +89,7 @@ def _between_names(quantities: Quantities, a: str, b: str) -> Floats:
 def _between_settings(
     fit: Fit, a: Setting, b: Setting, groups: Groups | None, scale: Any
 ) -> tuple[Floats, pd.Index, str]:
-    encoder = fit.program.encoder
+    encoder = only_one(fit.program.encoder.parts, fit.program.response_names)
     first, second = _frame("a", a, encoder), _frame("b", b, encoder)
     if unshared := sorted(set(first.columns) ^ set(second.columns)):
         raise DataError(f"Only one of a and b sets {listing(unshared)}. Give both the same columns.")
@@ -95,6 +99,8 @@ def _between_settings(
     names_a_group = any(name not in encoder.predictor_columns for name in given)
     asked = Expectation.of(fit, groups=names_a_group if groups is None else groups, scale=scale)
     averaging = Averaging(encoder, given, [name for name in asked.columns if name not in given])
+    if averaging.free:
+        fit.check_has_rows("Averaging over the other predictors", f"Set {listing(averaging.free)} too")
     sides = [each.to_dict("records") * (len(index) // len(each)) for each in (first, second)]
     pairs = list(zip(*sides, strict=True))
 
@@ -114,7 +120,7 @@ def _between_settings(
         warn(f"{objection} Set the other predictors to values that both sides had.", DiagnosticWarning)
         caption += f" {objection}"
     if draws.ndim == 3:
-        index = pd.MultiIndex.from_product([index, asked.categories], names=[None, "category"])
+        index = pd.MultiIndex.from_product([index, asked.categories], names=[None, asked.category_kind])
     return draws, index, caption
 
 
@@ -170,5 +176,6 @@ def _estimand(asked: Expectation, averaging: Averaging, pairs: list[Pair]) -> st
         text = f"The {asked.subject()} at each of a's values of {', '.join(averaging.given)}, less that at b's"
     if averaging.free:
         text += f", averaged over {', '.join(averaging.free)} in {averaging.rows_in_words(pairs)}"
-        text += ", by their weights" * (asked.fit.program.design.response.weights is not None)
+        text += in_known_rows(averaging.encoder, averaging.encoder.data)
+        text += ", by their weights" * (averaging.encoder.formula.response.weights is not None)
     return "; ".join([text, *asked.groups_in_words()]) + "."

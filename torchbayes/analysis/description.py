@@ -5,6 +5,7 @@ practical equivalence: the values that are as good as zero (Kruschke 2018).
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +28,7 @@ def describe(
     interval: Literal["eti", "hdi"] = "eti",
     rope: Rope = None,
     parameters: str | Sequence[str] | None = None,
+    response: str | None = None,
 ) -> pd.DataFrame:
     """The `median`, `mean`, `sd`, interval and probability of direction (`p_direction`) of each quantity.
 
@@ -35,13 +37,14 @@ def describe(
     Args:
         fit_or_draws: A fit; a Series or array of draws; or a DataFrame, dict or array (draw, quantity).
         rope: `(lower, upper)`, or a half-width around zero. By default only a regression's coefficients have
-            one: ±0.1 sd of y, or of log(y) under lognormal, and ±0.18 on the logit scale.
+            one: ±0.1 sd of y, or of log(y) under lognormal, and ±0.18 on the logit scale. Each response has its own.
         parameters: By default, those of `fit.summary()`.
+        response: Only the parameters of this one of several.
 
     >>> describe({"gain": [-1.0, 1.0, 2.0, 3.0]}, rope=1.5)[["median", "p_direction", "inside_rope"]].values
     array([[1.5 , 0.75, 0.5 ]])
     """
-    quantities = Quantities(fit_or_draws)
+    quantities = Quantities(fit_or_draws, response)
     names = quantities.choose(parameters, quantities.names)
     ropes, rows = _ropes(quantities.fit, names, rope), []
     for name in names:
@@ -53,7 +56,12 @@ def describe(
 
 
 def equivalence_test(
-    fit: Any, *, rope: Rope = None, prob: float = 0.95, parameters: str | Sequence[str] | None = None
+    fit: Any,
+    *,
+    rope: Rope = None,
+    prob: float = 0.95,
+    parameters: str | Sequence[str] | None = None,
+    response: str | None = None,
 ) -> pd.DataFrame:
     """Kruschke's rule: is the highest-density interval (HDI) inside the ROPE, outside it, or neither?
 
@@ -64,14 +72,14 @@ def equivalence_test(
     >>> equivalence_test({"gain": np.linspace(1, 2, 100)}, rope=0.5).loc["gain", "decision"]
     'rejected'
     """
-    quantities = Quantities(fit)
+    quantities = Quantities(fit, response)
     names = quantities.choose(parameters, _coefficients(quantities.fit) or quantities.names)
     ropes, rows = _ropes(quantities.fit, names, rope), []
     for name in names:
         draws = quantities[name]
         if name not in ropes:
             raise InputError(
-                f"There is no default ROPE for {name!r}: only a regression's coefficients have one. "
+                f"There is no default ROPE for {name!r}: only the coefficients of a regression's linear mean have one. "
                 "Pass rope=(lower, upper), on the scale of the draws."
             )
         (lower, upper), (start, end) = interval_bounds(draws, prob, "hdi"), ropes[name]
@@ -89,11 +97,12 @@ def _share_inside(draws: Floats, start: float, end: float) -> float:
     return float(((start <= draws) & (draws <= end)).mean())
 
 
-def _coefficients(fit: Fit | None) -> list[str]:
-    """Those of the mean's linear predictor, on whose scale the default ROPE is. A smooth's mean nothing alone."""
+def _coefficients(fit: Fit | None, *, of_nonlinear: bool = True) -> list[str]:
+    """Those that go into a mean. A smooth's mean nothing alone."""
     if fit is None or not fit.is_regression:
         return []
-    means = fit.program.sites.predictors[: len(fit.program.design.means)]
+    pairs = zip(fit.program.sites.predictors, fit.program.design.predictors, strict=True)
+    means = (predictor for predictor, rows in pairs if rows.is_mean or (of_nonlinear and rows.is_nonlinear))
     return [name for predictor in means for name in predictor.coefficient_names if not name.startswith("bs_")]
 
 
@@ -103,8 +112,12 @@ def _ropes(fit: Fit | None, names: list[str], rope: Any) -> dict[str, Bounds]:
         return dict.fromkeys(names, _bounds(rope))
     if fit is None or not fit.is_regression:
         return {}
-    half_width = fit.program.family.rope_scale(fit.program.design.response)
-    return dict.fromkeys(_coefficients(fit), (-half_width, half_width))
+    ropes = {}
+    for part in fit.parts:
+        with suppress(InputError):  # The components of a mixture can be on different scales.
+            half_width = part.program.family.rope_scale(part.program.design.response)
+            ropes |= dict.fromkeys(_coefficients(part, of_nonlinear=False), (-half_width, half_width))
+    return ropes
 
 
 def _bounds(rope: Any) -> Bounds:

@@ -8,11 +8,12 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 
-from torchbayes.analysis.checks import check_posterior
+from torchbayes.analysis.checks import check_posterior, is_same
 from torchbayes.analysis.exact_draws import FEWEST_DRAWS, target_of, with_nuts_draws
 from torchbayes.analysis.result import Result
 from torchbayes.analysis.rows import Rows, check_same_rows
 from torchbayes.errors import DiagnosticWarning, InputError, PriorError, listing, warn
+from torchbayes.formula.latent import MEASUREMENTS
 from torchbayes.inference.bridge_sampling import Integral, has_moved, integrate
 from torchbayes.inference.nuts.runs import CHAINS
 from torchbayes.inference.nuts.several_modes import can_mix, unvisited_modes, weigh
@@ -20,6 +21,7 @@ from torchbayes.inference.targets import Target
 from torchbayes.model import Program, PyroProgram
 from torchbayes.model.prior_draws import check_priors_are_proper
 from torchbayes.model.pyro_state import isolated_pyro
+from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas
 from torchbayes.priors.distribution import PriorDistribution
@@ -85,6 +87,12 @@ def estimate_bayes_factor(fit1: Fit, fit0: Fit, seed: int | None) -> BayesFactor
     fits, streams = {"fit1": fit1, "fit0": fit0}, seed_sequence(seed).spawn(2)
     sources = [_checked_source(name, fit) for name, fit in fits.items()]
     check_same_rows("A Bayes factor", {name: Rows.of(fit) for name, fit in fits.items()})
+    ones, zeros = _measured(fit1), _measured(fit0)
+    if unshared := [name for name in ones | zeros if not is_same(ones.get(name), zeros.get(name))]:
+        raise InputError(
+            f"Only one of the models has {listing(unshared)} with these measurements, which are part of the data that "
+            "it explains. Keep the term in both, with the prior constant(0) on its coefficient in the null model."
+        )
     integrals, problems = [], []
     for (name, fit), source, stream in zip(fits.items(), sources, streams, strict=True):
         integral, found = _log_marginal(fit, source, stream)
@@ -92,6 +100,16 @@ def estimate_bayes_factor(fit1: Fit, fit0: Fit, seed: int | None) -> BayesFactor
         problems += [f"The marginal likelihood of {name} is not to be trusted. {each}" for each in found[:1]]
     first, second = integrals
     return BayesFactor((first.log_value, second.log_value), (first.error, second.error), problems)
+
+
+def _measured(fit: Fit) -> dict[str, Floats]:
+    """The values under `me()`, and each row's share of one."""
+    own = (
+        (rows.special(MEASUREMENTS) for rows in fit.program.design.predictors if rows.is_latent)
+        if fit.is_regression
+        else ()
+    )
+    return {each.details.label: each.matrix[:, [0, 3]] for each in own if each.details.source is None}
 
 
 @serial_blas()
@@ -127,6 +145,9 @@ def _integral_of(fit: Fit, target: Target, rng: np.random.Generator) -> Integral
 
 def _checked_source(name: str, fit: Fit) -> Program | PyroProgram:
     check_posterior("bayes_factor", fit)
+    fit.check_has_rows("bayes_factor")
+    if fit.whole:
+        raise InputError(f"{name} is one response's part of a fit, which has no marginal likelihood. Pass the whole.")
     source = fit.source
     if isinstance(source, Program):
         check_priors_are_proper(source, f"A Bayes factor for {name}")

@@ -10,8 +10,10 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DataError
 from torchbayes.formula import Encoder, Floats, Integers
 from torchbayes.formula.design import Design
+from torchbayes.formula.functions import columns_in
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
+from torchbayes.results.observations import Observations
 from torchbayes.results.prediction import Pieces
 from torchbayes.results.summary import chunks
 from torchbayes.results.work import in_order
@@ -19,25 +21,51 @@ from torchbayes.results.work import in_order
 Result = TypeVar("Result")
 
 
-def all_pieces(fit: Fit, design: Design, seed: int | None = 0) -> Pieces:
-    """These rows under every draw."""
-    return Pieces(fit.program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=seed_sequence(seed))
+def all_pieces(fit: Fit, design: Design, *, given_all: bool = False) -> Pieces:
+    """These fitted rows under every draw."""
+    chosen = np.arange(fit.num_draws)
+    return Pieces(fit.program, fit.posterior, design, chosen=chosen, seed=seed_sequence(0), given_all=given_all)
 
 
-def map_log_likelihoods(fit: Fit, function: Callable[[slice, Floats], Result], label: str | None) -> Iterator[Result]:
-    """`function` gets a few rows at a time, and their unweighted log-likelihoods as (row, draw)."""
+def observations_of(fit: Fit, purpose: str) -> Observations | None:
+    """Of a regression whose rows can be left out one by one. None for a Pyro model."""
+    if not fit.is_regression:
+        return None
+    fit.check_has_rows(purpose)
+    observations = Observations(fit.program)
+    observations.check_can_be_left_out(purpose)
+    return observations
+
+
+def map_log_likelihoods(
+    fit: Fit, function: Callable[[slice, Floats, Floats], Result], label: str | None
+) -> Iterator[Result]:
+    """`function` gets a few rows of the whole model at a time, and then what `Observations.log_likelihoods` gives."""
     if fit.is_regression:
-        pieces = all_pieces(fit, fit.program.design.with_weights(None))
-        return pieces.map(lambda each: function(each.rows, np.ascontiguousarray(each.log_likelihood().T)), label)
+        observations = Observations(fit.program)
+        pieces = all_pieces(fit.whole or fit, observations.design(), given_all=True)
+        return pieces.map(lambda each: function(each.rows, *observations.log_likelihoods(each)), label)
     (whole,) = fit.log_lik_chunks()
     return in_order(
-        lambda rows: function(rows, whole[:, rows].T.copy()), list(chunks(whole.shape[1], len(whole))), label
+        lambda rows: function(rows, *[whole[:, rows].T.copy()] * 2), list(chunks(whole.shape[1], len(whole))), label
     )
 
 
+def row_counts(encoder: Encoder) -> Floats:
+    """How many times each row counts in an average. One that only lacks its response, under `mi()`, still does."""
+    response = encoder.design.response
+    return np.ones(len(encoder.data)) if encoder.formula.response.weights is None else row_weights(response)
+
+
+def has_all_predictors(encoder: Encoder, rows: pd.DataFrame) -> np.ndarray:
+    """By row: whether it has every predictor in `mi()`."""
+    names = [name for each in encoder.formula.latents for name in columns_in(each.value) if name in rows]
+    return rows[names].notna().all(axis=1).to_numpy()
+
+
 def counted_rows(encoder: Encoder) -> tuple[pd.DataFrame, Floats]:
-    """The data and how many times each row counts. A row of weight 0 was never observed, and is left out."""
-    weights = row_weights(encoder.design.response)
+    """The data and how many times each row counts, without the rows that have a weight of 0 or lack a predictor."""
+    weights = row_counts(encoder) * has_all_predictors(encoder, encoder.data)
     return encoder.data[weights > 0], weights[weights > 0]
 
 

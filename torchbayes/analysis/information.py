@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchbayes.analysis.checks import check_posterior
-from torchbayes.analysis.fitted_rows import map_log_likelihoods, whole_weights
+from torchbayes.analysis.fitted_rows import map_log_likelihoods, observations_of, whole_weights
 from torchbayes.analysis.result import Result
 from torchbayes.analysis.rows import Rows, standard_error
 from torchbayes.errors import DiagnosticWarning, listing, warn
@@ -35,7 +35,7 @@ class Waic(Result):
     p_waic: float
     observed: Floats | None
     row_labels: pd.Index | None
-    response: Response | None
+    responses: tuple[Response, ...]
     repeats: Integers | None
     problems: list[str]
 
@@ -62,13 +62,23 @@ class Waic(Result):
         return "\n".join([f"WAIC over {len(self.pointwise):,} rows", *figures, *self.problems])
 
 
-def waic(fit: Fit) -> Waic:
+def waic(fit: Fit, *, response: str | None = None) -> Waic:
     """Estimate what `loo` does, from the fit's own draws and less surely. `loo_compare` takes the result."""
     check_posterior("waic", fit)
-    rows, count = Rows.of(fit), fit.num_draws
-    parts = map_log_likelihoods(fit, lambda _, log_lik: np.stack([log_mean_exp(log_lik), variances(log_lik)]), "WAIC")
-    density, penalty = np.hstack(list(parts)) * [[1], [count / max(count - 1, 1)]]
-    given = None if rows.response is None else rows.response.weights
+    fit = fit.of_response(response)
+    observations, rows, count = observations_of(fit, "waic"), Rows.of(fit), fit.num_draws
+
+    def score(_: slice, whole: Floats, scored: Floats) -> Floats:
+        # To first order, leaving a row out lowers its score by the covariance of that with the row's likelihood.
+        penalty = variances(whole)
+        if scored is not whole:
+            penalty = (penalty + variances(scored) - variances(whole - scored)) / 2
+        return np.stack([log_mean_exp(scored), penalty])
+
+    own, given = (observations.own_rows, observations.scored_weights) if observations else (slice(None), None)
+    parts = np.hstack(list(map_log_likelihoods(fit, score, "WAIC")))
+    density, penalty = parts[:, own] * [[1], [count / max(count - 1, 1)]]
+    given = None if given is None or not rows.has_weights else given[own]
     repeats, weights = (
         None if given is None else whole_weights(given),
         np.ones(len(density)) if given is None else given,
@@ -86,4 +96,4 @@ def waic(fit: Fit) -> Waic:
     if problems:
         warn(" ".join(problems), DiagnosticWarning)
     pointwise = weights * (density - penalty)
-    return Waic(pointwise, float(weights @ penalty), rows.observed, rows.labels, rows.response, repeats, problems)
+    return Waic(pointwise, float(weights @ penalty), rows.observed, rows.labels, rows.responses, repeats, problems)

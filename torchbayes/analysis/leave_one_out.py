@@ -6,7 +6,7 @@ Weighting draw s by w_is ∝ 1 / p(y_i | θ_s) turns the posterior into the one 
 
 where the largest weights are Pareto-smoothed. The shape k of their tail says whether that can be trusted.
 Where it cannot, a regression's row has its own group effects integrated out (`loo_effects`), or is left out of a new
-fit (`loo_refits`).
+fit (`loo_refits`). In a series, p(y_i | θ) is given all the other rows (Bürkner, Gabry and Vehtari 2021).
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,7 @@ import pandas as pd
 
 from torchbayes.analysis.checks import check_named, check_posterior
 from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
+from torchbayes.analysis.fitted_rows import observations_of
 from torchbayes.analysis.loo_rows import MAX_PARETO_K, RowScores
 from torchbayes.analysis.result import METHODS, Result
 from torchbayes.analysis.rows import Rows, check_same_rows, standard_error
@@ -53,7 +54,7 @@ class Loo(Result):
     pareto_k: Floats
     observed: Floats | None
     row_labels: pd.Index | None
-    response: Response | None
+    responses: tuple[Response, ...]
     problems: list[str]
     note: str
     influence_k: Floats
@@ -87,7 +88,9 @@ class Loo(Result):
         return "\n".join(filter(None, [figures, largest, self.note, *self.problems]))
 
 
-def loo(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress: bool = True) -> Loo:
+def loo(
+    fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress: bool = True, response: str | None = None
+) -> Loo:
     """Estimate how well the model predicts each row from the others, and warn where that fails.
 
     A guide that is 2% short in its variances passes any check, yet raises elpd by about 0.02 p_loo. Weighting
@@ -99,6 +102,7 @@ def loo(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress
         max_refits: The most fits to make for rows with a high Pareto k. By default 200, and from 1,000 rows on
             fewer, down to 20; and none if the fit is not ok.
         progress: Show a bar during slow steps, and while rows are refitted.
+        response: Score only this one of several. Either way a row is left out with all its responses.
     """
     check_flag("refit", refit)
     check_flag("progress", progress)
@@ -106,7 +110,8 @@ def loo(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress
         check_count("max_refits", max_refits, minimum=0)
         if max_refits and not refit:
             raise InputError("refit=False allows no refits. Leave out one of refit and max_refits.")
-    result = _estimate(fit, refit=refit, max_refits=max_refits, progress=progress)
+    check_posterior("loo", fit)
+    result = _estimate(fit.of_response(response), refit=refit, max_refits=max_refits, progress=progress)
     if result.problems:
         warn(" ".join(result.problems), DiagnosticWarning)
     return result
@@ -148,7 +153,9 @@ def comparable_results(purpose: str, fits: Mapping[str, Any]) -> dict[str, Any]:
 @serial_blas()
 def _estimate(fit: Fit, *, refit: bool = True, max_refits: int | None = None, progress: bool = True) -> Loo:
     check_posterior("loo", fit)
-    fit, guide_note, problems = _allow_for_guide(fit, refit=refit)
+    observations = observations_of(fit, "loo")
+    whole, guide_note, problems = _allow_for_guide(fit.whole or fit, refit=refit)
+    fit = whole.of_response(fit.program.response_names[0]) if fit.whole else whole
     scores, rows = RowScores(fit, progress=progress), Rows.of(fit)
     if max_refits is None:
         # Refits of a model that the sampler cannot manage would be slow, and no more to be trusted.
@@ -159,6 +166,8 @@ def _estimate(fit: Fit, *, refit: bool = True, max_refits: int | None = None, pr
         rng = np.random.default_rng([cast(int, fit.settings["seed"]), 1])
         scores.integrate(rng)
         scores.refit(max_refits, rng, progress=progress)
+    if observations:
+        scores.keep(observations.own_rows)
     labels = pd.RangeIndex(len(scores.left_out)) if rows.labels is None else rows.labels
     return Loo(
         pointwise=scores.weights * scores.left_out,
@@ -166,13 +175,13 @@ def _estimate(fit: Fit, *, refit: bool = True, max_refits: int | None = None, pr
         pareto_k=scores.pareto_k,
         observed=rows.observed,
         row_labels=rows.labels,
-        response=rows.response,
+        responses=rows.responses,
         problems=problems + _problems(scores, labels, max_refits),
         note=" ".join(filter(None, [guide_note, *_notes(scores, labels)])),
         influence_k=scores.influence_k,
         integrated=scores.is_integrated & ~scores.is_refitted,
         refitted=scores.is_refitted,
-        repeats=scores.repeats,
+        repeats=scores.repeats if rows.has_weights else None,
     )
 
 
@@ -197,6 +206,8 @@ def _allow_for_guide(fit: Fit, *, refit: bool) -> tuple[Fit, str, list[str]]:
 
 
 def _notes(scores: RowScores, labels: pd.Index) -> Iterator[str]:
+    if scores.has_series:
+        yield "Each row is predicted from all the others of its series, the later ones too."
     if count := (scores.is_integrated & ~scores.is_refitted).sum():
         yield f"Group effects were integrated out for {count:,} of {len(labels):,} rows."
     if len(refitted := labels[scores.is_refitted]):
@@ -238,6 +249,12 @@ def _remedy(scores: RowScores, max_refits: int) -> str:
             "A Pyro model cannot be refitted without a row. Integrate each row's own latent variables out of the "
             "model, or fit it without those rows and score them yourself."
         )
+    if not scores.can_refit:
+        return (
+            "This model cannot be refitted without a single row. Use kfold"
+            + " on whole series" * scores.has_series
+            + "."
+        )
     enough = max(_REFIT_BOUNDS[1], 2 * max_refits, 3 * int(scores.is_doubtful.sum()))
     return f"Let the model be refitted without them, by loo(fit, max_refits={enough}), or use kfold."
 
@@ -247,4 +264,4 @@ def _rows(name: str, each: Any) -> Rows:
         return Rows.of(each)
     if not all(hasattr(each, field) for field in ("elpd", "se", "pointwise", "observed", "row_labels")):
         raise InputError(f"{name!r} is a {type(each).__name__}. Pass a fit, or a result of loo, waic or kfold.")
-    return Rows(each.observed, each.row_labels, getattr(each, "response", None))
+    return Rows(each.observed, each.row_labels, getattr(each, "responses", ()))

@@ -14,21 +14,26 @@ argument of Andrieu, Doucet and Holenstein (2010) for conditional importance sam
 N(u | θ) is the prior of u given all else. Where the levels have a known covariance with the inverse Q, θ holds the
 other levels' effects, and level l has the mean u_l - (Q u)_l / Q_ll and its variance divided by Q_ll. Effects from a t
 are normal given a scale for each level, which is drawn from its posterior and joins θ.
+
+The unknown part of `me()` or `mi()` is an effect like any other. Where one of several responses is scored, I_t+1 has
+the density of that response alone in place of the row's further observation.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import cast
+from itertools import starmap
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbayes.coordinates.merging import row_weights
+from torchbayes.families import FamilyDistribution
 from torchbayes.model import Program
+from torchbayes.model.equations import Factor
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
+from torchbayes.results.observations import Observations
 from torchbayes.results.prediction import pieces
 from torchbayes.results.summary import chunks
 from torchbayes.results.work import with_progress
@@ -54,12 +59,13 @@ def integrate_out(
 
     `chosen` is (row, term), and true for the effects to integrate out. `kept` is the weight that each row is left with.
     """
+    observations, fit = Observations(fit.program), fit.whole or fit
     members = [_members(term.index) for term, _ in fit.program.groups]
     alike = defaultdict(list)
     for row in np.flatnonzero(chosen.any(axis=1)):
         terms = tuple(np.flatnonzero(chosen[row]).tolist())
         sharing = (other for term in terms for other in members[term][fit.program.groups[term][0].index[row]])
-        cell = list(dict.fromkeys([row, *sharing]))
+        cell = [*dict.fromkeys([row, *sharing]), *[row] * (observations.number is not None)]
         alike[terms, len(cell)].append(cell)
     batches = []
     for (terms, size), cells in alike.items():
@@ -67,7 +73,7 @@ def integrate_out(
         # Far smaller than other chunks, since a dozen such arrays are at work together.
         batches += [(terms, np.array(cells[some])) for some in chunks(len(cells), 4 * fit.num_draws * size * width)]
     for terms, batch in with_progress(batches, label, len(batches)):
-        yield batch[:, 0], *_Cells(fit, terms, batch, rng).leave_out(torch.from_numpy(kept[batch[:, 0]]))
+        yield batch[:, 0], *_Cells(fit, observations, terms, batch, rng).leave_out(torch.from_numpy(kept[batch[:, 0]]))
 
 
 def _members(index: Integers) -> list[Integers]:
@@ -76,15 +82,20 @@ def _members(index: Integers) -> list[Integers]:
 
 
 class _Cells:
-    """Each cell is a row to leave out, followed by the rows that share its effects u = L z in some terms.
+    """Each cell is a row to leave out, followed by the rows that share its effects u = L z in some terms. Where one
+    response is scored, the row comes again at the end, for that response alone.
 
     Tensors are (draw, cell, row), and then (effect) where they have that. By parameter, eta = rest + loadings · z.
     """
 
-    def __init__(self, fit: Fit, terms: tuple[int, ...], rows: Integers, rng: np.random.Generator) -> None:
-        program, design = fit.program, fit.program.design.take(rows.ravel())
-        self.rng, self.shape = rng, (fit.num_draws, *rows.shape)
-        self.weights = torch.tensor(row_weights(design.response)).reshape(rows.shape)
+    def __init__(
+        self, fit: Fit, observations: Observations, terms: tuple[int, ...], rows: Integers, rng: np.random.Generator
+    ) -> None:
+        program, design = fit.program, observations.design().take(rows.ravel())
+        self.rng, self.shape, self.number = rng, (fit.num_draws, *rows.shape), observations.number
+        self.weights = torch.tensor(observations.counts[rows])
+        if self.number is not None:
+            self.weights[:, -1] = 0
         self.equations = program.equations(design.without_groups())
         parts = list(
             pieces(program, fit.posterior, design, chosen=np.arange(fit.num_draws), seed=np.random.SeedSequence(0))
@@ -97,11 +108,13 @@ class _Cells:
         self.own, self.loadings = self._effects(fit, terms, rows)
         self.rest = etas | {name: etas[name] - _dot(each, self.own) for name, each in self.loadings.items()}
         self.parabolas = self._parabolas(etas)
-        is_normal = program.sites.likelihood.is_normal(design.response)
+        is_normal = not program.sites.is_recorded and program.sites.likelihood.is_normal(design.response)
         self.is_exact = is_normal and list(self.loadings) == ["mu"]
 
     def leave_out(self, kept: Tensor) -> tuple[Floats, Floats]:
-        without, with_one = (torch.cat([own[:, None], self.weights[:, 1:]], 1) for own in (kept, kept + 1))
+        without = torch.cat([kept[:, None], self.weights[:, 1:]], 1)
+        with_one = without.clone()
+        with_one[:, 0 if self.number is None else -1] += 1
         whole, reduced = self._log_integral(self.weights, has_own=True), self._log_integral(without)
         restored = whole if torch.allclose(with_one, self.weights) else self._log_integral(with_one)
         return (reduced - whole).T.contiguous().numpy(), (restored - reduced).T.contiguous().numpy()
@@ -191,8 +204,17 @@ class _Cells:
     def _log_likelihood(self, etas: Mapping[str, Tensor]) -> Tensor:
         """Without the weights. A mean outside the family's range gives a row no density."""
         flat = {name: eta.flatten(1) for name, eta in {**self.rest, **etas}.items()}
-        result = self.equations.response(self.values, flat).log_prob(cast(Tensor, self.equations.y))
-        return result.nan_to_num(-math.inf, neginf=-math.inf).reshape(self.shape)
+        equations, completed = self.equations, self.equations.completed(self.values, flat)
+
+        def of(number: int, distribution: FamilyDistribution) -> Tensor:
+            own = equations.outcomes[number]
+            return Factor(own.site, distribution, own.y, own.weights).log_likelihood().expand(self.shape[0], -1)
+
+        first, *others = starmap(of, enumerate(equations.conditionals(completed)))
+        result = sum(others, first).reshape(self.shape)
+        if self.number is not None:
+            result[..., -1] = of(self.number, equations.marginals(completed)[self.number]).reshape(self.shape)[..., -1]
+        return result.nan_to_num(-math.inf, neginf=-math.inf)
 
     def _noise(self) -> Tensor:
         return torch.from_numpy(self.rng.standard_normal(self.own.shape))

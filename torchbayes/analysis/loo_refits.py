@@ -14,13 +14,16 @@ from itertools import pairwise
 import numpy as np
 from scipy import optimize, special
 
+from torchbayes.analysis.fitted_rows import all_pieces
 from torchbayes.coordinates.merging import row_weights
+from torchbayes.formula.design import Response
 from torchbayes.interface import Regression
 from torchbayes.interface.base import no_diagnostic_warnings
 from torchbayes.model import Program
 from torchbayes.model.identifiability import check_flat_priors_are_safe
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
+from torchbayes.results.observations import Observations
 
 # Of two posteriors, from 0 to 1. Between two sets of 4,000 independent draws, this leaves an error of 0.07.
 _LEAST_OVERLAP = 0.1
@@ -30,7 +33,7 @@ _MARGIN = 40.0
 
 @dataclass
 class Ladder:
-    """The fits for one row, which is scored at the weight `kept`.
+    """The fits for one row, which is scored at the weight `kept`. If one response is scored, only its weight rises.
 
     Attributes:
         log_likelihoods: By the row's weight in a fit: its log-likelihood, unweighted, under each draw.
@@ -46,9 +49,10 @@ class Ladder:
 
     def __post_init__(self) -> None:
         """Raises a PriorError if no posterior exists without the row."""
-        without = self._program(self.kept)
-        check_flat_priors_are_safe(without.design, without.sites)
-        if math.isclose(row_weights(self.fit.program.design.response)[self.row], self.kept + 1):
+        self._observations = Observations(self.fit.program)
+        for part in self._program(self.kept).parts:
+            check_flat_priors_are_safe(part.design, part.sites)
+        if not self.fit.whole and math.isclose(self._observations.counts[self.row], self.kept + 1):
             self.log_likelihoods[self.kept + 1] = self._log_likelihood(self.fit)
 
     @property
@@ -80,15 +84,23 @@ class Ladder:
 
     def _program(self, weight: float) -> Program:
         """The coding and priors stay those of all the rows, as in `kfold`."""
-        program = self.fit.program
-        weights = row_weights(program.design.response).copy()
+        observations, number = self._observations, self._observations.number
+        program, weights = observations.program, observations.counts.copy()
         weights[self.row] = weight
-        return replace(program, design=program.design.with_weights(weights))
+        design = observations.design(weights)
+        if number is not None:
+            weights[self.row] = self.kept
+            responses = list(observations.design(weights).responses)
+            if program.sites.rescor:  # The scored one must not be taken given the others.
+                responses = [_unseen(each, self.row) for each in responses]
+            responses[number] = design.responses[number]
+            design = replace(design, responses=tuple(responses))
+        return replace(program, design=design)
 
     def _log_likelihood(self, fit: Fit) -> Floats:
-        (values,) = fit.log_lik_chunks(fit.program.design.take(np.array([self.row])).with_weights(None))
+        (piece,) = all_pieces(fit, self._observations.design().take(np.array([self.row])))
         # A draw under which the row's mean leaves the family's range, and so is NaN, gives it no density.
-        return np.fmax(values[:, 0], _LOWEST_LOG_LIKELIHOOD)
+        return np.fmax(self._observations.log_likelihoods(piece)[1][0], _LOWEST_LOG_LIKELIHOOD)
 
     def _bridge(self, low: float, high: float) -> tuple[float, float]:
         return bridge((high - low) * self.log_likelihoods[low], (high - low) * self.log_likelihoods[high])
@@ -111,6 +123,11 @@ def bridge(first: Floats, second: Floats) -> tuple[float, float]:
     answer = optimize.brentq(excess, pooled.min() - _MARGIN, pooled.max() + _MARGIN, xtol=1e-6, maxiter=500)
     chances = special.expit(pooled - answer)
     return answer, float(chances @ (1 - chances)) * (1 / len(first) + 1 / len(second))
+
+
+def _unseen(response: Response, row: int) -> Response:
+    is_row = np.arange(len(row_weights(response))) == row
+    return replace(response, is_missing=np.maximum(is_row, 0.0 if response.is_missing is None else response.is_missing))
 
 
 def _spread(values: Floats) -> float:

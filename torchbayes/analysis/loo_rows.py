@@ -17,6 +17,7 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
 from torchbayes.results.convergence import ess_mean
 from torchbayes.results.importance import log_mean_exp, variances
+from torchbayes.results.observations import Observations
 from torchbayes.results.pareto_smoothing import plain_loo, smooth_weights
 
 MAX_PARETO_K = 0.7
@@ -30,7 +31,8 @@ _COMMON_SHARE, _COMMON_COUNT = 0.05, 3
 
 
 class RowScores:
-    """Starts from importance sampling, which `integrate` and `refit` then improve on. Arrays are by row.
+    """Starts from importance sampling, which `integrate` and `refit` then improve on. Arrays are by row of the whole
+    model, even where one response is scored.
 
     As in `kfold`, whole weights count repeats, of which one is left out. With other weights, the whole row is.
 
@@ -44,15 +46,17 @@ class RowScores:
 
     def __init__(self, fit: Fit, *, progress: bool = True) -> None:
         self.fit, self._label = fit, "Leave-one-out" if progress else None
-        given = fit.program.design.response.weights if fit.is_regression else None
+        observations = Observations(fit.program) if fit.is_regression else None
+        given = observations.scored_weights if observations else None
+        self.has_series = bool(observations and observations.has_series)
         self.repeats = None if given is None else whole_weights(given)
         lost = lost_weights(given)
 
-        def score(rows: slice, log_lik: Floats) -> Floats:
-            is_whole = lost is None or (lost[rows] == 1).all()
+        def score(rows: slice, log_lik: Floats, scored: Floats) -> Floats:
+            is_whole = scored is log_lik and (lost is None or (lost[rows] == 1).all())
             found = plain_loo(log_lik, partial(_efficiency, fit)) if is_whole else np.full((4, len(log_lik)), np.nan)
             if (is_left := np.isnan(found[0])).any():
-                ratios, own = ratios_without(log_lik, lost, rows)[is_left], log_lik[is_left]
+                ratios, own = ratios_without(log_lik, lost, rows)[is_left], scored[is_left]
                 found[:, is_left] = np.vstack([self._weigh(ratios, own), log_mean_exp(own)])
             return found
 
@@ -76,10 +80,22 @@ class RowScores:
     def is_doubtful(self) -> np.ndarray:
         return self.pareto_k > self.limit
 
+    @property
+    def can_refit(self) -> bool:
+        """A weight of 0 does not take a row out of a series. Nor can correlated responses have unlike weights."""
+        whole = self.fit.whole
+        return not (self.has_series or (whole and whole.program.sites.rescor and self.kept.any()))
+
+    def keep(self, rows: Integers) -> None:
+        """Drop the others from every array, once the scores are final."""
+        vars(self).update({name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)})
+
     def integrate(self, rng: np.random.Generator) -> None:
         """Integrate out the effects of a row's smallest level, and if that is not enough, of all its small levels."""
-        sizes = level_sizes(self.fit.program)
-        if not sizes.size:
+        program = (self.fit.whole or self.fit).program
+        sizes = level_sizes(program)
+        # A series ties a level's rows to others, and outside a subset() a row has only stand-ins for its levels.
+        if not sizes.size or self.has_series or any(each.is_outside is not None for each in program.design.responses):
             return
         is_small = sizes <= MOST_ROWS_IN_A_LEVEL
         is_smallest = is_small & (sizes == sizes.min(axis=1, keepdims=True))
@@ -90,7 +106,7 @@ class RowScores:
     def refit(self, most: int, rng: np.random.Generator, *, progress: bool) -> None:
         """Settle the doubtful rows, and then others, by at most so many fits. If those cannot be enough, make none."""
         rows = np.flatnonzero(self.is_doubtful)
-        if len(rows) > most or np.count_nonzero(self.weights) < 2:
+        if not self.can_refit or len(rows) > most or np.count_nonzero(self.weights) < 2:
             return
         is_common = len(rows) >= max(_COMMON_COUNT, _COMMON_SHARE * len(self.kept))
         others = np.flatnonzero(~self.is_doubtful & (self._variance > _VARIANCES_TO_REFIT[is_common]))

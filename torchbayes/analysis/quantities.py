@@ -21,8 +21,10 @@ _FORMS = "a fit, a Series or array of draws, a DataFrame or array (draw, quantit
 class Quantities:
     """Looks draws up by name. A fit's group effects are not copied, or even named, until one is asked for."""
 
-    def __init__(self, source: Any) -> None:
-        self.fit = source if isinstance(source, Fit) else None
+    def __init__(self, source: Any, response: str | None = None) -> None:
+        self.fit = source.of_response(response) if isinstance(source, Fit) else None
+        if self.fit is None and response is not None:
+            raise InputError("response applies only to a fit. Leave it out.")
         if self.fit is None:
             self._main = _derived(source)
         else:
@@ -68,7 +70,9 @@ class Quantities:
 
 def effect_places(program: Program, number: int) -> dict[str, tuple[int, int]]:
     """The level and the column of each effect that a group term reports, level by level within each coefficient."""
-    term, names = program.groups[number][0], program.effect_names(number)
+    if (term := program.groups[number][0]).is_latent:
+        return {}
+    names = program.effect_names(number)
     positions = term.reported(np.arange(len(names)).reshape(-1, len(term.levels)).T).T.ravel().tolist()
     return {names[each]: (each % len(term.levels), each // len(term.levels)) for each in positions}
 

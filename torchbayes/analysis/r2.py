@@ -1,5 +1,7 @@
 """The share of the response's variance that a model explains."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from torchbayes.analysis.by_row import values_by_row
 from torchbayes.analysis.checks import check_posterior
-from torchbayes.analysis.fitted_rows import all_pieces, bootstrap_means
+from torchbayes.analysis.fitted_rows import all_pieces, bootstrap_means, observations_of
 from torchbayes.analysis.loo_rows import MAX_PARETO_K, efficiency, lost_weights, ratios_without
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import DiagnosticWarning, InputError, check_flag, check_probability, listing, warn
@@ -18,6 +20,7 @@ from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
 from torchbayes.results.angles import is_circular
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
+from torchbayes.results.observations import Observations
 from torchbayes.results.pareto_smoothing import smooth_weights
 from torchbayes.results.prediction import Piece
 from torchbayes.results.summary import ESTIMATES, estimates
@@ -30,6 +33,7 @@ def bayes_r2(
     observed: ArrayLike | None = None,
     prob: float = 0.95,
     summary: bool = True,
+    response: str | None = None,
 ) -> Any:
     """The residual-based R² of Gelman, Goodrich, Gabry and Vehtari (2019), as in brms.
 
@@ -38,6 +42,7 @@ def bayes_r2(
     Args:
         fit: A regression's fit; or expected responses as (draw, row), with `observed`.
         groups: False leaves the group effects out of ŷ. A list of grouping factors keeps only theirs.
+        response: One of several. Without it each has a row, or a column of draws, which is NaN if it has no variance.
 
     Returns:
         One row, "R2", of `mean`, `sd`, `lower` and `upper` or, with `summary=False`, an array (draw,).
@@ -47,11 +52,18 @@ def bayes_r2(
     """
     check_probability("prob", prob)
     check_flag("summary", summary)
-    draws = _of_fit(fit, groups, observed) if isinstance(fit, Fit) else _of_arrays(fit, groups, observed)
-    return _result(draws, prob, summary)
+    if isinstance(fit, Fit):
+        fit.check_has_rows("bayes_r2")
+        kept = chosen_factors(groups, grouping_factors(fit.program.design)) if fit.is_regression else []
+        return _by_response(fit.of_response(response), lambda part: _of_fit(part, kept, observed), prob, summary)
+    if response is not None:
+        raise InputError("response applies only to a fit. Leave it out.")
+    return _result(_of_arrays(fit, groups, observed), ["R2"], prob, summary)
 
 
-def loo_r2(fit: Fit, *, prob: float = 0.95, summary: bool = True, seed: int | None = None) -> Any:
+def loo_r2(
+    fit: Fit, *, prob: float = 0.95, summary: bool = True, seed: int | None = None, response: str | None = None
+) -> Any:
     """1 - var(y - ŷ) / var(y), where each row's ŷ is from the fit without it, as brms's `loo_R2` has it.
 
     Its spread is that of a Bayesian bootstrap of the rows, which `seed` repeats. The result is as from `bayes_r2`.
@@ -59,31 +71,49 @@ def loo_r2(fit: Fit, *, prob: float = 0.95, summary: bool = True, seed: int | No
     check_posterior("loo_r2", fit)
     check_probability("prob", prob)
     check_flag("summary", summary)
-    response, sequence = _numeric_response(fit), seed_sequence(seed)
-    weights = row_weights(response)
-    design = fit.program.design.take(np.flatnonzero(weights))
-    y, lost = np.asarray(design.response.values), lost_weights(design.response.weights)
+    observations_of(fit, "loo_r2")
+    return _by_response(fit.of_response(response), partial(_left_out, seed_sequence(seed)), prob, summary)
+
+
+def _left_out(sequence: np.random.SeedSequence, fit: Fit) -> Floats:
+    response, observations = _numeric_response(fit), Observations(fit.program)
+    weights, lost, number = row_weights(response), lost_weights(observations.scored_weights), observations.number or 0
 
     def left_out(piece: Piece) -> Floats:
         log_lik = np.ascontiguousarray(piece.log_likelihood().T)
-        logs, pareto_k = smooth_weights(ratios_without(log_lik, lost, piece.rows), efficiency(fit, log_lik))
-        return np.stack([np.vecdot(np.exp(logs, out=logs), piece.expected().T), pareto_k])
+        ratios = np.where(is_scored[piece.rows, None], ratios_without(log_lik, lost, piece.rows), 0)
+        logs, pareto_k = smooth_weights(ratios, efficiency(fit, log_lik))
+        return np.stack([np.vecdot(np.exp(logs, out=logs), piece.alone(number).mean.numpy().T), pareto_k])
 
-    expected, pareto_k = np.hstack(list(all_pieces(fit, design.with_weights(None)).map(left_out, "LOO R²")))
+    is_scored = np.ones(len(observations.counts), bool) if lost is None else lost > 0
+    pieces = all_pieces(fit.whole or fit, observations.design(), given_all=True)
+    expected, pareto_k = np.hstack(list(pieces.map(left_out, "LOO R²")))[:, is_scored]
+    y, labels = np.asarray(response.values)[weights > 0], fit.program.design.row_labels[weights > 0]
     if (is_high := pareto_k > MAX_PARETO_K).any():
         warn(
             f"Pareto k is above {MAX_PARETO_K} for {is_high.sum():,} of {len(y):,} rows "
-            f"({listing(design.row_labels[is_high])}), so R² is probably too high. Compare models with loo.",
+            f"({listing(labels[is_high])}), so R² is probably too high. Compare models with loo.",
             DiagnosticWarning,
         )
     both = np.column_stack([y - expected, y - y.mean()])
     means = bootstrap_means(np.hstack([both, both**2]), weights[weights > 0], fit.num_draws, sequence)
     errors, total = (means[:, 2:] - means[:, :2] ** 2).T
-    return _result(np.clip(1 - errors / total, -1, 1), prob, summary)
+    return np.clip(1 - errors / total, -1, 1)
 
 
-def _result(draws: Floats, prob: float, summary: bool) -> Any:
-    return pd.DataFrame([estimates(draws, prob)], ["R2"], ESTIMATES) if summary else draws
+def _by_response(fit: Fit, of_one: Callable[[Fit], Floats], prob: float, summary: bool) -> Any:
+    if len(parts := fit.parts) == 1:
+        return _result(of_one(fit), ["R2"], prob, summary)
+    has_none = [part.program.family.has_categories or is_circular(part.program) for part in parts]
+    draws = [
+        np.full(fit.num_draws, np.nan) if lacks else of_one(part) for part, lacks in zip(parts, has_none, strict=True)
+    ]
+    names = [f"R2{likelihood.label}" for likelihood in fit.program.sites.likelihoods]
+    return _result(np.column_stack(draws), names, prob, summary)
+
+
+def _result(draws: Floats, names: list[str], prob: float, summary: bool) -> Any:
+    return pd.DataFrame(estimates(np.atleast_2d(draws.T), prob), names, ESTIMATES) if summary else draws
 
 
 def _numeric_response(fit: Fit) -> Response:
@@ -97,7 +127,7 @@ def _numeric_response(fit: Fit) -> Response:
     return response
 
 
-def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
+def _of_fit(fit: Fit, kept: list[str], observed: ArrayLike | None) -> Floats:
     if observed is not None:
         raise InputError("A fit has its own response. Leave `observed` out, or pass expected responses with it.")
     if not fit.is_regression:
@@ -106,7 +136,7 @@ def _of_fit(fit: Fit, groups: Groups, observed: ArrayLike | None) -> Floats:
             "from fit.draws(), and call bayes_r2(expected, observed=y)."
         )
     program, response = fit.program, _numeric_response(fit)
-    design = with_factors(program.design, chosen_factors(groups, grouping_factors(program.design)))
+    design = with_factors(program.design, kept)
     y, shares = np.asarray(response.values), row_weights(response) / row_weights(response).sum()
     centre = shares @ y
     parts = all_pieces(fit, design).map(

@@ -8,6 +8,7 @@ import pandas as pd
 
 from torchbayes.analysis.fitted_rows import counted_rows
 from torchbayes.errors import DataError
+from torchbayes.families.mixture import WEIGHTS
 from torchbayes.formula import Encoder
 from torchbayes.formula.factors import factorize
 from torchbayes.formula.functions import columns_in
@@ -24,17 +25,21 @@ def levels_of(values: pd.Series) -> list[Any]:
 def explanatory_columns(encoder: Encoder, parameter: str | None = None) -> list[str]:
     """The columns that the population-level terms read: of one parameter's formula, or of all.
 
-    Those of an offset are not among them, since nothing is estimated about them.
+    Those of an offset are not among them, since nothing is estimated about them. The mean reads those of a non-linear
+    formula's parameters, and of a mixture's weights.
     """
-    formulas = {each.parameter: each for each in encoder.formula.predictors}
+    formula = encoder.formula
+    formulas = {each.parameter: each for each in formula.own_predictors}
+    own = [each for each in encoder.design.predictors if each.owner == formula.name and not each.is_latent]
     if parameter == "mu":
-        wanted = list(encoder.design.means)
+        wanted = [each.role for each in own if each.is_of_location or each.role[:-1] == WEIGHTS]
     else:
-        wanted = [each.parameter for each in encoder.design.predictors if parameter in (None, each.parameter)]
-    names = _columns(encoder.formula.response.thres_by) if "mu" in wanted else []
-    for each in wanted:
-        # The response's own formula serves every category that has none of its own.
-        names += replace(formulas.get(each, formulas["mu"]), offsets=()).population_columns
+        wanted = [each.role for each in own if parameter in (None, each.role)]
+    names = _columns(formula.response.thres_by) if "mu" in wanted else []
+    for name in wanted:
+        # The response's own formula serves every category or component that has none of its own.
+        right = replace(formulas.get(name, formulas["mu"]), offsets=())
+        names += [*(column for each in right.latents for column in _columns(each.value)), *right.population_columns]
     return [name for name in dict.fromkeys(names) if name in encoder.data]
 
 

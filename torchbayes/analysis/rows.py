@@ -10,8 +10,10 @@ import pandas as pd
 from torchbayes.analysis.checks import is_same, response_columns
 from torchbayes.errors import DataError
 from torchbayes.formula.design import Response
+from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results import Fit
+from torchbayes.results.categories import observed_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +22,30 @@ class Rows:
 
     observed: Floats | None
     labels: pd.Index | None = None
-    response: Response | None = None
+    responses: tuple[Response, ...] = ()
+
+    @property
+    def has_weights(self) -> bool:
+        return any(response.weights is not None for response in self.responses)
 
     @classmethod
     def of(cls, fit: Fit) -> "Rows":
+        """Several responses are side by side in the order of their names, whatever that of the formulas."""
         if not fit.is_regression:
             return cls(fit.observed)
-        return cls(fit.observed, fit.program.design.row_labels, fit.program.design.response)
+        return cls.of_program(fit.program)
+
+    @classmethod
+    def of_program(cls, program: Program) -> "Rows":
+        design = program.design
+        if not program.is_joint:
+            return cls(observed_values(program), design.row_labels, design.responses)
+        columns, responses = [], tuple(sorted(design.responses, key=lambda each: each.name))
+        for response in responses:
+            own = observed_values(program.of_response(response.name))
+            columns.append(np.full((design.num_rows, *own.shape[1:]), np.nan))
+            columns[-1][slice(None) if response.is_outside is None else response.is_outside == 0] = own
+        return cls(np.column_stack(columns), design.row_labels, responses)
 
 
 def check_same_rows(purpose: str, rows: Mapping[str, Rows]) -> None:
@@ -39,6 +58,8 @@ def check_same_rows(purpose: str, rows: Mapping[str, Rows]) -> None:
 def _difference(first: Rows, second: Rows) -> str | None:
     if first.observed is None or second.observed is None:
         return None
+    if max(len(first.responses), 1) != max(len(second.responses), 1):
+        return "have different numbers of responses. Score the one that they share, as in loo(fit, response=...)."
     same_rows = "Fit both to the same rows in the same order, after dropping those that either model lacks."
     if len(first.observed) != len(second.observed):
         return f"have {len(first.observed):,} and {len(second.observed):,} rows. {same_rows}"
@@ -57,9 +78,9 @@ def _difference(first: Rows, second: Rows) -> str | None:
             "have different responses, such as y and log(y), whose densities cannot be compared. Model the "
             "same column in both: for a log scale, use family='lognormal' on y."
         )
-    if first.response and second.response:
-        theirs = response_columns(second.response)
-        for name, column in response_columns(first.response).items():
+    for one, other in zip(first.responses, second.responses, strict=False):
+        theirs = response_columns(other)
+        for name, column in response_columns(one).items():
             if not is_same(column, theirs[name]):
                 return f"differ in the response's {name}. Give both the same left side of the formula."
     return None

@@ -65,7 +65,7 @@ def _sites_behind(program: Program, names: tuple[str, ...]) -> list[Block]:
     for each in (predictor.population for predictor in program.sites.predictors):
         is_uncentred = np.abs(each.centre) > 1e-12
         if each.shrunk:  # Its scales may be in units of sigma.
-            uncentred = [*each.shrunk.blocks, *program.sites.likelihood.blocks] * bool(is_uncentred.any())
+            uncentred = [*each.shrunk.blocks, *program.sites.family_blocks] * bool(is_uncentred.any())
         else:
             uncentred = list(compress(each.slopes, is_uncentred))
         needs |= {name: [*each.intercepts, *uncentred] for name in each.uncentred_names}

@@ -21,11 +21,13 @@ class Scheme:
     Attributes:
         groups: The grouping whose levels were held out whole; None for rows.
         folds: Each row's fold, renumbered in order of appearance; None for one observation at a time.
+        has_series: Whether held-out rows were predicted from earlier held-out ones.
     """
 
     groups: str | None = None
     folds: Integers | None = None
     num_folds: int = 0
+    has_series: bool = False
 
     @classmethod
     def of(cls, result: Any) -> "Scheme":
@@ -37,7 +39,7 @@ class Scheme:
         count = getattr(result, "num_refits", len(distinct))
         if groups is None and count == (len(numbers) if repeats is None else repeats.sum()):
             return cls()
-        return cls(groups, numbers, count)
+        return cls(groups, numbers, count, getattr(result, "has_series", False))
 
     def has_folds_of(self, other: "Scheme") -> bool:
         if self.folds is None or other.folds is None:
@@ -55,6 +57,13 @@ def check_same_scheme(purpose: str, schemes: Mapping[str, Scheme]) -> None:
     caveats = []
     for (name, first), (other, second) in combinations(schemes.items(), 2):
         if first.has_folds_of(second):
+            if first.has_series != second.has_series:
+                warn(
+                    f"Only {name if first.has_series else other!r} has a series, and so predicts a held-out row from "
+                    "earlier ones. Group effects learn nothing from those here, which counts against a model that "
+                    "relies on them. Prefer loo.",
+                    DiagnosticWarning,
+                )
             continue
         both = f"{name!r} held out {first}, and {other!r} {second}"
         if first.groups != second.groups:

@@ -58,13 +58,15 @@ class Smooth:
 
 def smooths_of(program: Program) -> dict[str, Smooth]:
     """By the name that their parameters have, such as "s(x)", "s(x):sexF" or "sigma_gp(x)"."""
-    return dict(_named_smooths(program))
+    return {name: smooth for part in program.parts for name, smooth in _named_smooths(part)}
 
 
 def _named_smooths(program: Program) -> Iterator[tuple[str, Smooth]]:
-    formulas = {each.parameter: each for each in program.encoder.formula.predictors}
+    formulas = {each.parameter: each for each in program.encoder.formula.own_predictors}
     for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True):
-        prefix = f"{rows.parameter}_" * (rows.parameter != "mu")
+        if rows.is_latent or rows.owner != program.design.response.label:
+            continue
+        prefix = f"{rows.label}_" * (rows.label != "mu")
         by_label = {getattr(term, "label", None): term for term in predictor.linear_terms}
         # A smooth's penalised parts add their numbers to its label.
         owners = {

@@ -222,7 +222,10 @@ def _facts(fit: Fit) -> dict[tuple[str, str], str]:
     facts = {"Method": METHODS[fit.method], "Diagnostics": "ok" if fit.diagnostics.ok else "not ok"}
     if fit.is_regression:
         facts |= {"Family": fit_heading(fit)["Family"], "Rows": f"{fit.program.design.num_rows:,}"}
-        facts |= {f"Levels of {term.group}": f"{len(term.levels):,}" for term, _ in fit.program.groups}
+        terms = (term for term, _ in fit.program.groups if not term.is_latent)
+        facts |= {f"Levels of {term.group}": f"{len(term.levels):,}" for term in terms}
+    if fit.num_pooled > 1:
+        facts["Data sets pooled"] = str(fit.num_pooled)
     return {(_MODEL, name): text for name, text in facts.items()}
 
 

@@ -27,7 +27,7 @@ _LATENT_VARIANCES = {"logit": math.pi**2 / 3, "probit": 1.0, "probit_approx": 1.
 _STEP = 1e-5
 
 
-def icc(fit: Fit, *, prob: float = 0.95, summary: bool = True) -> Any:
+def icc(fit: Fit, *, prob: float = 0.95, summary: bool = True, response: str | None = None) -> Any:
     """Each grouping factor's share of the variance that the population-level terms leave.
 
     A factor with slopes adds a variance that differs by row, and its mean over the rows is used.
@@ -38,10 +38,20 @@ def icc(fit: Fit, *, prob: float = 0.95, summary: bool = True) -> Any:
     check_fit("fit", fit)
     check_probability("prob", prob)
     check_flag("summary", summary)
+    fit.check_has_rows("icc")
+    fit = fit.of_response(response)
     program, weights = fit.program, row_weights(fit.program.design.response)
-    if program.family.has_several_means:
+    if series := program.sites.likelihood.series:
         raise InputError(
-            f"The {program.family.name} family has a mean for each category, and so no ICC. Compare the sds."
+            f"Under {series.formula.text} the residuals are correlated too, so a group's share of the variance is no "
+            "ICC. Compare the sds."
+        )
+    if program.encoder.formula.expression:
+        raise InputError("In a non-linear formula the group effects do not add to the mean, so it has no ICC.")
+    if program.family.has_several_means:
+        unit = "category" if program.family.has_categories else "component"
+        raise InputError(
+            f"The {program.family.name} family has a mean for each {unit}, and so no ICC. Compare the sds."
         )
     if not (terms := program.design.predictors[0].groups):
         raise InputError("The mean has no group terms, and so no ICC. Add one, such as `(1 | subject)`.")
@@ -77,7 +87,7 @@ def _between(term: GroupTerm, block: GroupBlock, values: Values, shares: Floats)
 
 def _within(piece: Piece) -> Floats:
     """(draw, row): the variance that a row adds of its own, on the scale of the link."""
-    family, response = piece.equations.family, piece.response
+    family, response = piece.equations.family, piece.given_true_values
     if family.on_log_scale:
         variance: Any = piece.parameter("sigma") ** 2
     elif (latent := _latent_variance(family)) is not None:

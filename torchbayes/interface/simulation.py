@@ -9,14 +9,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchbayes.errors import DataError, InputError, listing, suggestion
+from torchbayes.errors import InputError, listing, suggestion
+from torchbayes.families.diffusion import Wiener
 from torchbayes.formula.functions import columns_in
-from torchbayes.formula.syntax import Call, Name, Node
+from torchbayes.formula.syntax import Call
+from torchbayes.interface.simulated_responses import column_name, simulated_columns
 from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Block
 from torchbayes.results.categories import is_choice_and_time, with_signed_times
-from torchbayes.results.prediction import join, simulate
 from torchbayes.terms import Shrunk
 
 _INVERSES: dict[str, Callable[[Floats], Floats]] = {
@@ -29,24 +30,21 @@ _INVERSES: dict[str, Callable[[Floats], Floats]] = {
 
 def simulated_table(program: Program, data: pd.DataFrame, values: Any, seed: np.random.SeedSequence) -> pd.DataFrame:
     """`data` holds the program's rows, and those that it left out, which get no response."""
-    formula, (for_effects, for_response) = program.encoder.formula.response, seed.spawn(2)
-    if formula.weights is not None:
+    for_effects, for_response = seed.spawn(2)
+    if any(part.response.weights is not None for part in program.encoder.formula.parts):
         raise InputError("A row of weight w stands for w responses, and has room for one. Repeat the rows instead.")
     sites = _site_values(program, values, rng := np.random.default_rng(for_effects))
     for group in program.sites.groups:
         sites[group.standard_site] = torch.from_numpy(group.draw_standard(rng, sites, (1, group.num_levels)))
+    families = (each.family for each in program.sites.likelihoods)
+    if program.is_joint and any(isinstance(each, Wiener) for each in families):
+        raise InputError("The wiener family cannot be simulated beside other responses. Simulate it in a model alone.")
     signed = with_signed_times(program) if is_choice_and_time(program) else program
     draw = program.draws_from_sites([sites], 1) if sites else program.constant_draws(1, 1)
-    parts = simulate(signed, draw, program.design, chosen=np.arange(1), seed=for_response)
-    (drawn,) = join(parts, program.design.num_rows)
-    if not np.isfinite(drawn).all():
-        raise InputError("At these values some responses are undefined or infinite. Choose less extreme ones.")
+    drawn = simulated_columns(signed, draw, lambda part, own: _columns(part, data, own), for_response)
     kept = np.arange(len(data))
-    kept = kept if len(data) == len(drawn) else np.delete(kept, program.encoder.dropped_positions)
-    columns = {
-        name: pd.Series(each, kept).reindex(range(len(data))).array
-        for name, each in _columns(program, data, drawn).items()
-    }
+    kept = kept if len(data) == program.design.num_rows else np.delete(kept, program.encoder.dropped_positions)
+    columns = {name: pd.Series(each, kept).reindex(range(len(data))).array for name, each in drawn.items()}
     return data.assign(**columns)
 
 
@@ -57,11 +55,9 @@ def _site_values(program: Program, given: Any, rng: np.random.Generator) -> dict
     """
     names, populations = program.parameter_names, [each.population for each in program.sites.predictors]
     centred = {
-        uncentred: name
+        at_zero: name
         for each in populations
-        for uncentred, name in zip(
-            each.uncentred_names, (name for block in each.intercepts for name in block.parameter_names), strict=True
-        )
+        for at_zero, name in zip(each.uncentred_names, each.intercept_names, strict=True)
     }
     values = _checked(given, names, program.main_names)
     shrunk = [term for term in program.sites.terms if isinstance(term, Shrunk)]
@@ -122,14 +118,14 @@ def _checked(given: Any, names: tuple[str, ...], main: tuple[str, ...]) -> dict[
 def _check_is_possible(program: Program, block: Block, value: Tensor) -> None:
     """A value may lie outside its prior, and an sd may be 0."""
     low, high = block.bounds
-    if parameter := program.sites.likelihood.named.get(block.name):
+    for parameter in (each for own in program.sites.likelihoods for each in own.named.values() if block in each.blocks):
         # A bound that the old response set, as on `ndt`, does not hold for a new one.
         high = np.inf if callable(parameter.definition.upper) else high
     if not (((low <= value) & (value <= high)).all() and (not block.shape or block.support.check(value).all())):
         rule = (
             f"from {low:g} to {high:g}"
             if not block.shape
-            else "rising thresholds, correlations, or shares that add up to 1"
+            else "rising thresholds or intercepts, correlations, or shares that add up to 1"
         )
         raise InputError(
             f"The model does not allow these values of {listing(block.parameter_names)}. Give ones that are {rule}."
@@ -141,10 +137,10 @@ def _columns(program: Program, data: pd.DataFrame, drawn: Floats) -> dict[str, A
     formula, family = program.encoder.formula.response, program.family
     columns: dict[str, Any] = {}
     if formula.cens is not None:
-        name = _name(formula.cens)
+        name = column_name(formula.cens)
         columns[name] = _flags(data[name], np.zeros(len(drawn), bool), ("none", "right"))
     if formula.dec is not None:
-        name = _name(formula.dec)
+        name = column_name(formula.dec)
         columns[name], drawn = _flags(data[name], drawn > 0, ("lower", "upper")), np.abs(drawn)
     if family.response_kind in ("binary", "ordinal", "categorical"):
         return columns | _categories(program, drawn)
@@ -152,9 +148,9 @@ def _columns(program: Program, data: pd.DataFrame, drawn: Floats) -> dict[str, A
         [part for _, part in formula.parts] or [formula.value], drawn.reshape(len(drawn), -1).T, strict=True
     ):
         if isinstance(node, Call) and node.function in _INVERSES and len(node.children) == 1:
-            columns[_name(node.children[0])] = _INVERSES[node.function](values)
+            columns[column_name(node.children[0])] = _INVERSES[node.function](values)
         else:
-            columns[_name(node)] = values.astype(np.int64) if family.discrete and values.max() < 2**62 else values
+            columns[column_name(node)] = values.astype(np.int64) if family.discrete and values.max() < 2**62 else values
     return columns
 
 
@@ -163,7 +159,7 @@ def _categories(program: Program, drawn: Floats) -> dict[str, Any]:
     encoder, response = program.encoder, program.design.response
     node, first = encoder.formula.response.value, int(program.family.has_categories)
     names = [name for name in columns_in(node) if name in encoder.data]
-    name = names[0] if len(names) == 1 else _name(node)
+    name = names[0] if len(names) == 1 else column_name(node)
     old, (codes, rows) = encoder.data[name], np.unique(np.asarray(response.values), return_index=True)
     spelling = dict(zip(codes, old.iloc[rows], strict=True))
     for code in set(np.unique(drawn)) - set(codes):
@@ -180,9 +176,3 @@ def _flags(old: pd.Series, flags: np.ndarray, words: tuple[str, str]) -> np.ndar
         if old.dtype.kind in "iuf"
         else np.array(words)[flags.astype(int)]
     )
-
-
-def _name(node: Node) -> str:
-    if not isinstance(node, Name):
-        raise DataError(f"simulate cannot write {node.text!r} back to the data. Make a column of it, and name that.")
-    return node.name

@@ -102,6 +102,11 @@ def given_all_others(own: Located, y: Tensor, series: Series, values: Values, or
         return torch.div(*series.innovations(residuals / own.scale, values, order))
 
     standard, period = whitened(y - own.mean), series.memory(order) + 1
+    if not series.is_covariance and (own.scale == own.scale[..., :1]).all():
+        # W is the same at every time, so W' is W run backwards, and one probe has all its columns.
+        mirror, squares = order.index(order.mirrored), whitened(order.zero.new_tensor(order.places == 0)) ** 2
+        precisions = (order.sum_of_earlier(squares) + squares)[..., mirror]
+        return Located(y - whitened(standard[..., mirror])[..., mirror] / precisions, precisions.rsqrt())
     precisions, pulls = torch.zeros_like(standard), torch.zeros_like(standard)
     for first in range(min(period, order.longest)):
         columns = whitened(order.zero.new_tensor(order.places % period == first).expand_as(standard))

@@ -71,7 +71,7 @@ class Program:
         design = Design((response,), tuple(predictors), self.design.row_labels)
         if response.is_outside is not None:
             design = design.take(np.flatnonzero(response.is_outside == 0))
-            has_weights = encoder.design.response.weights is not None
+            has_weights = encoder.design.response.weights is not None or np.any(design.response.weights != 1)
             weights = design.response.weights if has_weights else None
             design = design.with_response(replace(design.response, is_outside=None, weights=weights))
         terms = [term for own, _, _ in wanted for term in own.terms]
@@ -86,6 +86,11 @@ class Program:
             borrowed=tuple(borrowed),
         )
         return Program(encoder, design, sites, self.user_priors, self.specification, self)
+
+    @property
+    def parts(self) -> tuple["Program", ...]:
+        """One for each response."""
+        return tuple(map(self.of_response, self.response_names))
 
     def own_draws(self, draws: Draws) -> Draws:
         """From those of the `whole` model."""
@@ -265,7 +270,7 @@ def assemble(
         user_priors = {key: prior for key, prior in user_priors.items() if key in sites.keys and key not in constants}
     check_keys({**user_priors, **constants}, sites)
     program = Program(encoder, design, sites, user_priors, specification)
-    parts = [program.of_response(name) for name in program.response_names]
+    parts = program.parts
     if aliased := {
         key: each for part in parts for key, each in aliases_under_flat_priors(part.design, part.sites).items()
     }:

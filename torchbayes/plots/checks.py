@@ -52,6 +52,7 @@ def pp_check(
     seed: int | None = None,
     ax: Axes | None = None,
     axes: ManyAxes = None,
+    response: str | None = None,
 ) -> Figure:
     """Compare the response with data sets drawn from a fit, or from the prior of `model.sample_prior()`.
 
@@ -67,8 +68,10 @@ def pp_check(
         group: A column's name, or a value for each row, for a panel each. A Series is matched by its index.
         newdata: Check on these rows, against their own response. A group without one shows only predictions.
         draws: How many data sets: by default 100 if each is a line, and else 1,000; fewer for large data.
+        response: One of several.
     """
     check_fit("fit", fit)
+    fit = fit.of_response(response)
     kind = ("density" if stat is None else "stat") if kind is None else kind
     check_choice("kind", kind, get_args(Kind))
     if kind != "stat" and stat is not None:
@@ -100,7 +103,12 @@ def pp_check(
             panel.set_title(literal(part.title, 32), fontsize=9)
         source = "prior" if fit.method == "prior" else "posterior"
         sheet.legend({label.replace("predicted", f"{source} predictive"): key[label] for label in key})
-        sheet.caption(f"{draws:,} predicted data sets." * (kind != "loo_pit"), _note_on_weights(check), *notes)
+        sheet.caption(
+            f"{draws:,} predicted data sets." * (kind != "loo_pit"),
+            _note_on_weights(check),
+            _note_on_series(check) * (kind != "loo_pit"),
+            *notes,
+        )
         return sheet.figure
 
 
@@ -110,8 +118,13 @@ def _note_on_weights(check: Check) -> str:
             f"Each has {check.num_rows:,} rows for the {check.num_counted:,.0f} that the weights count, so they vary "
             "more than data sets of the full size would."
         )
-    is_weighted = check.design is not None and check.fit.program.design.response.weights is not None
+    is_weighted = check.design is not None and check.fit.program.encoder.formula.response.weights is not None
     return "Weights count as repeated rows." * is_weighted
+
+
+def _note_on_series(check: Check) -> str:
+    series = check.design and check.design.response.series is not None and check.fit.program.sites.likelihood.series
+    return "Each row is predicted from the observed ones before it." if series and not series.is_covariance else ""
 
 
 def _is_censored(response: Response) -> bool:

@@ -1,7 +1,8 @@
 """The expected response as one or two predictors vary and the rest are held."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 
 from torchbayes.analysis.cells import Cells
 from torchbayes.analysis.checks import check_fit
-from torchbayes.analysis.fitted_rows import counted_rows, is_continuous
+from torchbayes.analysis.fitted_rows import counted_rows, has_all_predictors, is_continuous
 from torchbayes.analysis.marginal.engine import Expectation
 from torchbayes.analysis.reference_grid import explanatory_columns, levels_of
 from torchbayes.coordinates.merging import row_weights
@@ -34,6 +35,7 @@ from torchbayes.plots.conditions import MAX_LEVELS, Conditions
 from torchbayes.plots.statistics import STATISTICS
 from torchbayes.results import Fit
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors
+from torchbayes.results.prediction import check_scale
 
 _MAX_POINTS = 3000
 
@@ -49,6 +51,7 @@ def effects(
     points: bool = False,
     ax: Axes | None = None,
     axes: ManyAxes = None,
+    response: str | None = None,
 ) -> Figure:
     """Conditional effects: the median and interval of the expected response, for a typical group.
 
@@ -62,59 +65,112 @@ def effects(
         parameter: Another parameter of the family, such as "sigma".
         groups: Also draw a thin line for each level of these grouping factors.
         points: Also draw the data, with areas that show the rows' weights.
+        response: One of several. By default each has panels, for those of the predictors that its formulas read.
     """
     check_fit("fit", fit)
     check_flag("points", points)
-    encoder, at = fit.program.encoder, dict(at or {})
-    typical = Expectation.of(fit, groups=False, parameter=parameter, per_trial=True)
-    thin = chosen_factors(groups, grouping_factors(fit.program.design))
-    columns = explanatory_columns(encoder)
+    fit, at = fit.of_response(response), dict(at or {})
+    if points:
+        fit.check_has_rows("points=True")
+    encoder, thin = fit.program.encoder, chosen_factors(groups, grouping_factors(fit.program.design))
+    parts = [part for part in fit.parts if _has_parameter(part, parameter)] or fit.parts[:1]
+    typical = [Expectation.of(part, groups=False, parameter=parameter, per_trial=True) for part in parts]
+    columns = list(dict.fromkeys(name for part in parts for name in explanatory_columns(part.program.encoder)))
     if not columns:
         raise InputError("This model has no population-level predictor. Use plots.halfeye on its parameters.")
     for column in at:
         check_choice("predictor in `at`", column, encoder.predictor_columns + encoder.group_columns)
-    if predictors is None:
-        predictors = explanatory_columns(encoder, parameter) or columns
     asked = [predictors] if isinstance(predictors, str) else predictors
-    terms = [_split(term, [*columns, *encoder.group_columns]) for term in asked]
-    if not terms:
+    terms = None if asked is None else [_split(term, [*columns, *encoder.group_columns]) for term in asked]
+    if terms == []:
         raise InputError("predictors is empty. Name at least one, or leave it out.")
-    has_categories = fit.program.family.has_categories and parameter == "mu"
-    if points and (has_categories or parameter != "mu"):
+    shown = [panel for each in typical for panel in _panels_of(each, terms, at)]
+    if not shown:
+        raise InputError("No response has both of these predictors. Plot them one at a time.")
+    with_categories = [panel.categories is not None for panel in shown]
+    if points and (any(with_categories) or parameter != "mu"):
         raise InputError("The data are not on the scale of this plot. Leave points out.")
-    conditions = Conditions(typical, at)
-    views = [view for term in terms for view in _views(encoder, term, at, has_categories)]
-    response, keys = fit.program.design.response, []
-    categories = Varied("category" if fit.program.family.has_columns else response.name, list(response.levels))
-    with panels(len(views), ax, axes, columns=2 + has_categories, height=2.7) as (sheet, all_axes):
-        for panel, (x, hue) in zip(all_axes, views, strict=True):
-            bands = conditions.bands(x, hue, prob)
-            for factor in thin:
-                _draw_levels(panel, x, categories if has_categories else hue, *conditions.levels(factor, x, hue))
-            if points:
-                _draw_data(panel, fit, x, hue, at)
-            if has_categories:
-                panel.set_title(literal(f"{hue.column} = {hue.labels[0]}" * bool(hue.column), 32), fontsize=9)
-                hue, bands = categories, bands[:, 0].swapaxes(1, 2)
-            keys.append((hue.column, draw_bands(panel, x, hue, bands)))
-            panel.set(xlabel=literal(x.column, 32), ylabel=literal(_response_label(fit, parameter), 36))
-        _add_legends(sheet, all_axes, keys)
-        if has_categories:
-            _share_heights(all_axes)
-        fixed = [
-            f"{x} = {_short(value)}" for x, value in conditions.held.items() if not all(x in term for term in terms)
+    with panels(len(shown), ax, axes, columns=2 + any(with_categories), height=2.7) as (sheet, all_axes):
+        keys = [
+            _draw(*pair, parameter, thin, prob, at if points else None) for pair in zip(all_axes, shown, strict=True)
         ]
-        is_grouped = bool(thin) or any(conditions.kept(*view) for view in views)
+        _add_legends(sheet, all_axes, keys)
+        if any(with_categories):
+            _share_heights(list(compress(all_axes, with_categories)))
+        fixed = dict.fromkeys(
+            f"{name} = {_short(value)}"
+            for panel in shown
+            for name, value in panel.conditions.held.items()
+            if name not in (panel.x.column, panel.hue.column) and name in _own_columns(panel.fit)
+        )
+        is_of_groups = any(panel.conditions.kept(panel.x, panel.hue) for panel in shown)
+        has_weights = any(panel.fit.program.encoder.formula.response.weights is not None for panel in shown)
         sheet.caption(
             f"Medians and {percent(prob)} intervals"
-            + " for a typical group" * (bool(fit.program.groups) and not any(conditions.kept(*view) for view in views))
+            + " for a typical group" * (bool(grouping_factors(fit.program.design)) and not is_of_groups)
             + ".",
             f"Thin lines: up to {MAX_LEVELS} levels of {', '.join(thin)}." * bool(thin),
             f"Where not shown, {', '.join(fixed)}." * bool(fixed),
-            "A group keeps its own value of what is constant within it." * is_grouped,
-            "A point's area shows its weight." * (points and response.weights is not None),
+            "A group keeps its own value of what is constant within it." * (bool(thin) or is_of_groups),
+            "A point's area shows its weight." * (points and has_weights),
         )
         return sheet.figure
+
+
+class _Panel(NamedTuple):
+    fit: Fit  # Of one response.
+    conditions: Conditions
+    x: Varied
+    hue: Varied
+    categories: Varied | None  # They have the colours, and the hue then has one value.
+
+
+def _has_parameter(fit: Fit, parameter: str) -> bool:
+    try:
+        check_scale(fit.program, "response", parameter)
+    except InputError:
+        return False
+    return True
+
+
+def _own_columns(fit: Fit) -> list[str]:
+    """Without those that only the model of a predictor in `mi()` reads."""
+    encoder = fit.program.encoder
+    own = (name for each in encoder.formula.own_predictors for name in (*each.population_columns, *each.slope_columns))
+    return [*explanatory_columns(encoder), *own, *encoder.formula.response.predictor_columns]
+
+
+def _panels_of(typical: Expectation, terms: list[list[str]] | None, at: Mapping[str, Any]) -> Iterator[_Panel]:
+    """One response's, for the terms that it reads."""
+    fit, parameter = typical.fit, typical.parameter
+    encoder, family, response = fit.program.encoder, fit.program.family, fit.program.design.response
+    columns = explanatory_columns(encoder)
+    at = {name: value for name, value in at.items() if name in encoder.predictor_columns + encoder.group_columns}
+    conditions, categories = Conditions(typical, at), None
+    if family.has_categories and parameter == "mu":
+        categories = Varied("category" if family.has_columns else response.name, list(response.levels))
+    for term in terms or ([name] for name in explanatory_columns(encoder, parameter) or columns):
+        if {*columns, *encoder.group_columns}.issuperset(term):
+            for x, hue in _views(encoder, term, at, categories is not None):
+                yield _Panel(fit, conditions, x, hue, categories)
+
+
+def _draw(
+    axes: Axes, panel: _Panel, parameter: str, thin: list[str], prob: float, data_at: Mapping[str, Any] | None
+) -> tuple[str | None, dict[str, Any]]:
+    """Returns the title and entries of its legend. The data are drawn unless `data_at` is None."""
+    fit, conditions, x, hue, categories = panel
+    bands = conditions.bands(x, hue, prob)
+    for factor in (name for name in thin if name in grouping_factors(fit.program.design)):
+        _draw_levels(axes, x, categories or hue, *conditions.levels(factor, x, hue))
+    if data_at is not None:
+        _draw_data(axes, fit, x, hue, data_at)
+    if categories:
+        axes.set_title(literal(f"{hue.column} = {hue.labels[0]}" * bool(hue.column), 32), fontsize=9)
+        hue, bands = categories, bands[:, 0].swapaxes(1, 2)
+    key = draw_bands(axes, x, hue, bands)
+    axes.set(xlabel=literal(x.column, 32), ylabel=literal(_response_label(fit, parameter), 36))
+    return hue.column, key
 
 
 def _add_legends(sheet: Sheet, all_axes: list[Axes], keys: list[tuple[str | None, dict[str, Any]]]) -> None:
@@ -207,6 +263,7 @@ def _draw_data(axes: Axes, fit: Fit, x: Varied, hue: Varied, at: Mapping[str, An
         (set(encoder.group_columns) - set(encoder.predictor_columns)).__contains__,
     )
     held = {name: value for name, value in at.items() if is_group(name) and name not in (x.column, hue.column)}
+    weights = weights * has_all_predictors(encoder, encoder.data)
     is_shown = (weights > 0) & Cells(encoder.data).rows_with(held) & ((numbers >= 0) | (not is_group(hue.column)))
     if not len(counted := np.flatnonzero(is_shown)):
         return
@@ -220,7 +277,7 @@ def _draw_data(axes: Axes, fit: Fit, x: Varied, hue: Varied, at: Mapping[str, An
 def _response_label(fit: Fit, parameter: str) -> str:
     response, kind = fit.program.design.response, fit.program.family.response_kind
     if parameter != "mu":
-        return parameter
+        return parameter + f" of {response.name}" * bool(fit.whole)
     if kind == "binary":
         return f"P({response.name} = {response.levels[-1] if response.levels else 1})"
     if fit.program.family.has_categories:

@@ -31,6 +31,7 @@ def group_effects(
     prob: float = 0.95,
     ax: Axes | None = None,
     axes: ManyAxes = None,
+    response: str | None = None,
 ) -> Figure:
     """Each level's median and interval, sorted, with a panel for each coefficient.
 
@@ -39,9 +40,11 @@ def group_effects(
         coefficients: Such as "Intercept"; by default all.
         add_population: Add the population-level coefficient, draw by draw.
         transform: Applied to each draw after that, such as `np.exp`.
+        response: Look for the group in this one of several.
     """
     check_fit("fit", fit)
     check_flag("add_population", add_population)
+    fit = fit.of_response(response)
     number, group = _find_term(fit, group)
     term = fit.program.groups[number][0]
     chosen = pick({name: column for column, name in enumerate(term.reported_coefficients)}, coefficients, "coefficient")
@@ -67,11 +70,11 @@ def group_effects(
 
 
 def _find_term(fit: Fit, group: str | None) -> tuple[int, str]:
-    labels = [sites.label for sites in fit.program.sites.groups]
+    labels = [sites.label for term, sites in fit.program.groups if not term.is_latent]
     if group is None and len(labels) > 1:
         raise InputError(f"Name the group to plot: {listing(labels, 20)}.")
-    group = "".join(labels) if group is None else group
-    return number_of_group(fit.program, group), group
+    number = number_of_group(fit.program, "".join(labels) if group is None else group)
+    return number, labels[number]
 
 
 def _population(fit: Fit, name: str) -> Floats:

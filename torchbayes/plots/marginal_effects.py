@@ -38,9 +38,11 @@ def comparisons(
     Args:
         source: A fit; or the result of any marginal function, as a table or as draws.
     """
+    if isinstance(source, Fit):
+        source = source.of_response(options.pop("response", None))
     # Whole numbers may only name subgroups.
     is_number = isinstance(source, Fit) and isinstance(by, str) and by in source.program.encoder.predictor_columns
-    is_number = is_number and is_continuous(source.program.encoder, by)
+    is_number = is_number and not source.program.is_joint and is_continuous(source.program.encoder, by)
     if isinstance(source, Fit):
         source = table = avg_comparisons(source, variable, comparison=comparison, by=by, prob=prob, **options)
         label = f"{comparison.replace('_', ' ')}, with its {percent(prob)} interval"

@@ -129,21 +129,25 @@ def rope(
     prob: float = 0.95,
     same_axis: bool | None = None,
     ax: Axes | None = None,
+    response: str | None = None,
 ) -> Figure:
     """`equivalence_test` in a picture: each density and HDI against the region of practical equivalence."""
     names = None if parameters is None else list(select(source, parameters))
-    table = equivalence_test(source, rope=rope, prob=prob, parameters=names)
-    region, bars = table[["rope_lower", "rope_upper"]].to_numpy()[0], _Bars(prob, "hdi")
+    table = equivalence_test(source, rope=rope, prob=prob, parameters=names, response=response)
+    regions, bars = table[["rope_lower", "rope_upper"]].to_numpy(), _Bars(prob, "hdi")
+    # Each response has a region of its own.
+    upcoming, region = iter(regions), (regions.min(), regions.max())
 
     def paint(axes: Axes, window: Window, row: int, draws: Floats) -> None:
         x, top = _outline(window, draws, row, 0.8)
         axes.fill_between(x, row, top, color=PALE_BLUE, linewidth=0, zorder=2)
-        axes.fill_betweenx([row - 0.9, row + 0.1], *region, color=ORANGE, alpha=0.3, linewidth=0, zorder=2.1)
+        axes.fill_betweenx([row - 0.9, row + 0.1], *next(upcoming), color=ORANGE, alpha=0.3, linewidth=0, zorder=2.1)
         bars.paint(axes, window, row, draws)
 
     chosen = select(source, list(table.index))
     named = {f"{name}\n{table.loc[name, 'decision']}": draws for name, draws in chosen.items()}
-    key = bars.key() | {f"ROPE, {region[0]:.3g} to {region[1]:.3g}": Patch(color=ORANGE, alpha=0.3, lw=0)}
+    label = f"ROPE, {region[0]:.3g} to {region[1]:.3g}" if (regions == region).all() else "ROPE of its response"
+    key = bars.key() | {label: Patch(color=ORANGE, alpha=0.3, lw=0)}
     return _rows(named, "", paint, key, same_axis, ax, headroom=0.9, include=region)
 
 

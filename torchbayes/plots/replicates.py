@@ -42,14 +42,21 @@ class Panel:
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """The rows of a check, with a row of weight w repeated w times, so that each repeat gets a draw of its own."""
+    """The rows of a check, with a row of weight w repeated w times, so that each repeat gets a draw of its own.
+
+    A series can be neither cut nor repeated. It is drawn whole, and its rows keep their weights.
+    """
 
     fit: Fit
     design: Design | None  # None for a Pyro model.
+    sources: Integers  # The row of the design that each is.
     is_signed: bool  # Whether the sign of a response time shows the choice.
     panels: list[Panel]
-    num_rows: int
     num_counted: float  # The sum of the weights.
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.sources)
 
     def replicates(self, draws: int, seed: int | None) -> Iterator[Floats]:
         """Predictive draws as (draw, row), a few draws at a time, since a statistic needs all rows at once.
@@ -72,8 +79,12 @@ class Check:
             else:
                 chosen = np.arange(len(batch))
                 program = with_signed_times(fit.program) if self.is_signed else fit.program
-                parts = simulate(program, thinned, self.design, chosen=chosen, seed=seed_sequence(own_seed))
-                yield join(parts, self.num_rows).reshape(len(batch), -1)
+                has_series = self.design.response.series is not None
+                design = self.design if has_series else self.design.take(self.sources)
+                parts = simulate(program, thinned, design, chosen=chosen, seed=seed_sequence(own_seed))
+                yield join(parts, design.num_rows)[:, self.sources if has_series else slice(None)].reshape(
+                    len(batch), -1
+                )
 
 
 def prepare_check(
@@ -94,6 +105,8 @@ def prepare_check(
     if not weights.any():
         raise InputError("Every row has a weight of 0, so there is nothing to check. Pass rows that were observed.")
     source, shares = repeats(weights)
+    if response.series is not None and (weights != 1).any():
+        source, shares = np.flatnonzero(weights), weights[weights > 0]
     codes, titles = _groups(fit, newdata, group, design, weights > 0)
     codes, known, found = codes[source], known[source], []
     for code, title in enumerate(titles):
@@ -104,7 +117,18 @@ def prepare_check(
             found.append(Panel(title, np.flatnonzero(codes == code), Response(response.name, None, response.levels)))
     if by_column and fit.is_regression and fit.program.family.has_columns:
         found = [each for panel in found for each in _by_column(panel)]
-    return Check(fit, design and design.take(source), is_signed, found, len(source), weights.sum())
+    return Check(fit, design, source, is_signed, found, weights.sum())
+
+
+def own_column(option: str, given: Any, fit: Fit, newdata: pd.DataFrame | None = None) -> pd.Series:
+    """As `column_by_row`. For one response of several, it may be any column that the whole model has."""
+    encoder = fit.program.encoder
+    if fit.whole and newdata is None and isinstance(given, str):
+        whole = fit.whole.program
+        outside = whole.design.of_response(fit.program.design.response.label).response.is_outside
+        if given not in encoder.data and given in whole.encoder.data:
+            given = whole.encoder.data[given][slice(None) if outside is None else outside == 0]
+    return column_by_row(option, given, encoder, newdata)
 
 
 def _by_column(panel: Panel) -> Iterator[Panel]:
@@ -131,17 +155,20 @@ def repeats(weights: Floats) -> tuple[Integers, Floats | None]:
 def _rows(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> tuple[Design | None, np.ndarray, Response]:
     """The design to predict for, which of its rows have a response, and the response of those."""
     if newdata is None and fit.is_regression:
+        fit.check_has_rows("Without newdata, pp_check", "Pass newdata")
         design = fit.program.design
         return design, np.ones(design.num_rows, bool), design.response
     if newdata is None:
         if fit.observed is None:
             raise InputError("The Pyro model has no observations in a `pyro.plate`. Add one, and fit again.")
         return None, np.ones(len(fit.observed), bool), Response("observations", fit.observed)
-    encoder = fit.program.encoder
-    design = encoder.encode(newdata, new_levels=new_levels)
+    encoder, left = fit.program.encoder, fit.program.encoder.formula.response
+    fit.check_can_predict()
+    as_measured = all(name in newdata for name in encoder.measurement_columns)
+    design = encoder.encode(newdata, new_levels=new_levels, as_measured=as_measured)
     if not design.is_estimable.all():
         raise InputError("Some new rows lie in a cell that the model has no coefficient for. Leave them out.")
-    columns = [name for name in encoder.formula.response.observed_columns if name in encoder.data]
+    columns = [name for name in (*left.value_columns, *left.observed_columns) if name in encoder.data]
     # Any other missing column, such as the weights of a response that is there, is for the encoder to name.
     known = newdata[columns[0]].notna().to_numpy() if columns[0] in newdata else np.zeros(len(newdata), bool)
     if not known.any():
@@ -160,7 +187,7 @@ def _groups(
     if design is None and not isinstance(group, str):
         values = values_by_row("group", group, pd.RangeIndex(len(codes)), has_labels=False)
     else:
-        values = column_by_row("group", group, fit.program.encoder, newdata)
+        values = own_column("group", group, fit, newdata)
     factor = factorize(values[is_counted])
     if len(factor.levels) > MAX_GROUPS:
         raise InputError(

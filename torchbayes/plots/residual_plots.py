@@ -10,7 +10,6 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from scipy import special, stats
 
-from torchbayes.analysis.by_row import column_by_row
 from torchbayes.analysis.checks import check_fit
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.formula.factors import factorize
@@ -26,26 +25,33 @@ from torchbayes.plots.canvas import (
     name_columns,
     panels,
 )
-from torchbayes.plots.replicates import repeats
+from torchbayes.plots.replicates import own_column, repeats
 from torchbayes.results import Fit
+from torchbayes.results.group_choice import grouping_factors
 from torchbayes.results.residuals import quantile_residuals
 
 _MAX_POINTS, _MAX_BINS, _ROWS_IN_A_BIN, _FEW_DRAWS = 3000, 12, 40, 100
 _QUARTILES = [0.25, 0.5, 0.75]
 
 
-def residuals(fit: Fit, against: Any = None, *, seed: int | None = None, axes: ManyAxes = None) -> Figure:
+def residuals(
+    fit: Fit, against: Any = None, *, seed: int | None = None, axes: ManyAxes = None, response: str | None = None
+) -> Figure:
     """Quantile residuals against normal quantiles, and against the expected response or another variable.
 
     A row of weight w counts as w rows.
 
     Args:
         against: A column's name, or a value for each row. A Series is matched by its index.
+        response: One of several.
     """
     check_fit("fit", fit)
-    x = _expected(fit) if against is None else column_by_row("against", against, fit.program.encoder, None)
-    rows, _ = repeats(row_weights(fit.program.design.response))
-    values = quantile_residuals(fit, fit.program.design.take(rows), seed_sequence(seed))
+    fit.check_has_rows("plots.residuals")
+    fit = fit.of_response(response)
+    weights, has_series = row_weights(fit.program.design.response), bool(fit.program.sites.likelihood.series)
+    x = _expected(fit) if against is None else own_column("against", against, fit)
+    rows = np.flatnonzero(weights) if has_series else repeats(weights)[0]
+    values = quantile_residuals(fit, rows, seed_sequence(seed))
     with panels(2, None, axes, height=2.8) as (sheet, (left, right)):
         _draw_quantiles(left, np.sort(values))
         _draw_against(right, x.iloc[rows], values)
@@ -56,7 +62,8 @@ def residuals(fit: Fit, against: Any = None, *, seed: int | None = None, axes: M
         }
         sheet.legend(key)
         some = f"Of {len(rows):,} rows, some are drawn." * (len(rows) > _MAX_POINTS)
-        sheet.caption("Each row is judged by the fit without it." * (fit.method != "prior"), some)
+        how = "given the earlier ones of its series" if has_series else "by the fit without it"
+        sheet.caption(f"Each row is judged {how}." * (fit.method != "prior"), some)
         return sheet.figure
 
 
@@ -65,7 +72,9 @@ def _expected(fit: Fit) -> pd.Series:
     response = fit.program.design.response
     means = fit.fitted(groups=False, draws=min(fit.num_draws, _FEW_DRAWS))["mean"]
     if means.ndim == 1:
-        return means.rename(f"expected {response.name}" + ", for a typical group" * bool(fit.program.groups))
+        return means.rename(
+            f"expected {response.name}" + ", for a typical group" * bool(grouping_factors(fit.program.design))
+        )
     last = response.levels[-1]
     return means[last].rename(f"expected {last}" if fit.program.family.has_columns else f"P({response.name} = {last})")
 

@@ -17,6 +17,7 @@ from torchbayes.plots.replicates import Check, Panel
 from torchbayes.plots.window import Window
 from torchbayes.results.angles import is_circular, resultant, unrolled, wrapped
 from torchbayes.results.categories import has_named_categories, in_own_values
+from torchbayes.results.observations import Observations
 from torchbayes.results.residuals import quantile_residuals
 
 _MAX_INTERVALS, _MAX_POINTS = 150, 3000
@@ -57,8 +58,10 @@ def draw_scatter(all_axes: list[Axes], check: Check, draws: int, seed: int | Non
 
 def draw_loo_pit(all_axes: list[Axes], check: Check, seed: int | None) -> Drawn:
     """Too narrow a prediction makes the line rise and then dip, and too wide a one the reverse."""
-    design, grid = check.design or check.fit.program.design, np.linspace(0, 1, 101)
-    shares = special.ndtr(quantile_residuals(check.fit, design, seed_sequence(seed)))
+    if check.fit.program.sites.likelihood.series:
+        Observations(check.fit.program).check_can_be_left_out("kind='loo_pit'")
+    grid = np.linspace(0, 1, 101)
+    shares = special.ndtr(quantile_residuals(check.fit, check.sources, seed_sequence(seed), given_all=True))
     for axes, part in zip(all_axes, check.panels, strict=True):
         count = len(part.rows)
         below = np.cumsum([0, *np.histogram(shares[part.rows], grid, weights=part.response.weights)[0]])
@@ -82,7 +85,7 @@ def _some_rows(check: Check, draws: int, seed: int | None, most: int) -> tuple[l
     rows = [part.rows[step] for part, step in zip(check.panels, steps, strict=True)]
     wanted, few = np.concatenate(rows), check
     if check.design is not None and not fit.program.family.has_columns:
-        wanted, few = np.arange(len(wanted)), replace(check, design=check.design.take(wanted), num_rows=len(wanted))
+        wanted, few = np.arange(len(wanted)), replace(check, sources=check.sources[wanted])
     predicted = np.concatenate([batch[:, wanted] for batch in few.replicates(draws, seed)])
     pairs = []
     for part, step, own in zip(

@@ -29,7 +29,13 @@ _TOO_FAR = 0.1  # From every row, as a share of a surface's sides.
 
 
 def smooths(
-    fit: Fit, terms: Names = None, *, prob: float = 0.95, ax: Axes | None = None, axes: ManyAxes = None
+    fit: Fit,
+    terms: Names = None,
+    *,
+    prob: float = 0.95,
+    ax: Axes | None = None,
+    axes: ManyAxes = None,
+    response: str | None = None,
 ) -> Figure:
     """What each `s()`, `t2()` and `gp()` adds to its linear predictor: a curve, or for two variables a surface.
 
@@ -37,9 +43,12 @@ def smooths(
 
     Args:
         terms: Names as in the parameters, such as "s(x)" or "sigma_s(x)", in which `*` stands for any text.
+        response: Only the terms of this one of several.
     """
     check_fit("fit", fit)
     check_probability("prob", prob)
+    fit = fit.of_response(response)
+    fit.check_can_predict()
     if not (available := smooths_of(fit.program)):
         raise InputError("This model has no s(), t2() or gp() term. Use plots.effects for its predictors.")
     chosen, note = first_few(pick(available, terms, "term"), terms, _MOST_PANELS, "terms")

@@ -55,22 +55,30 @@ def _of_the_model(fit: Fit) -> Iterator[tuple[str, Plot]]:
         yield "Parameters", partial(plots.halfeye, fit)
     else:
         yield f"The first {_MAX_PARAMETERS} parameters", partial(plots.halfeye, fit, names[:_MAX_PARAMETERS])
-    if fit.observed is not None and not isinstance(fit.source, SavedModel):
-        yield "Predictive check", partial(plots.pp_check, fit, seed=0)
     if not fit.is_regression:
+        if fit.observed is not None and not isinstance(fit.source, SavedModel):
+            yield "Predictive check", partial(plots.pp_check, fit, seed=0)
         return
-    family, response = fit.program.family, fit.program.design.response
-    if family.discrete and family.response_kind == "numeric" and not np.any(response.censoring):
-        yield "Rootogram", partial(plots.pp_check, fit, kind="rootogram", seed=0)
-    if fit.method != "prior":
-        yield "Quantile residuals", partial(plots.residuals, fit, seed=0)
-    if predictors := explanatory_columns(fit.program.encoder, "mu")[:_MAX_PREDICTORS]:
-        yield "Conditional effects", partial(plots.effects, fit, predictors)
+    for part in fit.parts:
+        whose = f": {part.program.design.response.name}" * fit.program.is_joint
+        yield from ((caption + whose, plot) for caption, plot in _of_a_response(part))
     if smooths_of(fit.program):
         yield "Smooths", partial(plots.smooths, fit)
-    for sites in fit.program.sites.groups:
+    for sites in (sites for term, sites in fit.program.groups if not term.is_latent):
         yield f"Effects of {sites.label}", partial(plots.group_effects, fit, sites.label)
     yield "Priors" if fit.method == "prior" else "Priors against the posterior", partial(plots.priors, fit)
+
+
+def _of_a_response(fit: Fit) -> Iterator[tuple[str, Plot]]:
+    family, response = fit.program.family, fit.program.design.response
+    if fit.num_pooled == 1:
+        yield "Predictive check", partial(plots.pp_check, fit, seed=0)
+        if family.discrete and family.response_kind == "numeric" and not np.any(response.censoring):
+            yield "Rootogram", partial(plots.pp_check, fit, kind="rootogram", seed=0)
+        if fit.method != "prior":
+            yield "Quantile residuals", partial(plots.residuals, fit, seed=0)
+    if predictors := explanatory_columns(fit.program.encoder, "mu")[:_MAX_PREDICTORS]:
+        yield "Conditional effects", partial(plots.effects, fit, predictors)
 
 
 def _of_the_method(fit: Fit) -> Iterator[tuple[str, Plot]]:

@@ -89,7 +89,7 @@ def _named(fits: Any) -> dict[str, Fit]:
 
 def _references(fits: dict[str, Fit]) -> dict[str, str]:
     """For each posterior that has one, the most trusted other fit of the same model."""
-    posteriors = [name for name, fit in fits.items() if fit.method in _TRUST]
+    posteriors = [name for name, fit in fits.items() if fit.method in _TRUST and fit.num_pooled == 1]
     posteriors.sort(key=lambda name: _TRUST.index(fits[name].method))
     return {name: other for name, other in combinations(posteriors, 2) if not model_difference(fits[name], fits[other])}
 

@@ -36,20 +36,24 @@ def to_arviz(fit: FitRecord, log_likelihood: Floats | None, predicted: Floats | 
     groups = {"prior" if fit.method == "prior" else "posterior": _parameters(fit)}
     if fit.sample_stats:
         groups["sample_stats"] = ({name: (_SAMPLE, each) for name, each in fit.sample_stats.items()}, {})
-    if fit.observed is not None:
-        name = ", ".join(fit.program.response_names) if fit.is_regression else "observed"
-        rows = {"row": _row_labels(fit, len(fit.observed))}
-        columns = {}
-        if fit.observed.ndim > 1:
-            columns = {"response" if fit.program.is_joint else "category": list(categories_of(fit.program, "response"))}
-        groups["observed_data"] = ({name: (("row", *columns), fit.observed)}, rows | columns)
+    if (observed := fit.observed) is not None and fit.num_pooled == 1:
+        names = fit.program.response_names if fit.is_regression else ("observed",)
+        rows = {"row": _row_labels(fit, len(observed))}
+        has_columns = observed.ndim > 1 and len(names) == 1
+        columns = {"category": list(categories_of(fit.program, "response"))} if has_columns else {}
+
+        def by_response(values: Floats, *dimensions: str) -> tuple[dict[str, Any], dict[str, Any]]:
+            parts = zip(names, np.moveaxis(values, -1, 0) if len(names) > 1 else [values], strict=True)
+            return {name: ((*dimensions, "row", *columns), each) for name, each in parts}, rows | columns
+
+        groups["observed_data"] = by_response(observed)
         if log_likelihood is not None:
             values = log_likelihood.reshape(*fit.posterior.values.shape[:2], -1)
-            groups["log_likelihood"] = ({name: ((*_SAMPLE, "row"), values)}, rows)
+            groups["log_likelihood"] = ({", ".join(names): ((*_SAMPLE, "row"), values)}, rows)
         if predicted is not None:
             values = predicted.reshape(*fit.posterior.values.shape[:2], *predicted.shape[1:])
             group = "prior_predictive" if fit.method == "prior" else "posterior_predictive"
-            groups[group] = ({name: ((*_SAMPLE, "row", *columns), values)}, rows | columns)
+            groups[group] = by_response(values, *_SAMPLE)
 
     sample = dict(zip(_SAMPLE, map(np.arange, fit.posterior.values.shape), strict=False))
     datasets = {}

@@ -7,15 +7,19 @@ from torchbayes.errors import InputError, check_choice
 from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.record import FitRecord
-from torchbayes.results.summary import chunks, summarise
+from torchbayes.results.summary import chunks
 from torchbayes.results.work import with_progress
 
 
 def number_of_group(program: Program, group: str) -> int:
-    """Its place in `program.groups`."""
+    """Its place in `program.groups`. The bare factor will do where only one mean or non-linear parameter has it."""
     labels = [sites.label for term, sites in program.groups if not term.is_latent]  # Those come last.
     if not labels:
         raise InputError("This model has no group terms. Add one, such as `(1 | subject)`, to the formula.")
+    terms = [(rows, term) for rows in program.design.predictors for term in rows.groups if not term.is_latent]
+    found = [number for number, (rows, term) in enumerate(terms) if rows.is_of_location and term.group == group]
+    if group not in labels and len(found) == 1:
+        return found[0]
     check_choice("group", group, labels)
     return labels.index(group)
 
@@ -24,28 +28,23 @@ def level_coefficients(fit: FitRecord, group: str, prob: float, interval: str) -
     program, number = fit.program, number_of_group(fit.program, group)
     term = program.groups[number][0]
     effects = term.reported(fit.posterior.effects[number])
-    owners = [
-        sites
-        for sites, rows in zip(program.sites.predictors, program.design.predictors, strict=True)
-        for _ in rows.groups
-    ]
-    owner, is_ordinal = owners[number], program.family.response_kind == "ordinal"
-    prefix = "b_" if owner.parameter == "mu" else f"b_{owner.parameter}_"
+    pairs = zip(program.sites.predictors, program.design.predictors, strict=True)
+    owner, rows = [(sites, rows) for sites, rows in pairs for _ in rows.groups][number]
+    family = next(each.family for each in program.sites.likelihoods if each.label == rows.owner)
+    prefix = "b_" if rows.label == "mu" else f"b_{rows.label}_"
     common = {
         name.removeprefix(prefix): fit.posterior.values[..., [fit.posterior.names.index(name)]]
         for name in owner.coefficient_names
     }
     # By coefficient: the column of the effects, and its sign.
     own = {name: (column, 1) for column, name in enumerate(term.reported_coefficients)}
-    if is_ordinal and owner.parameter == "mu" and "Intercept" in own:
+    if family.response_kind == "ordinal" and rows.is_mean and "Intercept" in own:
         # A group that lies higher has, in effect, lower thresholds.
         thresholds = [name.removeprefix(prefix) for name in owner.population.uncentred_names]
         own = dict.fromkeys(thresholds, (own.pop("Intercept")[0], -1)) | own
 
     def summary(draws: Floats) -> pd.DataFrame:
-        return summarise(
-            draws, pd.RangeIndex(draws.shape[2]), prob=prob, interval=interval, is_markov=fit.method == "nuts"
-        )
+        return fit.summarised(draws, pd.RangeIndex(draws.shape[2]), prob, interval)
 
     def of_levels(name: str) -> pd.DataFrame:
         if name not in own:

@@ -37,6 +37,8 @@ def fit_heading(fit: FitRecord) -> dict[str, str]:
     else:
         method = f"{draws:,} draws from {'the prior' if fit.method == 'prior' else 'a grid'}"
     model = heading(fit.program) if fit.is_regression else {"Model": "a Pyro model"}
+    if fit.num_pooled > 1:
+        method += f", pooled from fits to {fit.num_pooled} data sets"
     modes = {"Modes": str(settings["modes"])} if "modes" in settings else {}
     return model | {"Method": f"{method} ({fit.seconds:.2f} s)"} | modes
 

@@ -9,7 +9,15 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from torchbayes.errors import InputError, check_choice, check_count, check_flag, check_probability
+from torchbayes.errors import (
+    DiagnosticWarning,
+    InputError,
+    check_choice,
+    check_count,
+    check_flag,
+    check_probability,
+    warn,
+)
 from torchbayes.families import Mixture
 from torchbayes.formula.design import Design
 from torchbayes.formula.tables import Table
@@ -36,12 +44,13 @@ from torchbayes.results.group_choice import (
 )
 from torchbayes.results.new_rows import Asked, fitted_rows, new_rows
 from torchbayes.results.notebook import fit_html
+from torchbayes.results.observations import Observations
 from torchbayes.results.prediction import Piece, Pieces, Scale, check_scale, join, simulate
 from torchbayes.results.pyro_draws import pyro_predictions, site_samples
 from torchbayes.results.record import FitRecord, SavedModel
 from torchbayes.results.residuals import quantile_residuals, response_residuals
 from torchbayes.results.storage import save
-from torchbayes.results.summary import ESTIMATES, estimates, summarise
+from torchbayes.results.summary import ESTIMATES, estimates
 
 __all__ = ["Fit", "SavedModel"]
 
@@ -59,6 +68,7 @@ class Fit(FitRecord):
         guide: For SVI, the fitted Pyro guide. It is not saved.
         elbo: For SVI, the ELBO at the start and after each step.
         grid: For a grid, one row for each point: the parameters, and its `probability`.
+        whole: For the part of a fit that `of_response` gives, that fit.
     """
 
     def draws(self, *, groups: Groups = True) -> pd.DataFrame:
@@ -75,22 +85,26 @@ class Fit(FitRecord):
 
     def samples(self) -> dict[str, Any]:
         """A tensor of draws for each latent site of the Pyro model, as Pyro's `Predictive` takes them."""
-        return site_samples(self)
+        return site_samples(self.whole or self)
 
-    def group_effects(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
+    def group_effects(
+        self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti", response: str | None = None
+    ) -> pd.DataFrame:
         """The same summary by level and coefficient. Those of `sigma ~ (1 | g)` are under "g__sigma"."""
-        number = number_of_group(self.program, group)
-        term = self.program.groups[number][0]
+        fit = self.of_response(response)
+        number = number_of_group(fit.program, group)
+        term = fit.program.groups[number][0]
         index = pd.MultiIndex.from_product([term.levels, term.reported_coefficients], names=["level", "coefficient"])
-        draws = term.reported(self.posterior.effects[number])
-        return summarise(draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts")
+        return self.summarised(term.reported(fit.posterior.effects[number]), index, prob, interval)
 
-    def coef(self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
+    def coef(
+        self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti", response: str | None = None
+    ) -> pd.DataFrame:
         """Each level's own coefficients: the population-level ones plus its effects, summarised as by `group_effects`.
 
         In an ordinal model, a level's thresholds are the common ones less its intercept.
         """
-        return level_coefficients(self, group, prob, interval)
+        return level_coefficients(self.of_response(response), group, prob, interval)
 
     def fitted(
         self,
@@ -234,6 +248,7 @@ class Fit(FitRecord):
 
     def log_lik_chunks(self, design: Design | None = None, *, seed: int | None = None) -> Iterator[Floats]:
         """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
+        self.check_has_rows("log_lik_chunks")
         return self._log_likelihoods(design, seed, None)
 
     def residuals(
@@ -251,6 +266,7 @@ class Fit(FitRecord):
                 row. They are standard normal under the true model, in every family.
         """
         check_choice("kind", kind, ("response", "quantile"))
+        self.check_has_rows("residuals")
         fit = self.of_response(response)
         if fit.program.is_joint:
             table = np.full(observed_values(fit.program).shape, np.nan)
@@ -259,7 +275,7 @@ class Fit(FitRecord):
                 column[rows] = fit.residuals(kind, seed=seed, response=own.name)
             return pd.DataFrame(table, fit.program.design.row_labels, list(fit.program.response_names))
         design, sequence = fit.program.design, seed_sequence(seed)
-        values = response_residuals(fit) if kind == "response" else quantile_residuals(fit, design, sequence)
+        values = response_residuals(fit) if kind == "response" else quantile_residuals(fit, None, sequence)
         if design.response.is_missing is not None:
             values[design.response.is_missing == 1] = np.nan
         if values.ndim == 1:
@@ -276,9 +292,11 @@ class Fit(FitRecord):
         """
         check_flag("log_likelihood", log_likelihood)
         check_flag("posterior_predictive", posterior_predictive)
-        has_likelihood = self.observed is not None and self.method != "prior"
+        if posterior_predictive:
+            self.check_has_rows("posterior_predictive")
+        has_likelihood = self.observed is not None and self.method != "prior" and self.num_pooled == 1
         predicted = self.predict(summary=False, seed=seed) if posterior_predictive else None
-        return to_arviz(self, self.log_lik() if log_likelihood and has_likelihood else None, predicted)
+        return to_arviz(self, self._given_other_rows() if log_likelihood and has_likelihood else None, predicted)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one netCDF file, which `torchbayes.load` reads. A failed save leaves an older file whole."""
@@ -292,6 +310,19 @@ class Fit(FitRecord):
 
     def _repr_html_(self) -> str:
         return fit_html(self)
+
+    def _given_other_rows(self) -> Floats | None:
+        """The log-likelihood that ArviZ's `loo` needs."""
+        if not (self.is_regression and (observations := Observations(self.program)).has_series):
+            return self.log_lik()
+        try:
+            observations.check_can_be_left_out("ArviZ")
+        except InputError as error:
+            warn(f"The log-likelihood is left out. {error}", DiagnosticWarning)
+            return None
+        design, seed = self.program.design, seed_sequence(0)
+        pieces = Pieces(self.program, self.posterior, design, chosen=self._chosen(None), seed=seed, given_all=True)
+        return join(pieces.map(lambda piece: piece.log_likelihood().numpy(), "Log-likelihood"), design.num_rows)
 
     def _parameters(self) -> Floats:
         return self.posterior.values.reshape(self.num_draws, -1)
@@ -311,7 +342,9 @@ class Fit(FitRecord):
         check_choice("new_levels", new_levels, ("error", "sample"))
         program, kept = self.program, self._factors(groups)
         if newdata is None:
+            self.check_has_rows("Without newdata, this", "Pass newdata")
             return fitted_rows(program.design, kept)
+        self.check_can_predict()
         return new_rows(
             program.encoder, newdata, kept, response=response, new_levels=new_levels, as_measured=as_measured
         )

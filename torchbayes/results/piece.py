@@ -49,6 +49,16 @@ class Piece:
         """Of the only one."""
         return self._conditionals[self.equations.outcomes.index(self.equations.outcome)]
 
+    def alone(self, number: int) -> FamilyDistribution:
+        """One response, given others of its series but not the other responses of its row."""
+        return self._conditionals[number] if number in self.series else self._ready(self._marginals[number])
+
+    @property
+    def given_true_values(self) -> FamilyDistribution:
+        """The only response, without the variance that the unknown part of `me()` or `mi()` adds."""
+        outcome = self.equations.outcome
+        return self._ready(outcome.distribution(self.values, self._completed.of(outcome.likelihood.label)))
+
     def expected(self, scale: Scale = "response", parameter: str = "mu") -> Floats:
         """What `Fit.fitted` gives."""
         if parameter in self.equations.completer.sets:
@@ -63,9 +73,11 @@ class Piece:
             return draw_correlated(located, self.values[rescor.name], rng, self._shape).numpy()
         return self._side_by_side([self._draw(k, rng, seed) for k in self._numbers])
 
-    def log_likelihood(self) -> Tensor:
-        """Of all the responses together, times each row's weight, as in brms."""
-        pairs = zip(self.equations.outcomes, self._conditionals, strict=True)
+    def log_likelihood(self, number: int | None = None) -> Tensor:
+        """Of all the responses together, or of one alone; times each row's weight, as in brms."""
+        pairs = list(zip(self.equations.outcomes, self._conditionals, strict=True))
+        if number is not None:
+            pairs = [(self.equations.outcomes[number], self.alone(number))]
         first, *others = (Factor(each.site, own, each.y, each.weights).log_likelihood() for each, own in pairs)
         return sum(others, first)
 
@@ -161,7 +173,7 @@ class Piece:
     def _draw(self, number: int, rng: np.random.Generator, seed: np.random.SeedSequence) -> Floats:
         if (series := self.series.get(number)) and not self.given_all:
             return series.drawn(self.rows, seed, number).numpy()
-        own = self._conditionals[number] if series else self._ready(self._marginals[number])
+        own = self.alone(number)
         # NumPy goes through its arguments in the order of their dimensions, which must be that of the memory.
         turned = own.expand(self._shape[::-1])
         turned.row = turned.row.map(_turned)

@@ -15,6 +15,8 @@ from torchbayes.results.diagnostics import Diagnostics
 from torchbayes.results.summary import summarise
 
 Method = Literal["nuts", "svi", "grid", "prior", "exact"]
+# Among the settings of a pooled fit: the number of fits, and whether they coded their predictors differently.
+POOLED, UNLIKE_CODING = "pooled", "unlike_coding"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,7 @@ class FitRecord:
     guide: Callable[..., Any] | None = None
     elbo: Floats | None = None
     grid: pd.DataFrame | None = None
+    whole: Self | None = None
 
     @property
     def program(self) -> Program:
@@ -75,15 +78,39 @@ class FitRecord:
         """The part of the fit that concerns one response. With None, the whole."""
         if response is None or (part := self.program.of_response(response)) is self.source:
             return self
-        return replace(self, source=part, posterior=part.own_draws(self.posterior))
+        return replace(self, source=part, posterior=part.own_draws(self.posterior), whole=self)
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        """One for each response."""
+        return tuple(map(self.of_response, self.program.response_names)) if self.is_regression else (self,)
+
+    @property
+    def num_pooled(self) -> int:
+        """Of the fits whose chains it has, end to end."""
+        return int(self.settings.get(POOLED, 1))
+
+    def check_has_rows(self, purpose: str, remedy: str = "Use it on each of those fits") -> None:
+        if self.num_pooled > 1:
+            raise InputError(
+                f"{purpose} needs the fitted rows, and this fit pools {self.num_pooled} data sets. {remedy}."
+            )
+
+    def check_can_predict(self) -> None:
+        if self.settings.get(UNLIKE_CODING):
+            raise InputError(
+                "The pooled fits coded a predictor differently, as scale(), poly() and smooths of an imputed column "
+                "do, so they cannot predict together. Predict from each, and stack the draws; or write the "
+                "transformation with fixed numbers, as in I((x - 50) / 10)."
+            )
+
+    def summarised(self, draws: Floats, index: pd.Index, prob: float, interval: str) -> pd.DataFrame:
+        """From (chain, draw, ...) of this fit to one row for each quantity."""
+        return summarise(
+            draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts", num_fits=self.num_pooled
+        )
 
     def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
         index = pd.Index(self.main_names, name="parameter")
-        return summarise(
-            self.posterior.values[..., : len(index)],
-            index,
-            prob=prob,
-            interval=interval,
-            is_markov=self.method == "nuts",
-        )
+        return self.summarised(self.posterior.values[..., : len(index)], index, prob, interval)

@@ -5,7 +5,8 @@ response. Where the response has a probability of its own, or is known only to l
 from the shares that this spans. Under the true model the residuals are then standard normal.
 
 The distribution is that of the fit without the row, by Pareto-smoothed importance sampling. That of the whole fit
-is drawn towards the row, which makes the residuals too small wherever groups have few rows.
+is drawn towards the row, which makes the residuals too small wherever groups have few rows. A row of a series is taken
+given the rows before it, which leaves the residuals independent.
 """
 
 import math
@@ -19,13 +20,14 @@ from torch import Tensor
 
 from torchbayes.errors import DataError, InputError
 from torchbayes.families.intervals import ABOVE_ALL, BELOW_ALL, Cuts, inner_value
-from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED, RIGHT_CENSORED, Design
+from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, OBSERVED, RIGHT_CENSORED
 from torchbayes.model import Program
-from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.tails import Tails, log_between
 from torchbayes.results.angles import is_circular, resultant, wrapped
 from torchbayes.results.categories import is_choice_and_time, signed_times, with_signed_times
 from torchbayes.results.importance import log_mean_exp
+from torchbayes.results.observations import Observations
 from torchbayes.results.pareto_smoothing import smooth_weights
 from torchbayes.results.prediction import Piece, Pieces
 from torchbayes.results.record import FitRecord
@@ -55,16 +57,29 @@ def response_residuals(fit: FitRecord) -> Floats:
     return wrapped(residuals) if is_circular(program) else residuals
 
 
-def quantile_residuals(fit: FitRecord, design: Design, seed: np.random.SeedSequence) -> Floats:
-    """Of some of the fitted rows."""
+def quantile_residuals(
+    fit: FitRecord, rows: Integers | None, seed: np.random.SeedSequence, *, given_all: bool = False
+) -> Floats:
+    """Of these fitted rows, which may repeat, or of all. For `given_all`, see `Piece`."""
     program = with_signed_times(fit.program) if is_choice_and_time(fit.program) else fit.program
+    if rows is not None and program.sites.likelihood.series:
+        return quantile_residuals(fit, None, seed, given_all=given_all)[rows]
+    design = program.design if rows is None else program.design.take(rows)
     for_ties, for_draws = seed.spawn(2)
     uniform = np.random.default_rng(for_ties).uniform(2.0**-53, 1, design.num_rows)
     has_tails = _has_tails(program)
     count = min(fit.num_draws, _MOST_DRAWS, max(_FEWEST_DRAWS, _PAIRS // design.num_rows) if has_tails else _MOST_DRAWS)
 
+    def log_likelihood(piece: Piece) -> Tensor:
+        """Without its weight. Correlated responses are one factor of the likelihood, and so leave it together."""
+        if not (fit.whole and (whole := fit.whole.program).sites.rescor):
+            return piece.response.log_prob(cast(Tensor, piece.equations.y))
+        some = Observations(whole).design().take(piece.rows if rows is None else rows[piece.rows])
+        parts = Pieces(whole, fit.whole.posterior, some, chosen=chosen, seed=seed)
+        return torch.cat([each.log_likelihood() for each in parts], dim=1)
+
     def residuals(piece: Piece) -> Floats:
-        weights = _log_weights(piece) if fit.method != "prior" else np.zeros((1, count))
+        weights = _log_weights(piece, log_likelihood(piece).T) if fit.method != "prior" else np.zeros((1, count))
         own = uniform[piece.rows]
         if has_tails or program.family.response_kind in ("binary", "ordinal", "categorical"):
             start, end = _span_by_tails(piece) if has_tails else _span_by_categories(piece)
@@ -79,7 +94,7 @@ def quantile_residuals(fit: FitRecord, design: Design, seed: np.random.SeedSeque
         return special.ndtri((smaller + own * (equal + 1)) / (count + 1))
 
     chosen, effort = np.arange(count) * fit.num_draws // count, _EFFORT_OF_TAILS if has_tails else 1
-    pieces = Pieces(program, fit.posterior, design, chosen=chosen, seed=seed, effort=effort)
+    pieces = Pieces(program, fit.posterior, design, chosen=chosen, seed=seed, effort=effort, given_all=given_all)
     return np.concatenate(list(pieces.map(residuals, "Quantile residuals")))
 
 
@@ -93,10 +108,9 @@ def _has_tails(program: Program) -> bool:
         return False
 
 
-def _log_weights(piece: Piece) -> Floats:
+def _log_weights(piece: Piece, log_lik: Tensor) -> Floats:
     """(row, draw), with a mean of 1. They take one observation away, or the whole row if its weight is less."""
-    log_lik, weights = piece.response.log_prob(cast(Tensor, piece.equations.y)).T, piece.equations.weights
-    if weights is not None:
+    if (weights := piece.equations.weights) is not None:
         log_lik = torch.where(weights[:, None] > 0, weights[:, None].clamp(max=1) * log_lik, 0)
     return smooth_weights(np.ascontiguousarray(-log_lik))[0] + math.log(piece.num_draws)
 

@@ -63,17 +63,26 @@ def _bounds(ordered: Floats, prob: float, interval: str) -> tuple[Floats, Floats
     return lower, upper
 
 
-def summarise(draws: Floats, index: pd.Index, *, prob: float, interval: str, is_markov: bool) -> pd.DataFrame:
-    """From (chain, draw, ...) to one row for each parameter. Independent draws have no R-hat or ESS."""
+def summarise(
+    draws: Floats, index: pd.Index, *, prob: float, interval: str, is_markov: bool, num_fits: int = 1
+) -> pd.DataFrame:
+    """From (chain, draw, ...) to one row for each parameter. Independent draws have no R-hat or ESS.
+
+    Chains of different fits need not agree, so R-hat is the worst within a fit, and the fits' ESS add up.
+    """
     count, pieces = draws.shape[0] * draws.shape[1], []
     slices = list(chunks(draws.shape[2], count * math.prod(draws.shape[3:])))
     for some in with_progress(slices, "Summary", len(slices)):
         piece = draws[:, :, some]
         piece = np.ascontiguousarray(np.moveaxis(piece.reshape(*piece.shape[:2], -1), -1, 0))
         main = estimates(piece.reshape(-1, count), prob, interval)
-        mcse = main[:, 1] / np.sqrt(ess_mean(piece) if is_markov else count)
-        checks = convergence(piece) if is_markov else np.full((3, len(piece)), np.nan)
-        pieces.append(np.column_stack([main, mcse, *checks]))
+        size, checks = np.array(count), np.full((3, len(piece)), np.nan)
+        if is_markov:
+            by_fit = piece.reshape(len(piece) * num_fits, -1, piece.shape[-1])
+            r_hat, *sizes = np.reshape([*convergence(by_fit), ess_mean(by_fit)], (4, -1, num_fits))
+            bulk, tail, size = np.sum(sizes, axis=-1)
+            checks = np.stack([r_hat.max(axis=-1), bulk, tail])
+        pieces.append(np.column_stack([main, main[:, 1] / np.sqrt(size), *checks]))
     return pd.DataFrame(
         np.vstack(pieces) if pieces else None, index, [*ESTIMATES, "mcse", "r_hat", "ess_bulk", "ess_tail"], float
     )

@@ -46,6 +46,11 @@ class Order:
         """The row so many steps back, or the first of the series."""
         return self.sorted[self.ranks - np.minimum(steps, self.places)]
 
+    @property
+    def mirrored(self) -> Integers:
+        """The row that is as far from the end of the series as this one is from the start."""
+        return self.sorted[self.ranks + np.repeat(self.lengths, self.lengths)[self.ranks] - 1 - 2 * self.places]
+
     def lagged(self, x: Tensor, steps: int) -> Tensor:
         """Zero before a series starts."""
         if steps not in self._lags:

@@ -40,6 +40,7 @@ def avg_predictions(
     prob: float = 0.95,
     summary: bool = True,
     seed: int | None = None,
+    response: str | None = None,
 ) -> pd.DataFrame:
     """The mean of `fit.fitted` over rows, in each draw. With a table of cells and their `weights`, it poststratifies.
 
@@ -48,14 +49,17 @@ def avg_predictions(
         newdata: Other rows than the fitted ones.
         weights: A column's name, or a value for each row. By default the fitted rows have the model's `weights()`.
         groups, new_levels, scale, parameter, seed: As in `fit.fitted`.
+        response: One of several.
 
     Returns:
         `mean`, `sd`, `lower` and `upper` for each level, and for each category if the response has them. With
         `summary=False`, a column of draws for each. Either prints what it averaged over.
     """
     _check_form(summary, prob)
-    asked = Expectation.of(fit, groups=groups, scale=scale, parameter=parameter, new_levels=new_levels, seed=seed)
-    over = Population.of(fit, by, newdata, weights)
+    asked = Expectation.of(
+        fit, groups=groups, scale=scale, parameter=parameter, new_levels=new_levels, seed=seed, response=response
+    )
+    over = Population.of(asked.fit, by, newdata, weights)
     draws = asked.sums(over.rows, over.shares)
     labels = over.labels if over.labels.size or draws.ndim == 3 else pd.DataFrame({None: ["average"]})
     clauses = [f"The {asked.subject()}, averaged over {over.description}", *asked.groups_in_words(over.rows)]
@@ -77,6 +81,7 @@ def avg_comparisons(
     prob: float = 0.95,
     summary: bool = True,
     seed: int | None = None,
+    response: str | None = None,
 ) -> pd.DataFrame:
     """How the average prediction changes when every row is moved from one value of a variable to another.
 
@@ -90,8 +95,10 @@ def avg_comparisons(
     """
     _check_form(summary, prob)
     check_choice("comparison", comparison, _FORMS)
-    asked = Expectation.of(fit, groups=groups, scale=scale, parameter=parameter, new_levels=new_levels, seed=seed)
-    over = Population.of(fit, by, newdata, weights)
+    asked = Expectation.of(
+        fit, groups=groups, scale=scale, parameter=parameter, new_levels=new_levels, seed=seed, response=response
+    )
+    over = Population.of(asked.fit, by, newdata, weights, is_changed=True)
     name, (start, *ends) = _settings(asked, variable, over.rows)
     sums = SumsBySetting(asked, over.shares)
 
@@ -115,7 +122,7 @@ def avg_comparisons(
         + f", each side averaged over {over.description}",
         *asked.groups_in_words(over.rows),
         *warn_of_unseen_cells(
-            fit.program.encoder, (over.rows.assign(**{name: each.values}) for each in (start, *ends)), name
+            asked.fit.program.encoder, (over.rows.assign(**{name: each.values}) for each in (start, *ends)), name
         ),
     ]
     return labelled(asked, draws, labels, clauses, summary=summary, prob=prob)
@@ -135,11 +142,14 @@ def avg_slopes(
     prob: float = 0.95,
     summary: bool = True,
     seed: int | None = None,
+    response: str | None = None,
 ) -> pd.DataFrame:
     """The derivative of each row's prediction by a numeric variable, averaged as by `avg_predictions`."""
     _check_form(summary, prob)
-    asked = Expectation.of(fit, groups=groups, scale=scale, parameter=parameter, new_levels=new_levels, seed=seed)
-    over, encoder = Population.of(fit, by, newdata, weights), fit.program.encoder
+    asked = Expectation.of(
+        fit, groups=groups, scale=scale, parameter=parameter, new_levels=new_levels, seed=seed, response=response
+    )
+    over, encoder = Population.of(asked.fit, by, newdata, weights, is_changed=True), asked.fit.program.encoder
     _check_variable(asked, variable)
     asked.design(over.rows)  # So that what is wrong with the rows is not blamed on the step.
     no_slope = InputError(
@@ -210,7 +220,7 @@ def _odds(asked: Expectation, mean: Floats, rows: pd.DataFrame, shares: Any) -> 
 
 def _slopes(asked: Expectation, over: Population, name: str, step: float) -> Floats:
     """By central differences. They are one-sided at the ends of the range, past which a term may be undefined."""
-    values, fitted = over.rows[name].to_numpy(float), asked.fit.program.encoder.data[name].to_numpy(float)
+    values, fitted = over.rows[name].to_numpy(float), _fitted_values(asked, name)
     low, high = min(values.min(), fitted.min()), max(values.max(), fitted.max())
     if low == high:
         raise InputError(f"{name!r} has only one value in the data, so the fit says nothing of its slope.")
@@ -222,11 +232,15 @@ def _slopes(asked: Expectation, over: Population, name: str, step: float) -> Flo
     return end - start
 
 
+def _fitted_values(asked: Expectation, name: str) -> Floats:
+    return asked.fit.program.encoder.data[name].dropna().to_numpy(float)
+
+
 def _unit(values: Floats) -> float:
     return float(values.std()) or 1.0
 
 
 def _rounding(asked: Expectation, over: Population, name: str) -> float:
     """Well above the error that rounding can give a slope."""
-    unit = _unit(asked.fit.program.encoder.data[name].to_numpy(float))
+    unit = _unit(_fitted_values(asked, name))
     return 1e-7 * np.abs(asked.sums(over.rows, over.shares)).max() / unit

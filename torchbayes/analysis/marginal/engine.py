@@ -9,6 +9,7 @@ from scipy import sparse
 
 from torchbayes.analysis.checks import check_fit
 from torchbayes.errors import check_choice
+from torchbayes.families import Mixture
 from torchbayes.formula.design import Design
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
@@ -49,12 +50,16 @@ class Expectation:
         new_levels: NewLevels = "error",
         seed: int | None = None,
         per_trial: bool = False,
+        response: str | None = None,
     ) -> "Expectation":
         check_fit("The first argument", fit)
+        fit = fit.of_response(response)
+        trials = fit.program.design.response.trials
+        fit.check_can_predict()
         check_scale(fit.program, scale, parameter)
         check_choice("new_levels", new_levels, ("error", "sample"))
         kept = chosen_factors(groups, grouping_factors(fit.program.design))
-        is_count = scale == "response" and parameter == "mu" and fit.program.design.response.trials is not None
+        is_count = scale == "response" and parameter == "mu" and trials is not None
         return cls(
             fit,
             kept,
@@ -74,6 +79,10 @@ class Expectation:
     @property
     def categories(self) -> tuple[str, ...]:
         return categories_of(self.fit.program, self.scale)
+
+    @property
+    def category_kind(self) -> str:
+        return "component" if isinstance(self.fit.program.family, Mixture) else "category"
 
     def design(self, rows: pd.DataFrame) -> Design:
         return encode_with_factors(
@@ -135,6 +144,7 @@ class Expectation:
             term.group: int((term.used_levels >= len(term.levels)).sum())
             for predictor in predictors
             for term in predictor.groups
+            if not term.is_latent
         }
         drawn = [f"{count:,} new level{'s' * (count > 1)} of {name}" for name, count in new.items() if count]
         left_out = [name for name in grouping_factors(self.fit.program.design) if name not in self.kept]
@@ -150,4 +160,10 @@ def _kinds(rows: pd.DataFrame, columns: list[str]) -> Integers:
     """A number that equal rows share."""
     if not columns:
         return np.zeros(len(rows), np.intp)
-    return rows[columns].reset_index(drop=True).groupby(columns, observed=True, sort=False).ngroup().to_numpy()
+    return (
+        rows[columns]
+        .reset_index(drop=True)
+        .groupby(columns, observed=True, sort=False, dropna=False)
+        .ngroup()
+        .to_numpy()
+    )

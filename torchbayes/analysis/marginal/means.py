@@ -36,6 +36,7 @@ def marginal_means(
     parameter: str = "mu",
     prob: float = 0.95,
     summary: bool = True,
+    response: str | None = None,
 ) -> pd.DataFrame:
     """The expected response at each level of `factors`, averaged over a grid in which every cell counts equally.
 
@@ -55,7 +56,7 @@ def marginal_means(
     check_flag("pairwise", pairwise)
     check_flag("summary", summary)
     check_probability("prob", prob)
-    asked = Expectation.of(fit, groups=groups, scale=scale, parameter=parameter, per_trial=True)
+    asked = Expectation.of(fit, groups=groups, scale=scale, parameter=parameter, per_trial=True, response=response)
     compared, within = _names("factors", factors, asked), [] if by is None else _names("by", by, asked)
     if len({*compared, *within}) < len(compared) + len(within):
         raise InputError("A name occurs twice in factors and by. Give each once.")
@@ -74,7 +75,7 @@ def marginal_means(
         + f", averaged equally over the levels of {', '.join(averaged)}" * bool(averaged)
         + f", at {in_words(held)}" * bool(held),
         *asked.groups_in_words(),
-        *warn_of_unseen_cells(fit.program.encoder, [grid]),
+        *warn_of_unseen_cells(asked.fit.program.encoder, [grid]),
     ]
     return labelled(asked, draws, cells, clauses, summary=summary, prob=prob)
 

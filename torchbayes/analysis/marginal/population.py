@@ -8,8 +8,9 @@ import pandas as pd
 from scipy import sparse
 
 from torchbayes.analysis.by_row import column_by_row
-from torchbayes.coordinates.merging import row_weights
+from torchbayes.analysis.fitted_rows import has_all_predictors, row_counts
 from torchbayes.errors import InputError, listing
+from torchbayes.formula import Encoder
 from torchbayes.formula.factors import factorize, label_of
 from torchbayes.formula.tables import Table, as_table
 from torchbayes.results import Fit
@@ -26,24 +27,37 @@ class Population:
     description: str
 
     @classmethod
-    def of(cls, fit: Fit, by: Any, newdata: Table | None, weights: Any) -> "Population":
+    def of(cls, fit: Fit, by: Any, newdata: Table | None, weights: Any, *, is_changed: bool = False) -> "Population":
+        """If a predictor `is_changed`, rows that lack one are left out, since what is imputed would change with it."""
         encoder = fit.program.encoder
+        if newdata is None:
+            fit.check_has_rows("Without newdata, an average", "Pass newdata")
         newdata = None if newdata is None else as_table(newdata, "newdata")
         rows = encoder.data if newdata is None else newdata
-        description = f"the {len(rows):,} {'fitted rows' if newdata is None else 'rows of the new data'}"
+        is_kept = has_all_predictors(encoder, rows) | (not is_changed)
+        description = f"the {is_kept.sum():,} {'fitted rows' if newdata is None else 'rows of the new data'}"
+        description += in_known_rows(encoder, rows) * is_changed
         if weights is not None:
             counts = _checked_weights(column_by_row("weights", weights, encoder, newdata))
         else:
-            counts = row_weights(encoder.design.response) if newdata is None else np.ones(len(rows))
+            counts = row_counts(encoder) if newdata is None else np.ones(len(rows))
         if (counts != 1).any():
             description += f", weighted by {weights}" if isinstance(weights, str) else ", by their weights"
         columns = [column_by_row("by", each, encoder, newdata) for each in _listed(by, rows)]
-        counted = np.flatnonzero(counts)
+        if not is_kept.all():
+            rows, counts, columns = rows[is_kept], counts[is_kept], [each[is_kept] for each in columns]
+        if not len(counted := np.flatnonzero(counts)):
+            raise InputError("Every row lacks a predictor in mi(). Pass rows that have them, as newdata.")
         cells, labels = _cells([each.iloc[counted] for each in columns], len(counted))
         if columns:
             description += f", within each {' and '.join(map(label_of, labels.columns))}"
         shares = counts[counted] / np.bincount(cells, counts[counted])[cells]
         return cls(rows, sparse.csr_array((shares, (cells, counted)), (len(labels), len(rows))), labels, description)
+
+
+def in_known_rows(encoder: Encoder, rows: pd.DataFrame) -> str:
+    """A clause for a caption, if some of the rows lack a predictor."""
+    return " that have every predictor" * (not has_all_predictors(encoder, rows).all())
 
 
 def _listed(by: Any, rows: pd.DataFrame) -> list[Any]:

@@ -18,7 +18,7 @@ def labelled(
 ) -> CaptionedFrame:
     """`draws` are (draw, cell), and then category. `labels` has a row for each cell. `clauses` make the caption."""
     if draws.ndim == 3:
-        labels = crossed(labels, pd.DataFrame({"category": expectation.categories}))
+        labels = crossed(labels, pd.DataFrame({expectation.category_kind: expectation.categories}))
     index = pd.MultiIndex.from_frame(labels) if labels.shape[1] > 1 else pd.Index(labels.iloc[:, 0])
     flat, caption = draws.reshape(len(draws), -1), "; ".join(clauses) + "."
     if summary:

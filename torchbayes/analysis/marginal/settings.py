@@ -29,7 +29,8 @@ class SumsBySetting:
     def __call__(self, rows: pd.DataFrame) -> Floats:
         asked = self._asked
         is_large = len(rows) * len(asked.chosen) >= prediction.WORTH_COMPILING
-        if not (is_large and asked.fit.program.sites.is_linear) or asked.per_trial or asked.categories:
+        sites = asked.fit.program.sites
+        if not (is_large and sites.is_linear) or sites.is_recorded or asked.per_trial or asked.categories:
             return asked.sums(rows, self._weights)
         design = asked.design(rows)
         probe = self._expected(design, asked.chosen[:: max(1, len(asked.chosen) // _DRAWS_TO_PROBE)])

@@ -12,12 +12,14 @@ from torchbayes.analysis.refits.results import Calibration
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
 from torchbayes.errors import DataError, InputError, check_count, check_probability
 from torchbayes.interface import Regression
+from torchbayes.interface.simulated_responses import fresh_responses, in_turn
 from torchbayes.model import Draws, Program
 from torchbayes.model.prior_draws import check_priors_are_proper
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
-from torchbayes.results.prediction import simulate
+
+_BY_HAND = "Draw data sets with model.simulate, and fit each."
 
 
 def calibrate(
@@ -45,7 +47,17 @@ def calibrate(
     check_count("max_rank", max_rank)
     check_probability("false_alarm_rate", false_alarm_rate)
     check_priors_are_proper(program, "Calibration")
-    if unsuited := sorted(program.encoder.formula.additions & {"weights", "cens", "dec"}):
+    parts = program.encoder.formula.parts
+    if latents := [each.label for part in parts for each in part.latents]:
+        raise InputError(
+            f"Calibration keeps the predictors as they are, so it cannot simulate {latents[0]}. {_BY_HAND}"
+        )
+    if len(turns := list(in_turn(program))) > 1:
+        raise InputError(
+            f"Calibration keeps the predictors as they are, and {program.response_names[turns[1][0]]!r} has another "
+            f"response among its own. {_BY_HAND}"
+        )
+    if unsuited := sorted({name for part in parts for name in part.additions} & {"weights", "cens", "dec"}):
         raise InputError(
             f"Calibration simulates the response, and {unsuited[0]}() does not say how. Calibrate the model without it."
         )
@@ -71,23 +83,31 @@ def _rank_truth(program: Program, max_rank: int, fitter: Fitter) -> tuple[Intege
     rng = np.random.default_rng(fitter.seed)
     for_truth, for_response, for_fit = rng.integers(2**62, size=3).tolist()
     truth = Regression.from_program(program).sample_prior(draws=1, seed=for_truth)
-    parts = simulate(program, truth.posterior, program.design, chosen=np.arange(1), seed=seed_sequence(for_response))
-    simulated = _with_simulated(program, np.hstack(list(parts))[0])
+    responses = fresh_responses(program, truth.posterior, program.design, *seed_sequence(for_response).spawn(2))
+    simulated = _with_simulated(program, responses)
     fit = replace(fitter, seed=for_fit)(simulated)
     drawn, true = _quantities(_thinned(fit, max_rank)), _quantities(replace(truth, source=simulated))
     # Ties are broken at random, which keeps the ranks uniform.
     return (drawn < true).sum(axis=0) + rng.integers((drawn == true).sum(axis=0) + 1), fit.diagnostics.problems
 
 
-def _with_simulated(program: Program, values: Floats) -> Program:
-    if not np.isfinite(values).all():
-        raise DataError("The simulated response is not finite. Set priors that keep it in a plausible range.")
-    simulated = program.with_response(values)
-    response, sites = simulated.design.response, program.sites
-    program.family.check_response(response, program.design.row_labels)
-    # Past a bound that the response sets, as on `ndt`, the likelihood is zero. Cutting the prior there leaves
-    # the posterior as it is, and spares the sampler a wall.
-    return replace(simulated, sites=replace(sites, likelihoods=(sites.likelihood.within_bounds_of(response),)))
+def _with_simulated(program: Program, drawn: list[Floats]) -> Program:
+    responses, likelihoods = [], []
+    for old, likelihood, values in zip(program.design.responses, program.sites.likelihoods, drawn, strict=True):
+        if old.is_outside is not None:  # A drawn value stands in there, so that the old ones set no bound.
+            values = np.where(old.is_outside == 1, values[old.is_outside.argmin()], values)
+        if not np.isfinite(values).all():
+            raise DataError("The simulated response is not finite. Set priors that keep it in a plausible range.")
+        responses.append(response := replace(old, values=np.asarray(values, float)))
+        likelihood.family.check_response(response, program.design.row_labels)
+        # Past a bound that the response sets, as on `ndt`, the likelihood is zero. Cutting the prior there leaves
+        # the posterior as it is, and spares the sampler a wall. Correlated responses have none, and share a block.
+        likelihoods.append(likelihood if program.sites.rescor else likelihood.within_bounds_of(response))
+    design, sites = (
+        replace(program.design, responses=tuple(responses)),
+        replace(program.sites, likelihoods=tuple(likelihoods)),
+    )
+    return replace(program, design=design, sites=sites)
 
 
 def _thinned(fit: Fit, count: int) -> Fit:

@@ -8,20 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from torchbayes.analysis.fitted_rows import whole_weights
+from torchbayes.analysis.fitted_rows import all_pieces, whole_weights
 from torchbayes.analysis.refits.folds import folds_of_groups, folds_of_rows, given_folds
 from torchbayes.analysis.refits.results import KFold
 from torchbayes.analysis.refits.running import Fitter, Method, program_of, run_refits, warn_once
 from torchbayes.analysis.refits.weak_priors import bounded_on
-from torchbayes.coordinates.merging import row_weights
+from torchbayes.analysis.rows import Rows
 from torchbayes.errors import InputError
-from torchbayes.families.family import observed
 from torchbayes.interface import Regression
-from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
-from torchbayes.results.categories import in_own_values
+from torchbayes.results.observations import Observations
+from torchbayes.results.piece import Piece
 
 
 def kfold(
@@ -34,20 +33,25 @@ def kfold(
     seed: int | None = None,
     executor: Executor | None = None,
     progress: bool = True,
+    response: str | None = None,
     **options: Any,
 ) -> KFold:
     """Score every row by a fit that left it out. Each refit keeps the whole model's coding and priors.
 
-    A row of weight w counts as w observations. If the weights are whole, random folds share them out.
+    A row of weight w counts as w observations. If the weights are whole, random folds share them out. Series
+    are held out whole, and each of their rows is scored given the earlier ones.
 
     Args:
         k: The number of random folds; by default 10, or one for each row or level if there are fewer.
         group: A grouping factor, a column, or a value for each row. Its levels are held out whole, and their
             effects are drawn from the fitted normal distribution, as those of new levels are.
         folds: In place of `k` and `group`, a label for each row. A Series is matched by its index.
+        response: Score only this one of several. Either way a row is held out with all its responses.
         options: For `fit_nuts` or `fit_svi`.
     """
     program = program_of(model, "kfold")
+    scored = program if response is None else program.of_response(response)
+    observations, rows = Observations(scored), Rows.of_program(scored)
     rng = np.random.default_rng(seed_sequence(seed))
     if folds is not None and (k is not None or group is not None):
         raise InputError("folds already says which rows are held out together. Leave out k and group.")
@@ -60,7 +64,7 @@ def kfold(
         split = folds_of_rows(program, k, rng)
     entries = {f"fold {fold}": np.flatnonzero(split.numbers == fold) for fold in np.unique(split.numbers)}
     scores, refits = run_refits(
-        {name: partial(_score, program, split.rows[each], split.weights[each]) for name, each in entries.items()},
+        {name: partial(_score, observations, split.rows[each], split.weights[each]) for name, each in entries.items()},
         label="K-fold",
         method=method,
         options=options,
@@ -72,34 +76,39 @@ def kfold(
     pointwise = np.zeros(design.num_rows)
     for name, each in entries.items():
         pointwise[split.rows[each]] += scores.get(name, np.nan)
+    own, weights = observations.own_rows, observations.scored_weights
     result = KFold(
         **vars(refits),
-        pointwise=pointwise,
-        observed=in_own_values(program, observed(design.response)).copy(),
-        row_labels=design.row_labels,
-        folds=split.by_row(design.num_rows),
+        pointwise=pointwise[own],
+        observed=np.array(rows.observed),
+        row_labels=scored.design.row_labels,
+        folds=split.by_row(design.num_rows)[own],
         held_out_groups=split.held_out_groups,
-        repeats=None if design.response.weights is None else whole_weights(design.response.weights),
+        repeats=whole_weights(weights[own]) if weights is not None and rows.has_weights else None,
+        has_series=any(each.series for each in scored.sites.likelihoods),
     )
     return warn_once(result)
 
 
-def _score(program: Program, rows: Integers, weights: Floats, fitter: Fitter) -> tuple[Floats, list[str]]:
+def _score(observations: Observations, rows: Integers, weights: Floats, fitter: Fitter) -> tuple[Floats, list[str]]:
     """The log predictive density of `weights` observations of each of these rows, from a fit to all the others."""
-    design, remaining = program.design, row_weights(program.design.response).copy()
+    program, remaining = observations.program, observations.counts.copy()
     remaining[rows] -= weights
-    if design.response.weights is not None:
-        design = design.with_weights(remaining)
+    is_left = remaining > 1e-9 * observations.counts  # Counts can be whole only to rounding.
     # A level with no training rows keeps its effects. No data bear on them, so their posterior is the group's
     # fitted normal distribution: just what a new level gets.
-    is_left = remaining > 1e-9 * row_weights(program.design.response)  # Counts can be whole only to rounding.
-    training, notes = bounded_on(program, design.take(np.flatnonzero(is_left)))
+    if any(each.is_latent for each in program.design.predictors):
+        # A held-out row's measurements under me() stay, as they do in `loo`.
+        design = observations.design(remaining * is_left)
+    else:
+        design = observations.design(None if observations.weights is None else remaining).take(np.flatnonzero(is_left))
+    training, notes = bounded_on(program, design)
     fit = fitter(training)
-    sums = [
+
+    def log_sums(piece: Piece) -> Floats:
+        scored = observations.log_likelihoods(piece)[1]
         # A draw under which a new row's mean leaves the family's range gives that row no density.
-        logsumexp(np.where(np.isnan(chunk), -np.inf, chunk), axis=0)
-        for chunk in fit.log_lik_chunks(design.take(rows).with_weights(None))
-    ]
-    return weights * np.where(
-        weights > 0, np.concatenate(sums) - np.log(fit.num_draws), 0
-    ), notes + fit.diagnostics.problems
+        return logsumexp(np.where(np.isnan(scored), -np.inf, scored), axis=1)
+
+    sums = np.concatenate(list(all_pieces(fit, observations.design().take(rows)).map(log_sums)))
+    return weights * np.where(weights > 0, sums - np.log(fit.num_draws), 0), notes + fit.diagnostics.problems

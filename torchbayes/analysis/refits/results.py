@@ -52,6 +52,7 @@ class KFold(Refits):
         folds: The fold of each row, from 0; -1 for a row whose repeats fell in several, or that has none.
         held_out_groups: The grouping whose levels were held out whole; None for folds of rows.
         repeats: How many observations each row stands for, where the model's weights are whole numbers.
+        has_series: Whether a held-out row was predicted from the earlier ones of its series.
     """
 
     pointwise: Floats
@@ -60,6 +61,7 @@ class KFold(Refits):
     folds: Integers
     held_out_groups: str | None
     repeats: Integers | None = None
+    has_series: bool = False
 
     @property
     def elpd(self) -> float:
@@ -73,6 +75,7 @@ class KFold(Refits):
     def __repr__(self) -> str:
         unit = self.held_out_groups or "row"
         title = f"{self.num_refits}-fold cross-validation by {unit}, {len(self.pointwise):,} rows"
+        title += ", each given the earlier ones of its series" * self.has_series
         return "\n".join([title, f"elpd {self.elpd:.1f} (se {self.se:.1f})", *self.notes])
 
 

@@ -25,6 +25,9 @@ def program_of(model: Regression | Fit, function: str) -> Program:
     if not isinstance(model, Regression | PyroModel | Fit):
         raise InputError(f"{function} needs a regression or a fit of one, not {type(model).__name__}.")
     if isinstance(model, Fit) and model.is_regression:
+        model.check_has_rows(function)
+        if model.whole:
+            raise InputError(f"{function} refits all the responses, and this fit is the part of one. Pass the whole.")
         return model.program
     if isinstance(model, Regression) and not model.is_overridden:
         return model.program

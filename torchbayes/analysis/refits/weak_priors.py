@@ -22,13 +22,15 @@ def bounded_on(program: Program, design: Design) -> tuple[Program, list[str]]:
     sites, weak = program.sites, dict[str, Prior]()
     while True:
         try:
-            check_flat_priors_are_safe(design, sites)
+            for part in replace(program, design=design, sites=sites).parts:
+                check_flat_priors_are_safe(part.design, part.sites)
             break
         except UnboundedError as error:
             if not (
                 more := {
                     name: prior
-                    for name, prior in _weak_priors(program).items()
+                    for part in program.parts
+                    for name, prior in _weak_priors(part).items()
                     if name in error.names and name not in weak
                 }
             ):
@@ -44,6 +46,8 @@ def _weak_priors(program: Program) -> dict[str, Prior]:
     """Over its column's range, a coefficient may move the linear predictor by a few times that one's spread."""
     priors = {}
     for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True):
+        if rows.owner != program.design.response.label:
+            continue
         spread = 1.0
         if rows.is_mean:
             family, response = program.family.stand_in(program.design.response)
