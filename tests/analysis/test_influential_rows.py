@@ -14,6 +14,7 @@ from scipy import special, stats
 
 import torchbayes as tb
 from torchbayes.analysis.loo_refits import Ladder, bridge
+from torchbayes.analysis.loo_rows import RowScores
 from torchbayes.results import Diagnostics
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Pareto k is|nothing bounds)")
@@ -131,10 +132,19 @@ def test_integrating_agrees_with_refitting(family, formula):
     fit = model.fit_nuts(**QUIET)
     with warnings.catch_warnings(action="ignore"):  # Some rows may need a refit as well.
         found = tb.loo(fit, refit=False)
-    rows = np.argsort(-found.influence_k * (found.integrated & (found.pareto_k < 0.7)))[:2]
+    rows = np.argsort(-found.influence_k * (found.integrated & ~found.doubtful))[:2]
     assert found.integrated[rows].all()
     # Each has a Monte Carlo error of up to 0.05.
     assert_allclose(found.pointwise[rows], [by_refits(fit, row) for row in rows], atol=0.25)
+
+
+def test_a_row_whose_k_is_just_under_the_limit_after_integration_is_not_trusted():
+    """Row 14's k tends to 0.95 as the draws grow, and its integrated estimate can be 0.9 too high at a k of 0.69."""
+    fit = tb.Regression("y ~ (1 | g) + (1 | h)", triples("poisson"), "poisson").fit_nuts(**QUIET)
+    scores = RowScores(fit, progress=False)
+    scores.integrate(np.random.default_rng(0))
+    scores.pareto_k[[14, 17]] = 0.6
+    assert scores.is_doubtful[[14, 17]].tolist() == [True, False]
 
 
 def test_an_effect_for_each_count_against_quadrature():

@@ -44,6 +44,7 @@ class Loo(Result):
         pareto_k: By row, of the estimate that was used. Above 0.7 it cannot be trusted. A refitted row has 0.
         influence_k: By row, Pareto k with nothing integrated out or refitted. A high one marks an influential row.
         integrated, refitted: By row, whether its own group effects were integrated out, and whether it was refitted.
+        doubtful: By row, whether its estimate is one that `problems` warns of.
         repeats: How many observations each row stands for, where the model's weights are whole numbers.
         problems: Sentences that say why the estimate is not to be trusted, and what to do.
         note: What was done beyond importance sampling, and how an SVI fit's approximation is allowed for.
@@ -60,6 +61,7 @@ class Loo(Result):
     influence_k: Floats
     integrated: np.ndarray
     refitted: np.ndarray
+    doubtful: np.ndarray
     repeats: Integers | None
 
     @property
@@ -181,6 +183,7 @@ def _estimate(fit: Fit, *, refit: bool = True, max_refits: int | None = None, pr
         influence_k=scores.influence_k,
         integrated=scores.is_integrated & ~scores.is_refitted,
         refitted=scores.is_refitted,
+        doubtful=scores.is_doubtful | scores.is_essential,
         repeats=scores.repeats if rows.has_weights else None,
     )
 
@@ -233,8 +236,9 @@ def _problems(scores: RowScores, labels: pd.Index, max_refits: int) -> list[str]
             "priors={'b': 'normal(0, 1)'}, or merge rare categories."
         )
     if (is_high := scores.is_doubtful & ~scores.is_essential).any():
+        where = "above" + " or near" * bool(scores.pareto_k[is_high].min() <= scores.limit)
         problems.append(
-            f"Pareto k is above {scores.limit:.2g} for {is_high.sum():,} of {len(labels):,} rows "
+            f"Pareto k is {where} {scores.limit:.2g} for {is_high.sum():,} of {len(labels):,} rows "
             f"({listing(labels[is_high])}; worst {scores.pareto_k[is_high].max():.2f}), so elpd is probably too high. "
             f"{_remedy(scores, max_refits)}"
         )
@@ -242,7 +246,7 @@ def _problems(scores: RowScores, labels: pd.Index, max_refits: int) -> list[str]
 
 
 def _remedy(scores: RowScores, max_refits: int) -> str:
-    if scores.pareto_k.max() <= MAX_PARETO_K or scores.fit.num_draws < _FEW_DRAWS:
+    if scores.limit < scores.pareto_k.max() <= MAX_PARETO_K or scores.fit.num_draws < _FEW_DRAWS:
         return "Raise draws."
     if not scores.fit.is_regression:
         return (

@@ -28,6 +28,9 @@ _VARIANCE_TO_INTEGRATE = 0.04
 # For a refit it must exceed the first of these or, where high values of k are common, the second.
 _VARIANCES_TO_REFIT = 3.0, 0.1
 _COMMON_SHARE, _COMMON_COUNT = 0.05, 3
+# An estimate of k has an error of 0.1 to 0.2. So where integration leaves ratios of more than this variance, a k above
+# this is not trusted: the row is known to be influential, and one whose k is 0.95 can show 0.69 and be 0.9 too high.
+_VARIANCE_LEFT, _K_LEFT = 1.0, 0.5
 
 
 class RowScores:
@@ -78,7 +81,8 @@ class RowScores:
 
     @property
     def is_doubtful(self) -> np.ndarray:
-        return self.pareto_k > self.limit
+        is_near = self.is_integrated & (self._variance > _VARIANCE_LEFT) & (self.pareto_k > _K_LEFT)
+        return is_near | (self.pareto_k > self.limit)
 
     @property
     def can_refit(self) -> bool:
