@@ -112,7 +112,7 @@ def _ropes(fit: Fit | None, names: list[str], rope: Any) -> dict[str, Bounds]:
         return dict.fromkeys(names, _bounds(rope))
     if fit is None or not fit.is_regression:
         return {}
-    ropes = {}
+    ropes: dict[str, Bounds] = {}
     for part in fit.parts:
         with suppress(InputError):  # The components of a mixture can be on different scales.
             half_width = part.program.family.rope_scale(part.program.design.response)

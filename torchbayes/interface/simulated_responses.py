@@ -36,7 +36,8 @@ def fresh_responses(
         for each in design.responses
     )
     design = replace(design, responses=tuple(unknown))
-    if wide := [each.name for each in design.responses if program.is_joint and np.ndim(each.values) > 1]:
+    wide = [each.label for each in program.sites.likelihoods if each.family.has_columns]
+    if wide and program.is_joint:
         raise InputError(f"{wide[0]!r} has several columns, and cannot be simulated beside other responses.")
     pieces = Pieces(program, draw, design, chosen=np.arange(1), seed=for_levels)
     (drawn,) = join(pieces.map(lambda piece: piece.draw(for_noise)), design.num_rows)
