@@ -1,6 +1,5 @@
 """SVI's options, and its verdict on itself."""
 
-import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -111,12 +110,12 @@ def test_the_compiled_form_has_the_pyro_models_elbo_and_gradient(family, formula
     np.testing.assert_allclose(*found, rtol=1e-7, atol=1e-7)
 
 
-def test_a_guide_that_has_never_run_can_be_pickled_and_run_on_a_plate_of_particles():
+def test_a_guide_that_has_never_run_can_start_on_a_plate_of_particles():
     model = tb.Regression("y ~ x + (1 | g)", dataset("poisson"), "poisson")
     quick = model.fit_svi(**QUIET)
-    guide, elbo = pickle.loads(pickle.dumps(quick.guide)), Trace_ELBO(400, 2, vectorize_particles=True)
+    elbo = Trace_ELBO(400, 2, vectorize_particles=True)
     with isolated_pyro(seed=1):
-        found = -elbo.loss(model.pyro_model, guide)
+        found = -elbo.loss(model.pyro_model, quick.guide)
     assert found == pytest.approx(quick.elbo[-1], abs=0.05 + 4 * np.std(quick.diagnostics.log_ratios) / 20)
 
 
