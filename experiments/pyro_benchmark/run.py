@@ -3,7 +3,7 @@
     python experiments/pyro_benchmark/run.py --data FOLDER
 
 FOLDER has posteriordb's data as NAME.json; without it, only the simulated hierarchical model runs. NumPyro gets an
-environment of its own. Both sides run 4 chains of 1,000 draws in double precision, on one core. NumPyro's warm-up is
+environment of its own. Both sides run chains of 1,000 draws in double precision, on one core. NumPyro's warm-up is
 500 iterations, and it runs with its default diagonal metric and, on the small models, with a dense one. The ESS is the
 smallest bulk ESS of any latent variable. Our time for sampling includes the search for modes and the diagnostics.
 Each seed takes about 12 minutes, of which NumPyro's hierarchical model takes 5.
@@ -58,6 +58,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(MODELS)}")
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--chains", type=int, default=4)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peer-environment", type=Path, default=OUTPUT / "numpyro")
     options = parser.parse_args()
@@ -69,7 +70,9 @@ def main():
         for seed in range(1, options.seeds + 1):
             for side in ["ours", "diagonal", *["dense"] * (name != "hierarchical")]:
                 python = sys.executable if side == "ours" else peer
-                figures = run(python, side=side, name=name, folder=str(options.data), seed=seed, draws=1000)
+                figures = run(
+                    python, side=side, name=name, folder=str(options.data), seed=seed, chains=options.chains, draws=1000
+                )
                 runs.append({"model": name, "side": side, **figures})
                 print(*(f"{k}={v:.4g}" if isinstance(v, float) else v for k, v in runs[-1].items()), flush=True)
                 pd.DataFrame(runs).to_csv(OUTPUT / "pyro_benchmark_runs.csv", index=False)

@@ -14,7 +14,6 @@ from models import MODELS, load
 sys.path.append(str(Path(__file__).parents[1] / "benchmark"))
 from clock import Clock, serve
 
-CHAINS = 4
 # For NumPyro alone, some of whose chains otherwise stay in a minor mode.
 STARTS = {
     "lotka_volterra": {"theta": [0.55, 0.028, 0.8, 0.024], "z_init": [34.0, 6.0], "sigma": [0.25, 0.25]},
@@ -22,7 +21,7 @@ STARTS = {
 }
 
 
-def ours(name, data, seed, draws):
+def ours(name, data, seed, chains, draws):
     import pyro
     import torch
 
@@ -45,12 +44,12 @@ def ours(name, data, seed, draws):
     m.logsumexp = torch.logsumexp
     tensors = {key: torch.tensor(each) if isinstance(each, np.ndarray) else each for key, each in data.items()}
     clock, model = Clock(), Timed(partial(MODELS[name], m), kwargs=tensors)
-    fit = model.fit_nuts(chains=CHAINS, draws=draws, cores=1, seed=seed, progress=False)
+    fit = model.fit_nuts(chains=chains, draws=draws, cores=1, seed=seed, progress=False)
     whole = clock.read()[1]
     return fit.posterior.values, whole - model.tracing, whole, fit.sample_stats["n_steps"], fit.diagnostics.divergences
 
 
-def numpyro(name, data, seed, draws, dense):
+def numpyro(name, data, seed, chains, draws, dense):
     """A whole chain, warm-up included, is one compiled function, which is called for each chain."""
     import jax
     import jax.numpy as jnp
@@ -75,15 +74,15 @@ def numpyro(name, data, seed, draws, dense):
         values = jnp.concatenate([each.reshape(draws, -1) for each in sampler.get_samples().values()], axis=1)
         return values, sampler.get_extra_fields()["num_steps"], sampler.get_extra_fields()["diverging"]
 
-    keys, clock = jax.random.split(jax.random.PRNGKey(seed), CHAINS), Clock()
+    keys, clock = jax.random.split(jax.random.PRNGKey(seed), chains), Clock()
     compiled, sampling = jax.jit(chain).lower(keys[0], arrays).compile(), Clock()
     values, steps, diverging = map(np.array, zip(*(compiled(key, arrays) for key in keys), strict=True))
     return values, sampling.read()[1], clock.read()[1], steps, diverging.sum()
 
 
-def measure(side, name, folder, seed, draws, path):
+def measure(side, name, folder, seed, chains, draws, path):
     sides = {"ours": ours, "diagonal": partial(numpyro, dense=False), "dense": partial(numpyro, dense=True)}
-    values, sampling, whole, steps, divergences = sides[side](name, load(name, folder), seed, draws)
+    values, sampling, whole, steps, divergences = sides[side](name, load(name, folder), seed, chains, draws)
     np.save(path, values)
     return {"sampling": sampling, "whole": whole, "steps": steps.mean(), "divergences": divergences}
 
