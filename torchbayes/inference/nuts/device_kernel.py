@@ -18,7 +18,7 @@ from torch.linalg import vecdot
 
 from torchbayes.engines import Geometry
 from torchbayes.inference.nuts.integrator import LOG_LARGEST_STEP, MOST_HALVINGS, WIDEST_ENERGY_RANGE
-from torchbayes.inference.nuts.kernel import DEEP, DIVERGENT_ENERGY
+from torchbayes.inference.nuts.kernel import DEEP, DIVERGENT_ENERGY, NEARLY_TURNED
 from torchbayes.inference.nuts.state import STATE, STATISTICS
 from torchbayes.numerics.arrays import Floats
 
@@ -157,8 +157,8 @@ class DeviceKernel:
         new_sum = torch.cat([leaf, self.summed[:, :-1]], dim=1).cumsum(dim=1)
         whole, early, late = self.summed + new_sum, self.summed + new_first, self.last + new_sum
         pairs = [
-            (whole, self.first),
-            (whole, leaf),
+            (whole - NEARLY_TURNED * self.first, self.first),
+            (whole - NEARLY_TURNED * leaf, leaf),
             (early, self.first),
             (early, new_first),
             (late, self.last),

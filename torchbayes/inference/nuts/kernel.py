@@ -26,6 +26,9 @@ from torchbayes.numerics.native import Vector, Words, c_function, call, compiled
 from torchbayes.numerics.vectors import dot, uniform_to_normal
 
 DIVERGENT_ENERGY = 1000.0
+# A trajectory that reaches less than this many steps in the direction of an end has all but turned. To double it would
+# take a nearly normal posterior through a whole turn, at twice the cost and to little gain.
+NEARLY_TURNED = 0.35
 DEEP = 6  # A tree this deep has steps too short to gain by following a normal.
 
 
@@ -185,7 +188,8 @@ def _merge(address: int, is_pair: bool) -> bool:
         a = b = c = d = e = f = 0.0
         for i in range(len(old_sum)):
             whole, early, late = old_sum[i] + new_sum[i], old_sum[i] + new_first[i], old_last[i] + new_sum[i]
-            a, b = a + whole * old_first[i], b + whole * new_last[i]
+            a += (whole - NEARLY_TURNED * old_first[i]) * old_first[i]
+            b += (whole - NEARLY_TURNED * new_last[i]) * new_last[i]
             c, d = c + early * old_first[i], d + early * new_first[i]
             e, f = e + late * old_last[i], f + late * new_last[i]
         goes_on = a > 0 and b > 0 and c > 0 and d > 0 and e > 0 and f > 0
