@@ -51,6 +51,10 @@ MODELS = {
     "path": {"formula": ["v ~ y + x", "y ~ x"]},
     "curve": {"formula": ["grown ~ a * exp(b * x)", "a ~ 1 + z", "b ~ 1"], "nl": True, "priors": {"b": "normal(0, 2)"}},
     "mixture": {"formula": "two ~ x", "family": "mixture(gaussian, gaussian)"},
+    "mixed mixture": {
+        "formula": ["two ~ x", "mu2 ~ x + (1 | g)", "theta2 ~ 1"],
+        "family": "mixture(gaussian, gaussian)",
+    },
     "ar": {"formula": "y ~ x + ar(t, g)"},
     "me": {"formula": "y ~ me(xs, s) + z"},
     "me of counts": {"formula": "k ~ me(xs, s)", "family": "poisson"},
@@ -192,7 +196,9 @@ def test_an_icc_leaves_out_errors_of_measurement_and_refuses_a_series():
 
 @pytest.mark.parametrize(("response", "formula", "family"), [("y", "y ~ x", "gaussian"), ("k", "k ~ x + z", "poisson")])
 def test_responses_with_nothing_shared_score_as_their_separate_fits(response, formula, family):
-    fit, rows = fit_of("apart"), DATA[DATA["half"]] if response == "y" else DATA
+    """One outlier is left out: its Pareto k is about 1, and neither waic nor loo_r2 can refit."""
+    data = DATA.drop(48)
+    fit, rows = model_of("apart", data).fit_nuts(**QUIET), data[data["half"]] if response == "y" else data
     alone = tb.Regression(formula, rows, family).fit_nuts(**QUIET)
     for score in (tb.loo, tb.waic):
         assert_allclose(score(fit, response=response).pointwise, score(alone).pointwise, atol=0.1)
@@ -218,6 +224,23 @@ def test_loo_and_its_refits_leave_out_whole_rows(name, response):
     while (weight := ladder.next_weight()) is not None:
         ladder.refit(weight)
     assert_allclose([found.pointwise[row], ladder.log_density], without_row(fit, row, response), atol=0.15)
+
+
+def test_loo_integrates_out_the_effects_of_a_component():
+    fit = fit_of("mixed mixture")
+    found = tb.loo(fit, refit=False, progress=False)
+    row = int(np.argmax(found.influence_k * (found.integrated & ~found.doubtful)))
+    assert found.integrated[row]
+    assert_allclose(found.pointwise[row], without_row(fit, row, None), atol=0.15)
+    assert "log(theta2 / theta1) = Intercept_theta2" in str(model_of("mixed mixture"))
+
+
+@pytest.mark.parametrize("name", ["rescor", "me", "mi"])
+def test_kfold_of_single_rows_agrees_with_loo(name):
+    """Rows 0 and 1 are held out alone."""
+    found = tb.kfold(fit_of(name), folds=np.minimum(np.arange(len(DATA)), 2) + 2 * (np.arange(len(DATA)) > 30), **QUIET)
+    assert_allclose(found.pointwise[:2], tb.loo(fit_of(name), refit=False).pointwise[:2], atol=0.05)
+    assert len(tb.loo_compare({"folds": found, "waic": tb.waic(fit_of(name))})) == 2
 
 
 def test_loo_integrates_out_the_true_values():
@@ -287,7 +310,7 @@ def test_loo_of_a_series_against_quadrature():
 
     whole, found = log_marginal(np.arange(60)), tb.loo(fit)
     assert_allclose(found.pointwise[rows], [whole - log_marginal(np.delete(range(60), row)) for row in rows], atol=0.03)
-    assert abs(tb.waic(fit).elpd - found.elpd) < 0.2
+    assert_allclose(tb.waic(fit).pointwise[rows], found.pointwise[rows], atol=0.03)
 
 
 @pytest.mark.parametrize("name", ["rescor", "ar"])

@@ -18,6 +18,7 @@ from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 from torchbayes.results.agreement import Limits, gaps, limits_for, marginals
 from torchbayes.results.diagnostics import MIN_ESS
+from torchbayes.results.pooled import check_has_rows
 from torchbayes.results.summary import chunks, interval_bounds
 
 Item = TypeVar("Item")
@@ -82,7 +83,7 @@ def compare_fits(approximate: Fit, reference: Fit) -> Comparison:
     check_fit("approximate", approximate)
     check_fit("reference", reference)
     for fit in (approximate, reference):
-        fit.check_has_rows("compare_fits")
+        check_has_rows(fit, "compare_fits")
     if difference := model_difference(approximate, reference):
         raise InputError(
             f"These are fits of different models: {difference}. Fit one model both ways, or compare "

@@ -31,6 +31,7 @@ from torchbayes.formula.tables import Table, as_table, is_frame
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Fit
 from torchbayes.results.group_choice import Groups
+from torchbayes.results.pooled import check_has_rows
 from torchbayes.results.prediction import Scale
 from torchbayes.results.work import with_progress
 
@@ -100,7 +101,7 @@ def _between_settings(
     asked = Expectation.of(fit, groups=names_a_group if groups is None else groups, scale=scale)
     averaging = Averaging(encoder, given, [name for name in asked.columns if name not in given])
     if averaging.free:
-        fit.check_has_rows("Averaging over the other predictors", f"Set {listing(averaging.free)} too")
+        check_has_rows(fit, "Averaging over the other predictors", f"Set {listing(averaging.free)} too")
     sides = [each.to_dict("records") * (len(index) // len(each)) for each in (first, second)]
     pairs = list(zip(*sides, strict=True))
 

@@ -27,6 +27,7 @@ from torchbayes.numerics.threads import serial_blas
 from torchbayes.priors.distribution import PriorDistribution
 from torchbayes.results import Fit
 from torchbayes.results.diagnostics import MIN_ESS
+from torchbayes.results.pooled import check_has_rows
 
 # Past this the proposal hardly overlaps the posterior, and the error is itself underestimated.
 _MAX_ERROR = 0.2
@@ -145,7 +146,7 @@ def _integral_of(fit: Fit, target: Target, rng: np.random.Generator) -> Integral
 
 def _checked_source(name: str, fit: Fit) -> Program | PyroProgram:
     check_posterior("bayes_factor", fit)
-    fit.check_has_rows("bayes_factor")
+    check_has_rows(fit, "bayes_factor")
     if fit.whole:
         raise InputError(f"{name} is one response's part of a fit, which has no marginal likelihood. Pass the whole.")
     source = fit.source

@@ -14,6 +14,7 @@ from torchbayes.formula.functions import columns_in
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
 from torchbayes.results.observations import Observations
+from torchbayes.results.pooled import check_has_rows
 from torchbayes.results.prediction import Pieces
 from torchbayes.results.summary import chunks
 from torchbayes.results.work import in_order
@@ -31,7 +32,7 @@ def observations_of(fit: Fit, purpose: str) -> Observations | None:
     """Of a regression whose rows can be left out one by one. None for a Pyro model."""
     if not fit.is_regression:
         return None
-    fit.check_has_rows(purpose)
+    check_has_rows(fit, purpose)
     observations = Observations(fit.program)
     observations.check_can_be_left_out(purpose)
     return observations

@@ -10,8 +10,9 @@ from torchbayes.errors import InputError, listing
 from torchbayes.model import Draws, Program
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results import Diagnostics, Fit
+from torchbayes.results.pooled import UNLIKE_CODING
 from torchbayes.results.prediction import Pieces, join
-from torchbayes.results.record import POOLED, UNLIKE_CODING
+from torchbayes.results.record import POOLED
 
 
 def pool(fits: Sequence[Fit]) -> Fit:

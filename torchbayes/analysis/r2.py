@@ -22,6 +22,7 @@ from torchbayes.results.angles import is_circular
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors, keeps_all, with_factors
 from torchbayes.results.observations import Observations
 from torchbayes.results.pareto_smoothing import smooth_weights
+from torchbayes.results.pooled import check_has_rows
 from torchbayes.results.prediction import Piece
 from torchbayes.results.summary import ESTIMATES, estimates
 
@@ -53,7 +54,7 @@ def bayes_r2(
     check_probability("prob", prob)
     check_flag("summary", summary)
     if isinstance(fit, Fit):
-        fit.check_has_rows("bayes_r2")
+        check_has_rows(fit, "bayes_r2")
         kept = chosen_factors(groups, grouping_factors(fit.program.design)) if fit.is_regression else []
         return _by_response(fit.of_response(response), lambda part: _of_fit(part, kept, observed), prob, summary)
     if response is not None:

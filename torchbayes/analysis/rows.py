@@ -58,7 +58,7 @@ def check_same_rows(purpose: str, rows: Mapping[str, Rows]) -> None:
 def _difference(first: Rows, second: Rows) -> str | None:
     if first.observed is None or second.observed is None:
         return None
-    if max(len(first.responses), 1) != max(len(second.responses), 1):
+    if first.responses and second.responses and len(first.responses) != len(second.responses):
         return "have different numbers of responses. Score the one that they share, as in loo(fit, response=...)."
     same_rows = "Fit both to the same rows in the same order, after dropping those that either model lacks."
     if len(first.observed) != len(second.observed):

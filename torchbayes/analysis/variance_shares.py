@@ -18,6 +18,7 @@ from torchbayes.formula.design import GroupTerm
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Values
 from torchbayes.results import Fit
+from torchbayes.results.pooled import check_has_rows
 from torchbayes.results.prediction import Piece
 from torchbayes.results.summary import ESTIMATES, estimates
 from torchbayes.terms import GroupBlock
@@ -38,7 +39,7 @@ def icc(fit: Fit, *, prob: float = 0.95, summary: bool = True, response: str | N
     check_fit("fit", fit)
     check_probability("prob", prob)
     check_flag("summary", summary)
-    fit.check_has_rows("icc")
+    check_has_rows(fit, "icc")
     fit = fit.of_response(response)
     program, weights = fit.program, row_weights(fit.program.design.response)
     if series := program.sites.likelihood.series:

@@ -91,6 +91,9 @@ def _response_lines(program: Program) -> list[str]:
             else links[rows.parameter]
         )
         left = _LINKED.get(link, link + "({})").format(rows.parameter)
+        if rows.role in family.share_names:
+            reference = next(name for name in family.share_names if isinstance(likelihood.named[name], Known))
+            left = f"log({rows.role} / {reference})"
         parts = [part for term in predictor.terms for part in term.equation(rows)]
         parts += ["offset"] * bool(rows.offset.any())
         if rows.is_mean and isinstance(family, Ordinal):

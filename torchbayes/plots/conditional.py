@@ -35,6 +35,7 @@ from torchbayes.plots.conditions import MAX_LEVELS, Conditions
 from torchbayes.plots.statistics import STATISTICS
 from torchbayes.results import Fit
 from torchbayes.results.group_choice import Groups, chosen_factors, grouping_factors
+from torchbayes.results.pooled import check_has_rows
 from torchbayes.results.prediction import check_scale
 
 _MAX_POINTS = 3000
@@ -71,7 +72,7 @@ def effects(
     check_flag("points", points)
     fit, at = fit.of_response(response), dict(at or {})
     if points:
-        fit.check_has_rows("points=True")
+        check_has_rows(fit, "points=True")
     encoder, thin = fit.program.encoder, chosen_factors(groups, grouping_factors(fit.program.design))
     parts = [part for part in fit.parts if _has_parameter(part, parameter)] or fit.parts[:1]
     typical = [Expectation.of(part, groups=False, parameter=parameter, per_trial=True) for part in parts]

@@ -19,6 +19,7 @@ from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.results import Fit
 from torchbayes.results.categories import is_choice_and_time, signed_times, with_signed_times
 from torchbayes.results.group_choice import NewLevels
+from torchbayes.results.pooled import check_can_predict, check_has_rows
 from torchbayes.results.prediction import join, simulate
 from torchbayes.results.work import with_progress
 
@@ -155,7 +156,7 @@ def repeats(weights: Floats) -> tuple[Integers, Floats | None]:
 def _rows(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> tuple[Design | None, np.ndarray, Response]:
     """The design to predict for, which of its rows have a response, and the response of those."""
     if newdata is None and fit.is_regression:
-        fit.check_has_rows("Without newdata, pp_check", "Pass newdata")
+        check_has_rows(fit, "Without newdata, pp_check", "Pass newdata")
         design = fit.program.design
         return design, np.ones(design.num_rows, bool), design.response
     if newdata is None:
@@ -163,7 +164,7 @@ def _rows(fit: Fit, newdata: pd.DataFrame | None, new_levels: NewLevels) -> tupl
             raise InputError("The Pyro model has no observations in a `pyro.plate`. Add one, and fit again.")
         return None, np.ones(len(fit.observed), bool), Response("observations", fit.observed)
     encoder, left = fit.program.encoder, fit.program.encoder.formula.response
-    fit.check_can_predict()
+    check_can_predict(fit)
     as_measured = all(name in newdata for name in encoder.measurement_columns)
     design = encoder.encode(newdata, new_levels=new_levels, as_measured=as_measured)
     if not design.is_estimable.all():

@@ -28,6 +28,7 @@ from torchbayes.plots.canvas import (
 from torchbayes.plots.replicates import own_column, repeats
 from torchbayes.results import Fit
 from torchbayes.results.group_choice import grouping_factors
+from torchbayes.results.pooled import check_has_rows
 from torchbayes.results.residuals import quantile_residuals
 
 _MAX_POINTS, _MAX_BINS, _ROWS_IN_A_BIN, _FEW_DRAWS = 3000, 12, 40, 100
@@ -46,7 +47,7 @@ def residuals(
         response: One of several.
     """
     check_fit("fit", fit)
-    fit.check_has_rows("plots.residuals")
+    check_has_rows(fit, "plots.residuals")
     fit = fit.of_response(response)
     weights, has_series = row_weights(fit.program.design.response), bool(fit.program.sites.likelihood.series)
     x = _expected(fit) if against is None else own_column("against", against, fit)
@@ -70,7 +71,9 @@ def residuals(
 def _expected(fit: Fit) -> pd.Series:
     """For a typical group. A group's own effects follow its rows, which would give the residuals a trend."""
     response = fit.program.design.response
-    means = fit.fitted(groups=False, draws=min(fit.num_draws, _FEW_DRAWS))["mean"]
+    # So do the true values that the fit drew for me() and mi(). New rows get theirs from the measurements alone.
+    rows = encoder.data if (encoder := fit.program.encoder).formula.latents else None
+    means = fit.fitted(rows, groups=False, draws=min(fit.num_draws, _FEW_DRAWS), seed=0)["mean"]
     if means.ndim == 1:
         return means.rename(
             f"expected {response.name}" + ", for a typical group" * bool(grouping_factors(fit.program.design))

@@ -21,6 +21,7 @@ from torchbayes.plots.bands import MAX_LINES, Varied, draw_bands
 from torchbayes.plots.canvas import GREY, INK, ManyAxes, legend, literal, panels, percent
 from torchbayes.plots.selection import Names, first_few
 from torchbayes.results import Fit
+from torchbayes.results.pooled import check_can_predict
 from torchbayes.results.summary import chunks, interval_bounds
 
 _POINTS_ON_A_LINE, _POINTS_ON_A_SIDE = 200, 50
@@ -48,7 +49,7 @@ def smooths(
     check_fit("fit", fit)
     check_probability("prob", prob)
     fit = fit.of_response(response)
-    fit.check_can_predict()
+    check_can_predict(fit)
     if not (available := smooths_of(fit.program)):
         raise InputError("This model has no s(), t2() or gp() term. Use plots.effects for its predictors.")
     chosen, note = first_few(pick(available, terms, "term"), terms, _MOST_PANELS, "terms")

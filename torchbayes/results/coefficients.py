@@ -6,7 +6,7 @@ import pandas as pd
 from torchbayes.errors import InputError, check_choice
 from torchbayes.model import Program
 from torchbayes.numerics.arrays import Floats
-from torchbayes.results.record import FitRecord
+from torchbayes.results.record import FitRecord, summarised
 from torchbayes.results.summary import chunks
 from torchbayes.results.work import with_progress
 
@@ -44,7 +44,7 @@ def level_coefficients(fit: FitRecord, group: str, prob: float, interval: str) -
         own = dict.fromkeys(thresholds, (own.pop("Intercept")[0], -1)) | own
 
     def summary(draws: Floats) -> pd.DataFrame:
-        return fit.summarised(draws, pd.RangeIndex(draws.shape[2]), prob, interval)
+        return summarised(fit, draws, pd.RangeIndex(draws.shape[2]), prob, interval)
 
     def of_levels(name: str) -> pd.DataFrame:
         if name not in own:

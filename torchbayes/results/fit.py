@@ -45,9 +45,10 @@ from torchbayes.results.group_choice import (
 from torchbayes.results.new_rows import Asked, fitted_rows, new_rows
 from torchbayes.results.notebook import fit_html
 from torchbayes.results.observations import Observations
+from torchbayes.results.pooled import check_can_predict, check_has_rows
 from torchbayes.results.prediction import Piece, Pieces, Scale, check_scale, join, simulate
 from torchbayes.results.pyro_draws import pyro_predictions, site_samples
-from torchbayes.results.record import FitRecord, SavedModel
+from torchbayes.results.record import FitRecord, SavedModel, summarised
 from torchbayes.results.residuals import quantile_residuals, response_residuals
 from torchbayes.results.storage import save
 from torchbayes.results.summary import ESTIMATES, estimates
@@ -95,7 +96,7 @@ class Fit(FitRecord):
         number = number_of_group(fit.program, group)
         term = fit.program.groups[number][0]
         index = pd.MultiIndex.from_product([term.levels, term.reported_coefficients], names=["level", "coefficient"])
-        return self.summarised(term.reported(fit.posterior.effects[number]), index, prob, interval)
+        return summarised(self, term.reported(fit.posterior.effects[number]), index, prob, interval)
 
     def coef(
         self, group: str, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti", response: str | None = None
@@ -248,7 +249,7 @@ class Fit(FitRecord):
 
     def log_lik_chunks(self, design: Design | None = None, *, seed: int | None = None) -> Iterator[Floats]:
         """The columns of `log_lik`, a few at a time, for data too large to hold it whole."""
-        self.check_has_rows("log_lik_chunks")
+        check_has_rows(self, "log_lik_chunks")
         return self._log_likelihoods(design, seed, None)
 
     def residuals(
@@ -266,7 +267,7 @@ class Fit(FitRecord):
                 row. They are standard normal under the true model, in every family.
         """
         check_choice("kind", kind, ("response", "quantile"))
-        self.check_has_rows("residuals")
+        check_has_rows(self, "residuals")
         fit = self.of_response(response)
         if fit.program.is_joint:
             table = np.full(observed_values(fit.program).shape, np.nan)
@@ -283,17 +284,25 @@ class Fit(FitRecord):
         return pd.DataFrame(values, design.row_labels, list(design.response.levels))
 
     def to_arviz(
-        self, *, log_likelihood: bool = True, posterior_predictive: bool = False, seed: int | None = None
+        self,
+        *,
+        log_likelihood: bool = True,
+        posterior_predictive: bool = False,
+        seed: int | None = None,
+        response: str | None = None,
     ) -> Any:
         """What the installed ArviZ takes: an `InferenceData` before its version 1, and a `DataTree` since.
 
         Args:
             posterior_predictive: Add a draw of the response for each row and draw, which ArviZ's own checks need.
+            response: Only the part of this one of several.
         """
+        if (fit := self.of_response(response)) is not self:
+            return fit.to_arviz(log_likelihood=log_likelihood, posterior_predictive=posterior_predictive, seed=seed)
         check_flag("log_likelihood", log_likelihood)
         check_flag("posterior_predictive", posterior_predictive)
         if posterior_predictive:
-            self.check_has_rows("posterior_predictive")
+            check_has_rows(self, "posterior_predictive")
         has_likelihood = self.observed is not None and self.method != "prior" and self.num_pooled == 1
         predicted = self.predict(summary=False, seed=seed) if posterior_predictive else None
         return to_arviz(self, self._given_other_rows() if log_likelihood and has_likelihood else None, predicted)
@@ -313,10 +322,16 @@ class Fit(FitRecord):
 
     def _given_other_rows(self) -> Floats | None:
         """The log-likelihood that ArviZ's `loo` needs."""
-        if not (self.is_regression and (observations := Observations(self.program)).has_series):
+        if self.whole and self.whole.program.sites.rescor:
+            warn(
+                "The log-likelihood is left out, since a row's responses are correlated. Use the whole fit's.",
+                DiagnosticWarning,
+            )
+            return None
+        if not (self.is_regression and any(each.series for each in self.program.sites.likelihoods)):
             return self.log_lik()
         try:
-            observations.check_can_be_left_out("ArviZ")
+            Observations(self.program).check_can_be_left_out("ArviZ")
         except InputError as error:
             warn(f"The log-likelihood is left out. {error}", DiagnosticWarning)
             return None
@@ -342,9 +357,9 @@ class Fit(FitRecord):
         check_choice("new_levels", new_levels, ("error", "sample"))
         program, kept = self.program, self._factors(groups)
         if newdata is None:
-            self.check_has_rows("Without newdata, this", "Pass newdata")
+            check_has_rows(self, "Without newdata, this", "Pass newdata")
             return fitted_rows(program.design, kept)
-        self.check_can_predict()
+        check_can_predict(self)
         return new_rows(
             program.encoder, newdata, kept, response=response, new_levels=new_levels, as_measured=as_measured
         )

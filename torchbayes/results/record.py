@@ -15,8 +15,7 @@ from torchbayes.results.diagnostics import Diagnostics
 from torchbayes.results.summary import summarise
 
 Method = Literal["nuts", "svi", "grid", "prior", "exact"]
-# Among the settings of a pooled fit: the number of fits, and whether they coded their predictors differently.
-POOLED, UNLIKE_CODING = "pooled", "unlike_coding"
+POOLED = "pooled"  # Among the settings of a pooled fit: the number of fits.
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,27 +89,13 @@ class FitRecord:
         """Of the fits whose chains it has, end to end."""
         return int(self.settings.get(POOLED, 1))
 
-    def check_has_rows(self, purpose: str, remedy: str = "Use it on each of those fits") -> None:
-        if self.num_pooled > 1:
-            raise InputError(
-                f"{purpose} needs the fitted rows, and this fit pools {self.num_pooled} data sets. {remedy}."
-            )
-
-    def check_can_predict(self) -> None:
-        if self.settings.get(UNLIKE_CODING):
-            raise InputError(
-                "The pooled fits coded a predictor differently, as scale(), poly() and smooths of an imputed column "
-                "do, so they cannot predict together. Predict from each, and stack the draws; or write the "
-                "transformation with fixed numbers, as in I((x - 50) / 10)."
-            )
-
-    def summarised(self, draws: Floats, index: pd.Index, prob: float, interval: str) -> pd.DataFrame:
-        """From (chain, draw, ...) of this fit to one row for each quantity."""
-        return summarise(
-            draws, index, prob=prob, interval=interval, is_markov=self.method == "nuts", num_fits=self.num_pooled
-        )
-
     def summary(self, *, prob: float = 0.95, interval: Literal["eti", "hdi"] = "eti") -> pd.DataFrame:
         """By parameter, without group effects. R-hat and ESS are NaN unless the draws are chains."""
         index = pd.Index(self.main_names, name="parameter")
-        return self.summarised(self.posterior.values[..., : len(index)], index, prob, interval)
+        return summarised(self, self.posterior.values[..., : len(index)], index, prob, interval)
+
+
+def summarised(fit: FitRecord, draws: Floats, index: pd.Index, prob: float, interval: str) -> pd.DataFrame:
+    """From (chain, draw, ...) of this fit to one row for each quantity."""
+    is_markov = fit.method == "nuts"
+    return summarise(draws, index, prob=prob, interval=interval, is_markov=is_markov, num_fits=fit.num_pooled)

@@ -23,6 +23,7 @@ from torchbayes.results.group_choice import (
     encode_with_factors,
     grouping_factors,
 )
+from torchbayes.results.pooled import check_can_predict
 from torchbayes.results.prediction import Piece, Pieces, Scale, check_scale
 
 
@@ -55,7 +56,7 @@ class Expectation:
         check_fit("The first argument", fit)
         fit = fit.of_response(response)
         trials = fit.program.design.response.trials
-        fit.check_can_predict()
+        check_can_predict(fit)
         check_scale(fit.program, scale, parameter)
         check_choice("new_levels", new_levels, ("error", "sample"))
         kept = chosen_factors(groups, grouping_factors(fit.program.design))

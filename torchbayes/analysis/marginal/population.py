@@ -14,6 +14,7 @@ from torchbayes.formula import Encoder
 from torchbayes.formula.factors import factorize, label_of
 from torchbayes.formula.tables import Table, as_table
 from torchbayes.results import Fit
+from torchbayes.results.pooled import check_has_rows
 
 # The draws of every cell are held at once.
 MOST_CELLS = 10_000
@@ -31,7 +32,7 @@ class Population:
         """If a predictor `is_changed`, rows that lack one are left out, since what is imputed would change with it."""
         encoder = fit.program.encoder
         if newdata is None:
-            fit.check_has_rows("Without newdata, an average", "Pass newdata")
+            check_has_rows(fit, "Without newdata, an average", "Pass newdata")
         newdata = None if newdata is None else as_table(newdata, "newdata")
         rows = encoder.data if newdata is None else newdata
         is_kept = has_all_predictors(encoder, rows) | (not is_changed)

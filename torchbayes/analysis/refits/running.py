@@ -15,6 +15,7 @@ from torchbayes.model import Program
 from torchbayes.numerics.seeding import seed_sequence
 from torchbayes.numerics.threads import serial_blas, serial_torch
 from torchbayes.results import Fit
+from torchbayes.results.pooled import check_has_rows
 
 Method = Literal["nuts", "svi"]
 Result = TypeVar("Result", bound=Refits)
@@ -25,7 +26,7 @@ def program_of(model: Regression | Fit, function: str) -> Program:
     if not isinstance(model, Regression | PyroModel | Fit):
         raise InputError(f"{function} needs a regression or a fit of one, not {type(model).__name__}.")
     if isinstance(model, Fit) and model.is_regression:
-        model.check_has_rows(function)
+        check_has_rows(model, function)
         if model.whole:
             raise InputError(f"{function} refits all the responses, and this fit is the part of one. Pass the whole.")
         return model.program
