@@ -71,12 +71,13 @@ def main() -> None:
         for method in options.methods:
             start, seconds = time.process_time(), 0.0
             try:
+                if method == options.methods[0]:
+                    check_density(regression)  # Before the clock starts, since this compiles the likelihood.
+                start = time.process_time()
                 signal.setitimer(signal.ITIMER_VIRTUAL, options.seconds)
                 fits[method] = fit = fit_by(regression, method, seed=number)
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 times.append(seconds := time.process_time() - start)
-                if method == options.methods[0]:
-                    check_density(regression)
                 reference = fits.get("nuts") if method == "svi" and fit.diagnostics.ok else None
                 notes = list(suspicions(model, fit, reference))
                 verdict = "SUSPECT" if notes else "ok" if fit.diagnostics.ok else "not ok"
