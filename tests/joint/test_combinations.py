@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import torchbayes as tb
+from experiments.joint.generator import generate
 from tests.engines.test_compiled import assert_matches_pyro
 from tests.joint.cases import DATA, QUIET
 from tests.simulate import assert_same_posterior, chains_of
@@ -64,3 +65,23 @@ def test_group_effects_may_be_the_only_unknowns(method):
     assert fit.diagnostics.ok
     assert_allclose(standard.mean(axis=0), 0, atol=0.15)  # SVI's own limits, and five of NUTS's standard errors.
     assert_allclose(standard.std(axis=0), 1, atol=0.15)
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+@pytest.mark.parametrize(
+    ("formula", "family", "priors"),
+    [
+        ("two ~ x", "mixture(gaussian, gaussian)", {"b": "normal(0, 1)"}),
+        ("y ~ arma(t, g)", "gaussian", {"ar": "normal(0, 0.5)", "ma": "normal(0, 0.5)"}),
+    ],
+)
+def test_a_failed_fit_names_the_flat_priors_that_may_be_the_cause(formula, family, priors):
+    flat, proper = (
+        tb.Regression(formula, DATA, family, priors=each).fit_nuts(draws=20, **QUIET) for each in ({}, priors)
+    )
+    assert f"priors={priors}" in flat.diagnostics.problems[-1]
+    assert "flat" not in " ".join(proper.diagnostics.problems)
+
+
+def test_a_factor_that_crosses_the_series_raises_no_alarm_of_a_second_mode():
+    assert generate(116).build().fit_nuts(seed=116, progress=False).diagnostics.ok

@@ -28,6 +28,7 @@ from torchbayes.model import Program
 from torchbayes.model.assembly import check_keys
 from torchbayes.model.description import model_text, prior_table
 from torchbayes.model.equations import Equations
+from torchbayes.model.flat_priors import likely_causes
 from torchbayes.model.prior_draws import draw_from_prior
 from torchbayes.model.program import assemble, parse_priors
 from torchbayes.model.specification import Families, Specification
@@ -266,6 +267,7 @@ class Regression(Model):
 
     def _reviewed(self, fit: Fit) -> Fit:
         problems = coarse_bases(fit.program, fit.posterior) if fit.is_regression else []
+        problems += likely_causes(fit.program) if fit.is_regression and not fit.diagnostics.ok else []
         return replace(fit, diagnostics=replace(fit.diagnostics, problems=fit.diagnostics.problems + problems))
 
     def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:

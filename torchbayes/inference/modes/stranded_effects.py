@@ -68,7 +68,11 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
     etas = {
         name: torch.cat([part.etas[name].expand(len(chosen), -1) for part in parts], dim=1) for name in parts[0].etas
     }
-    values, equations = parts[0].values, program.equations(design.without_groups())
+    # All levels are moved at once, so a row must not be conditioned on those of another level.
+    series = design.response.series
+    is_crossed = series is not None and (pd.Series(term.index).groupby(series).nunique() > 1).any()
+    alone = design.without_series() if is_crossed else design
+    values, equations = parts[0].values, program.equations(alone.without_groups())
     effects = torch.from_numpy(draws.effects[number][np.divmod(chosen, draws.values.shape[1])])
     y, weights, index = map(torch.tensor, (observed(design.response), row_weights(design.response), term.index))
 
