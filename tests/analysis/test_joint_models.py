@@ -403,6 +403,11 @@ def test_a_response_is_simulated_after_those_that_it_reads(rescor):
     assert_allclose(rows[["y", "m"]].mean(), [2, 1], atol=0.1)
 
 
+def test_a_plan_does_not_scale_by_a_response_that_it_lacks():
+    with pytest.raises(tb.DataError, match="learns from 'm'"):
+        simulated(["y ~ scale(m)", "m ~ x"], {}, 20)
+
+
 @pytest.mark.parametrize("others", [[], ["sigma ~ 0 + me(xs, s)"]], ids=["integrated", "sampled"])
 def test_measurements_are_simulated_too(others):
     values = {"b_Intercept": 0, "bsp_me(xs)": 2, "meanme_xs": 1, "sdme_xs": 1}

@@ -13,11 +13,15 @@ from torchbayes.families import Family
 from torchbayes.families.hazards import Cox
 from torchbayes.families.intervals import inner_value
 from torchbayes.formula import Encoder
+from torchbayes.formula.learned import key_text
+from torchbayes.formula.syntax import Name
 from torchbayes.model import Program
 from torchbayes.model.program import assemble
 from torchbayes.model.specification import Specification
 from torchbayes.parameters.entries import STANDARD_NORMAL
 from torchbayes.priors import Prior
+
+_OF_ITS_KIND = ("is factor(", "levels(", "contrasts(", "stand-in(", "unknown(")
 
 
 def has_no_response(specification: Specification, data: pd.DataFrame) -> bool:
@@ -67,6 +71,7 @@ class Plan:
                 table.iloc[kept, table.columns.get_indexer(formula.response.value_columns)] = _allowed(encoder)
         # Flat priors would be checked against the made-up response.
         encoder = specification.encoder(table, data2=self.data2)
+        _check_learned_nothing_made_up(encoder)
         owners = ["", *(f"_{each.label}" for each in encoder.design.predictors)]
         proper = {f"{key}{owner}": STANDARD_NORMAL for owner in owners for key in ("b", "Intercept")}
         return assemble(specification, encoder, proper | dict(self.priors), inherited=True), table
@@ -92,6 +97,17 @@ class Plan:
         return {
             names[0]: turns % 3.0 if family.discrete else 2.0 * (inner_value(family) or 1) * (0.4 + 0.1 * (turns % 3))
         }
+
+
+def _check_learned_nothing_made_up(encoder: Encoder) -> None:
+    """A response can be a predictor of another. Its kind and its levels are known, but not its mean or range."""
+    names = [name for part in encoder.formula.parts for name in part.response.value_columns]
+    learned = [key for part in encoder.parts for key in part.learned.terms if not key.startswith(_OF_ITS_KIND)]
+    if used := [name for name in names if any(key_text(Name(name, name)) in key for key in learned)]:
+        raise DataError(
+            f"A term such as scale() or s() learns from {used[0]!r}, which has no values yet. Write the transformation "
+            f"with fixed numbers, as in I(({used[0]} - 50) / 10)."
+        )
 
 
 def _allowed(encoder: Encoder) -> np.ndarray:

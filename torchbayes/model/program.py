@@ -213,11 +213,6 @@ class Program:
         sources.update(dict.fromkeys(defaults or (), "default"))
         return assemble(self.specification, encoder, self.user_priors, defaults=priors, sources=sources)
 
-    def with_response(self, values: Floats) -> "Program":
-        """The same model, priors included, of other values of the response."""
-        response = replace(self.design.response, values=np.asarray(values, float), censoring=None, upper=None)
-        return replace(self, design=self.design.with_response(response))
-
 
 def build_program(
     formula: str | Sequence[str],
