@@ -228,6 +228,18 @@ def test_a_slope_within_groups_that_opposes_the_one_between_them(method):
     assert slope.mean() == pytest.approx(stats.linregress(centred["x"], centred["y"]).slope, abs=slope.std())
 
 
+def test_both_slopes_are_found_among_hundreds_of_coefficients():
+    """A start needs the whole curvature. Scaled by its mean alone, the climbs here miss the main mode."""
+    rng, groups = np.random.default_rng(6), np.repeat(range(10), 60)
+    between, within = rng.normal(0, 3, 10)[groups], rng.normal(0, 0.05, 600)
+    data = pd.DataFrame(rng.normal(size=(600, 210))).add_prefix("z").assign(x=between + within)
+    formula = f"y ~ {' + '.join(data)} + (1 | g)"
+    data = data.assign(y=2 * between - 2 * within + rng.normal(0, 0.4, 600), g=groups)
+    pilots = run_pilots(tb.Regression(formula, data).program)
+    slopes = [each.structure.coordinates.constrain(each.mode.geometry.centre)[0]["b_x"] for each in pilots]
+    assert sorted(np.sign(slopes)) == [-1, 1]
+
+
 @pytest.mark.parametrize("seed", [1, 3, 7])
 def test_a_small_mode_beyond_a_shallow_valley_gets_its_share(seed, tmp_path_factory):
     """Chains can cross this valley, but so seldom that most runs never do."""
