@@ -82,6 +82,18 @@ class Conditional:
         ]
         return replace(self, stages=(*plain, *self.stages[num_stages:]))
 
+    def held_at(self, coefficients: Floats) -> "Conditional":
+        """As it is at this γ, whatever γ then does."""
+        held = (
+            replace(
+                stage,
+                shift=stage.shift - stage.fixed_coupling @ coefficients,
+                fixed_coupling=np.zeros_like(stage.fixed_coupling),
+            )
+            for stage in self.stages
+        )
+        return replace(self, stages=tuple(held))
+
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
         """E[u | θ] as the rows read it, given γ and each term's √κ Λ."""
         effects = np.zeros(len(self.projection))

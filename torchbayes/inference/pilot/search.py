@@ -21,6 +21,7 @@ from torchbayes.inference.pilot.pilot import (
     plain_coordinates,
     separate_hills,
     settle,
+    with_effects_held_if_better,
     with_scales_held,
 )
 from torchbayes.inference.pilot.proposals import Proposals
@@ -45,6 +46,7 @@ def run_pilots(program: Program) -> list[Pilot]:
     bare = Structure(program, design, inputs, (None,) * len(inputs), coordinates)
     approximator = Approximator(bare)
     pilots = _search(approximator, settle(approximator, first_guess(bare)), curves)
+    pilots = list(map(with_effects_held_if_better, pilots))
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
     return straighten(
         separate_hills([each for each in pilots if each is pilots[0] or may_matter(each.mode, pilots[0].mode)])
