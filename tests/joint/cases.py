@@ -107,7 +107,7 @@ def model(name, data=DATA, **changes):
 
 @cache
 def fit(name):
-    return model(name).fit_nuts(draws=500, **QUIET)
+    return model(name).fit_nuts(**QUIET)
 
 
 def some_values(regression, seed=0):

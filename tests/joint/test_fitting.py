@@ -1,6 +1,7 @@
 """Every kind of model, by both engines and both methods, on new data and in a saved fit."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import torchbayes as tb
 from tests.engines.test_compiled import assert_pilot_matches_pyro, points_near_the_mode
-from tests.joint.cases import CASES, DATA, QUIET, fit, model
+from tests.joint.cases import CASES, DATA, EMAX, QUIET, fit, model
 from tests.simulate import assert_same_posterior, chains_of
 from torchbayes.inference.targets import RegressionTarget
 
@@ -62,6 +63,29 @@ def test_predictions_have_the_fitted_mean(name):
     gaps = fit(name).predict(seed=0, **options) - fit(name).fitted(**options)
     gaps = gaps.reshape(len(gaps), -1)[:, ~np.isnan(gaps[0]).ravel()]
     assert np.abs(gaps.mean(0) / gaps.std(0)).max() < 5 / np.sqrt(len(gaps))
+
+
+@pytest.mark.parametrize("name", ["rescor", "curve of counts", "mixture", "ar", "me", "mi"])
+def test_svi_agrees_with_nuts(name):
+    quick = model(name).fit_svi(**QUIET)
+    assert quick.diagnostics.ok
+    assert tb.compare_fits(quick, model(name).fit_nuts(draws=3000, **QUIET)).agrees
+
+
+def test_svi_is_right_on_a_curved_ridge_or_says_that_it_is_not():
+    with warnings.catch_warnings(action="ignore", category=tb.DiagnosticWarning):
+        quick = model("curve").fit_svi(**QUIET)
+    assert not quick.diagnostics.ok or tb.compare_fits(quick, model("curve").fit_nuts(draws=3000, **QUIET)).agrees
+
+
+def test_effects_stay_put_where_other_parameters_make_up_for_the_coefficients():
+    rng, dose = np.random.default_rng(0), np.tile([0, 0.5, 1, 2, 4, 8], 100)
+    data = {"g": np.repeat(np.arange(100), 6), "dose": dose}
+    data["effect"] = rng.normal(rng.normal(5, 0.7, 100)[data["g"]] * dose / (1.5 + dose), 0.4)
+    linear = model("curve", data, formula=["effect ~ top * dose", EMAX[1]], priors={"b": "normal(0, 5)"})
+    for regression, follows in ((model("curve", data), False), (linear, True)):
+        (stage,) = RegressionTarget(regression.program, "compiled", "cpu").structure.stages
+        assert stage.fixed_coupling.any() == follows
 
 
 def test_the_draws_do_not_depend_on_the_threads():

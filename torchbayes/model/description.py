@@ -120,7 +120,9 @@ def equations_text(program: Program) -> str:
         else:
             lines.append(f"{latent.label} is the true value of {name}, as that response's formula has it")
     for term, own in (pair for pair in program.groups if not pair[0].is_latent):
-        spread = f"sd_{own.label}" + f", cor_{own.label}" * any((*own.correlations, own.shared))
+        spread = f"sd_{own.label}" + f", cor_{term.group if own.shared else own.label}" * any(
+            (*own.correlations, own.shared)
+        )
         kind = f"StudentT({own.df.name}, " if own.df else "Normal("
         related = " that covary by a known matrix" * (term.covariance is not None)
         lines.append(f"r_{own.label}[level] ~ {kind}0, {spread}), for {len(term.levels):,} levels{related}")

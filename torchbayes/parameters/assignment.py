@@ -25,7 +25,8 @@ class PriorBook:
         self.keys: dict[str, None] = {}
         self.class_keys: set[str] = set()
         self.default_sd = flat()  # The model sets it, for the scales of its terms,
-        self.endings = ("",)  # and this, where `b_y` and `b` are to reach what `b_mu2_y` does: ("_mu2_y", "_y", "").
+        # And this, where `b_y` and `b` are to reach what `b_mu2_y` does: ("_mu2_y", "_y", "").
+        self.endings: tuple[str, ...] = ("",)
 
     def block(
         self,
