@@ -77,6 +77,14 @@ def test_a_scale_with_no_mean_is_judged_by_a_winsorised_one():
     assert "does not match" in decided(guide + 6, chains, limits=LIMITS).problems[0]
 
 
+@pytest.mark.parametrize(("length", "passes"), [(300, False), (1000, True)])
+def test_slow_chains_need_far_more_effective_draws(length, passes):
+    chains = np.repeat(normal(1, length), 10, axis=1)
+    decision = decided(chains, chains, limits=LIMITS)
+    assert decision.ess > 500
+    assert decision.has_mixed == (not decision.problems) == passes
+
+
 def test_an_indicator_is_judged_by_its_mean():
     guide, chains = normal(0), normal(1)
     guide[..., 0], chains[..., 0] = guide[..., 0] > 2.0, chains[..., 0] > 1.9

@@ -28,10 +28,12 @@ _PROBABLY = 2.5
 # What the chains cannot settle with this many effective draws, and with an error below this share, is too near a limit
 # to be passed.
 _ENOUGH_ESS, _RESOLUTION = 3000, 0.125
-_MIN_ESS, _MAX_DIVERGENT_SHARE = 100, 0.02
-# A slow chain that has not yet stayed long in a tail seems to mix better there than it does. So one with less than this
-# share of effective draws needs more of them, and no chain is taken to know the tails much better than the bulk.
-_SLOW, _MIN_ESS_IF_SLOW = 0.3, 500
+_MAX_DIVERGENT_SHARE = 0.02
+# A slow chain may owe its pace to a tail that it seldom enters, and until it has stayed there it seems to mix better
+# than it does. So the smaller its share of effective draws, the more of them it needs,
+SLOW = 0.15
+_FEWEST_ESS_BY_SHARE = {SLOW: 2000, 0.3: 500, np.inf: 100}
+# and no chain is taken to know the tails much better than the bulk.
 _MOST_TAIL_OVER_BULK = 1.25
 _FEW_VALUES = 30  # A quantity that has no more, such as an indicator, is judged by its mean alone.
 _TAIL = 0.025
@@ -81,7 +83,7 @@ def decide(
             chain_draws[..., is_wild] = chain_draws[..., is_wild].clip(*ends)
             truth = _figures(chain_draws, is_markov=True)
         ess, count = float(np.nan_to_num(truth.ess).min()), chain_draws[..., 0].size
-        if ess < (_MIN_ESS if ess > _SLOW * count else _MIN_ESS_IF_SLOW):
+        if ess < next(fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if ess < share * count):
             return Decision(
                 ess, has_mixed=False, least_error=0.0, is_final=False, problems=[_UNVERIFIED], in_doubt=moving
             )

@@ -24,6 +24,7 @@ from torchbayes.inference.nuts.several_modes import (
     laplace_shares,
     weigh,
 )
+from torchbayes.inference.svi.decision import SLOW
 from torchbayes.inference.svi.evidence import Evidence
 from torchbayes.inference.svi.guide_draws import GuideDraws
 from torchbayes.inference.targets import RegressionTarget, Target
@@ -34,8 +35,7 @@ from torchbayes.numerics.arrays import Floats
 _FIRST_DRAWS, _GROWTH = 8.0, 1.5
 # The chains stop at so many gradients, or so many times the target's cost, but not before they have had a few rounds.
 _MOST_GRADIENTS, _BUDGET, _FEWEST_ROUNDS = 200_000, 6e10, 3
-# Turns that give a smaller share of effective draws give way to NUTS, at this acceptance rate.
-_SLOW, _CAREFUL = 0.06, 0.9
+_CAREFUL = 0.9  # The acceptance rate of NUTS, which takes over where quarter turns are slow.
 # NUTS goes on for half a turn, which takes x to near -x: good for a mean, but no news of |x|. A quarter turn gives an
 # independent draw. A little more suits the coordinates that are wider than the metric has them.
 _QUARTER_TURN = 1.7
@@ -92,7 +92,7 @@ def judge(
         if decision.is_final or (is_spent and number >= _FEWEST_ROUNDS):
             break
         length = round((_GROWTH - 1) * total)
-        if is_short and decision.ess < _SLOW * CHAINS * total:
+        if is_short and number > 1 and decision.ess < SLOW * CHAINS * total:
             # The draws so far are kept: they may be slow just because they found a tail that the next would miss.
             chains.options, is_short = replace(chains.options, target_accept=_CAREFUL), False
             chains.warm_up(target.default_warmup // 2)
