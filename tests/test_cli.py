@@ -167,7 +167,7 @@ def test_following_the_advice_on_a_stray_cell_gives_the_clean_fit(run, data):
         ("'rt ~ 1' --seed 1 --draws 10", "Raise --draws"),
         ("'rt ~ 1' --draws 10000000000000", "--draws 10,000,000,000,000 with 4 chains"),
         ("'rt ~ length' --seed 1 --draws 50 --max-treedepth 1", "Raise --max-treedepth"),
-        ("'rt ~ 1' --seed 1 --method svi --max-steps 1", "Raise --max-steps"),
+        ("'rt ~ (c_cond | subject) + (c_cond | item)' --seed 1 --method svi --max-steps 1", "Raise --max-steps"),
     ],
 )
 def test_advice_names_options(run, line, advice):
