@@ -229,9 +229,17 @@ def test_a_new_level_has_no_known_covariance():
         prior.predict(pd.DataFrame({"g": [99]}), new_levels="sample")
 
 
-def test_a_process_gets_the_basis_that_quick_turns_need():
+def test_a_fit_that_leaves_a_strong_wave_says_so():
+    x, priors = np.linspace(0, 1, 200), {"lscale": "lognormal(-1, 0.01)"}
+    data = pd.DataFrame({"x": x, "y": np.sin(60 * x) + np.random.default_rng(0).normal(0, 0.2, 200)})
+    with pytest.warns(tb.DiagnosticWarning, match="strong, quick wave"):
+        tb.Regression("y ~ gp(x)", data, priors=priors).fit_nuts(draws=100, **QUIET)
+
+
+@pytest.mark.parametrize("frequency", [130, 170])
+def test_a_process_gets_the_basis_that_quick_turns_need(frequency):
     x = np.linspace(0, 1, 400)
-    truth = np.sin(130 * x)
+    truth = np.sin(frequency * x)
     regression = tb.Regression(
         "y ~ gp(x)", pd.DataFrame({"x": x, "y": truth + np.random.default_rng(0).normal(0, 0.2, 400)})
     )

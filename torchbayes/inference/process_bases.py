@@ -1,6 +1,7 @@
 """Where `gp()` was given no `k`, finds a basis that is just fine enough before the fit, and checks it afterwards."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -30,6 +31,10 @@ _MARGIN = 1.5
 # and if they were too few, that would fit a slow trend well enough to make a false mode.
 _SHORT = 0.06
 _WORTH_CUTTING = 0.2  # Of the functions.
+# Noise gives a score this large about once in 20 million tests.
+_CLEAR_SCORE = 30.0
+_STRONG_SHARE = 0.25  # Of the residuals' variance.
+_MOST_TESTED = 10_000_000  # Rows times basis functions.
 _TRIAL_CHAINS, _TRIAL_WARMUP, _TRIAL_DEPTH = 2, 40, 4
 
 
@@ -43,6 +48,17 @@ class _Demand(NamedTuple):
         return _Demand(self.lscales[chosen], self.signal[chosen])
 
 
+class _Gradients(NamedTuple):
+    """Of the log-likelihood, by row."""
+
+    mean: Floats
+    information: Floats  # Their mean square.
+
+    def scores(self, columns: Floats) -> Floats:
+        """(Σ g φ)² / Σ (g φ)² for each column φ. It is chi-square with one degree of freedom where φ adds nothing."""
+        return (self.mean @ columns) ** 2 / (self.mean**2 @ columns**2 + 1e-300)
+
+
 def has_free_basis(program: Program) -> bool:
     return any(isinstance(term, GaussianProcess) and term.basis.stands_for_exact for term in program.sites.terms)
 
@@ -50,7 +66,8 @@ def has_free_basis(program: Program) -> bool:
 def refined_encoder(target: RegressionTarget) -> Encoder | None:
     """By a short run at each mode. None if the bases will do, or cannot be bettered."""
     program, targets = target.source, target.at_modes(_TRIAL_CHAINS)
-    found = [_demands(program, _trial_draws(each)) for each in targets]
+    trials = [_trial_draws(each) for each in targets]
+    found = [_demands(program, each) for each in trials]
     # The draws of all modes, in proportion to their masses.
     shares = special.softmax([cast(Mode, each.mode).log_mass for each in targets])
     likely = (np.arange(_DRAWS) < _DRAWS * shares[:, None] - 0.5).ravel()
@@ -58,9 +75,34 @@ def refined_encoder(target: RegressionTarget) -> Encoder | None:
     for term in found[0]:
         demand = _Demand(*map(np.concatenate, zip(*(each[term] for each in found), strict=True)))
         wanted[term] = _mended(term, demand.take(likely), program) or _cut(term, demand)
+    wanted |= _for_unseen_waves(program, trials[0], wanted)
     if not (better := [(term.basis, each) for term, each in wanted.items() if each != term.basis.resolution]):
         return None
     return program.encoder.relearned(lambda terms: with_resolutions(terms, better))
+
+
+def _for_unseen_waves(
+    program: Program, draws: Draws, planned: dict[GaussianProcess, Resolution]
+) -> dict[GaussianProcess, Resolution]:
+    """A wave that is too quick for the basis passes for noise, and leaves no trace in the length scale.
+
+    So each function of a finer basis gets a score test. Only a process of one variable has room for that.
+    """
+    gradients, wanted = None, {}
+    for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True):
+        for term in (term for term in predictor.terms if term in planned and len(term.basis.domain.centre) == 1):
+            basis, own = term.basis, term.basis.resolution
+            most = min(own.k + _room(term, program) - term.standard.size, _MOST_TESTED // program.design.num_rows)
+            if most <= max(own.k, planned[term].k):
+                continue
+            gradients = gradients or _gradients(program, draws, _some(draws))
+            finer = program.encoder.relearned(partial(with_resolutions, changes=[(basis, Resolution(most, own.c))]))
+            columns = term.columns(next(each for each in finer.design.predictors if each.parameter == rows.parameter))
+            scores = gradients[rows.parameter].scores(columns)
+            k = min(round(_MARGIN * (1 + int(scores.argmax()))), most)
+            if scores.max() > _CLEAR_SCORE and k > planned[term].k:
+                wanted[term] = own._replace(k=k)
+    return wanted
 
 
 def _trial_draws(target: Target) -> Draws:
@@ -123,26 +165,47 @@ def coarse_bases(program: Program, draws: Draws) -> list[str]:
     ]
 
 
+def missed_waves(program: Program, draws: Draws) -> list[str]:
+    """A problem for each process that leaves much of the residuals' variance to one of its own basis functions."""
+    gradients = _gradients(program, draws, _some(draws)) if has_free_basis(program) else {}
+    least = max(_CLEAR_SCORE, _STRONG_SHARE * program.design.num_rows)
+    return [
+        f"The residuals hold a strong, quick wave that {term.label} has not taken up, so the fit may have missed a "
+        "mode at a very short length scale. Give its lscale a prior there, or model the wave with sin() and cos()."
+        for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True)
+        for term in predictor.terms
+        if isinstance(term, GaussianProcess)
+        and term.basis.stands_for_exact
+        and gradients[rows.parameter].scores(term.columns(rows)).max() > least
+    ]
+
+
 def _demands(program: Program, draws: Draws) -> dict[GaussianProcess, _Demand]:
     demands: dict[GaussianProcess, _Demand] = {}
     if not has_free_basis(program):
         return demands
-    chosen = np.unique(np.linspace(0, draws.values[..., 0].size - 1, _DRAWS).astype(np.intp))
+    chosen = _some(draws)
     values = program.site_values(draws.values.reshape(-1, len(draws.names))[chosen])
-    information = _information(program, draws, chosen)
+    gradients = _gradients(program, draws, chosen)
     for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True):
         for term in predictor.terms:
             if isinstance(term, GaussianProcess) and term.basis.stands_for_exact:
                 lscales = np.column_stack([values[block.name] for block in term.lscales])
                 # The process's prior variance in each row, times that row's information.
-                signal = term.sds(values).numpy() ** 2 @ (information[rows.parameter] @ term.columns(rows) ** 2)
+                signal = term.sds(values).numpy() ** 2 @ (
+                    gradients[rows.parameter].information @ term.columns(rows) ** 2
+                )
                 demands[term] = _Demand(lscales, signal)
     return demands
 
 
-def _information(program: Program, draws: Draws, chosen: Integers) -> dict[str, np.ndarray]:
-    """About each linear predictor, by row: the mean square of the gradient of the log-likelihood."""
-    squares: dict[str, list[np.ndarray]] = {}
+def _some(draws: Draws) -> Integers:
+    return np.unique(np.linspace(0, draws.values[..., 0].size - 1, _DRAWS).astype(np.intp))
+
+
+def _gradients(program: Program, draws: Draws, chosen: Integers) -> dict[str, _Gradients]:
+    """By each linear predictor."""
+    moments: dict[str, list[np.ndarray]] = {}
     for piece in pieces(program, draws, program.design, chosen=chosen, seed=np.random.SeedSequence(0)):
         with torch.enable_grad():
             shape = (len(chosen), piece.equations.design.num_rows)
@@ -150,8 +213,10 @@ def _information(program: Program, draws: Draws, chosen: Integers) -> dict[str, 
             total = piece.equations.log_likelihood(piece.values, etas).sum()
             gradients = torch.autograd.grad(total, list(etas.values()), materialize_grads=True)
             for name, gradient in zip(etas, gradients, strict=True):
-                squares.setdefault(name, []).append(gradient.nan_to_num().square().mean(0).numpy())
+                own = gradient.nan_to_num()
+                moments.setdefault(name, []).append(torch.stack([own.mean(0), own.square().mean(0)]).numpy())
     # A weight is in each gradient, and so would count twice.
     weights = {each.label: np.maximum(row_weights(each), 1e-300) for each in program.design.responses}
     owners = {rows.parameter: rows.owner for rows in program.design.predictors}
-    return {name: np.concatenate(parts) / weights.get(owners[name], 1) for name, parts in squares.items()}
+    whole = {name: np.hstack(parts) for name, parts in moments.items()}
+    return {name: _Gradients(mean, squares / weights.get(owners[name], 1)) for name, (mean, squares) in whole.items()}
