@@ -11,7 +11,7 @@ import pandas as pd
 from torchbayes.analysis.checks import check_posterior
 from torchbayes.analysis.fitted_rows import map_log_likelihoods, observations_of, whole_weights
 from torchbayes.analysis.result import Result
-from torchbayes.analysis.rows import Rows, standard_error
+from torchbayes.analysis.rows import Rows, Scored
 from torchbayes.errors import DiagnosticWarning, listing, warn
 from torchbayes.formula.design import Response
 from torchbayes.numerics.arrays import Floats, Integers
@@ -22,7 +22,7 @@ _MOST_VARIANCE = 0.4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Waic(Result):
+class Waic(Result, Scored):
     """
     Attributes:
         pointwise: Each row's part of `elpd`, times its weight.
@@ -38,16 +38,6 @@ class Waic(Result):
     responses: tuple[Response, ...]
     repeats: Integers | None
     problems: list[str]
-
-    @property
-    def elpd(self) -> float:
-        """The expected log predictive density, summed over the rows. Higher is better."""
-        return float(self.pointwise.sum())
-
-    @property
-    def se(self) -> float:
-        """Of `elpd`."""
-        return standard_error(self.pointwise, self.repeats)
 
     @property
     def waic(self) -> float:

@@ -21,7 +21,7 @@ from torchbayes.analysis.exact_draws import target_of, with_nuts_draws
 from torchbayes.analysis.fitted_rows import observations_of
 from torchbayes.analysis.loo_rows import MAX_PARETO_K, RowScores
 from torchbayes.analysis.result import METHODS, Result
-from torchbayes.analysis.rows import Rows, check_same_rows, standard_error
+from torchbayes.analysis.rows import Rows, Scored, check_same_rows, standard_error
 from torchbayes.analysis.schemes import Scheme, check_same_scheme
 from torchbayes.errors import DiagnosticWarning, InputError, check_choice, check_count, check_flag, listing, warn
 from torchbayes.formula.design import Response
@@ -36,7 +36,7 @@ _FEW_DRAWS = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Loo(Result):
+class Loo(Result, Scored):
     """
     Attributes:
         pointwise: Each row's log predictive density under the fit without it, times its weight.
@@ -63,15 +63,6 @@ class Loo(Result):
     refitted: np.ndarray
     doubtful: np.ndarray
     repeats: Integers | None
-
-    @property
-    def elpd(self) -> float:
-        """The expected log predictive density, summed over the rows. Higher is better."""
-        return float(self.pointwise.sum())
-
-    @property
-    def se(self) -> float:
-        return standard_error(self.pointwise, self.repeats)
 
     @property
     def looic(self) -> float:

@@ -86,6 +86,26 @@ def _difference(first: Rows, second: Rows) -> str | None:
     return None
 
 
+class Scored:
+    """A result with a log predictive density for each row."""
+
+    pointwise: Floats
+    repeats: Integers | None
+
+    @property
+    def elpd(self) -> float:
+        """The expected log predictive density, summed over the rows. Higher is better.
+
+        NaN if a row has none, as where a fold failed, since a partial sum would flatter.
+        """
+        return float(self.pointwise.sum())
+
+    @property
+    def se(self) -> float:
+        """Of `elpd`."""
+        return standard_error(self.pointwise, self.repeats)
+
+
 def standard_error(pointwise: Floats, repeats: Integers | None) -> float:
     """Of the sum, over the observations that the rows stand for."""
     counts = np.ones(len(pointwise)) if repeats is None else repeats

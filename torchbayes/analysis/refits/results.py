@@ -6,7 +6,7 @@ from functools import cached_property
 import pandas as pd
 
 from torchbayes.analysis.refits.uniformity import uniformity_p_value
-from torchbayes.analysis.rows import standard_error
+from torchbayes.analysis.rows import Scored
 from torchbayes.errors import check_probability, listing
 from torchbayes.numerics.arrays import Floats, Integers
 
@@ -43,7 +43,7 @@ class Refits:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class KFold(Refits):
+class KFold(Refits, Scored):
     """
     Attributes:
         pointwise: Each row's log predictive density, from the fit that left it out, times its weight. NaN if that
@@ -62,15 +62,6 @@ class KFold(Refits):
     held_out_groups: str | None
     repeats: Integers | None = None
     has_series: bool = False
-
-    @property
-    def elpd(self) -> float:
-        """The expected log predictive density. NaN if a fold failed, since a partial sum would flatter."""
-        return float(self.pointwise.sum())
-
-    @property
-    def se(self) -> float:
-        return standard_error(self.pointwise, self.repeats)
 
     def __repr__(self) -> str:
         unit = self.held_out_groups or "row"
