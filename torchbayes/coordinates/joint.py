@@ -89,7 +89,6 @@ class JointBlock:
 
     terms: tuple[JointTerm, ...]
     coefficients: Coefficients
-    is_scaled_by_sigma: bool
     firsts: Integers  # The column at which each row of L starts.
     gram: Floats  # S
     shift: Floats  # b = shift - coupling (weights[given] - given_centre)
@@ -161,7 +160,6 @@ def build_block(
     num_members: int = 0,
     eliminates_last: bool = False,
     start: int = 0,
-    is_scaled_by_sigma: bool,
 ) -> JointBlock:
     """Join the first `num_members` stages, whose coordinates begin at `start`.
 
@@ -192,7 +190,6 @@ def build_block(
     return JointBlock(
         terms,
         coefficients,
-        is_scaled_by_sigma,
         np.concatenate([firsts, np.zeros(num_free, np.intp)]),
         gram[np.ix_(order, order)],
         (rows[:, -1] - rows[:, fixed] @ at_pilot)[order],

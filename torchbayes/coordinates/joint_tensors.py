@@ -15,10 +15,7 @@ class JointTensors:
         own, size = block.coefficients, len(block.shift)
         self.globals, self.linear = structure.coordinates, own.linear
         self.own, num_effects = own, size - len(own.all_positions)
-        self.terms, self.is_scaled_by_sigma = (
-            [structure.groups[each.term] for each in block.terms],
-            block.is_scaled_by_sigma,
-        )
+        self.terms = [structure.groups[each.term] for each in block.terms]
         self.members = [each for each in block.terms if each.coordinate >= 0]
 
         def index(array: np.ndarray) -> Tensor:
@@ -86,7 +83,7 @@ class JointTensors:
         sds = self.own.scaled_sds(values) if self.linear.scaled else points[..., :0]
         entries.append(sds**-2)
         prior = self.fixed_precision + _take(torch.cat(entries, dim=-1), self.sources).unflatten(-1, self.gram.shape)
-        kappa = values[str(self.linear.sigma)][..., None] ** -2 if self.is_scaled_by_sigma else entries[0] + 1
+        kappa = values[self.linear.sigma][..., None] ** -2 if self.linear.sigma else entries[0] + 1
         lower = torch.linalg.cholesky_ex(kappa[..., None] * self.gram + prior).L
         score = self.shift
         if len(self.given):

@@ -54,14 +54,6 @@ class Structure:
         """Of its effects, in `Program.groups`."""
         return [self.program.sites.groups.index(part) for part in self.groups[stage.term].parts]
 
-    @property
-    def is_scaled_by_sigma(self) -> bool:
-        """Whether κ is 1/σ² in the first mean's conditional. Where it is not, it is 1."""
-        return bool(self.inputs[0].sigma)
-
-    def scales_by_sigma(self, linear: Input) -> bool:
-        return bool(linear.sigma)
-
     def outcome_of(self, linear: Input) -> tuple[Predictor, Likelihood, Response]:
         """A linear predictor's rows, and the likelihood and the response that it goes into."""
         rows = next(each for each in self.design.predictors if each.parameter == linear.parameter)

@@ -122,7 +122,6 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
                 num_members=num_members,
                 eliminates_last=eliminates_last,
                 start=start,
-                is_scaled_by_sigma=structure.scales_by_sigma(linear),
             )
             if block.cost <= budget + structure.cost:
                 blocks.append(block)
@@ -140,7 +139,7 @@ def join(pilot: Pilot, budget: float) -> Pilot | None:
 
 def _of_coefficients_alone(structure: Structure, linear: Input) -> Conditional | None:
     """With about as many coefficients as rows, sigma ranges so widely that they follow it down a funnel."""
-    if not (structure.is_exact and structure.scales_by_sigma(linear)):
+    if not (structure.is_exact and linear.sigma):
         return None
     weights, target, *_ = structure.squares
     return build_conditional(linear, effects_matrix(linear), weights, weights * target, [])

@@ -260,7 +260,6 @@ class Approximator:
                 free_coefficients(linear, previous.coordinates, point, only_scaled=True),
                 values,
                 scales,
-                is_scaled_by_sigma=bare.scales_by_sigma(linear),
             )
             for linear, conditional in conditionals.items()
             if _has_block(linear)
