@@ -13,6 +13,7 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.formula import Encoder
 from torchbayes.formula.bases.hilbert import MAX_COVARIANCE_ERROR, MAX_LOST_FREEDOM, Resolution
 from torchbayes.formula.bases.processes import with_resolutions
+from torchbayes.formula.design import Predictor
 from torchbayes.inference.modes.laplace import Mode
 from torchbayes.inference.nuts.chains import Chains, NutsOptions, dispersed_starts
 from torchbayes.inference.targets import RegressionTarget, Target
@@ -60,14 +61,25 @@ class _Gradients(NamedTuple):
 
 
 def has_free_basis(program: Program) -> bool:
-    return any(isinstance(term, GaussianProcess) and term.basis.stands_for_exact for term in program.sites.terms)
+    return bool(_free_processes(program))
+
+
+def _free_processes(program: Program) -> dict[GaussianProcess, Predictor]:
+    """Those whose basis stands for the exact process, each with its linear predictor's rows."""
+    return {
+        term: rows
+        for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True)
+        for term in predictor.terms
+        if isinstance(term, GaussianProcess) and term.basis.stands_for_exact
+    }
 
 
 def refined_encoder(target: RegressionTarget) -> Encoder | None:
     """By a short run at each mode. None if the bases will do, or cannot be bettered."""
     program, targets = target.source, target.at_modes(_TRIAL_CHAINS)
     trials = [_trial_draws(each) for each in targets]
-    found = [_demands(program, each) for each in trials]
+    gradients = [_gradients(program, each) for each in trials]
+    found = [_demands(program, *pair) for pair in zip(trials, gradients, strict=True)]
     # The draws of all modes, in proportion to their masses.
     shares = special.softmax([cast(Mode, each.mode).log_mass for each in targets])
     likely = (np.arange(_DRAWS) < _DRAWS * shares[:, None] - 0.5).ravel()
@@ -75,33 +87,31 @@ def refined_encoder(target: RegressionTarget) -> Encoder | None:
     for term in found[0]:
         demand = _Demand(*map(np.concatenate, zip(*(each[term] for each in found), strict=True)))
         wanted[term] = _mended(term, demand.take(likely), program) or _cut(term, demand)
-    wanted |= _for_unseen_waves(program, trials[0], wanted)
+    wanted |= _for_unseen_waves(program, gradients[0], wanted)
     if not (better := [(term.basis, each) for term, each in wanted.items() if each != term.basis.resolution]):
         return None
     return program.encoder.relearned(lambda terms: with_resolutions(terms, better))
 
 
 def _for_unseen_waves(
-    program: Program, draws: Draws, planned: dict[GaussianProcess, Resolution]
+    program: Program, gradients: dict[str, _Gradients], planned: dict[GaussianProcess, Resolution]
 ) -> dict[GaussianProcess, Resolution]:
     """A wave that is too quick for the basis passes for noise, and leaves no trace in the length scale.
 
     So each function of a finer basis gets a score test. Only a process of one variable has room for that.
     """
-    gradients, wanted = None, {}
-    for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True):
-        for term in (term for term in predictor.terms if term in planned and len(term.basis.domain.centre) == 1):
-            basis, own = term.basis, term.basis.resolution
-            most = min(own.k + _room(term, program) - term.standard.size, _MOST_TESTED // program.design.num_rows)
-            if most <= max(own.k, planned[term].k):
-                continue
-            gradients = gradients or _gradients(program, draws, _some(draws))
-            finer = program.encoder.relearned(partial(with_resolutions, changes=[(basis, Resolution(most, own.c))]))
-            columns = term.columns(next(each for each in finer.design.predictors if each.parameter == rows.parameter))
-            scores = gradients[rows.parameter].scores(columns)
-            k = min(round(_MARGIN * (1 + int(scores.argmax()))), most)
-            if scores.max() > _CLEAR_SCORE and k > planned[term].k:
-                wanted[term] = own._replace(k=k)
+    wanted = {}
+    for term, rows in _free_processes(program).items():
+        basis, own = term.basis, term.basis.resolution
+        most = min(own.k + _room(term, program) - term.standard.size, _MOST_TESTED // program.design.num_rows)
+        if len(basis.domain.centre) > 1 or most <= max(own.k, planned[term].k):
+            continue
+        finer = program.encoder.relearned(partial(with_resolutions, changes=[(basis, Resolution(most, own.c))]))
+        columns = term.columns(next(each for each in finer.design.predictors if each.parameter == rows.parameter))
+        scores = gradients[rows.parameter].scores(columns)
+        k = min(round(_MARGIN * (1 + int(scores.argmax()))), most)
+        if scores.max() > _CLEAR_SCORE and k > planned[term].k:
+            wanted[term] = own._replace(k=k)
     return wanted
 
 
@@ -154,48 +164,34 @@ def _room(term: GaussianProcess, program: Program) -> int:
     return term.standard.size + max(spare, 0) // sum(isinstance(each, GaussianProcess) for each in siblings)
 
 
-def coarse_bases(program: Program, draws: Draws) -> list[str]:
-    """A problem for each process whose basis falls short."""
-    return [
+def basis_problems(program: Program, draws: Draws) -> list[str]:
+    """For each process whose basis falls short, or that leaves much of the residuals' variance to one of its waves."""
+    if not (processes := _free_processes(program)):
+        return []
+    gradients, least = _gradients(program, draws), max(_CLEAR_SCORE, _STRONG_SHARE * program.design.num_rows)
+    coarse = [
         f"The {term.standard.size} basis functions of {term.label} are too few for the length scales that the data "
         "allow, so this is not the posterior of the exact process. Give gp() a larger k, and a larger c if the length "
         "scale is long; or use a smoother kernel, or a prior that rules out the shortest length scales."
-        for term, demand in _demands(program, draws).items()
+        for term, demand in _demands(program, draws, gradients).items()
         if not term.basis.is_fine_enough(*demand)
     ]
-
-
-def missed_waves(program: Program, draws: Draws) -> list[str]:
-    """A problem for each process that leaves much of the residuals' variance to one of its own basis functions."""
-    gradients = _gradients(program, draws, _some(draws)) if has_free_basis(program) else {}
-    least = max(_CLEAR_SCORE, _STRONG_SHARE * program.design.num_rows)
-    return [
+    missed = [
         f"The residuals hold a strong, quick wave that {term.label} has not taken up, so the fit may have missed a "
         "mode at a very short length scale. Give its lscale a prior there, or model the wave with sin() and cos()."
-        for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True)
-        for term in predictor.terms
-        if isinstance(term, GaussianProcess)
-        and term.basis.stands_for_exact
-        and gradients[rows.parameter].scores(term.columns(rows)).max() > least
+        for term, rows in processes.items()
+        if gradients[rows.parameter].scores(term.columns(rows)).max() > least
     ]
+    return coarse + missed
 
 
-def _demands(program: Program, draws: Draws) -> dict[GaussianProcess, _Demand]:
-    demands: dict[GaussianProcess, _Demand] = {}
-    if not has_free_basis(program):
-        return demands
-    chosen = _some(draws)
-    values = program.site_values(draws.values.reshape(-1, len(draws.names))[chosen])
-    gradients = _gradients(program, draws, chosen)
-    for rows, predictor in zip(program.design.predictors, program.sites.predictors, strict=True):
-        for term in predictor.terms:
-            if isinstance(term, GaussianProcess) and term.basis.stands_for_exact:
-                lscales = np.column_stack([values[block.name] for block in term.lscales])
-                # The process's prior variance in each row, times that row's information.
-                signal = term.sds(values).numpy() ** 2 @ (
-                    gradients[rows.parameter].information @ term.columns(rows) ** 2
-                )
-                demands[term] = _Demand(lscales, signal)
+def _demands(program: Program, draws: Draws, gradients: dict[str, _Gradients]) -> dict[GaussianProcess, _Demand]:
+    values, demands = program.site_values(draws.values.reshape(-1, len(draws.names))[_some(draws)]), {}
+    for term, rows in _free_processes(program).items():
+        lscales = np.column_stack([values[block.name] for block in term.lscales])
+        # The process's prior variance in each row, times that row's information.
+        signal = term.sds(values).numpy() ** 2 @ (gradients[rows.parameter].information @ term.columns(rows) ** 2)
+        demands[term] = _Demand(lscales, signal)
     return demands
 
 
@@ -203,8 +199,9 @@ def _some(draws: Draws) -> Integers:
     return np.unique(np.linspace(0, draws.values[..., 0].size - 1, _DRAWS).astype(np.intp))
 
 
-def _gradients(program: Program, draws: Draws, chosen: Integers) -> dict[str, _Gradients]:
+def _gradients(program: Program, draws: Draws) -> dict[str, _Gradients]:
     """By each linear predictor."""
+    chosen = _some(draws)
     moments: dict[str, list[np.ndarray]] = {}
     for piece in pieces(program, draws, program.design, chosen=chosen, seed=np.random.SeedSequence(0)):
         with torch.enable_grad():

@@ -17,7 +17,7 @@ from torchbayes.formula.dot import without_dots
 from torchbayes.formula.dropped import Dropped
 from torchbayes.formula.matrices import checked_data2
 from torchbayes.formula.tables import Table, as_table
-from torchbayes.inference.process_bases import coarse_bases, has_free_basis, missed_waves, refined_encoder
+from torchbayes.inference.process_bases import basis_problems, has_free_basis, refined_encoder
 from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.targets import RegressionTarget, Target, regression_target
 from torchbayes.interface.base import Model, warn_of_problems
@@ -266,8 +266,7 @@ class Regression(Model):
         return None if self.is_overridden or self.program.has_unknowns else self.program
 
     def _reviewed(self, fit: Fit) -> Fit:
-        checks = (coarse_bases, missed_waves) if fit.is_regression else ()
-        problems = [problem for check in checks for problem in check(fit.program, fit.posterior)]
+        problems = basis_problems(fit.program, fit.posterior) if fit.is_regression else []
         problems += likely_causes(fit.program) if fit.is_regression and not fit.diagnostics.ok else []
         return replace(fit, diagnostics=replace(fit.diagnostics, problems=fit.diagnostics.problems + problems))
 
