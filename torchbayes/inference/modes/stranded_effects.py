@@ -24,10 +24,7 @@ _LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
 
 def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
     """A problem that names them, if there are any among the intercepts of mu."""
-    if not isinstance(program, Program):
-        return []
-    parts = (program.of_response(name) for name in program.response_names)
-    names = [name for part in parts for name in _stranded(part, part.own_draws(draws))]
+    names = [name for part in parts_that_may_strand(program) for name in _stranded(part, part.own_draws(draws))]
     if not names:
         return []
     return [
@@ -37,9 +34,13 @@ def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
     ]
 
 
+def parts_that_may_strand(program: Program | PyroProgram) -> list[Program]:
+    """Of one response each."""
+    parts = map(program.of_response, program.response_names) if isinstance(program, Program) else ()
+    return [part for part in parts if part.groups and not (part.family.is_log_concave or part.family.has_categories)]
+
+
 def _stranded(program: Program, draws: Draws) -> list[str]:
-    if program.family.is_log_concave or program.family.has_categories:
-        return []
     names, first = [], program.sites.predictors[0].population.intercept_names
     intercept = draws.values[..., [draws.names.index(first[0])]] if first else 0
     for number, term in enumerate(program.design.predictors[0].groups):

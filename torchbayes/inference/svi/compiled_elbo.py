@@ -52,6 +52,15 @@ class CompiledParticles:
     def log_ratios(self, model: NativeDensity, count: int, noise: Floats) -> Floats:
         return self._evaluate(model, noise)[0]
 
+    def weigh(self, model: NativeDensity, flow_noise: Floats, rest: Floats) -> tuple[Floats, Floats]:
+        """The points and their log ratios. The effects are worked out in their noise's precision."""
+        theta, log_jacobians, _ = self.shape.flow(flow_noise)
+        points = np.empty((len(theta), self.size))
+        for some in cached_chunks(len(theta), self.size // 2 + 1):
+            points[some], of_effects = self.shape.points_with_jacobian(theta[some], rest[some])
+            log_jacobians[some] += of_effects
+        return points, self._density(model, points)[0] + log_jacobians - _log_normal(flow_noise) - _log_normal(rest)
+
     def effect_gradients(self, model: NativeDensity, flow_noise: Floats, theta: Floats, corrected: Floats) -> Floats:
         gradients = self._density(model, self.shape.place(theta, corrected))[1][:, theta.shape[1] :]
         if self.shape.move:
@@ -61,8 +70,11 @@ class CompiledParticles:
     def _evaluate(self, model: NativeDensity, noise: Floats) -> tuple[Floats, Floats, Adjoint]:
         points, log_jacobians, adjoint = self.shape(noise)
         log_densities, gradients = self._density(model, points)
-        of_noise = (np.vecdot(noise, noise) + self.size * math.log(2 * math.pi)) / 2
-        return log_densities + log_jacobians + of_noise, gradients, adjoint
+        return log_densities + log_jacobians - _log_normal(noise), gradients, adjoint
 
     def _density(self, model: NativeDensity, points: Floats) -> tuple[Floats, Floats]:
         return model(points, self.cores if len(points) * self.cost > _WORTH_THREADS else 1)
+
+
+def _log_normal(noise: Floats) -> Floats:
+    return -(np.vecdot(noise, noise, dtype=float) + noise.shape[1] * math.log(2 * math.pi)) / 2

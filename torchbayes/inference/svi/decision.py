@@ -25,6 +25,7 @@ _SURELY_CAUGHT = 1.5
 # In Monte Carlo errors: from that share, from the limit for a pass, and from the limit for an alarm.
 _BEYOND_DOUBT, _MARGIN, _ALARM = 2.6, 1.0, 3.0
 _PROBABLY = 2.5
+WORTH_REFINING = 0.45  # The share of a limit by which a guide must seem to be off.
 # What the chains cannot settle with this many effective draws, and with an error below this share, is too near a limit
 # to be passed.
 _ENOUGH_ESS, _RESOLUTION = 3000, 0.125
@@ -36,10 +37,10 @@ _FEWEST_ESS_BY_SHARE = {SLOW: 2000, 0.3: 500, np.inf: 100}
 # and no chain is taken to know the tails much better than the bulk.
 _MOST_TAIL_OVER_BULK = 1.25
 _FEW_VALUES = 30  # A quantity that has no more, such as an indicator, is judged by its mean alone.
-_TAIL = 0.025
+TAIL = 0.025
 # A quantity whose sd is more than this share of its interval, such as a half-Cauchy scale, has a mean that no run can
 # settle, if it has one at all. It is judged by its mean with this share of each tail drawn in.
-_NO_MEAN, _WINSORISED = 0.5, 0.005
+NO_MEAN, WINSORISED = 0.5, 0.005
 _UNVERIFIED = (
     "The guide's accuracy is unverified: the short Markov chains that check it did not explore the "
     "posterior reliably. Run fit_nuts, and compare the two with compare_fits."
@@ -77,8 +78,8 @@ def decide(
     guide_draws, chain_draws = guide_draws[..., moving], chain_draws[..., moving]
     with np.errstate(all="ignore"):
         truth = _figures(chain_draws, is_markov=True)
-        if (is_wild := (truth.sd > _NO_MEAN * truth.width) & ~truth.is_discrete).any():
-            ends = np.quantile(chain_draws[..., is_wild], [_WINSORISED, 1 - _WINSORISED], axis=(0, 1))
+        if (is_wild := (truth.sd > NO_MEAN * truth.width) & ~truth.is_discrete).any():
+            ends = np.quantile(chain_draws[..., is_wild], [WINSORISED, 1 - WINSORISED], axis=(0, 1))
             guide_draws[..., is_wild] = guide_draws[..., is_wild].clip(*ends)
             chain_draws[..., is_wild] = chain_draws[..., is_wild].clip(*ends)
             truth = _figures(chain_draws, is_markov=True)
@@ -124,7 +125,7 @@ def _figures(draws: Floats, *, is_markov: bool) -> _Figures:
         places = np.rint(np.nan_to_num(tail).clip(0, 0.5) * (count - 1)).astype(int)
         return np.stack([ordered[rows, places], ordered[rows, count - 1 - places]])
 
-    interval, bulk = ends(_TAIL), ess_mean(by_parameter) if is_markov else np.full(len(rows), count)
+    interval, bulk = ends(TAIL), ess_mean(by_parameter) if is_markov else np.full(len(rows), count)
     width, tail = interval[1] - interval[0], bulk
     if is_markov:
         # To first order the width's error is the mean of this series. Its two tails need not be independent.
@@ -134,7 +135,7 @@ def _figures(draws: Floats, *, is_markov: bool) -> _Figures:
     # Order statistics bound a quantile whatever the distribution. The draws beyond it are a Poisson count, whose root
     # has an sd of one half.
     reach = _BEYOND_DOUBT / 2 / np.sqrt(tail)
-    outer, inner = (np.hypot(*(ends((_TAIL**0.5 + each).clip(min=0) ** 2) - interval)) for each in (-reach, reach))
+    outer, inner = (np.hypot(*(ends((TAIL**0.5 + each).clip(min=0) ** 2) - interval)) for each in (-reach, reach))
     sd = ordered.std(axis=1)
     return _Figures(
         ordered.mean(axis=1),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from itertools import chain, repeat
 
 import numpy as np
@@ -39,12 +40,12 @@ class PyroForm:
     def model_of(self, batch: Structure) -> PyroFunction:
         return batch.program.equations(batch.design, self.particles.device)
 
-    def draw(self, num_draws: int, rng: np.random.Generator) -> tuple[Draws, GuideDraws]:
-        """Draws for the fit, and draws to judge the guide by."""
+    def draw(self, num_draws: int, rng: np.random.Generator) -> tuple[Draws, Callable[[], GuideDraws]]:
+        """Draws for the fit, and the way to draws to judge the guide by."""
         program = self.target.pyro
         total = max(num_draws, _ONLY_BATCH if program.size * _ONLY_BATCH <= _MOST_NUMBERS else _BATCH)
         judged = self.target.draws_from_sites(draw_sites(self.particles, program.latents, total, rng), total)
-        return judged.first(num_draws), GuideDraws.of(judged)
+        return judged.first(num_draws), lambda: GuideDraws.of(judged)
 
 
 class CompiledForm:
@@ -64,29 +65,33 @@ class CompiledForm:
     def model_of(self, batch: Structure) -> NativeDensity:
         return CompiledDensity(batch)
 
-    def draw(self, num_draws: int, rng: np.random.Generator) -> tuple[Draws, GuideDraws]:
-        """Draws for the fit, and as many more as it takes to judge the guide. Many effects are drawn when read."""
-        target, cores, shape, size = self.target, self.cores, self.particles.shape, self.particles.size
-
-        def batch(count: int, *, defers: bool) -> Draws:
-            points, seed = PointDraws(shape, size, count, rng), int(rng.integers(2**62))
-
-            def complete() -> Draws:
-                return target.draws(points.whole(cores)[None], seed=np.random.SeedSequence(seed), cores=cores)
-
-            if not (defers and isinstance(target, RegressionTarget) and target.structure.stages):
-                return complete()
-            effects = DeferredEffects(lambda: tuple(complete().effects), len(target.source.groups))
-            return Draws(target.source.parameter_names, target.parameters(points.first[None]), effects)
-
+    def draw(self, num_draws: int, rng: np.random.Generator) -> tuple[Draws, Callable[[], GuideDraws]]:
+        """Draws for the fit, and the way to as many more as it takes to judge it. Many effects are drawn when read."""
+        shape, size = self.particles.shape, self.particles.size
         defers = num_draws > _BATCH and size - shape.flow.size >= _WORTH_DEFERRING
-        kept = batch(num_draws, defers=defers)
-        first = batch(_BATCH, defers=False) if defers or num_draws < _BATCH else kept
-        values = (batch(_BATCH, defers=True).values for _ in repeat(None))
-        wholes = (batch(_BATCH, defers=False) for _ in repeat(None))
-        return kept, GuideDraws(
-            first, values if first is kept else chain([kept.values], values), wholes, self._geometry(rng)
-        )
+        kept = self._batch(num_draws, rng, defers=defers)
+
+        def to_judge() -> GuideDraws:
+            first = self._batch(_BATCH, rng, defers=False) if defers or num_draws < _BATCH else kept
+            values = (self._batch(_BATCH, rng, defers=True).values for _ in repeat(None))
+            wholes = (self._batch(_BATCH, rng, defers=False) for _ in repeat(None))
+            return GuideDraws(
+                first, values if first is kept else chain([kept.values], values), wholes, self._geometry(rng)
+            )
+
+        return kept, cache(to_judge)
+
+    def _batch(self, count: int, rng: np.random.Generator, *, defers: bool) -> Draws:
+        target, cores = self.target, self.cores
+        points, seed = PointDraws(self.particles.shape, self.particles.size, count, rng), int(rng.integers(2**62))
+
+        def complete() -> Draws:
+            return target.draws(points.whole(cores)[None], seed=np.random.SeedSequence(seed), cores=cores)
+
+        if not (defers and isinstance(target, RegressionTarget) and target.structure.stages):
+            return complete()
+        effects = DeferredEffects(lambda: tuple(complete().effects), len(target.source.groups))
+        return Draws(target.source.parameter_names, target.parameters(points.first[None]), effects)
 
     def _geometry(self, rng: np.random.Generator) -> Geometry | None:
         """The guide knows which effects trade off against each other, as a short warm-up cannot."""

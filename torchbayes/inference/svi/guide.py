@@ -20,7 +20,7 @@ from torchbayes.inference.svi.low_rank import LowRankMove
 from torchbayes.model import PyroProgram
 from torchbayes.model.trace_sites import Latent
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, concatenate
+from torchbayes.numerics.ops import Value, concatenate, log
 
 # From (particle, coordinate) to each site's value, and the log Jacobian.
 ToSites = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
@@ -60,6 +60,15 @@ class Shape(nn.Module):
             shaped = corrections.shape(corrections.context(theta)[0].astype(effects.dtype), effects)
             effects = self.with_corrected(effects, concatenate([each.value for each in shaped]))
         return self.place(theta, effects)
+
+    def points_with_jacobian(self, theta: Floats, effects: Floats) -> tuple[Floats, Floats | float]:
+        """The same, and the log Jacobian of all but the flow."""
+        log_jacobian = self.move.log_jacobian if self.move else 0.0
+        if corrections := self.corrections:
+            shaped = corrections.shape(corrections.context(theta)[0].astype(effects.dtype), effects)
+            effects = self.with_corrected(effects, concatenate([each.value for each in shaped]))
+            log_jacobian += sum(log(each.slope()[0]).sum(-1, dtype=float) for each in shaped)
+        return self.place(theta, effects), log_jacobian
 
     def place(self, theta: Value, corrected: Value) -> Value:
         return concatenate([theta, self.move(theta, corrected) if self.move else corrected])

@@ -27,7 +27,7 @@ def even_normals(count: int, size: int, rng: np.random.Generator) -> Floats:
     # A random digital shift, with the later digits drawn anew for each point.
     digits = _sobol(num_digits)[rng.permutation(count), :num_sobol] ^ rng.integers(2**num_digits, size=num_sobol)
     sobol = (digits + rng.random(digits.shape)) / 2**num_digits
-    return ndtri(np.hstack([sobol, _latin(count, size - num_sobol, rng)]).clip(_EDGE, 1 - _EDGE))
+    return ndtri(np.hstack([sobol, latin(count, size - num_sobol, rng)]).clip(_EDGE, 1 - _EDGE))
 
 
 def balanced_noise(count: int, num_whitened: int, num_learnt: int, size: int, rng: np.random.Generator) -> Floats:
@@ -42,7 +42,7 @@ def balanced_noise(count: int, num_whitened: int, num_learnt: int, size: int, rn
     half = even_normals(count // 2, num_learnt, rng)
     head = np.linalg.qr(half[:, :num_whitened]).Q
     half = np.hstack([head, half[:, num_whitened:] - head @ (head.T @ half[:, num_whitened:])])
-    sizes = ndtri((_latin(count // 4, size - num_learnt, rng) / 2).clip(min=_EDGE))
+    sizes = ndtri((latin(count // 4, size - num_learnt, rng) / 2).clip(min=_EDGE))
     return mirrored(half / np.sqrt((half**2).mean(axis=0)), sizes * (2 * rng.integers(2, size=sizes.shape) - 1))
 
 
@@ -63,7 +63,7 @@ def _sobol(num_digits: int) -> np.ndarray:
     return (points.numpy() * 2**num_digits).astype(np.int64)
 
 
-def _latin(count: int, size: int, rng: np.random.Generator) -> Floats:
+def latin(count: int, size: int, rng: np.random.Generator) -> Floats:
     """Uniform draws, (count, size), with one in each of a coordinate's `count` equal parts."""
     strata = rng.permuted(np.broadcast_to(np.arange(count), (size, count)), axis=1).T
     return (strata + rng.random(strata.shape)) / count

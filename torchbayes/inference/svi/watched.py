@@ -1,0 +1,37 @@
+"""The quantities by which a guide is judged."""
+
+import numpy as np
+
+from torchbayes.model import Draws, Program, PyroProgram
+from torchbayes.model.draws import DeferredEffects
+from torchbayes.numerics.arrays import Floats
+
+_EFFECTS_PER_TERM = 16
+
+
+class Watched:
+    """Every global parameter, and an even spread of each term's effects. Values are (chain, draw, quantity)."""
+
+    def __init__(self, source: Program | PyroProgram, example: Draws) -> None:
+        # No summary shows a scale such as a horseshoe's local one, and all that it does shows in the coefficients.
+        scales = source.sites.scales if isinstance(source, Program) else ()
+        hidden = {name for block in scales if block.is_detail for name in block.parameter_names}
+        self._columns = [number for number, name in enumerate(example.names) if name not in hidden]
+        self.global_names = [example.names[each] for each in self._columns]
+        self.effect_names: list[str] = []
+        self._places = []
+        # Effects that are still deferred come from their exact conditional, and with so many levels θ is nearly fixed.
+        for number, effects in enumerate(() if isinstance(example.effects, DeferredEffects) else example.effects):
+            assert isinstance(source, Program)
+            every = source.effect_names(number)
+            chosen = np.unique(np.linspace(0, len(every) - 1, _EFFECTS_PER_TERM).astype(int))
+            self.effect_names += [every[each] for each in chosen]
+            self._places.append(np.divmod(chosen, effects.shape[2]))
+
+    def globals(self, values: Floats) -> Floats:
+        """From `Draws.values`."""
+        return values[..., self._columns]
+
+    def effects(self, draws: Draws) -> Floats:
+        pairs = zip(draws.effects, self._places, strict=True)
+        return np.concatenate([each[:, :, levels, coefficients] for each, (coefficients, levels) in pairs], axis=-1)

@@ -1,0 +1,118 @@
+"""Passes a regression's guide by importance sampling, where it is well within its limits.
+
+Weights need no warm-up, and the closer the guide, the fewer draws they need: often a tenth of what Markov chains do.
+But they know the posterior only where the draws go. So the draws reach far beyond the guide, as in defensive importance
+sampling (Hesterberg 1995), and a pass needs room to spare. Weights never fail a guide: that is left to the chains.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.decision import WORTH_REFINING
+from torchbayes.inference.svi.guide import Shape
+from torchbayes.inference.svi.noise import even_normals, fresh_noise, latin
+from torchbayes.inference.svi.watched import Watched
+from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
+from torchbayes.inference.targets import RegressionTarget
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.results.agreement import limits_for
+from torchbayes.results.summary import chunks
+
+# Each coordinate of θ has its noise stretched by this, with a chance that picks so many of them, but is no higher.
+_STRETCH, _NUM_STRETCHED, _HIGHEST_CHANCE = 3.0, 1.2, 0.3
+# Mass that the draws miss makes an error seem smaller than it is. So this multiple of each, plus so many Monte Carlo
+# errors, must be within its limit.
+_UNDERSTATEMENT, _MARGIN = 1.5, 2.0
+# The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
+_FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
+_MOST_DRAWS, _GROWTH = 8192, 2
+_FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
+_ESS_TO_BLAME = 200
+
+
+class Weighing(NamedTuple):
+    passes: bool
+    seems_off: bool  # By enough for the guide to be worth refining.
+    log_ratios: Floats  # log p - log q, at draws of the guide.
+
+
+def weigh_guide(target: RegressionTarget, shape: Shape, *, seed: np.random.SeedSequence, cores: int) -> Weighing:
+    """More is drawn until the guide passes, seems off, or cannot be expected to pass in time."""
+    sample, limits = _Sample(target, shape, np.random.default_rng(seed), cores), limits_for(target.source)
+    count = int(np.clip(_FIRST_WORK // target.cost, *_FIRST_COUNTS))
+    while True:
+        sample.extend_to(count)
+        weights = normalised_weights(sample.log_weights, sample.log_ratios)
+        guides_ess, ess = (1 / (each @ each) for each in weights)
+        if not ess > _LEAST_SHARE * guides_ess:
+            return Weighing(False, False, sample.plain_log_ratios)
+        sizes, doubts = weighted_errors(sample.values, *weights, limits)
+        is_within = (_UNDERSTATEMENT * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
+        with np.errstate(invalid="ignore"):
+            least = (sizes - doubts).clip(min=0)
+        seems_off = bool(ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
+        may_pass = (_UNDERSTATEMENT * least + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
+        if is_within.all() or count >= _MOST_DRAWS or (ess > _ESS_TO_BLAME and not may_pass):
+            return Weighing(bool(is_within.all()), seems_off, sample.plain_log_ratios)
+        # A later draw may yet show a tail of θ, so the global parameters are judged to the end.
+        sample.keep_effects(~is_within)
+        count = min(_GROWTH * count, _MOST_DRAWS)
+
+
+class _Sample:
+    """Draws from the guide with stretched noise, whose density is r."""
+
+    _watched: Watched
+    _effects: Integers  # Those of the watched ones that are still worked out.
+
+    def __init__(self, target: RegressionTarget, shape: Shape, rng: np.random.Generator, cores: int) -> None:
+        self._target, self._rng, self._cores = target, rng, cores
+        self._particles = CompiledParticles(shape, target.density.size, target.cost, cores)
+        self.log_weights, self.log_ratios = np.zeros(0), np.zeros(0)  # log q - log r, and log p - log q
+        self.plain_log_ratios = np.zeros(0)  # Where nothing was stretched.
+        self._pieces: list[Floats] = []
+
+    @property
+    def values(self) -> Floats:
+        """(draw, quantity)"""
+        self._pieces = [np.vstack(self._pieces)]
+        return self._pieces[0]
+
+    def keep_effects(self, is_wanted: np.ndarray) -> None:
+        """Given a flag for each quantity. The other effects are no longer worked out."""
+        num_globals = len(self._watched.global_names)
+        self._effects = self._effects[is_wanted[num_globals:]]
+        self._pieces = [self.values[:, is_wanted | (np.arange(len(is_wanted)) < num_globals)]]
+
+    def extend_to(self, total: int) -> None:
+        particles, rng, count = self._particles, self._rng, total - len(self.log_weights)
+        size = particles.shape.flow.size
+        chance = min(_HIGHEST_CHANCE, _NUM_STRETCHED / size)
+        is_stretched = latin(count, size, rng) < chance
+        first = even_normals(count, size, rng) * np.where(is_stretched, _STRETCH, 1)
+        of_stretched = math.log(chance / _STRETCH) + (1 - _STRETCH**-2) * first**2 / 2
+        log_ratios = np.concatenate([self._add(first[some]) for some in chunks(count, particles.size)])
+        self.log_weights = np.append(self.log_weights, -np.logaddexp(math.log1p(-chance), of_stretched).sum(axis=1))
+        self.log_ratios = np.append(self.log_ratios, log_ratios)
+        self.plain_log_ratios = np.append(self.plain_log_ratios, log_ratios[~is_stretched.any(axis=1)])
+
+    def _add(self, first: Floats) -> Floats:
+        """Note the quantities at this noise of θ, and give the log ratios."""
+        target, particles = self._target, self._particles
+        rest = fresh_noise(len(first), particles.size - first.shape[1], self._rng)
+        with np.errstate(all="ignore"):
+            points, log_ratios = particles.weigh(target.pilot.density, first, rest)
+            if self._pieces and not len(self._effects):
+                self._pieces.append(self._watched.globals(target.parameters(points[None]))[0])
+                return log_ratios
+            seed = np.random.SeedSequence(int(self._rng.integers(2**62)))
+            draws = target.draws(points[None], seed=seed, cores=self._cores)
+        if not self._pieces:
+            self._watched = Watched(target.source, draws)
+            self._effects = np.arange(len(self._watched.effect_names))
+        effects = [self._watched.effects(draws)[0][:, self._effects]] if len(self._effects) else []
+        self._pieces.append(np.hstack([self._watched.globals(draws.values)[0], *effects]))
+        return log_ratios
