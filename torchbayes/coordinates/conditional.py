@@ -240,6 +240,9 @@ def _eliminate(raw: list[Stage], scales: Sequence[Floats]) -> list[Stage]:
                 update = coupling[:, stage.effects].T @ solved[:, : stage.start]
                 remaining = sparse.csc_array(remaining - update * (remaining != 0))
             precision = _positive_part(stage.precision - explained, stage.precision)
+            if (is_spent := np.trace(precision) <= 0).any() and stage.start:
+                # A level that has no precision left cannot be coupled, or the errors would grow from stage to stage.
+                remaining = sparse.csc_array(remaining * np.tile(~is_spent, size)[:, None])
             stages[number] = replace(stage, precision=precision, coupling=remaining)
     return stages
 

@@ -5,7 +5,7 @@ gradient and curvature under q. At a fixed point q is the best normal approximat
 All of this is frozen before any draw is made, so NUTS stays exact.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -64,15 +64,13 @@ class Around(NamedTuple):
         return cls(density.unjoin(point)[: density.structure.num_globals], density.structure, density.effects_at(point))
 
 
-def settle(approximator: "Approximator", guess: Geometry, around: Around | None = None) -> Pilot:
-    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates."""
+def settling(approximator: "Approximator", guess: Geometry, around: Around | None = None) -> Iterator[Pilot]:
+    """Alternate between building q(u | θ) at θ and finding the mode in its coordinates. The last pilot is the best."""
     density = CompiledDensity(approximator.build(around or Around(guess.centre, approximator.bare)))
     start = with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
     start = start if around and np.isfinite(density(start.centre[None])[0][0]) else _safe_start(density, start)
-    pilot = at_mode(density, start)
-    if not pilot.structure.depends_on_pilot:
-        return pilot
-    for _ in range(_ROUNDS - 1):
+    yield (pilot := at_mode(density, start))
+    for _ in range(_ROUNDS - 1 if pilot.structure.depends_on_pilot else 0):
         mode, dense = pilot.mode.geometry, slice(pilot.structure.num_dense)
         if np.sqrt(np.mean(mode.whiten(start.centre)[dense] ** 2)) < _SETTLED:
             break
@@ -82,8 +80,7 @@ def settle(approximator: "Approximator", guess: Geometry, around: Around | None 
         if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
             break
-        pilot = at_mode(density, start)
-    return pilot
+        yield (pilot := at_mode(density, start))
 
 
 def with_effects_held_if_better(pilot: Pilot) -> Pilot:

@@ -205,7 +205,7 @@ class Proposals:
         ranks = np.argsort(-np.nan_to_num(np.concatenate(heights), nan=-np.inf))
         unlike = _least_alike(coefficients, ranks[:count], ranks[: _SUBSETS // 2], count // 2 + 1)
         for number in dict.fromkeys([*ranks[:count], *range(count), *unlike]):
-            yield Start(self._with_effects(points[number]), self._positions(fitted), self._positions(self.sds))
+            yield Start(self._with_effects(points[number]), self._positions(fitted), self._frozen(linear))
         yield from self._of_majorities(linear, linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ basis)
 
     def _of_majorities(self, linear: Input, fitted: Values, residuals: Floats) -> Iterator[Start]:
@@ -220,11 +220,18 @@ class Proposals:
             for tie in ("lower", "higher") if term.is_plain and (term.matrix[:, 0] == 1).all() else ():
                 medians = by_level.quantile(0.5, tie).reindex(range(len(term.levels)), fill_value=0).to_numpy()
                 sd = max(np.sqrt(np.mean(medians**2)), _SMALL * self.guess[name])
-                point = self._start(
-                    {**fitted, name: sd} | self._dispersion(linear, residuals - medians[term.index])
-                ).point
+                # Each level fits one of its rows exactly, which says nothing of the dispersion.
+                others = np.sort(np.abs(residuals - medians[term.index]))[min(len(medians), len(residuals) - 1) :]
+                point = self._start({**fitted, name: sd} | self._dispersion(linear, others)).point
                 point[ends[number] - term.matrix.shape[1] * len(medians) :][: len(medians)] = medians / sd
-                yield Start(point, frozen=self._positions(self.sds))
+                yield Start(point, frozen=self._frozen(linear))
+
+    def _frozen(self, linear: Input) -> list[int]:
+        """The sds. Also the family's own, if the effects can fit so many rows exactly that sigma would vanish."""
+        _, likelihood, response = self.structure.outcome_of(linear)
+        num_effects = sum(len(term.levels) * len(term.coefficients) for _, term in linear.groups)
+        own = [each.block.name for each in likelihood.named.values() if isinstance(each, Constant)]
+        return self._positions(self.sds + own * bool(num_effects > _CLUSTER * row_weights(response).sum()))
 
     def _dispersion(self, linear: Input, residuals: Floats) -> dict[str, Any]:
         """That of the cluster of rows with the smallest residuals, under tails heavy enough for the rest."""

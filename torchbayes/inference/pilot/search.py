@@ -1,6 +1,7 @@
 """The search for a regression's modes, with a pilot fit at each."""
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,7 +21,7 @@ from torchbayes.inference.pilot.pilot import (
     objective,
     plain_coordinates,
     separate_hills,
-    settle,
+    settling,
     with_effects_held_if_better,
     with_scales_held,
 )
@@ -45,7 +46,7 @@ def run_pilots(program: Program) -> list[Pilot]:
     coordinates = replace(plain, triangles=find_triangles(program, plain.positions))
     bare = Structure(program, design, inputs, (None,) * len(inputs), coordinates)
     approximator = Approximator(bare)
-    pilots = _search(approximator, settle(approximator, first_guess(bare)), curves)
+    pilots = _search(approximator, _last(settling(approximator, first_guess(bare))), curves)
     pilots = list(map(with_effects_held_if_better, pilots))
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
     return straighten(
@@ -65,7 +66,9 @@ def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curve
     def explore(ground: _Ground, starts: Iterable[Start]) -> None:
         for top in ground.promising_tops(starts, first.mode.geometry)[: _MOST_PILOTS - len(pilots)]:
             guess = replace(first.mode.geometry, centre=top).head(first.structure.num_globals)
-            pilot = settle(approximator, guess, Around.of(ground.compiled, top)._replace(structure=first.structure))
+            around = Around.of(ground.compiled, top)._replace(structure=first.structure)
+            if not (pilot := _rival(settling(approximator, guess, around), pilots)):
+                continue
             twin = next((other for other in pilots if is_same(pilot.mode, other.mode)), None)
             if twin is None:
                 pilots.append(pilot)
@@ -80,6 +83,20 @@ def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curve
         explore(own, proposals.of_single_sds())
         explore(for_subsets, proposals.of_subsets(for_subsets.density, _MORE_SUBSETS))
     return pilots
+
+
+def _last(rounds: Iterator[Pilot]) -> Pilot:
+    return deque(rounds, maxlen=1).pop()
+
+
+def _rival(rounds: Iterator[Pilot], known: list[Pilot]) -> Pilot | None:
+    """The last, unless they run away: from a top where the effects fit some rows exactly, each can be worse."""
+    pilot, best = next(rounds), max(each.mode.log_mass for each in known)
+    for following in rounds:
+        if following.mode.log_mass < min(pilot.mode.log_mass, best) - _HOPELESS:
+            return None
+        pilot = following
+    return pilot
 
 
 @dataclass(frozen=True, eq=False)
