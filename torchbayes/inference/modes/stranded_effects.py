@@ -17,7 +17,7 @@ from torchbayes.model import Draws, Program, PyroProgram
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.results.prediction import pieces
 
-_DRAWS = 16
+_DRAWS, _DRAWS_FOR_MEDIAN = 16, 200
 _QUANTILES = (0.0, 0.25, 0.5, 0.75, 1.0)  # Of a level's residuals.
 _LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
 
@@ -47,8 +47,8 @@ def _stranded(program: Program, draws: Draws) -> list[str]:
         if term.is_plain and (term.matrix[:, 0] == 1).all():
             # With the intercept, which can be far less certain than the sum.
             own = draws.effects[number][..., 0] + intercept
-            chosen = np.unique(np.linspace(0, own[..., 0].size - 1, _DRAWS).astype(np.intp))
-            at_chosen, middle = own[np.divmod(chosen, own.shape[1])], np.median(own, axis=(0, 1))
+            chosen, many = (_spread_over(own, count) for count in (_DRAWS, _DRAWS_FOR_MEDIAN))
+            at_chosen, middle = own[np.divmod(chosen, own.shape[1])], np.median(own[np.divmod(many, own.shape[1])], 0)
             chances, shifts = _moves(program, draws, number, chosen, at_chosen)
             halfway = (at_chosen.mean(axis=0) + shifts + middle) / 2
             crossings = np.array([np.diff(own > each, axis=1).sum(axis=(0, 1)) for each in halfway])
@@ -56,6 +56,11 @@ def _stranded(program: Program, draws: Draws) -> list[str]:
             levels = np.flatnonzero(((chances > _LEAST_CHANCE) & (crossings < enough)).any(axis=0))
             names += np.array(program.effect_names(number), dtype=object)[levels].tolist()
     return names
+
+
+def _spread_over(draws: Floats, count: int) -> Integers:
+    """Numbers of draws, counted through all chains."""
+    return np.unique(np.linspace(0, draws[..., 0].size - 1, count).astype(np.intp))
 
 
 def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places: Floats) -> tuple[Floats, Floats]:

@@ -12,7 +12,7 @@ from torchbayes.coordinates.structure import Structure
 from torchbayes.coordinates.triangles import find_triangles
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
-from torchbayes.inference.modes.search import Start, is_same, may_matter, new_tops
+from torchbayes.inference.modes.search import Start, distance, is_same, may_matter, new_tops
 from torchbayes.inference.pilot.curves import Curves, curves_from_priors
 from torchbayes.inference.pilot.pilot import (
     Approximator,
@@ -33,6 +33,7 @@ from torchbayes.numerics.arrays import Floats
 
 _SUBSETS, _MORE_SUBSETS, _MOST_PILOTS = 5, 12, 24
 _CLEARLY_BETTER = 1.0  # In nats.
+_BACK = 1.0  # In posterior sds.
 # A top gets no pilot if it is lower than the best by more than this, and so much for each coordinate.
 _HOPELESS, _HOPELESS_PER_COORDINATE = 30.0, 3.0
 
@@ -90,10 +91,15 @@ def _last(rounds: Iterator[Pilot]) -> Pilot:
 
 
 def _rival(rounds: Iterator[Pilot], known: list[Pilot]) -> Pilot | None:
-    """The last, unless they run away: from a top where the effects fit some rows exactly, each can be worse."""
-    pilot, best = next(rounds), max(each.mode.log_mass for each in known)
+    """The last, unless they come back to a known mode and are no better, or run away from it.
+
+    They can run away from a top at which the effects fit some rows exactly.
+    """
+    pilot, best = None, max(each.mode.log_mass for each in known)
     for following in rounds:
-        if following.mode.log_mass < min(pilot.mode.log_mass, best) - _HOPELESS:
+        height = following.mode.log_mass
+        is_back = any(distance(following.mode, each.mode) < _BACK and height < each.mode.log_mass for each in known)
+        if is_back or (pilot and height < min(pilot.mode.log_mass, best) - _HOPELESS):
             return None
         pilot = following
     return pilot

@@ -131,9 +131,11 @@ class _Fitting:
         assert shape
         for own_seed in seed.spawn(2):
             with serial_torch():
-                weighing = weigh_guide(target, shape, seed=own_seed, cores=self._request.cores)
+                weighing = weigh_guide(
+                    target, shape, can_refine=self.can_refine, seed=own_seed, cores=self._request.cores
+                )
             self.log_ratios = weighing.log_ratios
-            if weighing.passes or not (weighing.seems_off and self.can_refine):
+            if not weighing.wants_refining:
                 break
             self._refine()
         return weighing.passes

@@ -24,7 +24,7 @@ from torchbayes.inference.nuts.several_modes import (
     laplace_shares,
     weigh,
 )
-from torchbayes.inference.svi.decision import SLOW, WORTH_REFINING
+from torchbayes.inference.svi.decision import SLOW
 from torchbayes.inference.svi.evidence import Evidence
 from torchbayes.inference.svi.guide_draws import GuideDraws
 from torchbayes.inference.targets import RegressionTarget, Target
@@ -39,6 +39,7 @@ _CAREFUL = 0.9  # The acceptance rate of NUTS, which takes over where quarter tu
 # NUTS goes on for half a turn, which takes x to near -x: good for a mean, but no news of |x|. A quarter turn gives an
 # independent draw. A little more suits the coordinates that are wider than the metric has them.
 _QUARTER_TURN = 1.7
+_WORTH_REFINING = 0.45  # Of a limit.
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
 _SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
 
@@ -84,7 +85,7 @@ def judge(
     for number in count(1):
         evidence.add(chains.sample_turns(length, _QUARTER_TURN) if is_short else chains.sample(length))
         decision, total = evidence.decide(), total + length
-        if refine and decision.problems and decision.least_error > WORTH_REFINING:
+        if refine and decision.problems and decision.least_error > _WORTH_REFINING:
             evidence.turn_to(refine())
             decision, refine = evidence.decide(), None
         is_spent = _GROWTH * chains.num_gradients > min(_MOST_GRADIENTS, _BUDGET / target.cost)

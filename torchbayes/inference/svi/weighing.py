@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
-from torchbayes.inference.svi.decision import WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import even_normals, fresh_noise, latin
 from torchbayes.inference.svi.watched import Watched
@@ -28,38 +27,50 @@ _STRETCH, _NUM_STRETCHED, _HIGHEST_CHANCE = 3.0, 1.2, 0.3
 _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
 # The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
-_MOST_DRAWS, _GROWTH = 8192, 2
+_MOST_DRAWS, _GROWTH = 8192, 1.5
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
-_ESS_TO_BLAME = 200
+# Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
+_WIDEST_SPREAD = 1.3
+_ESS_TO_BLAME, _WORTH_REFINING = 200, 0.3  # The second is a share of a limit.
 
 
 class Weighing(NamedTuple):
     passes: bool
-    seems_off: bool  # By enough for the guide to be worth refining.
+    wants_refining: bool
     log_ratios: Floats  # log p - log q, at draws of the guide.
 
 
-def weigh_guide(target: RegressionTarget, shape: Shape, *, seed: np.random.SeedSequence, cores: int) -> Weighing:
-    """More is drawn until the guide passes, seems off, or cannot be expected to pass in time."""
+def weigh_guide(
+    target: RegressionTarget, shape: Shape, *, can_refine: bool, seed: np.random.SeedSequence, cores: int
+) -> Weighing:
+    """More is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
     sample, limits = _Sample(target, shape, np.random.default_rng(seed), cores), limits_for(target.source)
     count = int(np.clip(_FIRST_WORK // target.cost, *_FIRST_COUNTS))
     while True:
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
         guides_ess, ess = (1 / (each @ each) for each in weights)
-        if not ess > _LEAST_SHARE * guides_ess:
+        if not (ess > _LEAST_SHARE * guides_ess and _spread(sample.plain_log_ratios) < _WIDEST_SPREAD):
             return Weighing(False, False, sample.plain_log_ratios)
         sizes, doubts = weighted_errors(sample.values, *weights, limits)
         is_within = (_UNDERSTATEMENT * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
+        if is_within.all():
+            return Weighing(True, False, sample.plain_log_ratios)
         with np.errstate(invalid="ignore"):
-            least = (sizes - doubts).clip(min=0)
-        seems_off = bool(ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
-        may_pass = (_UNDERSTATEMENT * least + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
-        if is_within.all() or count >= _MOST_DRAWS or (ess > _ESS_TO_BLAME and not may_pass):
-            return Weighing(bool(is_within.all()), seems_off, sample.plain_log_ratios)
+            likely, least = ((sizes - each * doubts).clip(min=0) for each in (1, _MARGIN))
+        seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > _WORTH_REFINING)
+        may_pass = (_UNDERSTATEMENT * likely + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
+        if seems_off or count >= _MOST_DRAWS or (ess > _ESS_TO_BLAME and not may_pass):
+            return Weighing(False, can_refine, sample.plain_log_ratios)
         # A later draw may yet show a tail of θ, so the global parameters are judged to the end.
         sample.keep_effects(~is_within)
-        count = min(_GROWTH * count, _MOST_DRAWS)
+        count = min(round(_GROWTH * count), _MOST_DRAWS)
+
+
+def _spread(log_ratios: Floats) -> float:
+    """An sd, from the upper half alone. A few draws of a good guide can have ratios near zero."""
+    with np.errstate(invalid="ignore"):
+        return float(np.ptp(np.quantile(np.nan_to_num(log_ratios, nan=-np.inf), [0.5, 0.84])))
 
 
 class _Sample:
