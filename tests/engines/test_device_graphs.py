@@ -16,9 +16,10 @@ from torchbayes.engines.torch.graphs import trace
 from torchbayes.engines.torch.traced import TorchDensity
 from torchbayes.inference.nuts.device_kernel import DeviceKernel
 from torchbayes.inference.nuts.device_run import DeviceRun
-from torchbayes.inference.svi import fit as svi_fit
+from torchbayes.inference.svi import fitting, verdict
 from torchbayes.inference.svi.built_in import build_guide
 from torchbayes.inference.svi.captured import CapturedLoss
+from torchbayes.inference.svi.fit import run_svi
 from torchbayes.inference.svi.forms import PyroForm
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model import PyroProgram
@@ -109,11 +110,11 @@ def test_a_step_of_svi_stays_on_its_device():
     [lambda: tb.Regression("y ~ x + (1 | g)", dataset("poisson"), "poisson"), lambda: tb.PyroModel(linear, (X, Y))],
 )
 def test_the_captured_step_of_svi_climbs_as_pyros_does(model, monkeypatch):
-    monkeypatch.setattr(svi_fit, "judge", lambda *arguments, **options: [])
-    request, climbs = svi_fit.SviRequest(100, "auto", max_steps=12, batch_size=None, cores=1, progress=False), []
+    monkeypatch.setattr(verdict, "judge", lambda *arguments, **options: [])
+    request, climbs = fitting.SviRequest(100, "auto", max_steps=12, batch_size=None, cores=1, progress=False), []
     for host in ("cpu", None):
-        monkeypatch.setattr(svi_fit, "_HOST", host)
+        monkeypatch.setattr(fitting, "_HOST", host)
         target = model()._target("torch", torch.device("cpu"))
         monkeypatch.setattr(target, "at_modes", lambda size, target=target: [target])
-        climbs.append(svi_fit.run_svi(target, request, np.random.SeedSequence(1))[2])
+        climbs.append(run_svi(target, request, np.random.SeedSequence(1))[2])
     np.testing.assert_allclose(climbs[1], climbs[0], rtol=1e-7)

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 import torchbayes as tb
 from tests.simulate import KINDS_OF_FAMILY, assert_same_posterior, chains_of, dataset, left_side
 from torchbayes.engines.torch import traced
-from torchbayes.inference.svi import fit as svi_fit
+from torchbayes.inference.svi import fitting, verdict
 from torchbayes.inference.svi.built_in import GUIDES, build_guide
+from torchbayes.inference.svi.fit import run_svi
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.pyro_state import isolated_pyro
 
@@ -89,10 +90,10 @@ def test_a_guides_corrections_stay_on_its_device(many_groups):
 
 def test_the_route_of_svi_on_a_gpu_ends_where_the_compiled_one_does(many_groups, monkeypatch):
     # The chains that judge it are slow on the torch engine, and have tests of their own.
-    monkeypatch.setattr(svi_fit, "judge", lambda *arguments, **options: [])
-    request = svi_fit.SviRequest(1000, "auto", max_steps=None, batch_size=1000, cores=1, progress=False)
+    monkeypatch.setattr(verdict, "judge", lambda *arguments, **options: [])
+    request = fitting.SviRequest(1000, "auto", max_steps=None, batch_size=1000, cores=1, progress=False)
     compiled, on_torch = (
-        svi_fit.run_svi(RegressionTarget(many_groups, engine, torch.device("cpu")), request, np.random.SeedSequence(1))
+        run_svi(RegressionTarget(many_groups, engine, torch.device("cpu")), request, np.random.SeedSequence(1))
         for engine in ("compiled", "torch")
     )
     assert on_torch[2][-1] == pytest.approx(compiled[2][-1], abs=1e-6)

@@ -18,7 +18,7 @@ from torchbayes.inference.svi.built_in import build_guide
 from torchbayes.inference.svi.fixed_elbo import FlowElbo
 from torchbayes.inference.svi.forms import CompiledForm, PyroForm
 from torchbayes.inference.svi.guide_draws import GuideDraws
-from torchbayes.inference.svi.verdict import judge
+from torchbayes.inference.svi.short_chains import judge
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.pyro_state import isolated_pyro
 from torchbayes.results.agreement import LIMITS

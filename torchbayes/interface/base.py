@@ -23,7 +23,8 @@ from torchbayes.inference.nuts.fit import run_nuts
 from torchbayes.inference.nuts.runs import Init, NutsRequest
 from torchbayes.inference.run_size import RunSize
 from torchbayes.inference.svi.built_in import GUIDES
-from torchbayes.inference.svi.fit import GuideFactory, SviRequest, run_svi
+from torchbayes.inference.svi.fit import run_svi
+from torchbayes.inference.svi.fitting import GuideFactory, SviRequest
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Program
 from torchbayes.numerics.native import Stopwatch

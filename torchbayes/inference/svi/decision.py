@@ -25,6 +25,7 @@ _SURELY_CAUGHT = 1.5
 # In Monte Carlo errors: from that share, from the limit for a pass, and from the limit for an alarm.
 _BEYOND_DOUBT, _MARGIN, _ALARM = 2.6, 1.0, 3.0
 _PROBABLY = 2.5
+WORTH_REFINING = 0.45  # The share of a limit by which a guide must probably be off.
 # What the chains cannot settle with this many effective draws, and with an error below this share, is too near a limit
 # to be passed.
 _ENOUGH_ESS, _RESOLUTION = 3000, 0.125

@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.decision import WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import even_normals, fresh_noise, latin
 from torchbayes.inference.svi.watched import Watched
 from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.threads import serial_torch
 from torchbayes.results.agreement import limits_for
 from torchbayes.results.summary import chunks
 
@@ -31,7 +33,7 @@ _MOST_DRAWS, _GROWTH = 8192, 1.5
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
 _WIDEST_SPREAD = 1.3
-_ESS_TO_BLAME, _WORTH_REFINING = 200, 0.3  # The second is a share of a limit.
+_ESS_TO_BLAME = 200
 
 
 class Weighing(NamedTuple):
@@ -40,6 +42,7 @@ class Weighing(NamedTuple):
     log_ratios: Floats  # log p - log q, at draws of the guide.
 
 
+@serial_torch()
 def weigh_guide(
     target: RegressionTarget, shape: Shape, *, can_refine: bool, seed: np.random.SeedSequence, cores: int
 ) -> Weighing:
@@ -58,7 +61,7 @@ def weigh_guide(
             return Weighing(True, False, sample.plain_log_ratios)
         with np.errstate(invalid="ignore"):
             likely, least = ((sizes - each * doubts).clip(min=0) for each in (1, _MARGIN))
-        seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > _WORTH_REFINING)
+        seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
         may_pass = (_UNDERSTATEMENT * likely + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
         if seems_off or count >= _MOST_DRAWS or (ess > _ESS_TO_BLAME and not may_pass):
             return Weighing(False, can_refine, sample.plain_log_ratios)

@@ -1,0 +1,82 @@
+"""The check of a regression's guide by importance weights."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import torchbayes as tb
+from experiments.svi.power import spoil
+from tests.simulate import dataset
+from torchbayes.inference.svi import verdict
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.noise import fresh_noise
+from torchbayes.inference.svi.weighing import weigh_guide
+from torchbayes.inference.targets import RegressionTarget
+from torchbayes.results.agreement import LIMITS
+
+QUIET = {"seed": 1, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    model = tb.Regression("y ~ x + (1 | g) + (1 | n:k)", dataset("poisson", rows=1500), "poisson")
+    return model, RegressionTarget(model.program, "compiled", torch.device("cpu")), model.fit_svi(**QUIET)
+
+
+def weighed(target, shape, *, can_refine=False, cores=1):
+    return weigh_guide(target, shape, can_refine=can_refine, seed=np.random.SeedSequence(0), cores=cores)
+
+
+def test_the_ratios_are_those_of_the_elbo(fitted):
+    _, target, fit = fitted
+    shape, size = fit.guide.shape, target.density.size
+    particles, noise = CompiledParticles(shape, size, target.cost, 1), fresh_noise(40, size, np.random.default_rng(0))
+    whole = noise.astype(float)
+    points, log_ratios = particles.weigh(target.density, whole[:, : shape.flow.size], noise[:, shape.flow.size :])
+    np.testing.assert_allclose(points, shape(whole)[0], atol=1e-5)
+    np.testing.assert_allclose(log_ratios, particles.log_ratios(target.density, 40, whole), rtol=0, atol=1e-4)
+
+
+def test_a_good_guide_needs_no_chains_and_agrees_with_nuts(fitted, monkeypatch):
+    monkeypatch.delattr(verdict, "judge")
+    quick = fitted[0].fit_svi(**QUIET)
+    assert quick.diagnostics.ok
+    assert tb.compare_fits(quick, fitted[0].fit_nuts(**QUIET)).agrees
+
+
+def test_the_reported_ratios_are_at_draws_of_the_guide_itself(fitted):
+    _, target, fit = fitted
+    particles = CompiledParticles(fit.guide.shape, target.density.size, target.cost, 1)
+    fresh = particles.log_ratios(target.density, 4000, np.random.default_rng(0).normal(size=(4000, particles.size)))
+    reported = fit.diagnostics.log_ratios
+    assert reported.mean() == pytest.approx(fresh.mean(), abs=4 * fresh.std() / np.sqrt(len(reported)))
+
+
+@pytest.mark.parametrize("kind", ["shift", "narrow", "widen", "tail", "shift effects", "narrow effects"])
+def test_a_guide_that_is_beyond_a_limit_is_not_passed(fitted, kind):
+    _, target, fit = fitted
+    shape = copy.deepcopy(fit.guide.shape)
+    assert weighed(target, shape).passes
+    spoil(shape, kind, 1.5, LIMITS, np.random.default_rng(0))
+    assert weighed(target, shape)[:2] == (False, False)
+
+
+def test_a_guide_that_is_off_is_sent_to_be_refined(fitted):
+    _, target, fit = fitted
+    shape = copy.deepcopy(fit.guide.shape)
+    spoil(shape, "shift", 1.5, LIMITS, np.random.default_rng(0))
+    assert weighed(target, shape, can_refine=True)[:2] == (False, True)
+
+
+def test_a_guide_whose_points_are_not_numbers_is_not_passed(fitted):
+    _, target, fit = fitted
+    shape = copy.deepcopy(fit.guide.shape)
+    shape.flow.centre[0] = np.nan
+    assert not weighed(target, shape).passes
+
+
+def test_the_weights_do_not_depend_on_the_cores(fitted):
+    _, target, fit = fitted
+    np.testing.assert_array_equal(*(weighed(target, fit.guide.shape, cores=each).log_ratios for each in (1, 2)))
