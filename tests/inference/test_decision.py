@@ -85,6 +85,13 @@ def test_slow_chains_need_far_more_effective_draws(length, passes):
     assert decision.has_mixed == (not decision.problems) == passes
 
 
+@pytest.mark.parametrize(("shift", "is_final"), [(0.4, False), (1, True)])
+def test_slow_chains_stop_early_only_for_a_gross_fault(shift, is_final):
+    chains = np.repeat(normal(1, 300), 10, axis=1)
+    decision = decided(chains + shift, chains, limits=LIMITS)
+    assert decision.is_final == is_final == ("does not match" in decision.problems[0])
+
+
 def test_an_indicator_is_judged_by_its_mean():
     guide, chains = normal(0), normal(1)
     guide[..., 0], chains[..., 0] = guide[..., 0] > 2.0, chains[..., 0] > 1.9

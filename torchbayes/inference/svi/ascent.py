@@ -119,7 +119,7 @@ def fit_own_guide(
     if particles.shape.corrections:
         _take_turns(problem, elbo, ascent, rng, _QUICK)
     else:
-        _climb_flow(problem, elbo, ascent, _NEGLIGIBLE_GAIN)
+        _climb_flow(problem, elbo, ascent, _tolerance(problem, elbo))
 
 
 def refine_own_guide(
@@ -137,7 +137,12 @@ def refine_own_guide(
     if particles.shape.corrections:
         _take_turns(problem, elbo, ascent, rng, _THOROUGH, context)
     else:
-        _climb_flow(problem, elbo, ascent, _NEGLIGIBLE_GAIN)
+        _climb_flow(problem, elbo, ascent, _tolerance(problem, elbo))
+
+
+def _tolerance(problem: Problem, elbo: FlowElbo) -> float:
+    """From a good start, the last gains of parameters that outnumber the particles come from fitting those."""
+    return _NEGLIGIBLE_GAIN * (1 if problem.starts_far else max(1, len(elbo.read()) / elbo.count))
 
 
 def _learnt(flow: Flow, count: int, *, is_thorough: bool = False) -> list[str]:

@@ -64,11 +64,13 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     mean trades off against the largest factor's. They are then many, and their sd is known well enough for the Laplace
     approximation in these coordinates to supply that correlation.
     """
-    structure, laplace = target.structure, target.pilot.geometry
-    num_globals, start, move = structure.num_globals, laplace.head(), None
+    structure = target.structure
+    num_globals, move = structure.num_globals, None
+    start = target.pilot.mode.geometry.head(num_globals)
     if smaller := structure.smaller_effects:
+        laplace = target.pilot.geometry
         move = LowRankMove(target.pilot.density, laplace, smaller[-1] + 1, cores)
-        start = replace(start, dense_scale=move.global_scale)
+        start = replace(laplace.head(), dense_scale=move.global_scale)
     # With many coordinates only the scales and the intercept shape the rest. The pilot has given every pair its
     # correlation, so the later links can be done without too.
     num_shaping = min(num_globals, _FEW, structure.num_scales + 1 if num_globals > _MOST_ALL_SHAPING else _FEW)
@@ -83,7 +85,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
 def _order(structure: Structure, start: Geometry) -> Integers:
     """The family's own parameters go from the least known to the best, which follow it along a curved ridge."""
     count = sum(block.size for block in takewhile(lambda block: block.size <= 1, structure.program.sites.family_blocks))
-    return np.concatenate([np.argsort(-start.sds[:count]), np.arange(count, structure.num_globals)])
+    return np.concatenate([np.argsort(-start.sds[:count]), np.arange(count, len(start.dense_scale))])
 
 
 def _corrections(structure: Structure) -> Corrections | None:

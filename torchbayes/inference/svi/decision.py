@@ -84,10 +84,9 @@ def decide(
             chain_draws[..., is_wild] = chain_draws[..., is_wild].clip(*ends)
             truth = _figures(chain_draws, is_markov=True)
         ess, count = float(np.nan_to_num(truth.ess).min()), chain_draws[..., 0].size
-        if ess < next(fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if ess < share * count):
-            return Decision(
-                ess, has_mixed=False, least_error=0.0, is_final=False, problems=[_UNVERIFIED], in_doubt=moving
-            )
+        unmixed = Decision(ess, False, least_error=0.0, is_final=False, problems=[_UNVERIFIED], in_doubt=moving)
+        if ess < min(_FEWEST_ESS_BY_SHARE.values()):
+            return unmixed
         guide = _figures(guide_draws, is_markov=False)
         shift, ratio = (guide.mean - truth.mean) / truth.sd, np.where(truth.is_discrete, 1, guide.width / truth.width)
         # The sd's own error counts where the shift is large.
@@ -104,6 +103,10 @@ def decide(
     def at_least(errors: float) -> Floats:
         return np.maximum(shares - errors * down, -shares - errors * up)
 
+    has_mixed = ess >= next(fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if ess < share * count)
+    # A tail that slow chains have missed can hide a fault, but it will hardly make a gross one.
+    if not (has_mixed or (at_least(_ALARM) > _SURELY_CAUGHT).any()):
+        return unmixed
     is_open, in_doubt = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN) < 1)), moving.copy()
     if is_open.any():
         is_resolved = (truth.ess > _ENOUGH_ESS) & (np.minimum(truth.wider, truth.narrower) < _RESOLUTION * units[1])
@@ -113,7 +116,7 @@ def decide(
     else:
         problems = [_UNVERIFIED] if diverging.mean() > _MAX_DIVERGENT_SHARE else []
         is_final = not problems or ess > _ENOUGH_ESS
-    return Decision(ess, True, float(np.nan_to_num(at_least(_PROBABLY)).max()), is_final, problems, in_doubt)
+    return Decision(ess, has_mixed, float(np.nan_to_num(at_least(_PROBABLY)).max()), is_final, problems, in_doubt)
 
 
 def _figures(draws: Floats, *, is_markov: bool) -> _Figures:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torchbayes.engines import Geometry
 from torchbayes.inference.svi.held import reader
 from torchbayes.numerics.arrays import Floats, Integers
-from torchbayes.numerics.ops import Value, exp, log, sqrt
+from torchbayes.numerics.ops import Value, concatenate, exp, log, sqrt
 from torchbayes.numerics.roots import triangular_root
 
 # E √(1 + ε²), E ε asinh ε, and the rate at which the log sd of e grows with the log of the tail weight. They centre
@@ -45,7 +45,8 @@ Adjoint = Callable[[Floats], dict[str, Floats]]
 
 class Flow(nn.Module):
     centre: Tensor
-    base: Tensor  # T, or its diagonal.
+    base: Tensor  # T's leading block,
+    diagonal: Tensor  # and its diagonal after that.
     log_volume: Tensor  # log |T|
     below: Tensor  # Ones where B, C and D have entries.
 
@@ -54,21 +55,19 @@ class Flow(nn.Module):
     ) -> None:
         """
         Args:
-            geometry: Either wholly dense or wholly diagonal.
+            geometry: The centre and T.
             num_linked: The columns of C: later coordinates may correlate with this many first ones.
             num_shaping: The columns of B and D. With None the density is normal.
-            order: For a dense geometry, the coordinates of x from the first to the last, if not as they stand.
+            order: The coordinates of the geometry's dense block from the first to the last, if not as they stand.
         """
         super().__init__()
         self.size, self.num_linked, self.num_shaping = len(geometry.centre), num_linked, num_shaping
         # A triangular T keeps the order of the coordinates, so that the skew of the first is that of a scale.
-        base, order = geometry.scale, np.arange(self.size) if order is None else order
-        if not len(base):
-            base = triangular_root(geometry.dense_scale[order])[np.argsort(order)]
-        self.register_buffer(
-            "log_volume", torch.tensor(np.log(base[order].diagonal() if base.ndim == 2 else base).sum())
-        )
-        self.register_buffer("base", torch.tensor(base))
+        order = np.arange(len(geometry.dense_scale)) if order is None else order
+        root = triangular_root(geometry.dense_scale[order]) if len(order) else geometry.dense_scale
+        self.register_buffer("log_volume", torch.tensor(np.log(root.diagonal()).sum() + np.log(geometry.scale).sum()))
+        self.register_buffer("base", torch.tensor(root[np.argsort(order)]))
+        self.register_buffer("diagonal", torch.tensor(geometry.scale))
         self.register_buffer("centre", torch.tensor(geometry.centre))
         self.register_buffer("below", torch.tensor(np.tri(self.size, max(num_linked, num_shaping or 0), -1)))
 
@@ -83,7 +82,8 @@ class Flow(nn.Module):
     def forward(self, noise: Value) -> tuple[Value, Value, Adjoint]:
         """From ε of shape (particle, size) to x, and log |dx/dε|."""
         read = reader(noise)
-        base, log_scale, below = read(self.base), read(self.log_scale), read(self.below)[:, : self.num_linked]
+        base, diagonal = read(self.base), read(self.diagonal)
+        log_scale, below = read(self.log_scale), read(self.below)[:, : self.num_linked]
         links, scale = read(self.links) * below, exp(log_scale)
         shaped, log_stretch, of_shape = self._shape(noise)
         first = shaped[:, : self.num_linked]
@@ -91,7 +91,7 @@ class Flow(nn.Module):
         whitened = read(self.location) + spread
 
         def adjoint(gradient: Floats) -> dict[str, Floats]:
-            by_whitened = gradient @ base if base.ndim == 2 else gradient * base
+            by_whitened = _stretch(gradient, base, diagonal)
             by_shaped = by_whitened * scale
             found = {
                 "location": by_whitened.sum(0),
@@ -101,7 +101,7 @@ class Flow(nn.Module):
             by_shaped[:, : self.num_linked] += by_shaped @ links
             return found | of_shape(by_shaped)
 
-        points = read(self.centre) + (whitened @ base.T if base.ndim == 2 else whitened * base)
+        points = read(self.centre) + _stretch(whitened, base.T, diagonal)
         return points, log_stretch + log_scale.sum() + read(self.log_volume), adjoint
 
     def errors_of_particles(self, noise: Floats) -> dict[str, Floats]:
@@ -115,19 +115,20 @@ class Flow(nn.Module):
     @torch.no_grad()
     def absorb(self) -> None:
         """Move the learnt location and scale into the fixed part. The density stays; its conditioning improves."""
-        is_dense = self.base.ndim == 2
-        self.centre += self.base @ self.location if is_dense else self.base * self.location
-        self.base *= self.log_scale.exp()
+        self.centre += _stretch(self.location[None], self.base.T, self.diagonal)[0]
+        self.base *= self.log_scale[: len(self.base)].exp()
+        self.diagonal *= self.log_scale[len(self.base) :].exp()
         self.log_volume += self.log_scale.sum()
         self.location.zero_()
         self.log_scale.zero_()
-        if is_dense and self.num_linked == self.size:
+        if len(self.base) == self.num_linked == self.size:
             self.base += self.base @ (self.links * self.below)
             self.links.zero_()
 
     @torch.no_grad()
     def narrow(self) -> None:
         self.base /= 2
+        self.diagonal /= 2
         self.log_volume -= self.size * math.log(2)
 
     def _shape(self, noise: Value, read: Callable[[Tensor], Value] | None = None) -> tuple[Value, Value, Adjoint]:
@@ -161,3 +162,10 @@ class Flow(nn.Module):
 
         log_stretch = (log(slope / radius) + log_widening).sum(-1)
         return widened + curved @ (read(self.bend) * below).T, log_stretch, adjoint
+
+
+def _stretch(rows: Value, block: Value, diagonal: Value) -> Value:
+    """Rows times a matrix that is a dense block and then a diagonal."""
+    if not len(diagonal):
+        return rows @ block
+    return concatenate([rows[:, : len(block)] @ block, rows[:, len(block) :] * diagonal])
