@@ -22,6 +22,7 @@ from torchbayes.inference.pilot.pilot import (
     plain_coordinates,
     separate_hills,
     settling,
+    term_scales,
     with_effects_held_if_better,
     with_scales_held,
 )
@@ -57,16 +58,17 @@ def run_pilots(program: Program) -> list[Pilot]:
 
 def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curves]) -> list[Pilot]:
     pilots, proposals = [first], Proposals(first, curves)
-    own = _Ground(first.density, *objective(first.density, first.mode.geometry.centre), [first.mode.geometry.centre])
+    at_first = first.mode.geometry
+    own = _Ground(first.density, at_first, *objective(first.density, at_first.centre), [at_first.centre])
     for_subsets = own
     if first.structure.stages and proposals.has_subsets:
         # The first pilot's q(u | θ) would drag the effects after the very rows that a subset's fit gives up on.
         plain = CompiledDensity(first.structure.non_centred())
-        for_subsets = _Ground(plain, with_scales_held(plain, plain.structure), 0.0, [])
+        for_subsets = _Ground(plain, _non_centred_scales(first), with_scales_held(plain, plain.structure), 0.0, [])
 
     def explore(ground: _Ground, starts: Iterable[Start]) -> None:
-        for top in ground.promising_tops(starts, first.mode.geometry)[: _MOST_PILOTS - len(pilots)]:
-            guess = replace(first.mode.geometry, centre=top).head(first.structure.num_globals)
+        for top in ground.promising_tops(starts)[: _MOST_PILOTS - len(pilots)]:
+            guess = replace(at_first, centre=top).head(first.structure.num_globals)
             around = Around.of(ground.compiled, top)._replace(structure=first.structure)
             if not (pilot := _rival(settling(approximator, guess, around), pilots)):
                 continue
@@ -84,6 +86,17 @@ def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curve
         explore(own, proposals.of_single_sds())
         explore(for_subsets, proposals.of_subsets(for_subsets.density, _MORE_SUBSETS))
     return pilots
+
+
+def _non_centred_scales(pilot: Pilot) -> Geometry:
+    """An effect z that has the prior Normal(0, 1) has the precision I + κ Λ' A Λ given the rest."""
+    structure, geometry = pilot.structure, pilot.mode.geometry
+    roots, sds = term_scales(structure, structure.coordinates.constrain(geometry.centre)[0]), geometry.sds
+    for stage, end in zip(structure.stages, structure.ends, strict=True):
+        if stage is not structure.integrated:
+            gains = np.einsum("ak,abl,bk->kl", roots[stage.term], stage.precision, roots[stage.term])
+            sds[end - gains.size : end] = (1 + gains.ravel()) ** -0.5
+    return replace(geometry, scale=sds[len(geometry.dense_scale) :])
 
 
 def _last(rounds: Iterator[Pilot]) -> Pilot:
@@ -110,14 +123,15 @@ class _Ground:
     """Coordinates in which to climb. They suit most modes badly, but they keep the valleys between them."""
 
     compiled: CompiledDensity
+    scales: Geometry
     density: Density
     tilt: Floats | float
     known: list[Floats]
 
-    def promising_tops(self, starts: Iterable[Start], scales: Geometry) -> list[Floats]:
+    def promising_tops(self, starts: Iterable[Start]) -> list[Floats]:
         """The highest first."""
         on_log_scale = self.compiled.structure.num_scales
-        tops = [top for top, _ in new_tops(self.density, starts, scales, self.known, self.tilt, on_log_scale)]
+        tops = [top for top, _ in new_tops(self.density, starts, self.scales, self.known, self.tilt, on_log_scale)]
         if not tops:
             return []
         heights = self.density(np.stack(self.known))[0]
