@@ -18,7 +18,7 @@ import pandas as pd
 from scipy.special import expit
 
 import torchbayes as tb
-from experiments.benchmark.cases import CASES, HEADLINE, OTHERS, load
+from experiments.benchmark.cases import CASES, HEADLINE, OTHER_TERMS, OTHERS, SCALE, load, matrices
 
 _LONG = 2.0  # Seconds.
 
@@ -44,7 +44,7 @@ def large(formula: str | list[str], family: str, rows: int, draw: Callable) -> C
 
 _CROSSED = "y ~ x + z + (1 | g) + (1 | h)"
 LARGE = {
-    "zero_inflated": large(
+    "zero_inflated_crossed": large(
         [_CROSSED, "zi ~ x"],
         "zero_inflated_poisson",
         40_000,
@@ -89,6 +89,37 @@ LARGE = {
     "sequential": large(
         _CROSSED, "sratio", 40_000, lambda rng, eta, _: 1 + np.digitize(rng.logistic(eta), [-1.5, 0, 1, 2])
     ),
+    "student": large(_CROSSED, "student", 25_000, lambda rng, eta, _: eta + rng.standard_t(5, len(eta))),
+    "beta_with_phi": large(
+        [_CROSSED, "phi ~ x"],
+        "beta",
+        20_000,
+        lambda rng, eta, data: rng.beta(*(np.exp(3 + 0.2 * data["x"].to_numpy()) * expit([eta, -eta]))),
+    ),
+    "categorical": large(
+        "y ~ x + z + (1 | h)",
+        "categorical",
+        30_000,
+        lambda rng, eta, _: 1 + (np.outer(eta, [0, 1, -0.5]) + rng.gumbel(size=(len(eta), 3))).argmax(axis=1),
+    ),
+    "hurdle_poisson": large(
+        [_CROSSED, "hu ~ z + (1 | h)"],
+        "hurdle_poisson",
+        50_000,
+        lambda rng, eta, data: (
+            rng.poisson(np.exp(2 + eta)) * (rng.random(len(eta)) > expit(data["z"] + rng.normal(0, 0.4, 60)[data["h"]]))
+        ),
+    ),
+    "exgaussian": large(
+        _CROSSED, "exgaussian", 20_000, lambda rng, eta, _: rng.normal(eta, 0.5) + rng.exponential(1, len(eta))
+    ),
+    "quantile": large(_CROSSED, "asym_laplace", 20_000, lambda rng, eta, _: rng.laplace(eta)),
+    "gamma_smooth": large(
+        "y ~ s(x) + z + (z | h)",
+        "gamma",
+        60_000,
+        lambda rng, eta, data: rng.gamma(4, np.exp(eta + np.cos(data["x"])) / 4),
+    ),
 }
 
 
@@ -122,14 +153,16 @@ def race(name: str, model: tb.Regression, seeds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["pupil", *HEADLINE, *OTHERS, *LARGE])
+    parser.add_argument("names", nargs="*", default=["pupil", *HEADLINE, *OTHERS, *SCALE, *OTHER_TERMS, *LARGE])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
     for name in options.names:
         if case := CASES.get(name):
-            model = tb.Regression(case.formula, load(case, options.data), case.family, priors=case.priors)
+            model = tb.Regression(
+                case.formula, load(case, options.data), case.family, priors=case.priors, data2=matrices(case)
+            )
         else:
             model = LARGE[name]()
         race(name, model, options.seeds)

@@ -17,7 +17,7 @@ from torchbayes.inference.svi.ascent import affordable_particles
 from torchbayes.inference.svi.corrections import Context, Corrections
 from torchbayes.inference.svi.flow import Flow
 from torchbayes.inference.svi.guide import Guide, Shape, Sites, StructuredSites
-from torchbayes.inference.svi.low_rank import LowRankMove
+from torchbayes.inference.svi.low_rank import NEGLIGIBLE_NATS, LowRankMove
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import PyroProgram
 from torchbayes.numerics.arrays import Integers
@@ -37,6 +37,8 @@ _MOST_ALL_SHAPING = 10
 # The most coordinates of θ that the corrections follow, and the most effects for which they follow it along curves.
 _MOST_FOLLOWED, _MOST_CURVED = 12, 3000
 _MOST_PAIRS = 21
+# Under a quadratic likelihood the correlations left out are all that makes the weights uneven, and slow to judge.
+_NATS_IF_EXACT = 0.1
 
 
 def build_guide(target: Target, kind: str, cores: int = 1) -> tuple[Guide, int]:
@@ -69,7 +71,13 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     start = target.pilot.mode.geometry.head(num_globals)
     if smaller := structure.smaller_effects:
         laplace = target.pilot.geometry
-        move = LowRankMove(target.pilot.density, laplace, smaller[-1] + 1, cores)
+        move = LowRankMove(
+            target.pilot.density,
+            laplace,
+            smaller[-1] + 1,
+            cores,
+            _NATS_IF_EXACT if structure.is_exact else NEGLIGIBLE_NATS,
+        )
         start = replace(laplace.head(), dense_scale=move.global_scale)
     # With many coordinates only the scales and the intercept shape the rest. The pilot has given every pair its
     # correlation, so the later links can be done without too.

@@ -23,7 +23,7 @@ from torchbayes.numerics.ops import Value, concatenate
 from torchbayes.numerics.roots import triangular_root
 
 _BLOCK, _SHORTEST_RUN = 8, 64  # In directions.
-_NEGLIGIBLE_NATS = 0.25
+NEGLIGIBLE_NATS = 0.25
 _MOST_ENTRIES = 2_500_000  # Of U.
 
 
@@ -33,8 +33,13 @@ class LowRankMove(nn.Module):
     directions: Tensor
     stretches: Tensor
 
-    def __init__(self, density: NativeDensity, laplace: Geometry, reach: int, cores: int) -> None:
-        """`laplace` is dense over θ. The noise is that of the later coordinates, up to `reach`."""
+    def __init__(
+        self, density: NativeDensity, laplace: Geometry, reach: int, cores: int, negligible: float = NEGLIGIBLE_NATS
+    ) -> None:
+        """`laplace` is dense over θ. The noise is that of the later coordinates, up to `reach`.
+
+        R may cost `negligible` nats.
+        """
         super().__init__()
         count = len(laplace.dense_scale)
         own, self.size = slice(count, reach), reach - count
@@ -44,7 +49,9 @@ class LowRankMove(nn.Module):
             # A step across a wall of the likelihood says nothing of the curvature.
             return np.nan_to_num(found, posinf=0, neginf=0)
 
-        curvatures, directions = far_from_identity(lambda vectors: products(vectors, own, own), reach - count)
+        curvatures, directions = far_from_identity(
+            lambda vectors: products(vectors, own, own), reach - count, negligible
+        )
         of_globals, mixed = np.hsplit(products(np.eye(count), slice(count), slice(reach)), [count])
         derivatives = -mixed - (mixed @ directions * (1 / curvatures - 1)) @ directions.T
         marginal, axes = positive_spectrum(of_globals + derivatives @ mixed.T)
@@ -83,7 +90,9 @@ class LowRankMove(nn.Module):
         return rows + (rows @ read(self.directions) * read(self.stretches)) @ read(self.directions).T
 
 
-def far_from_identity(times_matrix: Callable[[Floats], Floats], size: int) -> tuple[Floats, Floats]:
+def far_from_identity(
+    times_matrix: Callable[[Floats], Floats], size: int, negligible: float = NEGLIGIBLE_NATS
+) -> tuple[Floats, Floats]:
     """The diagonal of Λ, and U, given the product of rows with C.
 
     Each run of Lanczos starts from random directions outside the basis so far, which also measure R.
@@ -102,7 +111,7 @@ def far_from_identity(times_matrix: Callable[[Floats], Floats], size: int) -> tu
         new = slice(rank, rank := rank + len(block))
         basis[new], products[new] = block, times_matrix(block)
         block = products[new] - block
-        if is_new_run and new.start and (size - new.start) * np.sum(block**2) / len(block) / 4 < _NEGLIGIBLE_NATS:
+        if is_new_run and new.start and (size - new.start) * np.sum(block**2) / len(block) / 4 < negligible:
             break
     curvatures, rotation = positive_spectrum(basis[:rank] @ products[:rank].T)
     return curvatures, basis[:rank].T @ rotation
