@@ -107,17 +107,22 @@ def rescale_by_curvature(density: Density, geometry: Geometry) -> tuple[Geometry
 
 
 def times_hessian(
-    density: Callable[[Floats], tuple[Floats, Floats]], geometry: Geometry, vectors: Floats, rows: slice, columns: slice
+    density: Callable[[Floats], tuple[Floats, Floats]],
+    geometry: Geometry,
+    vectors: Floats,
+    rows: slice,
+    columns: slice,
+    step: float = _DIFFERENCE_STEP,
 ) -> Floats:
     """Vectors times a block of the Hessian of minus the log density, whitened, by central differences at the centre."""
     size, products = len(geometry.centre), []
     for some in np.array_split(vectors, min(len(vectors), 1 + len(vectors) * size // _NUMBERS_AT_ONCE)):
         steps = np.zeros((len(some), size))
-        steps[:, rows] = _DIFFERENCE_STEP * some
+        steps[:, rows] = step * some
         with np.errstate(all="ignore"):
             steps = geometry.stretch(steps)
             changes = density(geometry.centre - steps)[1] - density(geometry.centre + steps)[1]
-            products.append(geometry.whiten_gradient(changes)[:, columns] / (2 * _DIFFERENCE_STEP))
+            products.append(geometry.whiten_gradient(changes)[:, columns] / (2 * step))
     return np.vstack(products)
 
 

@@ -24,6 +24,8 @@ from torchbayes.numerics.roots import triangular_root
 
 _BLOCK, _SHORTEST_RUN = 8, 64  # In directions.
 NEGLIGIBLE_NATS = 0.25
+# In sds. A guide wants the mean curvature over its width, and a likelihood with kinks has no other.
+_STEP = 1.0
 _MOST_ENTRIES = 2_500_000  # Of U.
 
 
@@ -45,7 +47,7 @@ class LowRankMove(nn.Module):
         own, self.size = slice(count, reach), reach - count
 
         def products(vectors: Floats, rows: slice, columns: slice) -> Floats:
-            found = times_hessian(lambda points: density(points, cores), laplace, vectors, rows, columns)
+            found = times_hessian(lambda points: density(points, cores), laplace, vectors, rows, columns, _STEP)
             # A step across a wall of the likelihood says nothing of the curvature.
             return np.nan_to_num(found, posinf=0, neginf=0)
 
