@@ -92,6 +92,13 @@ def test_slow_chains_stop_early_only_for_a_gross_fault(shift, is_final):
     assert decision.is_final == is_final == ("does not match" in decision.problems[0])
 
 
+@pytest.mark.parametrize(("length", "passes"), [(300, False), (1000, True)])
+def test_where_a_tail_is_suspected_quick_chains_need_as_many(length, passes):
+    given = NAMES, normal(0), normal(1, length), np.zeros(1), LIMITS
+    assert not decide(*given).problems
+    assert (not decide(*given, suspects_tail=True).problems) == passes
+
+
 def test_an_indicator_is_judged_by_its_mean():
     guide, chains = normal(0), normal(1)
     guide[..., 0], chains[..., 0] = guide[..., 0] > 2.0, chains[..., 0] > 1.9

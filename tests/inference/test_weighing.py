@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import torchbayes as tb
+from experiments.modes.cases import generate
+from experiments.modes.study import model_of
 from experiments.svi.power import spoil
 from tests.simulate import dataset
 from torchbayes.inference.svi import verdict
@@ -60,14 +62,15 @@ def test_a_guide_that_is_beyond_a_limit_is_not_passed(fitted, kind):
     shape = copy.deepcopy(fit.guide.shape)
     assert weighed(target, shape).passes
     spoil(shape, kind, 1.5, LIMITS, np.random.default_rng(0))
-    assert weighed(target, shape)[:2] == (False, False)
+    assert not weighed(target, shape).passes
 
 
 def test_a_guide_that_is_off_is_sent_to_be_refined(fitted):
     _, target, fit = fitted
     shape = copy.deepcopy(fit.guide.shape)
     spoil(shape, "shift", 1.5, LIMITS, np.random.default_rng(0))
-    assert weighed(target, shape, can_refine=True)[:2] == (False, True)
+    assert weighed(target, shape, can_refine=True).wants_refining
+    assert not weighed(target, shape).wants_refining
 
 
 def test_a_guide_whose_points_are_not_numbers_is_not_passed(fitted):
@@ -80,3 +83,22 @@ def test_a_guide_whose_points_are_not_numbers_is_not_passed(fitted):
 def test_the_weights_do_not_depend_on_the_cores(fitted):
     _, target, fit = fitted
     np.testing.assert_array_equal(*(weighed(target, fit.guide.shape, cores=each).log_ratios for each in (1, 2)))
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+def test_a_shoulder_that_the_weights_see_and_short_chains_miss_is_not_passed():
+    """With a leverage point, 3% of the slope's mass lies far out. Short chains alone pass one fit in six."""
+    model = model_of(generate(144).problem)
+    assert sum(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(30)) <= 1
+
+
+def test_a_refinement_that_max_steps_stops_leaves_the_guide_to_be_judged(fitted, monkeypatch):
+    model, _, fit = fitted
+
+    def always_refining(*given, can_refine, **options):
+        return weigh_guide(*given, can_refine=False, **options)._replace(wants_refining=can_refine)
+
+    monkeypatch.setattr(verdict, "weigh_guide", always_refining)
+    assert len(model.fit_svi(**QUIET).elbo) > len(fit.elbo)
+    capped = model.fit_svi(max_steps=len(fit.elbo) - 1, **QUIET)
+    assert (len(capped.elbo), capped.diagnostics.ok) == (len(fit.elbo), True)

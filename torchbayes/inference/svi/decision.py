@@ -71,9 +71,18 @@ class _Figures(NamedTuple):
 
 
 def decide(
-    names: Sequence[str], guide_draws: Floats, chain_draws: Floats, diverging: NDArray[np.bool_], limits: Limits
+    names: Sequence[str],
+    guide_draws: Floats,
+    chain_draws: Floats,
+    diverging: NDArray[np.bool_],
+    limits: Limits,
+    *,
+    suspects_tail: bool = False,
 ) -> Decision:
-    """Both sets of draws are (chain, draw, parameter). What the chains never move is a constant, and is left out."""
+    """Both sets of draws are (chain, draw, parameter). What the chains never move is a constant, and is left out.
+
+    Where other evidence `suspects_tail`, even quick chains must run for as long as slow ones.
+    """
     moving = varying(chain_draws)
     guide_draws, chain_draws = guide_draws[..., moving], chain_draws[..., moving]
     with np.errstate(all="ignore"):
@@ -103,7 +112,9 @@ def decide(
     def at_least(errors: float) -> Floats:
         return np.maximum(shares - errors * down, -shares - errors * up)
 
-    has_mixed = ess >= next(fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if ess < share * count)
+    has_mixed = ess >= next(
+        fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if suspects_tail or ess < share * count
+    )
     # A tail that slow chains have missed can hide a fault, but it will hardly make a gross one.
     if not (has_mixed or (at_least(_ALARM) > _SURELY_CAUGHT).any()):
         return unmixed

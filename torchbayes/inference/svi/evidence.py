@@ -32,13 +32,14 @@ class _Trial:
         self.of_chains.append(draws)
         self.diverging.append(run.statistics["diverging"])
 
-    def decide(self, limits: Limits) -> Decision:
+    def decide(self, limits: Limits, *, suspects_tail: bool) -> Decision:
         own = self._in_doubt
         of_chains = np.hstack([each[..., own] for each in self.of_chains])
         wanted = min(_GUIDE_DRAWS_PER_DRAW * of_chains[..., 0].size, _MOST_GUIDE_DRAWS)
         while self.of_guide.shape[1] < wanted and (batch := next(self._more, None)) is not None:
             self.of_guide = np.hstack([self.of_guide, batch])
-        decision = decide(list(self.names[own]), self.of_guide[..., own], of_chains, np.hstack(self.diverging), limits)
+        names, diverging = list(self.names[own]), np.hstack(self.diverging)
+        decision = decide(names, self.of_guide[..., own], of_chains, diverging, limits, suspects_tail=suspects_tail)
         # Chains that have not mixed may be all that is wrong, and then nothing has been shown.
         self._in_doubt = own[decision.in_doubt] if decision.has_mixed else np.arange(len(self.names))
         return decision
@@ -76,9 +77,9 @@ class Evidence:
         if self._watched.effect_names:
             self._effects.add(self._watched.effects(draws), run)
 
-    def decide(self) -> Decision:
+    def decide(self, *, suspects_tail: bool) -> Decision:
         """The gravest: a final failure, then one that is still open, then a pass."""
-        decisions = [trial.decide(self.limits) for trial in self._open]
+        decisions = [trial.decide(self.limits, suspects_tail=suspects_tail) for trial in self._open]
         ess, least_error = min(each.ess for each in decisions), max(each.least_error for each in decisions)
         if decisions[0].has_mixed and not decisions[-1].problems:
             self._open = self._open[:1]

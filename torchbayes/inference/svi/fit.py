@@ -37,7 +37,5 @@ def run_svi(
         fitting = Fitting(target, request, ascent, int(for_torch.generate_state(1)[0]), ascent_rng, draw_rng)
         bar.set_postfix_str("checking the guide")
         problems = check_and_draw(fitting, targets, seed=for_verdict, cores=request.cores)
-        if ascent.was_cut_short:
-            problems = [f"SVI was stopped at step {ascent.num_steps:,}, before its ELBO had settled. Raise max_steps."]
         bar.set_postfix_str(f"ELBO {ascent.elbo[-1]:.2f}")
     return fitting.draws, fitting.guide, np.array(ascent.elbo), Diagnostics(problems, log_ratios=fitting.log_ratios)

@@ -84,12 +84,12 @@ class Fitting:
                 self._draw()
 
     def refine(self) -> None:
-        """Once at most."""
+        """Once at most. The guide has settled already, so it may be judged wherever `max_steps` stops this."""
         assert isinstance(self._target, RegressionTarget)
         context = context_for(self._target.structure, is_thorough=True)
         with self._isolated():
             refine_own_guide(self._problem, self._form.particles, self._count, context, self.ascent, self._rng)
-        self.can_refine, self.log_ratios = False, None
+        self.can_refine, self.log_ratios, self.ascent.was_cut_short = False, None, False
 
     def _draw(self) -> None:
         form = self._form

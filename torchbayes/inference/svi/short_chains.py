@@ -1,8 +1,7 @@
 """Judges a guide's draws against short Markov chains on the true posterior.
 
 They estimate the true means and intervals in any dimension (as in Wang, Kasprzak and Huggins 2023), and run only until
-the verdict is clear. This module is their schedule, `evidence` keeps their draws, and `decision`
-says what those show.
+the verdict is clear. This module is their schedule, `evidence` keeps their draws, and `decision` says what those show.
 """
 
 import math
@@ -39,6 +38,7 @@ def judge(
     seed: np.random.SeedSequence,
     cores: int,
     refine: Callable[[], GuideDraws] | None = None,
+    suspects_tail: bool = False,
 ) -> list[str]:
     """The problems with a guide: none, that it is off, or that it could not be checked.
 
@@ -56,10 +56,10 @@ def judge(
     length, total = math.ceil(_FIRST_DRAWS / math.log(evidence.limits.width) ** 2), 0
     for number in count(1):
         evidence.add(chains.sample_turns(length, _QUARTER_TURN) if is_short else chains.sample(length))
-        decision, total = evidence.decide(), total + length
+        decision, total = evidence.decide(suspects_tail=suspects_tail), total + length
         if refine and decision.problems and decision.least_error > WORTH_REFINING:
             evidence.turn_to(refine())
-            decision, refine = evidence.decide(), None
+            decision, refine = evidence.decide(suspects_tail=suspects_tail), None
         is_spent = _GROWTH * chains.num_gradients > min(_MOST_GRADIENTS, _BUDGET / target.cost)
         if decision.is_final or (is_spent and number >= _FEWEST_ROUNDS):
             break

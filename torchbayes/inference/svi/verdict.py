@@ -19,7 +19,7 @@ from torchbayes.inference.nuts.several_modes import (
 from torchbayes.inference.svi.fitting import Fitting
 from torchbayes.inference.svi.guide_draws import GuideDraws
 from torchbayes.inference.svi.short_chains import judge
-from torchbayes.inference.svi.weighing import weigh_guide
+from torchbayes.inference.svi.weighing import Weighing, weigh_guide
 from torchbayes.inference.targets import RegressionTarget, Target
 
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
@@ -31,36 +31,36 @@ def check_and_draw(
 ) -> list[str]:
     """The guide's problems. The fit's draws are made here, after the weights, which may have the guide refined."""
     target, (for_modes, for_weights, for_chains) = targets[0], seed.spawn(3)
-    problems = [] if fitting.ascent.was_cut_short else _other_modes(targets, seed=for_modes, cores=cores)
-    has_passed = not (problems or fitting.ascent.was_cut_short) and _passes_by_weights(
-        fitting, target, for_weights, cores
-    )
+    if fitting.ascent.was_cut_short:
+        steps = fitting.ascent.num_steps
+        problems = [f"SVI was stopped at step {steps:,}, before its ELBO had settled. Raise max_steps."]
+    else:
+        problems = _other_modes(targets, seed=for_modes, cores=cores)
+    weighing = None if problems else _weigh_and_refine(fitting, target, for_weights, cores)
     fitting.draw()
-    if problems or fitting.ascent.was_cut_short:
+    if not problems and parts_that_may_strand(target.source):
+        problems = stranded_effects(target.source, fitting.to_judge().first)
+    if problems or (weighing and weighing.passes and np.isfinite(fitting.draws.values).all()):
         return problems
-    if parts_that_may_strand(target.source) and (problems := stranded_effects(target.source, fitting.to_judge().first)):
-        return problems
-    if has_passed and np.isfinite(fitting.draws.values).all():
-        return []
 
     def refined() -> GuideDraws:
         fitting.refine()
         fitting.draw()
         return fitting.to_judge()
 
-    return judge(
-        target, fitting.to_judge(), seed=for_chains, cores=cores, refine=refined if fitting.can_refine else None
-    )
+    refine, suspects_tail = refined if fitting.can_refine else None, bool(weighing and weighing.suspects_tail)
+    return judge(target, fitting.to_judge(), seed=for_chains, cores=cores, refine=refine, suspects_tail=suspects_tail)
 
 
-def _passes_by_weights(fitting: Fitting, target: Target, seed: np.random.SeedSequence, cores: int) -> bool:
+def _weigh_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequence, cores: int) -> Weighing | None:
+    """Weights judge only a regression's automatic guide."""
     if not (fitting.shape and isinstance(target, RegressionTarget)):
-        return False
+        return None
     while True:
         weighing = weigh_guide(target, fitting.shape, can_refine=fitting.can_refine, seed=seed.spawn(1)[0], cores=cores)
         fitting.log_ratios = weighing.log_ratios
         if not weighing.wants_refining:
-            return weighing.passes
+            return weighing
         fitting.refine()
 
 

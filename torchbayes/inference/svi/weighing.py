@@ -37,9 +37,11 @@ _ESS_TO_BLAME = 200
 
 
 class Weighing(NamedTuple):
-    passes: bool
-    wants_refining: bool
     log_ratios: Floats  # log p - log q, at draws of the guide.
+    passes: bool = False
+    wants_refining: bool = False
+    # Some global parameter may be beyond its limit. That can be a tail which short chains would not enter.
+    suspects_tail: bool = False
 
 
 @serial_torch()
@@ -53,18 +55,22 @@ def weigh_guide(
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
         guides_ess, ess = (1 / (each @ each) for each in weights)
-        if not (ess > _LEAST_SHARE * guides_ess and _spread(sample.plain_log_ratios) < _WIDEST_SPREAD):
-            return Weighing(False, False, sample.plain_log_ratios)
+        if not _spread(sample.plain_log_ratios) < _WIDEST_SPREAD:
+            return Weighing(sample.plain_log_ratios)
+        if not ess > _LEAST_SHARE * guides_ess:
+            # Most weights are even, so a few draws have found mass that the guide lacks.
+            return Weighing(sample.plain_log_ratios, suspects_tail=True)
         sizes, doubts = weighted_errors(sample.values, *weights, limits)
         is_within = (_UNDERSTATEMENT * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
         if is_within.all():
-            return Weighing(True, False, sample.plain_log_ratios)
+            return Weighing(sample.plain_log_ratios, passes=True)
         with np.errstate(invalid="ignore"):
             likely, least = ((sizes - each * doubts).clip(min=0) for each in (1, _MARGIN))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
         may_pass = (_UNDERSTATEMENT * likely + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
         if seems_off or count >= _MOST_DRAWS or (ess > _ESS_TO_BLAME and not may_pass):
-            return Weighing(False, can_refine, sample.plain_log_ratios)
+            suspects_tail = bool(_UNDERSTATEMENT * sizes[:, : sample.num_globals].max() > 1)
+            return Weighing(sample.plain_log_ratios, wants_refining=can_refine, suspects_tail=suspects_tail)
         # A later draw may yet show a tail of θ, so the global parameters are judged to the end.
         sample.keep_effects(~is_within)
         count = min(round(_GROWTH * count), _MOST_DRAWS)
@@ -95,11 +101,15 @@ class _Sample:
         self._pieces = [np.vstack(self._pieces)]
         return self._pieces[0]
 
+    @property
+    def num_globals(self) -> int:
+        """They are the first quantities."""
+        return len(self._watched.global_names)
+
     def keep_effects(self, is_wanted: np.ndarray) -> None:
         """Given a flag for each quantity. The other effects are no longer worked out."""
-        num_globals = len(self._watched.global_names)
-        self._effects = self._effects[is_wanted[num_globals:]]
-        self._pieces = [self.values[:, is_wanted | (np.arange(len(is_wanted)) < num_globals)]]
+        self._effects = self._effects[is_wanted[self.num_globals :]]
+        self._pieces = [self.values[:, is_wanted | (np.arange(len(is_wanted)) < self.num_globals)]]
 
     def extend_to(self, total: int) -> None:
         particles, rng, count = self._particles, self._rng, total - len(self.log_weights)
