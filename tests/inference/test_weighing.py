@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torchbayes as tb
+from experiments import random_models
 from experiments.modes.cases import generate
 from experiments.modes.study import model_of
 from experiments.svi.power import spoil
@@ -102,3 +103,11 @@ def test_a_refinement_that_max_steps_stops_leaves_the_guide_to_be_judged(fitted,
     assert len(model.fit_svi(**QUIET).elbo) > len(fit.elbo)
     capped = model.fit_svi(max_steps=len(fit.elbo) - 1, **QUIET)
     assert (len(capped.elbo), capped.diagnostics.ok) == (len(fit.elbo), True)
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+def test_weights_do_not_pass_a_guide_that_cuts_the_ridge_of_ndt(monkeypatch):
+    """The interval of ndt is about 1.4 limits too narrow, and the weights see a third of that."""
+    monkeypatch.setattr(verdict, "judge", lambda *given, **options: ["Left to the chains."])
+    model = random_models.generate(88).build()
+    assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(16))

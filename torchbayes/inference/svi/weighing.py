@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.decision import WORTH_REFINING
@@ -27,6 +28,9 @@ _STRETCH, _NUM_STRETCHED, _HIGHEST_CHANCE = 3.0, 1.2, 0.3
 # Mass that the draws miss makes an error seem smaller than it is. So this multiple of each, plus so many Monte Carlo
 # errors, must be within its limit.
 _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
+# Most is missed where a family's own parameter, such as ndt, trails off along a curved ridge. Only one that is loosely
+# known can do so: its quartiles are at least this share of its median apart.
+_RIDGE_UNDERSTATEMENT, _LOOSE = 3.0, 0.05
 # The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
 _MOST_DRAWS, _GROWTH = 8192, 1.5
@@ -50,26 +54,27 @@ def weigh_guide(
 ) -> Weighing:
     """More is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
     sample, limits = _Sample(target, shape, np.random.default_rng(seed), cores), limits_for(target.source)
-    count = int(np.clip(_FIRST_WORK // target.cost, *_FIRST_COUNTS))
+    count, suspects_tail = int(np.clip(_FIRST_WORK // target.cost, *_FIRST_COUNTS)), False
     while True:
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
         guides_ess, ess = (1 / (each @ each) for each in weights)
         if not _spread(sample.plain_log_ratios) < _WIDEST_SPREAD:
-            return Weighing(sample.plain_log_ratios)
+            return Weighing(sample.plain_log_ratios, suspects_tail=suspects_tail)
         if not ess > _LEAST_SHARE * guides_ess:
             # Most weights are even, so a few draws have found mass that the guide lacks.
             return Weighing(sample.plain_log_ratios, suspects_tail=True)
         sizes, doubts = weighted_errors(sample.values, *weights, limits)
-        is_within = (_UNDERSTATEMENT * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
+        factors = np.where(sample.may_have_ridge, _RIDGE_UNDERSTATEMENT, _UNDERSTATEMENT)
+        is_within = (factors * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
         if is_within.all():
             return Weighing(sample.plain_log_ratios, passes=True)
+        suspects_tail = bool((factors * sizes)[:, : sample.num_globals].max() > 1)
         with np.errstate(invalid="ignore"):
             likely, least = ((sizes - each * doubts).clip(min=0) for each in (1, _MARGIN))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
-        may_pass = (_UNDERSTATEMENT * likely + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
+        may_pass = (factors * likely + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
         if seems_off or count >= _MOST_DRAWS or (ess > _ESS_TO_BLAME and not may_pass):
-            suspects_tail = bool(_UNDERSTATEMENT * sizes[:, : sample.num_globals].max() > 1)
             return Weighing(sample.plain_log_ratios, wants_refining=can_refine, suspects_tail=suspects_tail)
         # A later draw may yet show a tail of θ, so the global parameters are judged to the end.
         sample.keep_effects(~is_within)
@@ -106,7 +111,17 @@ class _Sample:
         """They are the first quantities."""
         return len(self._watched.global_names)
 
-    def keep_effects(self, is_wanted: np.ndarray) -> None:
+    @property
+    def may_have_ridge(self) -> NDArray[np.bool_]:
+        """By quantity."""
+        own = {name for block in self._target.source.sites.family_blocks for name in block.parameter_names}
+        flags = np.zeros(self.values.shape[1], dtype=bool)
+        for number in (number for number, name in enumerate(self._watched.global_names) if name in own):
+            low, middle, high = np.quantile(self.values[:, number], [0.25, 0.5, 0.75], method="nearest")
+            flags[number] = high > low + _LOOSE * abs(middle)
+        return flags
+
+    def keep_effects(self, is_wanted: NDArray[np.bool_]) -> None:
         """Given a flag for each quantity. The other effects are no longer worked out."""
         self._effects = self._effects[is_wanted[self.num_globals :]]
         self._pieces = [self.values[:, is_wanted | (np.arange(len(is_wanted)) < self.num_globals)]]
