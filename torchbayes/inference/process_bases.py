@@ -18,7 +18,7 @@ from torchbayes.inference.modes.laplace import Mode
 from torchbayes.inference.nuts.chains import Chains, NutsOptions, dispersed_starts
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws, Program
-from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.arrays import Floats, Integers, evenly_spaced
 from torchbayes.results.prediction import pieces
 from torchbayes.terms import GaussianProcess, ScaledTerm
 
@@ -196,7 +196,7 @@ def _demands(program: Program, draws: Draws, gradients: dict[str, _Gradients]) -
 
 
 def _some(draws: Draws) -> Integers:
-    return np.unique(np.linspace(0, draws.values[..., 0].size - 1, _DRAWS).astype(np.intp))
+    return evenly_spaced(draws.values[..., 0].size, _DRAWS)
 
 
 def _gradients(program: Program, draws: Draws) -> dict[str, _Gradients]:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import linprog
 
 from torchbayes.families.categories import Contests
-from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.arrays import Floats, Integers, evenly_spaced
 
 _CONTESTS_PER_ROUND = 200
 _TOLERANCE = 1e-9
@@ -32,7 +32,7 @@ def separated(sides: Sequence[Side], contests: Contests) -> list[str]:
         return []
     margins = _Margins(sides, contests)
     objective = -margins.mean()
-    active = np.unique(np.linspace(0, len(contests.rows) - 1, _CONTESTS_PER_ROUND).astype(int))
+    active = evenly_spaced(len(contests.rows), _CONTESTS_PER_ROUND)
     while True:
         solution = linprog(objective, A_ub=-margins.matrix(active), b_ub=np.zeros(len(active)), bounds=(-1, 1))
         if not solution.success or solution.fun > -_TOLERANCE:

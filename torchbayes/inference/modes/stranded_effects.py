@@ -14,7 +14,7 @@ from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import listing
 from torchbayes.families.family import observed
 from torchbayes.model import Draws, Program, PyroProgram
-from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.arrays import Floats, Integers, evenly_spaced
 from torchbayes.results.prediction import pieces
 
 _DRAWS, _DRAWS_FOR_MEDIAN = 16, 200
@@ -47,7 +47,7 @@ def _stranded(program: Program, draws: Draws) -> list[str]:
         if term.is_plain and (term.matrix[:, 0] == 1).all():
             # With the intercept, which can be far less certain than the sum.
             own = draws.effects[number][..., 0] + intercept
-            chosen, many = (_spread_over(own, count) for count in (_DRAWS, _DRAWS_FOR_MEDIAN))
+            chosen, many = (evenly_spaced(own[..., 0].size, count) for count in (_DRAWS, _DRAWS_FOR_MEDIAN))
             at_chosen, middle = own[np.divmod(chosen, own.shape[1])], np.median(own[np.divmod(many, own.shape[1])], 0)
             chances, shifts = _moves(program, draws, number, chosen, at_chosen)
             halfway = (at_chosen.mean(axis=0) + shifts + middle) / 2
@@ -56,11 +56,6 @@ def _stranded(program: Program, draws: Draws) -> list[str]:
             levels = np.flatnonzero(((chances > _LEAST_CHANCE) & (crossings < enough)).any(axis=0))
             names += np.array(program.effect_names(number), dtype=object)[levels].tolist()
     return names
-
-
-def _spread_over(draws: Floats, count: int) -> Integers:
-    """Numbers of draws, counted through all chains."""
-    return np.unique(np.linspace(0, draws[..., 0].size - 1, count).astype(np.intp))
 
 
 def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places: Floats) -> tuple[Floats, Floats]:

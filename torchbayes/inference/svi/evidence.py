@@ -48,8 +48,10 @@ class _Trial:
 class Evidence:
     """The effects are dropped once they have passed: they are known sooner than their sds, and cost more to find."""
 
-    def __init__(self, target: Target, guide: GuideDraws, seed: np.random.SeedSequence, cores: int) -> None:
-        self._target, self._seed, self._cores = target, seed, cores
+    def __init__(
+        self, target: Target, guide: GuideDraws, seed: np.random.SeedSequence, cores: int, *, suspects_tail: bool
+    ) -> None:
+        self._target, self._seed, self._cores, self._suspects_tail = target, seed, cores, suspects_tail
         source = target.source
         self.limits = limits_for(source)
         self._has_globals = not isinstance(source, Program) or any(block.size for block in source.sites)
@@ -77,9 +79,9 @@ class Evidence:
         if self._watched.effect_names:
             self._effects.add(self._watched.effects(draws), run)
 
-    def decide(self, *, suspects_tail: bool) -> Decision:
+    def decide(self) -> Decision:
         """The gravest: a final failure, then one that is still open, then a pass."""
-        decisions = [trial.decide(self.limits, suspects_tail=suspects_tail) for trial in self._open]
+        decisions = [trial.decide(self.limits, suspects_tail=self._suspects_tail) for trial in self._open]
         ess, least_error = min(each.ess for each in decisions), max(each.least_error for each in decisions)
         if decisions[0].has_mixed and not decisions[-1].problems:
             self._open = self._open[:1]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.coordinates.structure import Structure
-from torchbayes.inference.svi.corrections import Corrections
+from torchbayes.inference.svi.corrections import Corrections, Shaped
 from torchbayes.inference.svi.flow import Adjoint, Flow
 from torchbayes.inference.svi.low_rank import LowRankMove
 from torchbayes.model import PyroProgram
@@ -56,19 +56,19 @@ class Shape(nn.Module):
 
     def points(self, theta: Floats, effects: Floats) -> Floats:
         """From θ and the effects' noise, with no Jacobian. The effects are worked out in their noise's precision."""
-        if corrections := self.corrections:
-            shaped = corrections.shape(corrections.context(theta)[0].astype(effects.dtype), effects)
-            effects = self.with_corrected(effects, concatenate([each.value for each in shaped]))
-        return self.place(theta, effects)
+        return self._points_and_columns(theta, effects)[0]
 
     def points_with_jacobian(self, theta: Floats, effects: Floats) -> tuple[Floats, Floats | float]:
         """The same, and the log Jacobian of all but the flow."""
-        log_jacobian = self.move.log_jacobian if self.move else 0.0
-        if corrections := self.corrections:
-            shaped = corrections.shape(corrections.context(theta)[0].astype(effects.dtype), effects)
-            effects = self.with_corrected(effects, concatenate([each.value for each in shaped]))
-            log_jacobian += sum(log(each.slope()[0]).sum(-1, dtype=float) for each in shaped)
-        return self.place(theta, effects), log_jacobian
+        points, shaped = self._points_and_columns(theta, effects)
+        log_stretch = sum(log(each.slope()[0]).sum(-1, dtype=float) for each in shaped)
+        return points, log_stretch + (self.move.log_jacobian if self.move else 0.0)
+
+    def _points_and_columns(self, theta: Floats, effects: Floats) -> tuple[Floats, list[Shaped]]:
+        if not (corrections := self.corrections):
+            return self.place(theta, effects), []
+        shaped = corrections.shape(corrections.context(theta)[0].astype(effects.dtype), effects)
+        return self.place(theta, self.with_corrected(effects, concatenate([each.value for each in shaped]))), shaped
 
     def place(self, theta: Value, corrected: Value) -> Value:
         return concatenate([theta, self.move(theta, corrected) if self.move else corrected])

@@ -45,7 +45,7 @@ def judge(
     `refine` improves the guide. It is called once at most, where that is likely to be quicker than longer chains.
     """
     for_starts, for_chains, for_effects = seed.spawn(3)
-    evidence = Evidence(target, guide, for_effects, cores)
+    evidence = Evidence(target, guide, for_effects, cores, suspects_tail=suspects_tail)
     if not evidence.is_finite:
         return ["Some of the guide's draws are not finite. Use fit_nuts."]
     geometry, starts = _starts(target, guide, np.random.default_rng(for_starts))
@@ -56,10 +56,10 @@ def judge(
     length, total = math.ceil(_FIRST_DRAWS / math.log(evidence.limits.width) ** 2), 0
     for number in count(1):
         evidence.add(chains.sample_turns(length, _QUARTER_TURN) if is_short else chains.sample(length))
-        decision, total = evidence.decide(suspects_tail=suspects_tail), total + length
+        decision, total = evidence.decide(), total + length
         if refine and decision.problems and decision.least_error > WORTH_REFINING:
             evidence.turn_to(refine())
-            decision, refine = evidence.decide(suspects_tail=suspects_tail), None
+            decision, refine = evidence.decide(), None
         is_spent = _GROWTH * chains.num_gradients > min(_MOST_GRADIENTS, _BUDGET / target.cost)
         if decision.is_final or (is_spent and number >= _FEWEST_ROUNDS):
             break

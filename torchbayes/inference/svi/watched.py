@@ -4,7 +4,7 @@ import numpy as np
 
 from torchbayes.model import Draws, Program, PyroProgram
 from torchbayes.model.draws import DeferredEffects
-from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.arrays import Floats, evenly_spaced
 
 _EFFECTS_PER_TERM = 16
 
@@ -24,7 +24,7 @@ class Watched:
         for number, effects in enumerate(() if isinstance(example.effects, DeferredEffects) else example.effects):
             assert isinstance(source, Program)
             every = source.effect_names(number)
-            chosen = np.unique(np.linspace(0, len(every) - 1, _EFFECTS_PER_TERM).astype(int))
+            chosen = evenly_spaced(len(every), _EFFECTS_PER_TERM)
             self.effect_names += [every[each] for each in chosen]
             self._places.append(np.divmod(chosen, effects.shape[2]))
 

@@ -103,8 +103,8 @@ class _Sample:
     @property
     def values(self) -> Floats:
         """(draw, quantity)"""
-        self._pieces = [np.vstack(self._pieces)]
-        return self._pieces[0]
+        (whole,) = self._pieces
+        return whole
 
     @property
     def num_globals(self) -> int:
@@ -134,6 +134,7 @@ class _Sample:
         first = even_normals(count, size, rng) * np.where(is_stretched, _STRETCH, 1)
         of_stretched = math.log(chance / _STRETCH) + (1 - _STRETCH**-2) * first**2 / 2
         log_ratios = np.concatenate([self._add(first[some]) for some in chunks(count, particles.size)])
+        self._pieces = [np.vstack(self._pieces)]
         self.log_weights = np.append(self.log_weights, -np.logaddexp(math.log1p(-chance), of_stretched).sum(axis=1))
         self.log_ratios = np.append(self.log_ratios, log_ratios)
         self.plain_log_ratios = np.append(self.plain_log_ratios, log_ratios[~is_stretched.any(axis=1)])
