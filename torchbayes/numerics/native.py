@@ -15,10 +15,12 @@ from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import event
 from numba.core.ccallback import CFunc
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic, register_jitable
 from numba.np.numpy_support import as_dtype
 from numpy.typing import NDArray
@@ -78,11 +80,32 @@ def c_function(function: Callable[..., Any], signature: Any) -> Any:
     check_array_layout()
     with _COMPILING, event.install_listener("numba:run_pass", _Notice(function.__name__)):
         started = time.perf_counter()
-        result: Any = CFunc(function, (signature.args, signature.return_type), locals={}, options=_OPTIONS)
+        result: Any = CFunc(function, (signature.args, signature.return_type), {}, _OPTIONS, _SelfContainedCompiler)
         result._cache = CodeCache(function)
         result.compile()
         Stopwatch.compiling += time.perf_counter() - started
         return result
+
+
+class _SelfContainedLibrary(JITCodeLibrary):
+    """Calls only its own copies of the functions that it has linked in.
+
+    The loader would otherwise take whichever copy this process met first. Each is optimised apart, and can round in
+    its own way, so a seed's draws would depend on what had been compiled or loaded before.
+    """
+
+    def _optimize_final_module(self) -> None:
+        super()._optimize_final_module()
+        for function in self._final_module.functions:
+            if function.linkage == binding.Linkage.linkonce_odr:
+                function.linkage = binding.Linkage.internal
+
+
+class _SelfContainedCompiler(Compiler):
+    def compile_extra(self, func: Callable[..., Any]) -> Any:
+        self.state.library = _SelfContainedLibrary(self.state.targetctx.codegen(), func.__qualname__)
+        self.state.library.enable_object_caching()
+        return super().compile_extra(func)
 
 
 class Stopwatch:
