@@ -64,6 +64,7 @@ def assert_pilot_matches_pyro(pilot, model, points=None):
     assert np.isfinite(expected).all()
     np.testing.assert_allclose(values, expected[:, 0], rtol=1e-9, atol=1e-8)
     np.testing.assert_allclose(*map(pilot.geometry.whiten_gradient, (gradients, expected[:, 1:])), rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(pilot.density.without_gradients(points)[0], expected[:, 0], rtol=1e-9, atol=1e-8)
 
 
 @settings(max_examples=60)

@@ -53,9 +53,10 @@ def test_absorbing_leaves_the_map_alone(num_dense, options):
 @pytest.mark.parametrize(("num_dense", "options"), SHAPES)
 def test_the_adjoint_on_arrays_is_torchs_gradient(num_dense, options):
     flow, (noise, weights) = random_flow(num_dense, **options), np.random.default_rng(1).normal(size=(2, 4, 5))
-    points, log_jacobian, _ = flow(torch.tensor(noise))
+    points, log_jacobian, _ = flow(tensor := torch.tensor(noise, requires_grad=True))
     ((points * torch.tensor(weights)).sum(1) + log_jacobian).sum().backward()
-    for name, gradient in flow(noise)[2](weights).items():
+    np.testing.assert_allclose(flow(noise)[2].by_noise(weights), tensor.grad, rtol=1e-10, atol=1e-12)
+    for name, gradient in flow(noise)[2].by_parameters(weights).items():
         np.testing.assert_allclose(gradient, flow.get_parameter(name).grad, rtol=1e-10, atol=1e-12)
 
 

@@ -46,9 +46,30 @@ def test_the_move_gives_a_normal_its_covariance_and_has_the_jacobian_that_it_rep
         return np.zeros(len(points)), np.linalg.solve(covariance, (centre - points).T).T
 
     with isolated_pyro(seed=1):
-        move = LowRankMove(density, laplace, 12, cores=1)
+        move = LowRankMove(density, laplace, 10, cores=1)
     start = Geometry(centre, move.global_scale, np.ones(12))
     theta, noise = np.hsplit(start.unwhiten(np.eye(14)), [2])
     steps = np.hstack([theta, move(theta, noise)]) - centre
     np.testing.assert_allclose(steps.T @ steps, covariance, rtol=1e-6, atol=1e-10)
+    assert move.log_jacobian == pytest.approx(np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1])
+
+
+def test_the_move_gives_two_predictors_their_links_within_levels_and_with_a_small_factor():
+    """θ has 2 coordinates. Factors of 3 and 200 levels are in the first predictor, and the latter in another."""
+    rng, whitened, first, second = np.random.default_rng(0), np.eye(405), np.arange(5, 205), np.arange(205, 405)
+    whitened[first, second] = whitened[second, first] = rng.uniform(0.3, 0.9, 200)
+    whitened[:5, second] = 0.015 * rng.normal(size=(5, 200))
+    whitened[second, :5] = whitened[:5, second].T
+    centre = np.r_[5.0, -3, rng.normal(0, 0.3, 403)]
+
+    def density(points, cores):
+        return np.zeros(len(points)), (centre - points) @ whitened
+
+    with isolated_pyro(seed=1):
+        columns = [("h", 3), ("g", 200), ("g", 200)]
+        move = LowRankMove(density, Geometry(centre, np.eye(2), np.ones(403)), 3, cores=1, columns=columns)
+    start = Geometry(np.r_[centre[:2], np.zeros(403)], move.global_scale, np.ones(403))
+    theta, noise = np.hsplit(start.unwhiten(np.eye(405)), [2])
+    steps = np.hstack([theta, move(theta, noise)]) - centre
+    np.testing.assert_allclose(steps.T @ steps, np.linalg.inv(whitened), atol=1e-9)
     assert move.log_jacobian == pytest.approx(np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1])

@@ -1,6 +1,7 @@
 """The check of a regression's guide by importance weights."""
 
 import copy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -37,13 +38,13 @@ def test_the_ratios_are_those_of_the_elbo(fitted):
     shape, size = fit.guide.shape, target.density.size
     particles, noise = CompiledParticles(shape, size, target.cost, 1), fresh_noise(40, size, np.random.default_rng(0))
     whole = noise.astype(float)
-    points, log_ratios = particles.weigh(target.density, whole[:, : shape.flow.size], noise[:, shape.flow.size :])
-    np.testing.assert_allclose(points, shape(whole)[0], atol=1e-5)
+    points, log_ratios = particles.weigh(target.density, noise)
+    np.testing.assert_allclose(points, target.density.unjoin(shape(whole)[0]), atol=1e-5)
     np.testing.assert_allclose(log_ratios, particles.log_ratios(target.density, 40, whole), rtol=0, atol=1e-4)
 
 
 def test_a_good_guide_needs_no_chains_and_agrees_with_nuts(fitted, monkeypatch):
-    monkeypatch.delattr(verdict, "judge")
+    monkeypatch.delattr(verdict, "judge_shape")
     quick = fitted[0].fit_svi(**QUIET)
     assert quick.diagnostics.ok
     assert tb.compare_fits(quick, fitted[0].fit_nuts(**QUIET)).agrees
@@ -97,7 +98,8 @@ def test_a_refinement_that_max_steps_stops_leaves_the_guide_to_be_judged(fitted,
     model, _, fit = fitted
 
     def always_refining(*given, can_refine, **options):
-        return weigh_guide(*given, can_refine=False, **options)._replace(wants_refining=can_refine)
+        weighing = weigh_guide(*given, can_refine=False, **options)
+        return weighing._replace(passes=False, wants_refining=True) if can_refine else weighing
 
     monkeypatch.setattr(verdict, "weigh_guide", always_refining)
     assert len(model.fit_svi(**QUIET).elbo) > len(fit.elbo)
@@ -108,6 +110,6 @@ def test_a_refinement_that_max_steps_stops_leaves_the_guide_to_be_judged(fitted,
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
 def test_weights_do_not_pass_a_guide_that_cuts_the_ridge_of_ndt(monkeypatch):
     """The interval of ndt is about 1.4 limits too narrow, and the weights see a third of that."""
-    monkeypatch.setattr(verdict, "judge", lambda *given, **options: ["Left to the chains."])
+    monkeypatch.setattr(verdict, "judge_shape", lambda *given, **options: Mock(problems=["Left to the chains."]))
     model = random_models.generate(88).build()
     assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(16))

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 import torchbayes as tb
 from tests.simulate import KINDS_OF_FAMILY, assert_same_posterior, chains_of, dataset, left_side
 from torchbayes.engines.torch import traced
-from torchbayes.inference.svi import fitting, verdict
+from torchbayes.inference.svi import fitting
 from torchbayes.inference.svi.built_in import GUIDES, build_guide
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.fit import run_svi
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.pyro_state import isolated_pyro
@@ -89,8 +90,7 @@ def test_a_guides_corrections_stay_on_its_device(many_groups):
 
 
 def test_the_route_of_svi_on_a_gpu_ends_where_the_compiled_one_does(many_groups, monkeypatch):
-    # The chains that judge it are slow on the torch engine, and have tests of their own.
-    monkeypatch.setattr(verdict, "judge", lambda *arguments, **options: [])
+    monkeypatch.setattr(CompiledParticles, "precision", np.float64)
     request = fitting.SviRequest(1000, "auto", max_steps=None, batch_size=1000, cores=1, progress=False)
     compiled, on_torch = (
         run_svi(RegressionTarget(many_groups, engine, torch.device("cpu")), request, np.random.SeedSequence(1))

@@ -15,6 +15,7 @@ from scipy import special, stats
 import torchbayes as tb
 from tests.simulate import dataset
 from torchbayes.inference.svi.built_in import build_guide
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.fixed_elbo import FlowElbo
 from torchbayes.inference.svi.forms import CompiledForm, PyroForm
 from torchbayes.inference.svi.guide_draws import GuideDraws
@@ -83,7 +84,8 @@ def test_the_guide_is_a_pyro_guide_of_the_unmerged_model():
         ("student", ["y ~ x + (1 | g)", "sigma ~ (1 | g) + (1 | h)"]),
     ],
 )
-def test_the_compiled_form_has_the_pyro_models_elbo_and_gradient(family, formula):
+def test_the_compiled_form_has_the_pyro_models_elbo_and_gradient(family, formula, monkeypatch):
+    monkeypatch.setattr(CompiledParticles, "precision", np.float64)
     target = RegressionTarget(tb.Regression(formula, dataset(family), family).program, "compiled", torch.device("cpu"))
     rng, found = np.random.default_rng(0), []
     with isolated_pyro(seed=1):
@@ -119,24 +121,6 @@ def test_a_guide_that_has_never_run_can_start_on_a_plate_of_particles():
     assert found == pytest.approx(quick.elbo[-1], abs=0.05 + 4 * np.std(quick.diagnostics.log_ratios) / 20)
 
 
-def test_a_guide_that_looks_off_is_refined_once_and_judged_by_the_same_chains(collinear):
-    model, full = collinear
-    target, calls = RegressionTarget(model.program, "compiled", torch.device("cpu")), []
-    right = replace(full.posterior, values=full.posterior.values.reshape(1, -1, len(full.posterior.names)))
-    wrong = replace(right, values=right.values + right.values.std(axis=1))
-    for refined in (right, wrong):
-        problems = judge(
-            target,
-            GuideDraws.of(wrong),
-            seed=np.random.SeedSequence(1),
-            cores=1,
-            refine=lambda draws=refined: calls.append(draws) or GuideDraws.of(draws),
-        )
-        assert bool(problems) == (refined is wrong)
-    assert len(calls) == 2
-
-
-@pytest.mark.filterwarnings("ignore:The guide's accuracy is unverified")  # The check's chains are slow on pairs.
 def test_pairs_of_binary_rows_get_their_large_sd():
     """The effects' conditional changes so much with the sd that one fixed in its shape would cut the sd's tails."""
     rng, groups = np.random.default_rng(0), np.arange(600) // 2

@@ -38,6 +38,10 @@ class Structure:
         sites = self.program.sites
         return bool(self.stack) or (not sites.is_recorded and sites.likelihood.is_quadratic(self.design.response))
 
+    @property
+    def has_kinks(self) -> bool:
+        return any(each.family.has_kink for each in self.program.sites.likelihoods)
+
     @cached_property
     def squares(self) -> Squares:
         """Only for a likelihood that is exact."""

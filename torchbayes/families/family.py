@@ -34,7 +34,7 @@ Mask = NDArray[np.bool_]
 # What holds for one density, and need not for another.
 _FOLLOW_FROM_DENSITY = (
     *("draw", "mean", "variance", "log_tails", "has_tails", "log_at_zero", "stein_kernel", "truncated_mean"),
-    *("concave_links", "to_gaussian", "from_gaussian", "equation"),
+    *("concave_links", "has_kink", "to_gaussian", "from_gaussian", "equation"),
 )
 
 
@@ -62,6 +62,7 @@ class Family(ABC):
     links: ClassVar[tuple[str, ...]]  # The default first.
     # The links under which the log density is concave in eta. Under any other, more starts are tried for the modes.
     concave_links: ClassVar[tuple[str, ...]] = ()
+    has_kink: ClassVar[bool] = False  # Whether its gradient by eta jumps, so that differences of that are rough.
     auxiliary: ClassVar[tuple[Auxiliary, ...]] = ()
     shares: ClassVar[tuple[str, int] | None] = None  # The name and size of a simplex, whose entries follow those.
     response_kind: ClassVar[ResponseKind] = "numeric"

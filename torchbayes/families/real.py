@@ -186,6 +186,7 @@ class AsymmetricLaplace(Family):
     links = _LINKS
     concave_links = ("identity",)
     auxiliary = (LAPLACE_SIGMA, QUANTILE)
+    has_kink = True
 
     def _loss(self, y: Value, row: Row) -> tuple[Value, Value]:
         """The check function of the scaled residual, and whether that is negative."""

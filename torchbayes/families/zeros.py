@@ -23,7 +23,7 @@ from torchbayes.numerics.tails import Tails
 
 _INHERITED = (
     *("links", "discrete", "support", "additions", "required_additions", "mu_range"),
-    *("on_log_scale", "scaled_by_sigma", "has_heavy_tails"),
+    *("on_log_scale", "scaled_by_sigma", "has_heavy_tails", "has_kink"),
 )
 
 

@@ -137,18 +137,20 @@ class RegressionTarget(Target):
             padding = ((0, 0), (0, 0), (0, self.density.size - head.shape[-1]))
             unjoined = (self.pilot.density.unjoin(np.pad(each, padding)) for each in pieces)
             points = np.concatenate([each[..., : head.shape[-1]].copy() for each in unjoined], axis=1)
-        return self._parameters(points)
+        return self.unjoined_parameters(points)
 
-    def _parameters(self, unjoined: Floats) -> Floats:
+    def unjoined_parameters(self, unjoined: Floats) -> Floats:
         values, _ = self.coordinates.globals.constrain(torch.from_numpy(unjoined[..., : self.structure.num_globals]))
         return self.source.parameters(values)
 
     def draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
-        density, stages = self.pilot.density, self.structure.stages
         if self.structure.blocks:
             for chain in points:
-                chain[:] = density.unjoin(chain, cores)
-        parameters = self._parameters(points)
+                chain[:] = self.pilot.density.unjoin(chain, cores)
+        return self.unjoined_draws(points, seed=seed, cores=cores)
+
+    def unjoined_draws(self, points: Floats, *, seed: np.random.SeedSequence, cores: int) -> Draws:
+        density, stages, parameters = self.pilot.density, self.structure.stages, self.unjoined_parameters(points)
 
         def effects() -> tuple[Floats, ...]:
             return density.effects(points, seed=copy(seed), cores=cores)

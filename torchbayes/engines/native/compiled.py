@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy import sparse
 from torchbayes.coordinates.conditional import Conditional
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.structure import Structure
-from torchbayes.engines.native.density import NativeDensity, call_for_each
+from torchbayes.engines.native.density import NativeDensity, call_for_each, share_out
 from torchbayes.engines.native.joint_table import JointTable
 from torchbayes.engines.native.kernels.joint import joint_density, joint_map
 from torchbayes.engines.native.kernels.likelihood import InputData, Quadratic
@@ -49,12 +49,23 @@ class CompiledDensity(NativeDensity):
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
         self._row_table = None if structure.is_exact else row_table(structure)
+        self._forward_workspaces: list[Packed] = []
 
     def unjoin(self, points: Floats, cores: int = 1) -> Floats:
         """Points, of any leading shape, with each joint block's coefficients and v in place of its ε."""
+        return self._unjoin(points.reshape(-1, self.size), cores)[1].reshape(points.shape)
+
+    def without_gradients(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
+        """The log densities, and the unjoined points that are found on the way."""
+        log_jacobians, unjoined = self._unjoin(points, cores)
+        make = partial(self._pack_model, finds_gradient=False)
+        heights = share_out(regression_density().address, self._forward_workspaces, make, unjoined, cores)[0]
+        return heights + log_jacobians, unjoined
+
+    def _unjoin(self, points: Floats, cores: int) -> tuple[Floats | float, Floats]:
         if not self.structure.blocks:
-            return points
-        return self._share_out(joint_map().address, points.reshape(-1, self.size), cores)[1].reshape(points.shape)
+            return 0.0, points
+        return share_out(joint_map().address, self._workspaces, self.workspace, points, cores)
 
     def effects(self, points: Floats, *, seed: np.random.SeedSequence, cores: int = 1) -> tuple[Floats, ...]:
         """From unjoined (chain, draw, coordinate) to each term's effects, as (chain, draw, level, coefficient).
@@ -98,10 +109,10 @@ class CompiledDensity(NativeDensity):
         return [each[0, 0] for each in self.effects(unjoined, seed=np.random.SeedSequence(0))]
 
     def workspace(self) -> Packed:
-        model = self._pack_model(finds_effects=False)
+        model = self._pack_model()
         return self._joint_table.workspace(regression_density().address, model) if self._joint_table else model
 
-    def _pack_model(self, *, finds_effects: bool) -> Packed:
+    def _pack_model(self, *, finds_gradient: bool = True, finds_effects: bool = False) -> Packed:
         structure = self.structure
         tape = self._recording.workspace()
         pairs = list(zip(structure.inputs, structure.conditionals, self._recording.weight_slots, strict=True))
@@ -124,6 +135,7 @@ class CompiledDensity(NativeDensity):
             addresses(inputs),
             self._quadratic.address if self._quadratic else 0,
             rows.address if rows else 0,
+            int(finds_gradient),
         )
         return Packed(model, keep=(tape, inputs, rows, self._quadratic))
 

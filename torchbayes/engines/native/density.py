@@ -2,6 +2,7 @@
 
 import ctypes
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -27,20 +28,24 @@ class NativeDensity(Density):
 
     def __call__(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
         """The points can be shared out among threads."""
-        return self._share_out(self.address, points, cores)
+        return share_out(self.address, self._workspaces, self.workspace, points, cores)
 
     @cached_property
     def _workspaces(self) -> list[Packed]:
-        return [self.workspace()]
+        return []
 
-    def _share_out(self, function: int, points: Floats, cores: int) -> tuple[Floats, Floats]:
-        points, workspaces = np.ascontiguousarray(points), self._workspaces
-        results = np.empty_like(points)
-        if cores == 1:
-            return call_for_each(function, workspaces[0], points, results), results
-        workspaces += [self.workspace() for _ in range(cores - len(workspaces))]
-        shares = (np.array_split(each, cores) for each in (points, results))
-        return np.concatenate(in_threads(cores, partial(call_for_each, function), workspaces, *shares)), results
+
+def share_out(
+    function: int, workspaces: list[Packed], make: Callable[[], Packed], points: Floats, cores: int
+) -> tuple[Floats, Floats]:
+    """The values of a C function of the `SIGNATURE`, and what it writes. `workspaces` grows to one for each core."""
+    workspaces += [make() for _ in range(cores - len(workspaces))]
+    points = np.ascontiguousarray(points)
+    results = np.empty_like(points)
+    if cores == 1:
+        return call_for_each(function, workspaces[0], points, results), results
+    shares = (np.array_split(each, cores) for each in (points, results))
+    return np.concatenate(in_threads(cores, partial(call_for_each, function), workspaces, *shares)), results
 
 
 def call_for_each(function: int, workspace: Packed, points: Floats, results: Floats) -> Floats:

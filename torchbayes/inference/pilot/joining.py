@@ -75,8 +75,11 @@ def joined_if_needed(pilots: list[Pilot]) -> list[Pilot]:
 
 
 def needs_joining(structure: Structure) -> bool:
-    """Whether there are scaled terms, or some factor has few levels, or overlaps another."""
-    if structure.blocks:
+    """Whether there are scaled terms, or some factor has few levels, or overlaps another.
+
+    Under a likelihood with kinks, several factors do too: differences of its gradient cannot show how they trade off.
+    """
+    if structure.blocks or (structure.has_kinks and structure.smaller_effects):
         return True
     conditionals = [each for each in structure.conditionals if each]
     return any(stage.shape[1] <= _FEW_LEVELS or not stage.is_separable for stage in structure.stages) or any(

@@ -9,15 +9,28 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 from torch import Tensor
 
+from torchbayes.engines import NativeDensity
 from torchbayes.errors import InputError
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.correction_steps import Progress, step_corrections
 from torchbayes.inference.svi.corrections import Context
 from torchbayes.inference.svi.elbo import Particles
 from torchbayes.inference.svi.fixed_elbo import AnyParticles, FixedElbo, FlowElbo, ReseededElbo
 from torchbayes.inference.svi.flow import Flow
-from torchbayes.inference.svi.noise import GROUP, balanced_noise, even_normals, fresh_noise, mirrored
+from torchbayes.inference.svi.noise import (
+    GROUP,
+    balanced_noise,
+    completed,
+    even_normals,
+    fresh_noise,
+    log_stretch_ratio,
+    mirrored,
+    stretched_normals,
+)
+from torchbayes.inference.svi.warp import Warp
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
 
@@ -31,22 +44,24 @@ _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 # The weight of a tail is a fourth moment, which fewer particles than this would overfit. Tails are worth
 # several times the budget.
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
-_MOST_TURNS, _STEPS_PER_TURN = 10, 4
+_STEPS_PER_TURN = 4
 _LARGEST_BATCH = 4  # Of the corrections' particles, as a multiple of the flow's.
 _DRAWS_TO_FOCUS = 512
 # The corrections are fitted on θ's noise times this. Where they have never been, they fit badly, and θ would not go.
 _WIDENING = 1.3
+_WARP_STEPS, _DRAWS_TO_WARP = 2, 512
 
 
 class _Effort(NamedTuple):
     """For the turns that the corrections and the flow take."""
 
+    most_turns: int
     first_batch: float
     hidden_gain: float  # The batch doubles while its noise may hide more nats than this.
     settled_gain: float  # The nats below which a step of the corrections, or a turn of the flow, is the last.
 
 
-_QUICK, _THOROUGH = _Effort(0.5, 0.5, 0.02), _Effort(1.5, 0.1, 0.005)
+_QUICK, _THOROUGH = _Effort(10, 0.5, 0.5, 0.02), _Effort(2, 1.5, 0.1, 0.005)
 
 
 class _ImpossibleStart(InputError):
@@ -140,6 +155,18 @@ def refine_own_guide(
         _climb_flow(problem, elbo, ascent, _tolerance(problem, elbo))
 
 
+def warp_own_guide(density: NativeDensity, particles: CompiledParticles, rng: np.random.Generator) -> None:
+    """The end of a refinement. Each step has fresh draws, many of them in the tails."""
+    flow = particles.shape.flow
+    flow.warp = warp = Warp(flow.size)
+    for _ in range(_WARP_STEPS):
+        first = stretched_normals(_DRAWS_TO_WARP, flow.size, rng)[0]
+        noise = completed(first, particles.size, rng)
+        with _overflow_allowed():
+            warp.step(first, softmax(log_stretch_ratio(first)), particles.pulls(density, noise)[2][:, : flow.size])
+    warp.to(flow.centre.device)
+
+
 def _tolerance(problem: Problem, elbo: FlowElbo) -> float:
     """From a good start, the last gains of parameters that outnumber the particles come from fitting those."""
     return _NEGLIGIBLE_GAIN * (1 if problem.starts_far else max(1, len(elbo.read()) / elbo.count))
@@ -161,7 +188,7 @@ def _take_turns(
 ) -> None:
     """The corrections are fitted where θ's draws now lie, and move the best θ in turn."""
     batch = GROUP * round(effort.first_batch * elbo.count / GROUP)
-    for turn in range(_MOST_TURNS):
+    for turn in range(effort.most_turns):
         progress = _correct(problem.model, elbo.particles, batch, effort, rng, context)
         gain = _climb_flow(problem, elbo, ascent, effort.settled_gain / 4 if turn else _ROUGH_GAIN)
         if turn and progress.noise > effort.hidden_gain and batch < _LARGEST_BATCH * elbo.count:
@@ -199,12 +226,13 @@ def _correct(
             rng.standard_normal((count // 2, flow.size)), fresh_noise(count // 4, particles.size - flow.size, rng)
         )
         flow_noise = _WIDENING * noise[:, : flow.size]
+        effects: Floats = noise[:, flow.size :].astype(particles.precision)
         theta = flow(flow_noise)[0]
 
         def gradient(some: slice, corrected: Floats) -> Floats:
             return particles.effect_gradients(model, flow_noise[some], theta[some], corrected)
 
-        return step_corrections(corrections, theta, noise[:, flow.size :], particles.chunks(count), gradient)
+        return step_corrections(corrections, theta, effects, particles.chunks(count), gradient)
 
     corrections.cpu()
     with _overflow_allowed():

@@ -4,6 +4,7 @@ Fixed particles must outnumber what a guide can bend to, or it fits them and not
 built together with its number of particles, and is only as flexible as that number can support.
 """
 
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import takewhile
 
@@ -69,15 +70,12 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     structure = target.structure
     num_globals, move = structure.num_globals, None
     start = target.pilot.mode.geometry.head(num_globals)
-    if smaller := structure.smaller_effects:
-        laplace = target.pilot.geometry
-        move = LowRankMove(
-            target.pilot.density,
-            laplace,
-            smaller[-1] + 1,
-            cores,
-            _NATS_IF_EXACT if structure.is_exact else NEGLIGIBLE_NATS,
-        )
+    columns, smaller = _columns(structure), structure.smaller_effects
+    is_coupled = sum(bool(each and each.stages) for each in structure.conditionals) > 1
+    if smaller or is_coupled:
+        laplace, negligible = target.pilot.geometry, _NATS_IF_EXACT if structure.is_exact else NEGLIGIBLE_NATS
+        num_smaller = smaller[-1] + 1 - num_globals if smaller else 0
+        move = LowRankMove(target.pilot.density, laplace, num_smaller, cores, negligible, columns * is_coupled)
         start = replace(laplace.head(), dense_scale=move.global_scale)
     # With many coordinates only the scales and the intercept shape the rest. The pilot has given every pair its
     # correlation, so the later links can be done without too.
@@ -86,7 +84,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     count = next(count for cost, count in _PARTICLES_BY_COST.items() if target.cost <= cost)
     count = max(count, _PER_LINK * (num_linked + num_shaping))
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping, order=_order(structure, start))
-    shape = Shape(flow, _corrections(structure), move)
+    shape = Shape(flow, Corrections(context_for(structure), columns) if columns else None, move)
     return Guide(shape, StructuredSites(structure, target.device)), count
 
 
@@ -96,16 +94,15 @@ def _order(structure: Structure, start: Geometry) -> Integers:
     return np.concatenate([np.argsort(-start.sds[:count]), np.arange(count, len(start.dense_scale))])
 
 
-def _corrections(structure: Structure) -> Corrections | None:
-    """For every effect that is not integrated out."""
+def _columns(structure: Structure) -> list[tuple[Hashable, int]]:
+    """For each coefficient of each stage that is not integrated out: its grouping factor, and its number of levels."""
     terms = [term for term, _ in structure.program.groups]
-    factors = [
+    return [
         (terms[structure.numbers_of(stage)[0]].group, stage.shape[1])
         for stage in structure.stages
         if stage is not structure.integrated
         for _ in range(stage.shape[0])
     ]
-    return Corrections(context_for(structure), factors) if factors else None
 
 
 def context_for(structure: Structure, *, is_thorough: bool = False) -> Context:

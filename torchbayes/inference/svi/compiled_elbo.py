@@ -7,18 +7,20 @@ particles. This gives the same value and gradient, and the tests hold it to `Par
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from torchbayes.engines import NativeDensity
+from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.svi.flow import Adjoint
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import GROUP
 from torchbayes.numerics.arrays import Floats
 
 # Numbers in a chunk of particles, so that its arrays stay in the processor's cache.
-_CHUNK_SIZE = 16_000
+_CHUNK_SIZE = 32_000
 _WORTH_THREADS = 2_000_000  # In the units of `Target.cost`.
 
 
@@ -35,34 +37,52 @@ class CompiledParticles:
     size: int
     cost: int  # Of one gradient.
     cores: int
+    precision: ClassVar[type] = np.float32  # Of the effects.
 
     def chunks(self, count: int) -> Iterator[slice]:
         return cached_chunks(count, self.size)
 
     def hold(self, noise: Floats) -> Floats:
-        return noise
+        return noise.astype(self.precision, copy=False) if self.size > self.shape.flow.size else noise
 
     def loss_and_gradient(
         self, model: NativeDensity, count: int, noise: Floats, parameters: Mapping[str, Tensor]
     ) -> Floats:
         log_ratios, gradients, adjoint = self._evaluate(model, noise)
-        by_name = adjoint(gradients)
+        by_name = adjoint.by_parameters(gradients)
         return -np.concatenate([[log_ratios.sum()], *(by_name[name].ravel() for name in parameters)])
 
     def log_ratios(self, model: NativeDensity, count: int, noise: Floats) -> Floats:
         return self._evaluate(model, noise)[0]
 
-    def weigh(self, model: NativeDensity, flow_noise: Floats, rest: Floats) -> tuple[Floats, Floats]:
-        """The points and their log ratios. The effects are worked out in their noise's precision."""
-        theta, log_jacobians, _ = self.shape.flow(flow_noise)
-        points = np.empty((len(theta), self.size))
-        for some in cached_chunks(len(theta), self.size // 2 + 1):
-            points[some], of_effects = self.shape.points_with_jacobian(theta[some], rest[some])
-            log_jacobians[some] += of_effects
-        return points, self._density(model, points)[0] + log_jacobians - _log_normal(flow_noise) - _log_normal(rest)
+    def points(self, noise: Floats) -> tuple[Floats, Floats]:
+        """With the guide's log density at each."""
+        points, log_densities = np.empty(noise.shape), _log_normal(noise)
+        for some in self.chunks(len(noise)):
+            points[some], log_jacobians, _ = self.shape(noise[some])
+            log_densities[some] -= log_jacobians
+        return points, log_densities
+
+    def weigh(self, model: CompiledDensity, noise: Floats) -> tuple[Floats, Floats]:
+        """The unjoined points, and their log ratios."""
+        points, of_guide = self.points(noise)
+        of_model, unjoined = model.without_gradients(points, self._cores_for(points))
+        return unjoined, of_model - of_guide
+
+    def pulls(self, model: NativeDensity, noise: Floats) -> tuple[Floats, Floats, Floats]:
+        """The points, their log ratios, and the gradients of those by the noise."""
+        points, log_ratios, pulls = np.empty(noise.shape), -_log_normal(noise), np.empty_like(noise)
+        for some in self.chunks(len(noise)):
+            points[some], log_jacobians, adjoint = self.shape(noise[some])
+            log_densities, gradients = self._density(model, points[some])
+            log_ratios[some] += log_densities + log_jacobians
+            pulls[some] = adjoint.by_noise(gradients) + noise[some]
+        return points, log_ratios, pulls
 
     def effect_gradients(self, model: NativeDensity, flow_noise: Floats, theta: Floats, corrected: Floats) -> Floats:
-        gradients = self._density(model, self.shape.place(theta, corrected))[1][:, theta.shape[1] :]
+        gradients = self._density(model, self.shape.place(theta, corrected))[1][:, theta.shape[1] :].astype(
+            corrected.dtype
+        )
         if self.shape.move:
             self.shape.move.pull_back(gradients)
         return gradients
@@ -73,7 +93,10 @@ class CompiledParticles:
         return log_densities + log_jacobians - _log_normal(noise), gradients, adjoint
 
     def _density(self, model: NativeDensity, points: Floats) -> tuple[Floats, Floats]:
-        return model(points, self.cores if len(points) * self.cost > _WORTH_THREADS else 1)
+        return model(points, self._cores_for(points))
+
+    def _cores_for(self, points: Floats) -> int:
+        return self.cores if len(points) * self.cost > _WORTH_THREADS else 1
 
 
 def _log_normal(noise: Floats) -> Floats:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchbayes.inference.svi.corrections import MEAN_RADIUS, MIXTURE, Column, Corrections, Shaped
+from torchbayes.inference.svi.held import in_precision_of
 from torchbayes.inference.svi.noise import GROUP
 from torchbayes.numerics.arrays import Floats
 
@@ -61,8 +62,8 @@ def step_corrections(
 
     `gradient` is that of log p by x, given some of the particles and their x. Both run over all the effects.
     """
-    features, columns = corrections.context(theta)[0], list(corrections)
-    steps = [_Step(column) for column in columns]
+    features, columns = in_precision_of(noise, corrections.context(theta)[0]), list(corrections)
+    steps = [_Step(column, noise.dtype) for column in columns]
     for some in chunks:
         shaped = corrections.shape(features[some], noise[some])
         by_x = gradient(some, np.hstack([*(each.value for each in shaped), noise[some, corrections.size :]]))
@@ -76,37 +77,35 @@ def _errors(columns: list[Column], shaped: list[Shaped], gradients: Iterable[Flo
     """Each column's d. With log q = log Normal(ε) - log |dx/dε|, ∇ log q is found from the last column back."""
     by_noise, errors = [-each.noise for each in shaped], list(gradients)
     for number in reversed(range(len(columns))):
-        own, (slope, turn) = shaped[number], shaped[number].slope()
-        curvature = turn * (own.multiples[1] - 3 * own.multiples[2] * own.sine / own.radius)
-        score = (by_noise[number] - curvature / slope) / slope
+        own = shaped[number]
+        score = (by_noise[number] - own.log_slope_by_noise()) / own.slope
         errors[number] = errors[number] - score
-        for place, (link, bend, funnel) in zip(columns[number].earlier, columns[number].links.numpy(), strict=True):
-            other = shaped[place]
-            widening = funnel * (1 - other.sine**2) / other.radius
-            by_noise[place] -= widening + score * (link + bend * other.sine + widening * own.spread)
+        for place, term in columns[number].by_earlier_noise(shaped, own, score):
+            by_noise[place] -= term
     return errors
 
 
 class _Step:
     """Of one column, in coordinates in which F is the identity: (kind of coefficient, level)."""
 
-    def __init__(self, column: Column) -> None:
+    def __init__(self, column: Column, precision: np.dtype) -> None:
         self.shapes, self.links = column.shapes.numpy(), column.links.numpy()
-        self.scale = np.exp(self.shapes[1:, 0].mean(axis=0))  # Each effect's typical one, in which m is measured.
+        # Each effect's typical one, in which m is measured.
+        self.scale = np.exp(self.shapes[1:, 0].mean(axis=0), dtype=precision)
         self.num_own = 4 * self.shapes.shape[1]
         self.total = np.zeros((self.num_own + 3 * len(column.earlier), column.num_levels))
         self.squares = np.zeros(len(self.total))  # Of each group's part of the total, over all levels.
 
     def add(self, features: Floats, error: Floats, own: Shaped, earlier: list[Shaped]) -> None:
-        scaled, parts = error * self.scale, np.empty((4 + 3 * len(earlier), *error.shape))
+        scaled, parts = error * self.scale, np.empty((4 + 3 * len(earlier), *error.shape), error.dtype)
         parts[0], parts[1:4] = (
             scaled,
             own.by_log_weights([error * own.noise, error * (own.radius - 2), error * own.sine]),
         )
-        parts[:4] = (_OF_SHAPES.T @ parts[:4].reshape(4, -1)).reshape(4, *error.shape)
+        parts[:4] = (in_precision_of(parts, _OF_SHAPES.T) @ parts[:4].reshape(4, -1)).reshape(4, *error.shape)
         for number, other in enumerate(earlier):
             changes = scaled * other.noise, scaled * (other.radius - MEAN_RADIUS), error * own.spread * other.sine
-            parts[4 + 3 * number :][:3] = _OF_LINKS[..., None] * changes
+            parts[4 + 3 * number :][:3] = in_precision_of(parts, _OF_LINKS[..., None]) * changes
         # A particle that the model rules out says nothing of the way to go, and a wild one must not drown the rest.
         sizes = np.sqrt(np.einsum("kil,kil->il", parts, parts))
         if not sizes.max() <= _LARGEST_ERROR:

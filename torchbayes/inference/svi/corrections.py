@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchbayes.inference.svi.held import reader
+from torchbayes.inference.svi.held import in_precision_of, reader
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, concatenate, exp, log, maximum, minimum, sqrt
 
@@ -107,9 +107,15 @@ class Column(nn.Module):
         self.register_buffer("shapes", torch.zeros(4, num_features, num_levels, dtype=torch.float64))
         self.register_buffer("links", torch.zeros(len(earlier), 3, num_levels, dtype=torch.float64))
 
+    def by_earlier_noise(self, shaped: Sequence["Shaped"], own: "Shaped", by_x: Floats) -> Iterator[tuple[int, Floats]]:
+        """For each column that it follows: its number, and the gradient by its ε of `by_x` · x + log dx/dε."""
+        for number, (link, bend, funnel) in zip(self.earlier, reader(by_x)(self.links), strict=True):
+            widening = funnel * shaped[number].turn
+            yield number, widening + by_x * (link + bend * shaped[number].sine + widening * own.spread)
+
 
 class Shaped(NamedTuple):
-    """One column at some particles. All but `weights` are (particle, level)."""
+    """One column at some particles. All but `weights` and `multiples` are (particle, level)."""
 
     noise: Value  # ε
     radius: Value  # r
@@ -118,15 +124,24 @@ class Shaped(NamedTuple):
     multiples: Value  # Of ε, r - 2 and ε / r in x.
     spread: Value  # x - m
     value: Value  # x
+    turn: Value  # The derivative of ε / r.
+    slope: Value  # dx/dε
 
-    def slope(self) -> tuple[Value, Value]:
-        """dx/dε, and the derivative of ε / r."""
-        turn = (1 - self.sine * self.sine) / self.radius
-        return self.multiples[0] + self.multiples[1] * self.sine + self.multiples[2] * turn, turn
+    def log_slope_by_noise(self) -> Floats:
+        return self.turn * (self.multiples[1] - 3 * self.multiples[2] * self.sine / self.radius) / self.slope
 
     def by_log_weights(self, by_multiples: Sequence[Floats]) -> Floats:
         stacked = np.stack(by_multiples)
-        return (MIXTURE @ stacked.reshape(3, -1)).reshape(stacked.shape) * self.weights
+        return (MIXTURE.astype(stacked.dtype) @ stacked.reshape(3, -1)).reshape(stacked.shape) * self.weights
+
+
+class Corrected(NamedTuple):
+    """The last two go from a function's gradient by x to one of that function plus log |dx/dε|, for arrays."""
+
+    value: Value  # x
+    log_stretch: Value  # log |dx/dε|
+    by_theta: Callable[[Floats], Floats]
+    by_noise: Callable[[Floats], Floats]
 
 
 class Corrections(nn.Module):
@@ -144,28 +159,37 @@ class Corrections(nn.Module):
     def __iter__(self) -> Iterator[Column]:
         return iter(cast(Sequence[Column], self.columns))
 
-    def forward(self, theta: Value, noise: Value) -> tuple[Value, Value, Callable[[Floats], Floats]]:
-        """x and log |dx/dε|; and for arrays the way from a function's gradient by x to that by θ, with log |dx/dε|."""
+    def forward(self, theta: Value, noise: Value) -> Corrected:
         features, of_context = self.context(theta)
         shaped = self.shape(features, noise)
-        slopes = [each.slope() for each in shaped]
 
-        def adjoint(gradient: Floats) -> Floats:
+        def by_theta(gradient: Floats) -> Floats:
             by_features = np.zeros(features.shape)
-            for column, own, (slope, turn), by_x in zip(self, shaped, slopes, self.split(gradient), strict=True):
-                shapes, inverse = column.shapes.numpy(), 1 / slope
+            for column, own, by_x in zip(self, shaped, self.split(gradient), strict=True):
+                shapes, inverse = reader(noise)(column.shapes), 1 / own.slope
                 by_multiples = (
                     by_x * own.noise + inverse,
                     by_x * (own.radius - 2) + own.sine * inverse,
-                    by_x * own.sine + turn * inverse,
+                    by_x * own.sine + own.turn * inverse,
                 )
                 by_features += by_x @ shapes[0].T + (own.by_log_weights(by_multiples) @ shapes[1:].mT).sum(0)
             return of_context(by_features)
 
-        return concatenate([each.value for each in shaped]), sum(log(each).sum(-1) for each, _ in slopes), adjoint
+        def by_noise(gradient: Floats) -> Floats:
+            pairs = list(zip(shaped, self.split(gradient), strict=True))
+            found = [by_x * own.slope + own.log_slope_by_noise() for own, by_x in pairs]
+            for column, (own, by_x) in zip(self, pairs, strict=True):
+                for number, term in column.by_earlier_noise(shaped, own, by_x):
+                    found[number] += term
+            return concatenate(found)
+
+        log_stretch = sum(log(each.slope).sum(-1, dtype=features.dtype) for each in shaped)
+        return Corrected(concatenate([each.value for each in shaped]), log_stretch, by_theta, by_noise)
 
     def shape(self, features: Value, noise: Value) -> list[Shaped]:
+        """In the precision of the noise."""
         read, shaped = reader(noise), cast(list[Shaped], [])
+        features = in_precision_of(noise, features)
         for column, own in zip(self, self.split(noise), strict=True):
             linear = features @ read(column.shapes)
             shift, log_weights = linear[0], linear[1:]
@@ -176,7 +200,9 @@ class Corrections(nn.Module):
             weights, radius = exp(log_weights), sqrt(4 + own * own)
             multiples, sine = (read(self.mixture) @ weights.reshape(3, -1)).reshape(weights.shape), own / radius
             spread = multiples[0] * own + multiples[1] * (radius - 2) + multiples[2] * sine
-            shaped.append(Shaped(own, radius, sine, weights, multiples, spread, shift + spread))
+            turn = (1 - sine * sine) / radius
+            slope = multiples[0] + multiples[1] * sine + multiples[2] * turn
+            shaped.append(Shaped(own, radius, sine, weights, multiples, spread, shift + spread, turn, slope))
         return shaped
 
     def split(self, values: Value) -> Iterator[Value]:

@@ -36,6 +36,10 @@ SLOW = 0.15
 _FEWEST_ESS_BY_SHARE = {SLOW: 2000, 0.3: 500, np.inf: 100}
 # and no chain is taken to know the tails much better than the bulk.
 _MOST_TAIL_OVER_BULK = 1.25
+# The few pairs in a tail can all agree by chance, so this share of the variance is taken to be left at least.
+_LEAST_UNPAIRED = 0.1
+# Paired chains start at the guide, and take a while to fill a tail that it lacks. Until then they understate an error.
+_UNDERSTATEMENT_BY_ESS = (500, 2000), (1.5, 1.0)
 _FEW_VALUES = 30  # A quantity that has no more, such as an indicator, is judged by its mean alone.
 TAIL = 0.025
 # A quantity whose sd is more than this share of its interval, such as a half-Cauchy scale, has a mean that no run can
@@ -55,6 +59,10 @@ class Decision(NamedTuple):
     problems: list[str]  # What to report if the chains stop here.
     in_doubt: NDArray[np.bool_]  # By parameter. The rest are within their limits beyond doubt, and need no more draws.
 
+    @property
+    def wants_refining(self) -> bool:
+        return bool(self.problems) and self.least_error > WORTH_REFINING
+
 
 class _Figures(NamedTuple):
     """Of each parameter."""
@@ -68,6 +76,8 @@ class _Figures(NamedTuple):
     narrower: Floats
     ess: Floats
     is_discrete: NDArray[np.bool_]
+    # To first order, the errors of the mean and of the width are the means of these: (2, parameter, chain, draw).
+    influences: Floats
 
 
 def decide(
@@ -77,6 +87,7 @@ def decide(
     diverging: NDArray[np.bool_],
     limits: Limits,
     *,
+    are_paired: bool = False,
     suspects_tail: bool = False,
 ) -> Decision:
     """Both sets of draws are (chain, draw, parameter). What the chains never move is a constant, and is left out.
@@ -104,10 +115,12 @@ def decide(
         shares = np.stack([shift, np.log(ratio)]) / units
         up = np.stack([shift_error, np.hypot(guide.wider, truth.narrower)]) / units
         down = np.stack([shift_error, np.hypot(guide.narrower, truth.wider)]) / units
+        if are_paired:
+            up, down = _left_by_pairing(guide.influences, truth.influences) * [up, down]
     up[1, truth.is_discrete] = down[1, truth.is_discrete] = 0
 
-    def at_most(errors: float) -> Floats:
-        return np.maximum(shares + errors * up, errors * down - shares)
+    def at_most(errors: float, factor: float = 1.0) -> Floats:
+        return np.maximum(factor * shares + errors * up, errors * down - factor * shares)
 
     def at_least(errors: float) -> Floats:
         return np.maximum(shares - errors * down, -shares - errors * up)
@@ -115,15 +128,17 @@ def decide(
     has_mixed = ess >= next(
         fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if suspects_tail or ess < share * count
     )
-    # A tail that slow chains have missed can hide a fault, but it will hardly make a gross one.
-    if not (has_mixed or (at_least(_ALARM) > _SURELY_CAUGHT).any()):
+    # A tail that slow chains have missed can hide a fault. It will hardly make a gross one, or any if they are paired.
+    if not (has_mixed or (at_least(_ALARM) > (1 if are_paired else _SURELY_CAUGHT)).any()):
         return unmixed
-    is_open, in_doubt = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN) < 1)), moving.copy()
+    understatement = float(np.interp(ess, *_UNDERSTATEMENT_BY_ESS)) if are_paired else 1.0
+    is_open = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN, understatement) < 1))
+    in_doubt = moving.copy()
     if is_open.any():
         is_resolved = (truth.ess > _ENOUGH_ESS) & (np.minimum(truth.wider, truth.narrower) < _RESOLUTION * units[1])
         is_final = bool(((at_least(_ALARM) > 1) | (is_open & is_resolved)).any())
         problems = [_describe(np.array(names, dtype=object)[moving], shares, is_open, shift, ratio, limits)]
-        in_doubt[moving] = ~(at_most(_BEYOND_DOUBT) < 1).all(axis=0)
+        in_doubt[moving] = ~(at_most(_BEYOND_DOUBT, understatement) < 1).all(axis=0)
     else:
         problems = [_UNVERIFIED] if diverging.mean() > _MAX_DIVERGENT_SHARE else []
         is_final = not problems or ess > _ENOUGH_ESS
@@ -141,11 +156,11 @@ def _figures(draws: Floats, *, is_markov: bool) -> _Figures:
 
     interval, bulk = ends(TAIL), ess_mean(by_parameter) if is_markov else np.full(len(rows), count)
     width, tail = interval[1] - interval[0], bulk
+    # One series for the width, since its two tails need not be independent.
+    (low, high), (left, right) = interval[..., None, None], np.abs(ends(0.01) - ends(0.05))[..., None, None]
+    beyond = left * (by_parameter < low) + right * (by_parameter > high)
     if is_markov:
-        # To first order the width's error is the mean of this series. Its two tails need not be independent.
-        (low, high), (left, right) = interval[..., None, None], np.abs(ends(0.01) - ends(0.05))[..., None, None]
-        beyond = ess_mean(left * (by_parameter < low) + right * (by_parameter > high))
-        tail = np.fmin(beyond, np.minimum(count, _MOST_TAIL_OVER_BULK * bulk))
+        tail = np.fmin(ess_mean(beyond), np.minimum(count, _MOST_TAIL_OVER_BULK * bulk))
     # Order statistics bound a quantile whatever the distribution. The draws beyond it are a Poisson count, whose root
     # has an sd of one half.
     reach = _BEYOND_DOUBT / 2 / np.sqrt(tail)
@@ -160,7 +175,15 @@ def _figures(draws: Floats, *, is_markov: bool) -> _Figures:
         -np.log1p(-inner / width) / _BEYOND_DOUBT,
         np.minimum(bulk, tail),
         np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], axis=1) < _FEW_VALUES,
+        np.stack([by_parameter, beyond]),
     )
+
+
+def _left_by_pairing(of_guide: Floats, of_chains: Floats) -> Floats:
+    """The error of a difference, over what it would be without the pairs. The chains are many, and independent."""
+    guides, chains = of_guide.mean(axis=-1), of_chains.mean(axis=-1)
+    shares = (guides - chains).var(axis=-1) / (guides.var(axis=-1) + chains.var(axis=-1))
+    return np.sqrt(np.fmin(shares + _LEAST_UNPAIRED, 1))
 
 
 def _describe(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyro
@@ -33,6 +33,7 @@ class Particles:
     cost: int  # Numbers in the largest tensors, for one particle.
     device: torch.device
     captured: Any = None  # A `CapturedLoss`, which is used for its own model.
+    precision: ClassVar[type] = np.float64  # Of the effects.
 
     @property
     def shape(self) -> Shape | None:

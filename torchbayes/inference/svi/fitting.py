@@ -7,9 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_users_guide, refine_own_guide
+from torchbayes.inference.svi.ascent import (
+    Ascent,
+    Problem,
+    fit_own_guide,
+    fit_users_guide,
+    refine_own_guide,
+    warp_own_guide,
+)
 from torchbayes.inference.svi.built_in import build_guide, context_for
 from torchbayes.inference.svi.captured import CapturedLoss
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm
 from torchbayes.inference.svi.guide import Guide, Shape
 from torchbayes.inference.svi.guide_draws import draw_log_ratios
@@ -85,10 +93,14 @@ class Fitting:
 
     def refine(self) -> None:
         """Once at most. The guide has settled already, so it may be judged wherever `max_steps` stops this."""
-        assert isinstance(self._target, RegressionTarget)
-        context = context_for(self._target.structure, is_thorough=True)
+        target, shape = self._target, self.shape
+        assert isinstance(target, RegressionTarget)
+        assert shape
+        context = context_for(target.structure, is_thorough=True)
+        compiled = CompiledParticles(shape, target.density.size, target.cost, self._request.cores)
         with self._isolated():
             refine_own_guide(self._problem, self._form.particles, self._count, context, self.ascent, self._rng)
+            warp_own_guide(target.pilot.density, compiled, self._rng)
         self.can_refine, self.log_ratios, self.ascent.was_cut_short = False, None, False
 
     def _draw(self) -> None:

@@ -7,12 +7,13 @@
 With equal tails, left and right, e is the sinh-arcsinh of Jones and Pewsey (2009). They differ where `lean` is learnt,
 as for a parameter with a wall on one side and an exponential tail on the other.
 
-ε is standard normal, and B, C and D are strictly lower triangular, so the Jacobian is too. The fixed centre and
-T whiten the posterior, which leaves every learnt parameter free of units and starting at zero.
+ε is standard normal, or comes from that through a `Warp`. B, C and D are strictly lower triangular, so the Jacobian is
+too. The fixed centre and T whiten the posterior, which leaves every learnt parameter free of units and starting at 0.
 """
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 
 from torchbayes.engines import Geometry
 from torchbayes.inference.svi.held import reader
+from torchbayes.inference.svi.warp import Warp
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, concatenate, exp, log, sqrt
 from torchbayes.numerics.roots import triangular_root
@@ -38,9 +40,13 @@ CURVATURES = {
     "funnel": 2.0,
     "bend": 0.17,
 }
-# From the gradient of a function by x to those of that function plus log |dx/dε|, by each parameter's name. Both are
-# summed over the particles. It is only for arrays.
-Adjoint = Callable[[Floats], dict[str, Floats]]
+
+
+class Adjoint(NamedTuple):
+    """From the gradient of a function by x to those of that function plus log |dx/dε|. It is only for arrays."""
+
+    by_parameters: Callable[[Floats], dict[str, Floats]]  # By name, and summed over the particles.
+    by_noise: Callable[[Floats], Floats]
 
 
 class Flow(nn.Module):
@@ -62,6 +68,7 @@ class Flow(nn.Module):
         """
         super().__init__()
         self.size, self.num_linked, self.num_shaping = len(geometry.centre), num_linked, num_shaping
+        self.warp: Warp | None = None
         # A triangular T keeps the order of the coordinates, so that the skew of the first is that of a scale.
         order = np.arange(len(geometry.dense_scale)) if order is None else order
         root = triangular_root(geometry.dense_scale[order]) if len(order) else geometry.dense_scale
@@ -85,24 +92,34 @@ class Flow(nn.Module):
         base, diagonal = read(self.base), read(self.diagonal)
         log_scale, below = read(self.log_scale), read(self.below)[:, : self.num_linked]
         links, scale = read(self.links) * below, exp(log_scale)
-        shaped, log_stretch, of_shape = self._shape(noise)
+        warped, log_warp, of_warp = self.warp(noise) if self.warp else (noise, 0.0, lambda gradient: gradient)
+        shaped, log_stretch, of_shape = self._shape(warped)
         first = shaped[:, : self.num_linked]
         spread = scale * (shaped + first @ links.T)
         whitened = read(self.location) + spread
 
-        def adjoint(gradient: Floats) -> dict[str, Floats]:
+        def by_shaped(by_whitened: Floats) -> Floats:
+            found = by_whitened * scale
+            found[:, : self.num_linked] += found @ links
+            return found
+
+        def by_parameters(gradient: Floats) -> dict[str, Floats]:
             by_whitened = _stretch(gradient, base, diagonal)
-            by_shaped = by_whitened * scale
-            found = {
+            return of_shape.by_parameters(by_shaped(by_whitened)) | {
                 "location": by_whitened.sum(0),
                 "log_scale": (by_whitened * spread).sum(0) + len(noise),
-                "links": by_shaped.T @ first * below,
+                "links": by_whitened.T @ first * below * scale[:, None],
             }
-            by_shaped[:, : self.num_linked] += by_shaped @ links
-            return found | of_shape(by_shaped)
+
+        def by_noise(gradient: Floats) -> Floats:
+            return of_warp(of_shape.by_noise(by_shaped(_stretch(gradient, base, diagonal))))
 
         points = read(self.centre) + _stretch(whitened, base.T, diagonal)
-        return points, log_stretch + log_scale.sum() + read(self.log_volume), adjoint
+        return (
+            points,
+            log_warp + log_stretch + log_scale.sum() + read(self.log_volume),
+            Adjoint(by_parameters, by_noise),
+        )
 
     def errors_of_particles(self, noise: Floats) -> dict[str, Floats]:
         """The gradient of these particles' ELBO where the flow is the posterior, and normal. Its mean is zero."""
@@ -110,7 +127,7 @@ class Flow(nn.Module):
         if self.num_shaping is None:
             return zeros
         of_shape = self._shape(noise, lambda each: np.zeros(each.shape))[2]
-        return zeros | {name: total / len(noise) for name, total in of_shape(-noise).items()}
+        return zeros | {name: total / len(noise) for name, total in of_shape.by_parameters(-noise).items()}
 
     @torch.no_grad()
     def absorb(self) -> None:
@@ -134,7 +151,7 @@ class Flow(nn.Module):
     def _shape(self, noise: Value, read: Callable[[Tensor], Value] | None = None) -> tuple[Value, Value, Adjoint]:
         """f, and log |df/dε|"""
         if self.num_shaping is None:
-            return noise, 0.0, lambda gradient: {}
+            return noise, 0.0, Adjoint(lambda gradient: {}, lambda gradient: gradient)
         read = read or reader(noise)
         skew, log_tail, below = read(self.skew), read(self.log_tail), reader(noise)(self.below)[:, : self.num_shaping]
         radius, lean = sqrt(1 + noise * noise), read(self.lean)
@@ -142,11 +159,12 @@ class Flow(nn.Module):
         right, left, angle = exp(log_tail + lean), exp(log_tail - lean), log(noise + radius) + skew
         rising, falling = exp(right * angle) / 2, exp(-left * angle) / 2
         slope = right * rising + left * falling
-        log_widening = first @ (read(self.funnel) * below).T - _TAIL_GROWTH * log_tail
+        funnel, bend = read(self.funnel) * below, read(self.bend) * below
+        log_widening = first @ funnel.T - _TAIL_GROWTH * log_tail
         widening = exp(log_widening)
         widened = (rising - falling - _MEAN_COSH * skew - _MEAN_LEAN * lean) * widening
 
-        def adjoint(gradient: Floats) -> dict[str, Floats]:
+        def by_parameters(gradient: Floats) -> dict[str, Floats]:
             by_e, by_log_widening = gradient * widening, gradient * widened + 1
             # By each exponent, times its tail.
             by_rising, by_falling = right * rising * (by_e + right / slope), left * falling * (by_e - left / slope)
@@ -160,8 +178,16 @@ class Flow(nn.Module):
                 "bend": gradient.T @ curved * below,
             }
 
+        def by_noise(gradient: Floats) -> Floats:
+            sine, curvature = noise / radius, right**2 * rising - left**2 * falling
+            found = (gradient * widening * slope + curvature / slope - sine) / radius
+            found[:, : self.num_shaping] += (gradient * widened + 1) @ funnel + gradient @ bend * sine[
+                :, : self.num_shaping
+            ]
+            return found
+
         log_stretch = (log(slope / radius) + log_widening).sum(-1)
-        return widened + curved @ (read(self.bend) * below).T, log_stretch, adjoint
+        return widened + curved @ bend.T, log_stretch, Adjoint(by_parameters, by_noise)
 
 
 def _stretch(rows: Value, block: Value, diagonal: Value) -> Value:

@@ -1,6 +1,5 @@
 """The two forms of a model that a guide can be fitted to. Both give the same ELBO."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 from itertools import chain, repeat
@@ -8,7 +7,7 @@ from itertools import chain, repeat
 import numpy as np
 
 from torchbayes.coordinates.structure import Structure
-from torchbayes.engines import Geometry, NativeDensity
+from torchbayes.engines import NativeDensity
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.elbo import BroadcastModel, Particles, PyroFunction
@@ -17,7 +16,6 @@ from torchbayes.inference.svi.guide_draws import GuideDraws, PointDraws, draw_si
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws
 from torchbayes.model.draws import DeferredEffects
-from torchbayes.numerics.roots import triangular_root
 
 # However few draws are asked for, the guide is judged on batches of this many.
 _BATCH = 1000
@@ -74,10 +72,7 @@ class CompiledForm:
         def to_judge() -> GuideDraws:
             first = self._batch(_BATCH, rng, defers=False) if defers or num_draws < _BATCH else kept
             values = (self._batch(_BATCH, rng, defers=True).values for _ in repeat(None))
-            wholes = (self._batch(_BATCH, rng, defers=False) for _ in repeat(None))
-            return GuideDraws(
-                first, values if first is kept else chain([kept.values], values), wholes, self._geometry(rng)
-            )
+            return GuideDraws(first, values if first is kept else chain([kept.values], values))
 
         return kept, cache(to_judge)
 
@@ -92,21 +87,6 @@ class CompiledForm:
             return complete()
         effects = DeferredEffects(lambda: tuple(complete().effects), len(target.source.groups))
         return Draws(target.source.parameter_names, target.parameters(points.first[None]), effects)
-
-    def _geometry(self, rng: np.random.Generator) -> Geometry | None:
-        """The guide knows which effects trade off against each other, as a short warm-up cannot."""
-        target, shape = self.target, self.particles.shape
-        if not isinstance(target, RegressionTarget) or shape.flow.size > _BATCH / 10:
-            return None
-        theta, pilots = PointDraws(shape, shape.flow.size, _BATCH, rng).first, target.geometry
-        centre = np.concatenate([theta.mean(axis=0), pilots.centre[theta.shape[1] :]])
-        root = triangular_root((theta - theta.mean(axis=0)).T / np.sqrt(len(theta)))
-        if shape.move:
-            # A dense metric costs the square of its size in every step.
-            root = shape.move.root(root, min(shape.move.size, math.isqrt(target.cost // 4)))
-        return Geometry(centre, root, np.ones(len(centre) - len(root))).with_dense(
-            max(len(root), len(pilots.dense_scale))
-        )
 
 
 Form = PyroForm | CompiledForm

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
@@ -14,13 +15,14 @@ from torch import Tensor, nn
 
 from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.coordinates.structure import Structure
-from torchbayes.inference.svi.corrections import Corrections, Shaped
+from torchbayes.inference.svi.corrections import Corrections
 from torchbayes.inference.svi.flow import Adjoint, Flow
+from torchbayes.inference.svi.held import as_doubles, in_precision_of
 from torchbayes.inference.svi.low_rank import LowRankMove
 from torchbayes.model import PyroProgram
 from torchbayes.model.trace_sites import Latent
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, concatenate, log
+from torchbayes.numerics.ops import Value, concatenate
 
 # From (particle, coordinate) to each site's value, and the log Jacobian.
 ToSites = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
@@ -40,35 +42,30 @@ class Shape(nn.Module):
 
     def forward(self, noise: Value) -> tuple[Value, Value, Adjoint]:
         """From (particle, coordinate) to points, and the log Jacobian."""
-        count, corrections, move = self.flow.size, self.corrections, self.move
-        (theta, log_jacobian, of_flow), effects = self.flow(noise[:, :count]), noise[:, count:]
-        if corrections:
-            corrected, log_stretch, of_corrections = corrections(theta, effects)
-            effects, log_jacobian = self.with_corrected(effects, corrected), log_jacobian + log_stretch
+        count, move = self.flow.size, self.move
+        (theta, log_jacobian, of_flow), effects = self.flow(as_doubles(noise[:, :count])), noise[:, count:]
+        if corrected := self.corrections and self.corrections(theta, effects):
+            effects, log_jacobian = self.with_corrected(effects, corrected.value), log_jacobian + corrected.log_stretch
 
-        def adjoint(gradient: Floats) -> dict[str, Floats]:
-            by_theta, by_effects = gradient[:, :count], gradient[:, count:]
+        def by_theta_and_corrected(gradient: Floats) -> tuple[Floats, Floats]:
+            by_theta, by_effects = gradient[:, :count], in_precision_of(noise, gradient[:, count:])
             if move:
                 by_theta += move.pull_back(by_effects)
-            return of_flow(by_theta + of_corrections(by_effects) if corrections else by_theta)
+            return by_theta + corrected.by_theta(by_effects) if corrected else by_theta, by_effects
 
+        def by_noise(gradient: Floats) -> Floats:
+            by_theta, by_effects = by_theta_and_corrected(gradient)
+            by_effects = self.with_corrected(by_effects, corrected.by_noise(by_effects)) if corrected else by_effects
+            return np.hstack([of_flow.by_noise(by_theta), by_effects], dtype=noise.dtype)
+
+        adjoint = Adjoint(lambda gradient: of_flow.by_parameters(by_theta_and_corrected(gradient)[0]), by_noise)
         return self.place(theta, effects), log_jacobian + (move.log_jacobian if move else 0.0), adjoint
 
     def points(self, theta: Floats, effects: Floats) -> Floats:
-        """From θ and the effects' noise, with no Jacobian. The effects are worked out in their noise's precision."""
-        return self._points_and_columns(theta, effects)[0]
-
-    def points_with_jacobian(self, theta: Floats, effects: Floats) -> tuple[Floats, Floats | float]:
-        """The same, and the log Jacobian of all but the flow."""
-        points, shaped = self._points_and_columns(theta, effects)
-        log_stretch = sum(log(each.slope()[0]).sum(-1, dtype=float) for each in shaped)
-        return points, log_stretch + (self.move.log_jacobian if self.move else 0.0)
-
-    def _points_and_columns(self, theta: Floats, effects: Floats) -> tuple[Floats, list[Shaped]]:
-        if not (corrections := self.corrections):
-            return self.place(theta, effects), []
-        shaped = corrections.shape(corrections.context(theta)[0].astype(effects.dtype), effects)
-        return self.place(theta, self.with_corrected(effects, concatenate([each.value for each in shaped]))), shaped
+        """From θ and the effects' noise."""
+        if self.corrections:
+            effects = self.with_corrected(effects, self.corrections(theta, effects).value)
+        return self.place(theta, effects)
 
     def place(self, theta: Value, corrected: Value) -> Value:
         return concatenate([theta, self.move(theta, corrected) if self.move else corrected])

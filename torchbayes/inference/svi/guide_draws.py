@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchbayes.engines import Geometry
 from torchbayes.inference.svi.compiled_elbo import cached_chunks
 from torchbayes.inference.svi.elbo import Particles
 from torchbayes.inference.svi.fixed_elbo import AnyParticles
 from torchbayes.inference.svi.flow import Flow
 from torchbayes.inference.svi.guide import Shape
-from torchbayes.inference.svi.noise import even_normals, fresh_noise
+from torchbayes.inference.svi.noise import completed, even_normals, fresh_noise
 from torchbayes.model import Draws
 from torchbayes.model.trace_sites import Latent
 from torchbayes.numerics.arrays import Floats
@@ -28,12 +27,10 @@ class GuideDraws(NamedTuple):
 
     first: Draws
     more_values: Iterator[Floats]  # Of the global parameters alone.
-    more: Iterator[Draws]
-    geometry: Geometry | None = None  # Of the guide, in the coordinates of the chains, where that is known.
 
     @classmethod
     def of(cls, draws: Draws) -> "GuideDraws":
-        return cls(draws, iter(()), iter(()))
+        return cls(draws, iter(()))
 
 
 def draw_log_ratios(model: Any, particles: AnyParticles, cost: int, rng: np.random.Generator) -> Floats:
@@ -57,17 +54,13 @@ def _noise(particles: AnyParticles, count: int, rng: np.random.Generator) -> Ite
     shape, padded = particles.shape, count + count % 2
     even = _even_noise(shape.flow, padded, rng) if shape else None
     for some in particles.chunks(padded):
-        noise = None if even is None else particles.hold(_completed(even[some], particles.size, rng))
+        noise = None if even is None else particles.hold(completed(even[some], particles.size, rng).astype(float))
         yield some.stop - some.start, noise
 
 
 def _even_noise(flow: Flow, count: int, rng: np.random.Generator) -> Floats:
     """For the first coordinates, to which the others are linked."""
     return even_normals(count, flow.num_linked or 1, rng)
-
-
-def _completed(first: Floats, size: int, rng: np.random.Generator) -> Floats:
-    return np.hstack([first, fresh_noise(len(first), size - first.shape[1], rng)]) if size > first.shape[1] else first
 
 
 class PointDraws:
@@ -80,7 +73,7 @@ class PointDraws:
         self._shape, self._size, flow = shape, size, shape.flow
         self.first, even = np.empty((count, flow.size)), _even_noise(flow, count, rng)
         for some in cached_chunks(count, flow.size):
-            self.first[some] = flow(_completed(even[some], flow.size, rng))[0]
+            self.first[some] = flow(completed(even[some], flow.size, rng).astype(float))[0]
         self._starts = range(0, count, max(_FEWEST_PER_TASK, _NUMBERS_PER_TASK // size))
         self._seeds = rng.integers(2**62, size=len(self._starts)).tolist()
 
@@ -93,8 +86,7 @@ class PointDraws:
             own, first = (each[start : start + self._starts.step] for each in (points, self.first))
             rng = np.random.default_rng(seed)
             with serial_torch():
-                # With no Jacobian, and in single precision, a draw takes a quarter of the room.
-                for some in cached_chunks(len(own), self._size // 4 + 1, fewest_groups=2):
+                for some in cached_chunks(len(own), self._size, fewest_groups=2):
                     noise = fresh_noise(some.stop - some.start, self._size - first.shape[1], rng)
                     own[some] = self._shape.points(first[some], noise)
 

@@ -9,7 +9,7 @@ found by block Lanczos (Golub and Underwood 1977) from differences of the gradie
 left out, R, costs the ELBO about |R|² / 4 nats, in the Frobenius norm.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from torchbayes.engines import Geometry, NativeDensity
 from torchbayes.inference.modes.laplace import positive_spectrum, times_hessian
-from torchbayes.inference.svi.held import reader
+from torchbayes.inference.svi.held import in_precision_of, reader
+from torchbayes.inference.svi.level_roots import LevelRoots
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, concatenate
-from torchbayes.numerics.roots import triangular_root
+from torchbayes.numerics.ops import Value, concatenate, pad
 
 _BLOCK, _SHORTEST_RUN = 8, 64  # In directions.
 NEGLIGIBLE_NATS = 0.25
@@ -34,62 +34,87 @@ class LowRankMove(nn.Module):
     derivatives: Tensor
     directions: Tensor
     stretches: Tensor
+    offset: Tensor
 
     def __init__(
-        self, density: NativeDensity, laplace: Geometry, reach: int, cores: int, negligible: float = NEGLIGIBLE_NATS
+        self,
+        density: NativeDensity,
+        laplace: Geometry,
+        num_smaller: int,
+        cores: int,
+        negligible: float = NEGLIGIBLE_NATS,
+        columns: Sequence[tuple[Hashable, int]] = (),
     ) -> None:
-        """`laplace` is dense over θ. The noise is that of the later coordinates, up to `reach`.
+        """`laplace` is dense over θ. U is sought among the `num_smaller` effects after it, and R may cost `negligible`.
 
-        R may cost `negligible` nats.
+        Where several predictors have effects, give the `columns` of `LevelRoots`. The move then reaches every effect.
         """
         super().__init__()
-        count = len(laplace.dense_scale)
-        own, self.size = slice(count, reach), reach - count
+        count, self.size = len(laplace.dense_scale), sum(levels for _, levels in columns) or num_smaller
+        own = slice(count, count + self.size)
 
         def products(vectors: Floats, rows: slice, columns: slice) -> Floats:
             found = times_hessian(lambda points: density(points, cores), laplace, vectors, rows, columns, _STEP)
             # A step across a wall of the likelihood says nothing of the curvature.
             return np.nan_to_num(found, posinf=0, neginf=0)
 
-        curvatures, directions = far_from_identity(
-            lambda vectors: products(vectors, own, own), reach - count, negligible
-        )
-        of_globals, mixed = np.hsplit(products(np.eye(count), slice(count), slice(reach)), [count])
+        def times_c(vectors: Floats) -> Floats:
+            whole = self._by_level(pad(vectors, after=self.size - vectors.shape[1]))
+            return self._by_level(products(whole, own, own), is_transposed=True)
+
+        self.levels = LevelRoots(lambda vectors: products(vectors, own, own), columns) if columns else None
+        curvatures, directions = far_from_identity(lambda rows: times_c(rows)[:, :num_smaller], num_smaller, negligible)
+        if self.size > num_smaller:
+            curvatures, directions = _with_what_they_move(times_c, pad(directions.T, after=self.size - num_smaller))
+        of_globals, mixed = np.hsplit(products(np.eye(count), slice(count), slice(own.stop)), [count])
+        mixed = self._by_level(mixed, is_transposed=True)
         derivatives = -mixed - (mixed @ directions * (1 / curvatures - 1)) @ directions.T
         marginal, axes = positive_spectrum(of_globals + derivatives @ mixed.T)
 
         self.global_scale = laplace.dense_scale @ axes / np.sqrt(marginal)  # A square root of cov θ.
-        self.log_jacobian = float(-np.log(curvatures).sum() / 2)
+        self.log_jacobian = float(-np.log(curvatures).sum() / 2) + (self.levels.log_jacobian if self.levels else 0)
         arrays = {
             "centre": laplace.centre[:count],
             "derivatives": np.linalg.solve(laplace.dense_scale.T, derivatives),
             "directions": directions,
             "stretches": curvatures**-0.5 - 1,
+            "offset": laplace.centre[own] * bool(columns),
         }
         for name, array in arrays.items():
             self.register_buffer(name, torch.tensor(array))
+        self._single_directions = directions.astype(np.float32)  # To round them takes as long as to use them.
 
     def forward(self, theta: Value, noise: Value) -> Value:
         """From the noise of the effects, as (particle, effect), to their coordinates."""
-        read = reader(noise)
-        moved = self._stretch(noise[:, : self.size]) + (theta - read(self.centre)) @ read(self.derivatives)
-        return concatenate([moved, noise[:, self.size :]])
+        read = reader(theta)
+        following = (theta - read(self.centre)) @ read(self.derivatives)
+        moved = self._stretch(noise[:, : self.size]) + in_precision_of(noise, following)
+        return concatenate([self._by_level(moved) + reader(noise)(self.offset), noise[:, self.size :]])
 
     def pull_back(self, gradient: Floats) -> Floats:
         """Overwrites a gradient by the effects' coordinates with that by their noise. Gives what it adds to θ's."""
-        own = gradient[:, : self.size]
-        by_theta = own @ self.derivatives.numpy().T
-        own[:] = self._stretch(own)
+        own = self._by_level(gradient[:, : self.size], is_transposed=True)
+        by_theta = own @ self.derivatives.numpy(force=True).T
+        gradient[:, : self.size] = self._stretch(own)
         return by_theta
 
-    def root(self, of_theta: Floats, count: int) -> Floats:
-        """A square root of the covariance of θ and the first `count` effects, given one of θ's."""
-        of_effects = self.derivatives.numpy(force=True)[:, :count].T @ of_theta, self._stretch(np.eye(count, self.size))
-        return triangular_root(np.block([[of_theta, np.zeros((len(of_theta), self.size))], list(of_effects)]))
+    def _by_level(self, rows: Value, *, is_transposed: bool = False) -> Value:
+        return self.levels(rows, is_transposed=is_transposed) if self.levels else rows
 
     def _stretch(self, rows: Value) -> Value:
         read = reader(rows)
-        return rows + (rows @ read(self.directions) * read(self.stretches)) @ read(self.directions).T
+        directions = self._single_directions if rows.dtype == np.float32 else read(self.directions)
+        return rows + (rows @ directions * read(self.stretches)) @ directions.T
+
+
+def _with_what_they_move(times_matrix: Callable[[Floats], Floats], rows: Floats) -> tuple[Floats, Floats]:
+    """The diagonal of Λ, and U, within the span of these orthonormal rows and of their products with C."""
+    if not len(rows):
+        return np.zeros(0), rows.T
+    rows = rows[: _MOST_ENTRIES // rows.shape[1]]
+    basis = np.linalg.qr(np.vstack([rows, times_matrix(rows)]).T).Q.T
+    curvatures, rotation = positive_spectrum(basis @ times_matrix(basis).T)
+    return curvatures, basis.T @ rotation
 
 
 def far_from_identity(
@@ -99,7 +124,7 @@ def far_from_identity(
 
     Each run of Lanczos starts from random directions outside the basis so far, which also measure R.
     """
-    most = min(size, max(_SHORTEST_RUN, _MOST_ENTRIES // size))
+    most = min(size, max(_SHORTEST_RUN, _MOST_ENTRIES // max(size, 1)))
     basis, products, rank, end_of_run = np.empty((most, size)), np.empty((most, size)), 0, 0
     while rank < most:
         is_new_run = rank >= end_of_run

@@ -1,10 +1,12 @@
 """Standard normal noise for a guide, as (particle, coordinate), in arrangements that lower its Monte Carlo error."""
 
+import math
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from torchbayes.numerics.arrays import Floats
@@ -13,12 +15,19 @@ from torchbayes.numerics.arrays import Floats
 _MOST_SOBOL = 4
 GROUP = 4  # Particles that mirror each other.
 _EDGE = 2.0**-31
+# Each coordinate is stretched by this, with a chance that picks so many of them, but is no higher.
+_STRETCH, _NUM_STRETCHED, _HIGHEST_CHANCE = 3.0, 1.2, 0.3
 
 
 def fresh_noise(count: int, size: int, rng: np.random.Generator) -> Any:
     """Drawn by torch in single precision, which is several times as fast, and left so."""
     generator = torch.Generator().manual_seed(int(rng.integers(2**62)))
     return torch.randn(count, size, dtype=torch.float32, device="cpu", generator=generator).numpy()
+
+
+def completed(first: Floats, size: int, rng: np.random.Generator) -> Any:
+    """The first coordinates, and fresh noise up to this size, all in single precision."""
+    return np.hstack([first, fresh_noise(len(first), size - first.shape[1], rng)], dtype=np.float32)
 
 
 def even_normals(count: int, size: int, rng: np.random.Generator) -> Floats:
@@ -28,6 +37,23 @@ def even_normals(count: int, size: int, rng: np.random.Generator) -> Floats:
     digits = _sobol(num_digits)[rng.permutation(count), :num_sobol] ^ rng.integers(2**num_digits, size=num_sobol)
     sobol = (digits + rng.random(digits.shape)) / 2**num_digits
     return ndtri(np.hstack([sobol, latin(count, size - num_sobol, rng)]).clip(_EDGE, 1 - _EDGE))
+
+
+def stretched_normals(count: int, size: int, rng: np.random.Generator) -> tuple[Floats, NDArray[np.bool_]]:
+    """Draws of a density r whose tails reach far beyond a normal's, and whether each has any stretched coordinate."""
+    is_stretched = latin(count, size, rng) < _chance_of_stretch(size)
+    return even_normals(count, size, rng) * np.where(is_stretched, _STRETCH, 1), np.asarray(is_stretched.any(axis=1))
+
+
+def log_stretch_ratio(noise: Floats) -> Floats:
+    """log Normal(ε) - log r(ε)"""
+    chance = _chance_of_stretch(noise.shape[1])
+    of_stretched = math.log(chance / _STRETCH) + (1 - _STRETCH**-2) * noise**2 / 2
+    return -np.logaddexp(math.log1p(-chance), of_stretched).sum(axis=1)
+
+
+def _chance_of_stretch(size: int) -> float:
+    return min(_HIGHEST_CHANCE, _NUM_STRETCHED / size)
 
 
 def balanced_noise(count: int, num_whitened: int, num_learnt: int, size: int, rng: np.random.Generator) -> Floats:

@@ -17,9 +17,8 @@ from torchbayes.inference.nuts.several_modes import (
     weigh,
 )
 from torchbayes.inference.svi.fitting import Fitting
-from torchbayes.inference.svi.guide_draws import GuideDraws
-from torchbayes.inference.svi.short_chains import judge
-from torchbayes.inference.svi.weighing import Weighing, weigh_guide
+from torchbayes.inference.svi.short_chains import judge, judge_shape
+from torchbayes.inference.svi.weighing import weigh_guide
 from torchbayes.inference.targets import RegressionTarget, Target
 
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
@@ -29,38 +28,40 @@ _SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
 def check_and_draw(
     fitting: Fitting, targets: Sequence[Target], *, seed: np.random.SeedSequence, cores: int
 ) -> list[str]:
-    """The guide's problems. The fit's draws are made here, after the weights, which may have the guide refined."""
-    target, (for_modes, for_weights, for_chains) = targets[0], seed.spawn(3)
+    """The guide's problems. The fit's draws are made here, after the checks that may have the guide refined."""
+    target, (for_modes, for_checks) = targets[0], seed.spawn(2)
     if fitting.ascent.was_cut_short:
         steps = fitting.ascent.num_steps
         problems = [f"SVI was stopped at step {steps:,}, before its ELBO had settled. Raise max_steps."]
     else:
         problems = _other_modes(targets, seed=for_modes, cores=cores)
-    weighing = None if problems else _weigh_and_refine(fitting, target, for_weights, cores)
+    of_shape = _judge_and_refine(fitting, target, for_checks, cores) if fitting.shape and not problems else []
     fitting.draw()
-    if not problems and parts_that_may_strand(target.source):
-        problems = stranded_effects(target.source, fitting.to_judge().first)
-    if problems or (weighing and weighing.passes and np.isfinite(fitting.draws.values).all()):
+    if problems:
         return problems
-
-    def refined() -> GuideDraws:
-        fitting.refine()
-        fitting.draw()
-        return fitting.to_judge()
-
-    refine, suspects_tail = refined if fitting.can_refine else None, bool(weighing and weighing.suspects_tail)
-    return judge(target, fitting.to_judge(), seed=for_chains, cores=cores, refine=refine, suspects_tail=suspects_tail)
+    if not np.isfinite(fitting.draws.values).all():
+        return ["Some of the guide's draws are not finite. Use fit_nuts."]
+    if parts_that_may_strand(target.source) and (problems := stranded_effects(target.source, fitting.to_judge().first)):
+        return problems
+    return of_shape if fitting.shape else judge(target, fitting.to_judge(), seed=for_checks, cores=cores)
 
 
-def _weigh_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequence, cores: int) -> Weighing | None:
-    """Weights judge only a regression's automatic guide."""
-    if not (fitting.shape and isinstance(target, RegressionTarget)):
-        return None
+def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequence, cores: int) -> list[str]:
+    """Of a regression's automatic guide: by weights, and then by chains. Once refined, it is judged afresh."""
+    assert isinstance(target, RegressionTarget)
+    assert fitting.shape
     while True:
-        weighing = weigh_guide(target, fitting.shape, can_refine=fitting.can_refine, seed=seed.spawn(1)[0], cores=cores)
-        fitting.log_ratios = weighing.log_ratios
+        shape, can_refine, (for_weights, for_chains) = fitting.shape, fitting.can_refine, seed.spawn(2)
+        weighing = weigh_guide(target, shape, can_refine=can_refine, seed=for_weights, cores=cores)
+        fitting.log_ratios, suspects_tail = weighing.log_ratios, weighing.suspects_tail
+        if weighing.passes:
+            return []
         if not weighing.wants_refining:
-            return weighing
+            decision = judge_shape(
+                target, shape, can_refine=can_refine, suspects_tail=suspects_tail, seed=for_chains, cores=cores
+            )
+            if not (can_refine and decision.wants_refining):
+                return decision.problems
         fitting.refine()
 
 

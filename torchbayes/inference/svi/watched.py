@@ -33,5 +33,7 @@ class Watched:
         return values[..., self._columns]
 
     def effects(self, draws: Draws) -> Floats:
+        if not self._places:
+            return draws.values[..., :0]
         pairs = zip(draws.effects, self._places, strict=True)
         return np.concatenate([each[:, :, levels, coefficients] for each, (coefficients, levels) in pairs], axis=-1)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.decision import WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
-from torchbayes.inference.svi.noise import even_normals, fresh_noise, latin
+from torchbayes.inference.svi.noise import completed, log_stretch_ratio, stretched_normals
 from torchbayes.inference.svi.watched import Watched
 from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
 from torchbayes.inference.targets import RegressionTarget
@@ -23,8 +23,6 @@ from torchbayes.numerics.threads import serial_torch
 from torchbayes.results.agreement import limits_for
 from torchbayes.results.summary import chunks
 
-# Each coordinate of θ has its noise stretched by this, with a chance that picks so many of them, but is no higher.
-_STRETCH, _NUM_STRETCHED, _HIGHEST_CHANCE = 3.0, 1.2, 0.3
 # Mass that the draws miss makes an error seem smaller than it is. So this multiple of each, plus so many Monte Carlo
 # errors, must be within its limit.
 _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
@@ -33,7 +31,8 @@ _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
 _RIDGE_UNDERSTATEMENT, _LOOSE = 3.0, 0.05
 # The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
-_MOST_DRAWS, _GROWTH = 8192, 1.5
+_MOST_DRAWS, _GROWTH = 4096, 1.5
+_AFTER_REFINING = 2  # Times as many, first and at most. A guide that needed it is the likelier to lack a tail.
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
 _WIDEST_SPREAD = 1.3
@@ -44,7 +43,7 @@ class Weighing(NamedTuple):
     log_ratios: Floats  # log p - log q, at draws of the guide.
     passes: bool = False
     wants_refining: bool = False
-    # Some global parameter may be beyond its limit. That can be a tail which short chains would not enter.
+    # The draws found mass that the guide lacks, or a ridge may be beyond its limit. Chains can be slow to enter either.
     suspects_tail: bool = False
 
 
@@ -54,7 +53,8 @@ def weigh_guide(
 ) -> Weighing:
     """More is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
     sample, limits = _Sample(target, shape, np.random.default_rng(seed), cores), limits_for(target.source)
-    count, suspects_tail = int(np.clip(_FIRST_WORK // target.cost, *_FIRST_COUNTS)), False
+    effort, suspects_tail = 1 if can_refine else _AFTER_REFINING, False
+    count, most_draws = effort * int(np.clip(_FIRST_WORK // target.cost, *_FIRST_COUNTS)), effort * _MOST_DRAWS
     while True:
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
@@ -63,22 +63,22 @@ def weigh_guide(
             return Weighing(sample.plain_log_ratios, suspects_tail=suspects_tail)
         if not ess > _LEAST_SHARE * guides_ess:
             # Most weights are even, so a few draws have found mass that the guide lacks.
-            return Weighing(sample.plain_log_ratios, suspects_tail=True)
+            return Weighing(sample.plain_log_ratios, wants_refining=can_refine, suspects_tail=True)
         sizes, doubts = weighted_errors(sample.values, *weights, limits)
         factors = np.where(sample.may_have_ridge, _RIDGE_UNDERSTATEMENT, _UNDERSTATEMENT)
         is_within = (factors * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
         if is_within.all():
             return Weighing(sample.plain_log_ratios, passes=True)
-        suspects_tail = bool((factors * sizes)[:, : sample.num_globals].max() > 1)
+        suspects_tail = bool((factors * sizes * sample.may_have_ridge).max() > 1)
         with np.errstate(invalid="ignore"):
             likely, least = ((sizes - each * doubts).clip(min=0) for each in (1, _MARGIN))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
-        may_pass = (factors * likely + _MARGIN * doubts * math.sqrt(count / _MOST_DRAWS) < 1).all()
-        if seems_off or count >= _MOST_DRAWS or (ess > _ESS_TO_BLAME and not may_pass):
+        may_pass = (factors * likely + _MARGIN * doubts * math.sqrt(count / most_draws) < 1).all()
+        if seems_off or count >= most_draws or (ess > _ESS_TO_BLAME and not may_pass):
             return Weighing(sample.plain_log_ratios, wants_refining=can_refine, suspects_tail=suspects_tail)
         # A later draw may yet show a tail of θ, so the global parameters are judged to the end.
         sample.keep_effects(~is_within)
-        count = min(round(_GROWTH * count), _MOST_DRAWS)
+        count = min(round(_GROWTH * count), most_draws)
 
 
 def _spread(log_ratios: Floats) -> float:
@@ -128,28 +128,23 @@ class _Sample:
 
     def extend_to(self, total: int) -> None:
         particles, rng, count = self._particles, self._rng, total - len(self.log_weights)
-        size = particles.shape.flow.size
-        chance = min(_HIGHEST_CHANCE, _NUM_STRETCHED / size)
-        is_stretched = latin(count, size, rng) < chance
-        first = even_normals(count, size, rng) * np.where(is_stretched, _STRETCH, 1)
-        of_stretched = math.log(chance / _STRETCH) + (1 - _STRETCH**-2) * first**2 / 2
+        first, is_stretched = stretched_normals(count, particles.shape.flow.size, rng)
         log_ratios = np.concatenate([self._add(first[some]) for some in chunks(count, particles.size)])
         self._pieces = [np.vstack(self._pieces)]
-        self.log_weights = np.append(self.log_weights, -np.logaddexp(math.log1p(-chance), of_stretched).sum(axis=1))
+        self.log_weights = np.append(self.log_weights, log_stretch_ratio(first))
         self.log_ratios = np.append(self.log_ratios, log_ratios)
-        self.plain_log_ratios = np.append(self.plain_log_ratios, log_ratios[~is_stretched.any(axis=1)])
+        self.plain_log_ratios = np.append(self.plain_log_ratios, log_ratios[~is_stretched])
 
     def _add(self, first: Floats) -> Floats:
         """Note the quantities at this noise of θ, and give the log ratios."""
         target, particles = self._target, self._particles
-        rest = fresh_noise(len(first), particles.size - first.shape[1], self._rng)
         with np.errstate(all="ignore"):
-            points, log_ratios = particles.weigh(target.pilot.density, first, rest)
+            points, log_ratios = particles.weigh(target.pilot.density, completed(first, particles.size, self._rng))
             if self._pieces and not len(self._effects):
-                self._pieces.append(self._watched.globals(target.parameters(points[None]))[0])
+                self._pieces.append(self._watched.globals(target.unjoined_parameters(points[None]))[0])
                 return log_ratios
             seed = np.random.SeedSequence(int(self._rng.integers(2**62)))
-            draws = target.draws(points[None], seed=seed, cores=self._cores)
+            draws = target.unjoined_draws(points[None], seed=seed, cores=self._cores)
         if not self._pieces:
             self._watched = Watched(target.source, draws)
             self._effects = np.arange(len(self._watched.effect_names))

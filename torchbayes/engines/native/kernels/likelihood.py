@@ -117,7 +117,7 @@ def quadratic_log_likelihood(address: int, input_address: int, tape_address: int
 
 
 @compiled
-def row_log_likelihood(address: int) -> float:
+def row_log_likelihood(address: int, finds_gradient: int) -> float:
     """In blocks that stay in the cache between the way forward and the way back."""
     own = load(Rows, address)
     first, total = load(InputRows, own.inputs[0]), 0.0
@@ -134,14 +134,14 @@ def row_log_likelihood(address: int) -> float:
             own.blocks[block, 0],
             (own.blocks[block, 1], ahead, own.response, varying, constant, first.row_values, first.row_gradients),
         )
-        for k in range(len(own.inputs)):
+        for k in range(len(own.inputs) if finds_gradient else 0):
             _scatter(address, block, own.inputs[k])
     if own.recorded:
         total = _run_recorded(own.recorded)
-        for block in range(len(own.blocks)):
+        for block in range(len(own.blocks) if finds_gradient else 0):
             for k in range(len(own.inputs)):
                 _scatter(address, block, own.inputs[k])
-    for k in range(len(own.mixings)):
+    for k in range(len(own.mixings) if finds_gradient else 0):
         mix_back(own.mixings[k])
     return total
 

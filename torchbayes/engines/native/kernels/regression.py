@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torchbayes.engines.native.density import SIGNATURE
 from torchbayes.engines.native.kernels.likelihood import InputData, quadratic_log_likelihood, row_log_likelihood
-from torchbayes.engines.native.kernels.stage import StageData, backward, place
+from torchbayes.engines.native.kernels.stage import StageData, backward, integrate, place
 from torchbayes.engines.native.kernels.tape import Tape, run_backward, run_forward
 from torchbayes.numerics.native import Words, c_function, compiled, load, matrix_at, vector_at
 from torchbayes.numerics.triangular import multiply, multiply_transposed
@@ -20,6 +20,7 @@ class RegressionData(NamedTuple):
     inputs: Words  # Addresses, of each `InputData`,
     quadratic: int  # and of either a `Quadratic`
     rows: int  # or a `Rows`. The other is 0.
+    finds_gradient: int
 
 
 def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any) -> float:
@@ -36,11 +37,15 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
             if stage.coordinate >= 0:
                 noise = matrix_at(point[stage.coordinate :], len(stage.scale), stage.effects.shape[1])
                 total += place(stages[number], noise, stage.effects)
+            elif not own.finds_gradient:
+                total += integrate(stages[number])
 
     if own.quadratic:
         total += quadratic_log_likelihood(own.quadratic, own.inputs[0], own.tape)
     else:
-        total += row_log_likelihood(own.rows)
+        total += row_log_likelihood(own.rows, own.finds_gradient)
+    if not own.finds_gradient:
+        return total
 
     for k in range(len(own.inputs) - 1, -1, -1):
         stages = load(InputData, own.inputs[k]).stages

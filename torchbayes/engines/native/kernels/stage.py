@@ -94,6 +94,16 @@ def place(address: int, noise: Matrix, effects: Matrix) -> float:
 
 
 @compiled
+def integrate(address: int) -> float:
+    """|w|²/2 - log |L|, for a stage that is integrated out, where no gradient is wanted."""
+    tiles, total = load(StageData, address).tiles, 0.0
+    _prepare(address)
+    for number in range(len(tiles)):
+        total += _integrate(address, tiles[number])
+    return total
+
+
+@compiled
 def backward(address: int, point: Vector, gradient: Vector) -> float:
     """Carry ū back to ε, θ, and the gradients of γ and the earlier stages.
 
@@ -109,8 +119,8 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
     for number in range(len(own.tiles)):
         tile = own.tiles[number]
         if is_integrated:
-            total += _condition(address, tile)
-            total += _start_back_from_integral(tile)
+            total += _integrate(address, tile)
+            _start_back_from_integral(tile)
         else:
             if len(own.tiles) > 1:
                 # Tiles share their scratch memory: this is quicker than fetching a copy from outside the cache.
@@ -250,15 +260,21 @@ def _sum_student(builder: Any, count: Any, df: Any, size: Any, squares: Any, by_
 
 
 @compiled
-def _start_back_from_integral(address: int) -> float:
-    """Find ȳ, L' s̄ and 2 M̄. Returns |w|²/2."""
-    own, total = load(Tile, address), 0.0
+def _integrate(stage_address: int, address: int) -> float:
+    w, total = load(Tile, address).w, _condition(stage_address, address)
+    for i in range(len(w)):
+        total += 0.5 * dot(w[i], w[i])
+    return total
+
+
+@compiled
+def _start_back_from_integral(address: int) -> None:
+    """Find ȳ, L' s̄ and 2 M̄."""
+    own = load(Tile, address)
     for i in range(len(own.w)):
-        total += 0.5 * dot(own.w[i], own.w[i])
         assign(own.y_gradient[i], 0.5, own.w[i])
         assign(own.s_gradient[i], 1.0, own.w[i])
     _find_inner_gradient(address, own.w)
-    return total
 
 
 @compiled

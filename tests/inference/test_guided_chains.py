@@ -1,0 +1,121 @@
+"""The chains that run in a guide's own coordinates."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import torchbayes as tb
+from experiments.svi.power import spoil
+from tests.simulate import dataset
+from torchbayes.inference.svi import verdict
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.fitting import Fitting
+from torchbayes.inference.svi.guided_chains import GuidedChains
+from torchbayes.inference.svi.short_chains import judge_shape
+from torchbayes.inference.svi.weighing import Weighing
+from torchbayes.inference.targets import RegressionTarget
+from torchbayes.results.agreement import LIMITS
+
+QUIET = {"seed": 1, "progress": False}
+
+
+def fitted(model):
+    return RegressionTarget(model.program, "compiled", torch.device("cpu")), model.fit_svi(**QUIET).guide.shape
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tb.Regression("y ~ x + (1 | g) + (1 | n:k)", dataset("poisson", rows=1500), "poisson")
+
+
+@pytest.fixture(scope="module")
+def mixed(model):
+    return fitted(model)
+
+
+def judged(target, shape, *, can_refine=False, cores=1):
+    seed = np.random.SeedSequence(0)
+    return judge_shape(target, shape, can_refine=can_refine, suspects_tail=False, seed=seed, cores=cores)
+
+
+def test_the_pulls_are_the_gradient_of_the_log_ratios_through_every_layer(monkeypatch):
+    monkeypatch.setattr(verdict, "weigh_guide", lambda *_, can_refine, **__: Weighing(None, not can_refine, can_refine))
+    formulas = ["y ~ x + (x | g) + (1 | h)", "sigma ~ (1 | g)"]
+    target, shape = fitted(tb.Regression(formulas, dataset("gaussian", rows=1500)))
+    assert None not in (shape.flow.warp, shape.move.levels, shape.corrections)
+    particles = CompiledParticles(shape, target.density.size, target.cost, 1)
+    noise, direction = np.random.default_rng(0).normal(size=(2, 8, particles.size))
+    above, below = (particles.log_ratios(target.density, 8, noise + step * direction) for step in (1e-5, -1e-5))
+    _, log_ratios, pulls = particles.pulls(target.density, noise)
+    np.testing.assert_allclose(np.vecdot(pulls, direction), (above - below) / 2e-5, atol=1e-5)
+    _, of_singles, pulls_of_singles = particles.pulls(target.density, noise.astype(np.float32))
+    np.testing.assert_allclose(of_singles, log_ratios, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(pulls_of_singles, pulls, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_careful", [False, True])
+def test_a_poor_guide_still_gives_the_exact_posterior_and_partners_of_its_own(is_careful):
+    """With a flat prior on its log, the rate of 5 events in 4 rows is Gamma(5, 4)."""
+    counts = {"y": [0, 2, 1, 2]}
+    target, shape = fitted(tb.Regression("y ~ 1", counts, "poisson", priors={"Intercept": "normal(0, 1000)"}))
+    for kind in ("shift", "narrow"):
+        spoil(shape, kind, 2.0, LIMITS, np.random.default_rng(0))
+    chains = GuidedChains(target, shape, np.random.SeedSequence(0), 1)
+    if is_careful:
+        chains.take_care()
+    chains.sample(20)
+    points, _, partners = chains.sample(400)
+    shares = np.array([0.025, 0.5, 0.975])
+    of_guide = shape(stats.norm.ppf(shares)[:, None])[0][:, 0]
+    for below in (
+        np.exp(target.parameters(points)[..., :1]) < stats.gamma(5, scale=1 / 4).ppf(shares),
+        partners < of_guide,
+    ):
+        by_chain = below.mean(axis=1)
+        assert (np.abs(by_chain.mean(axis=0) - shares) < 4 * stats.sem(by_chain)).all()
+
+
+def test_a_good_guides_partners_lie_near_the_points(mixed):
+    points, diverging, partners = GuidedChains(*mixed, np.random.SeedSequence(0), 1).sample(10)
+    assert not diverging.any()
+    assert np.median(np.abs(points - partners) / points.std(axis=(0, 1)), axis=(0, 1)).max() < 0.3
+
+
+@pytest.mark.parametrize("kind", ["shift", "narrow", "widen", "tail", "shift effects", "narrow effects"])
+def test_a_guide_that_is_beyond_a_limit_is_failed(mixed, kind):
+    target, shape = mixed[0], copy.deepcopy(mixed[1])
+    assert not judged(target, shape).problems
+    spoil(shape, kind, 2.0, LIMITS, np.random.default_rng(0))
+    (problem,) = judged(target, shape).problems
+    # A light tail makes the chains slow, and then they may only say that they could not verify it.
+    assert "does not match" in problem or (kind == "tail" and "unverified" in problem)
+
+
+def test_a_guide_whose_points_are_not_numbers_is_unverified(mixed):
+    target, shape = mixed[0], copy.deepcopy(mixed[1])
+    shape.flow.centre[0] = np.nan
+    assert "unverified" in judged(target, shape).problems[0]
+
+
+def test_the_chains_do_not_depend_on_the_cores(mixed, monkeypatch):
+    monkeypatch.setattr("torchbayes.inference.svi.compiled_elbo._WORTH_THREADS", 0)
+    one, two = (GuidedChains(*mixed, np.random.SeedSequence(0), cores).sample(2).points for cores in (1, 2))
+    np.testing.assert_array_equal(one, two)
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_guide_that_the_chains_find_off_is_refined_once_and_judged_afresh(model, monkeypatch, is_mended):
+    calls, refine = [], Fitting.refine
+
+    def spoiling(target, shape, *, can_refine, **options):
+        if can_refine or not is_mended:
+            spoil(shape, "shift", 2.0, LIMITS, np.random.default_rng(0))
+        return Weighing(None)
+
+    monkeypatch.setattr(verdict, "weigh_guide", spoiling)
+    monkeypatch.setattr(Fitting, "refine", lambda fitting: calls.append(refine(fitting)))
+    assert (model.fit_svi(**QUIET).diagnostics.ok, len(calls)) == (is_mended, 1)

@@ -1,0 +1,128 @@
+"""Markov chains on a regression's true posterior, in the coordinates of its guide's noise.
+
+There the posterior is a standard normal times exp δ, with δ = log p - log q (as in Hoffman et al. 2019, arXiv
+1903.03704). Under the normal alone, Hamiltonian motion is a rotation. So each step rotates exactly, between two kicks
+by the gradient of δ (Shahbaba, Lan, Johnson and Neal 2014):
+
+    m += h ∇δ / 2,    (ε, m) = (ε cos h + m sin h, m cos h - ε sin h),    m += h ∇δ / 2
+
+Only δ brings any error, so a few steps make a quarter turn however many effects there are, and no scale has to be
+learnt. Metropolis's rule makes the chains exact whatever the guide. Many run side by side, as the rows of one array.
+
+With no kicks, a quarter turn would end at its first momentum, which is an exact draw of the guide. That draw is the
+point's partner: each coordinate of the two differs only by as much as the guide is wrong in it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.evidence import Round
+from torchbayes.inference.svi.guide import Shape
+from torchbayes.inference.svi.noise import fresh_noise, log_stretch_ratio, stretched_normals
+from torchbayes.inference.targets import RegressionTarget
+from torchbayes.numerics.arrays import Floats
+from torchbayes.results.agreement import Limits
+
+_FIRST_LENGTH, _BURN_IN = 10, 2  # In turns.
+# A turn gets more steps until this share of them is accepted. A likelihood with kinks needs the most.
+_FEWEST_STEPS, _MOST_STEPS, _LEAST_ACCEPTANCE = 2, 32, 0.75
+_DIVERGENCE = 1000.0  # In nats, as for NUTS.
+# Before every so many turns, θ's noise may jump to a stretched draw, which takes it into a far tail or out of one.
+_JUMP_EVERY = 2
+# With care, every so many turns have steps so many times finer, which can enter a narrow ridge.
+_FINE_EVERY, _FINER = 4, 4
+
+
+class _State(NamedTuple):
+    """By chain."""
+
+    noise: Floats
+    points: Floats
+    log_ratios: Floats  # δ
+    pulls: Floats  # ∇δ
+
+
+class GuidedChains:
+    """See `short_chains.ShortChains`. Making them warms them up."""
+
+    num_chains, most_gradients, slow_share = 64, 40_000, 0.35
+
+    def __init__(self, target: RegressionTarget, shape: Shape, seed: np.random.SeedSequence, cores: int) -> None:
+        self._density, self._rng = target.pilot.density, np.random.default_rng(seed)
+        self._particles = CompiledParticles(shape, self._density.size, target.cost, cores)
+        self.num_gradients, self._num_turns, self._num_steps, self._is_careful = 0, 0, _FEWEST_STEPS, False
+        self._state = self._at(self._fresh_noise())
+        self._jump()
+        num_settled = 0
+        while num_settled < _BURN_IN:
+            num_settled += 1
+            acceptance = np.exp(self._turn(self._fresh_noise(), self._num_steps)).mean()
+            if acceptance < _LEAST_ACCEPTANCE and self._num_steps < _MOST_STEPS:
+                self._num_steps, num_settled = min(math.ceil(1.5 * self._num_steps), _MOST_STEPS), 1
+
+    def first_length(self, limits: Limits) -> int:
+        return _FIRST_LENGTH
+
+    def take_care(self) -> None:
+        self._is_careful = True
+
+    @np.errstate(all="ignore")
+    def sample(self, length: int) -> Round:
+        points, partners = np.empty((2, self.num_chains, length, self._density.size))
+        log_chances = np.empty((self.num_chains, length))
+        for number in range(length):
+            self._num_turns += 1
+            if self._num_turns % _JUMP_EVERY == 0:
+                self._jump()
+            momentum, is_fine = self._fresh_noise(), self._is_careful and self._num_turns % _FINE_EVERY == 0
+            partners[:, number] = self._particles.points(momentum)[0]
+            log_chances[:, number] = self._turn(momentum, self._num_steps * (_FINER if is_fine else 1))
+            points[:, number] = self._state.points
+        return Round(points, log_chances < -_DIVERGENCE, partners)
+
+    @np.errstate(all="ignore")
+    def _turn(self, momentum: Floats, num_steps: int) -> Floats:
+        """Gives each chain's log chance of moving. `momentum` is overwritten."""
+        state, step, energy = self._state, math.pi / 2 / num_steps, _energy(self._state, momentum)
+        for _ in range(num_steps):
+            momentum += step / 2 * state.pulls
+            noise = math.cos(step) * state.noise + math.sin(step) * momentum
+            momentum = math.cos(step) * momentum - math.sin(step) * state.noise
+            state = self._at(noise)
+            momentum += step / 2 * state.pulls
+        return self._accept(state, energy - _energy(state, momentum))
+
+    @np.errstate(all="ignore")
+    def _jump(self) -> None:
+        """An independence proposal for θ's noise alone (Tierney 1994)."""
+        noise, size = self._state.noise.copy(), self._particles.shape.flow.size
+        noise[:, :size] = stretched_normals(self.num_chains, size, self._rng)[0]
+        proposed = self._at(noise)
+        before, after = (each.log_ratios + log_stretch_ratio(each.noise[:, :size]) for each in (self._state, proposed))
+        self._accept(proposed, after - before)
+
+    def _accept(self, proposed: _State, log_odds: Floats) -> Floats:
+        log_chances = np.where(np.isnan(log_odds), -np.inf, log_odds.clip(max=0))
+        stays = self._rng.random(self.num_chains) >= np.exp(log_chances)
+        for new, old in zip(proposed, self._state, strict=True):
+            new[stays] = old[stays]
+        self._state = proposed
+        return log_chances
+
+    @np.errstate(all="ignore")
+    def _at(self, noise: Floats) -> _State:
+        """The posterior has no mass where its density is not finite."""
+        self.num_gradients += len(noise)
+        points, log_ratios, pulls = self._particles.pulls(self._density, noise)
+        return _State(noise, points, np.where(np.isfinite(log_ratios), log_ratios, -np.inf), pulls)
+
+    def _fresh_noise(self) -> Floats:
+        return fresh_noise(self.num_chains, self._density.size, self._rng)
+
+
+def _energy(state: _State, momentum: Floats) -> Floats:
+    squares = np.vecdot(state.noise, state.noise, dtype=float) + np.vecdot(momentum, momentum, dtype=float)
+    return squares / 2 - state.log_ratios
