@@ -1,5 +1,7 @@
 """Posteriors with several modes, against quadrature."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pyro
@@ -155,6 +157,17 @@ def test_a_level_torn_between_two_clusters_is_named():
     y[:3] += 60
     with pytest.warns(tb.DiagnosticWarning, match=r"second mode for 'r_g\[0,Intercept\]'"):
         tb.Regression("y ~ (1 | g)", pd.DataFrame({"y": y, "g": groups}), family="student").fit_nuts(**QUIET)
+
+
+@pytest.mark.parametrize("is_torn", [True, False])
+def test_a_torn_level_is_found_among_many_rows(is_torn):
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(2000), 6)
+    y = rng.standard_t(3, size=len(groups)) + rng.normal(0, 30, 2000)[groups]
+    y[42:48] = [-30, -30.5, -29.5, 30, 30.5, 29.5] if is_torn else y[42:48]
+    model = tb.Regression("y ~ (1 | g)", pd.DataFrame({"y": y, "g": groups}), family="student")
+    with warnings.catch_warnings(action="ignore"):
+        problems = model.fit_svi(**QUIET).diagnostics.problems
+    assert any("second mode for 'r_g[7,Intercept]'" in each for each in problems) == is_torn
 
 
 def test_a_log_concave_posterior_is_not_searched(monkeypatch):

@@ -137,6 +137,39 @@ def test_pairs_of_binary_rows_get_their_large_sd():
     assert abs(np.log(np.ptp(draws.quantile([0.025, 0.975])) / width)) < np.log(LIMITS.width)
 
 
+def curves():
+    rng, groups = np.random.default_rng(0), np.arange(1500) // 10
+    height, log_rate, times = rng.normal(5, 0.7, 150), rng.normal(-1, 0.3, 150), rng.uniform(0, 5, 1500)
+    y = rng.normal(height[groups] * np.exp(-np.exp(log_rate[groups]) * times), 0.4)
+    formulas = ["y ~ a * exp(-exp(b) * t)", "a ~ (1 | g)", "b ~ (1 | g)"]
+    priors = {"b_a_Intercept": "normal(5, 2)", "b_b_Intercept": "normal(0, 1)"}
+    return tb.Regression(formulas, {"y": y, "t": times, "g": groups}, priors=priors, nl=True)
+
+
+def choices():
+    rng, groups = np.random.default_rng(0), np.arange(3000) // 30
+    y = (np.c_[np.zeros(100), rng.normal(1, 1, (100, 2))][groups] + rng.gumbel(size=(3000, 3))).argmax(axis=1)
+    return tb.Regression("y ~ (1 | g)", {"y": y + 1, "g": groups}, "categorical")
+
+
+def quantiles():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(
+        {"x": rng.normal(size=2000), "g": rng.integers(60, size=2000), "h": rng.integers(20, size=2000)}
+    )
+    eta = 0.4 * data["x"] + rng.normal(0, 0.6, 60)[data["g"]] + rng.normal(0, 0.4, 20)[data["h"]]
+    return tb.Regression("y ~ x + (1 | g) + (1 | h)", data.assign(y=rng.laplace(eta)), "asym_laplace")
+
+
+@pytest.mark.parametrize("build", [curves, choices, quantiles])
+def test_effects_that_make_up_for_each_other_agree_with_nuts(build):
+    """Within a level in the first two, and between factors under a likelihood with kinks in the last."""
+    model = build()
+    quick = model.fit_svi(**QUIET)
+    assert quick.diagnostics.ok
+    assert tb.compare_fits(quick, model.fit_nuts(draws=2000, **QUIET)).agrees
+
+
 def test_many_groups_of_few_counts_do_not_bias_their_sd():
     """Each group's effect is skewed. A normal q(u | θ) puts the sd about one posterior sd too low."""
     rng = np.random.default_rng(0)

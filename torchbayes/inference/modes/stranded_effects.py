@@ -6,6 +6,8 @@ the level's rows exactly, and Metropolis's rule says how often a chain would tak
 often enough to matter, the draws must have crossed the point halfway many times.
 """
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import torch
@@ -20,6 +22,8 @@ from torchbayes.results.prediction import pieces
 _DRAWS, _DRAWS_FOR_MEDIAN = 16, 200
 _QUANTILES = (0.0, 0.25, 0.5, 0.75, 1.0)  # Of a level's residuals.
 _LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
+# With many rows θ hardly varies, so a few draws can show that no level comes near being stranded.
+_MANY_ROWS, _DRAWS_TO_SCREEN, _LEEWAY = 10_000, 2, 10.0
 
 
 def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
@@ -46,24 +50,39 @@ def _stranded(program: Program, draws: Draws) -> list[str]:
     for number, term in enumerate(program.design.predictors[0].groups):
         if term.is_plain and (term.matrix[:, 0] == 1).all():
             # With the intercept, which can be far less certain than the sum.
-            own = draws.effects[number][..., 0] + intercept
-            chosen, many = (evenly_spaced(own[..., 0].size, count) for count in (_DRAWS, _DRAWS_FOR_MEDIAN))
-            at_chosen, middle = own[np.divmod(chosen, own.shape[1])], np.median(own[np.divmod(many, own.shape[1])], 0)
-            chances, shifts = _moves(program, draws, number, chosen, at_chosen)
-            halfway = (at_chosen.mean(axis=0) + shifts + middle) / 2
-            crossings = np.array([np.diff(own > each, axis=1).sum(axis=(0, 1)) for each in halfway])
-            enough = np.minimum(_ENOUGH_CROSSINGS, chances * own[..., 0].size / 4)
-            levels = np.flatnonzero(((chances > _LEAST_CHANCE) & (crossings < enough)).any(axis=0))
-            names += np.array(program.effect_names(number), dtype=object)[levels].tolist()
+            find = partial(_levels, program, draws, number, draws.effects[number][..., 0] + intercept)
+            levels = np.arange(len(term.levels))
+            if program.design.num_rows >= _MANY_ROWS and not program.sites.is_recorded:
+                levels = find(levels, _DRAWS_TO_SCREEN, _LEEWAY)
+            if len(levels):
+                names += np.array(program.effect_names(number), dtype=object)[find(levels, _DRAWS, 1.0)].tolist()
     return names
 
 
-def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places: Floats) -> tuple[Floats, Floats]:
+def _levels(
+    program: Program, draws: Draws, number: int, own: Floats, levels: Integers, num_draws: int, leeway: float
+) -> Integers:
+    """Those of the `levels` that are stranded, if each chance is `leeway` times what so many draws show."""
+    chosen, many = (evenly_spaced(own[..., 0].size, count) for count in (num_draws, _DRAWS_FOR_MEDIAN))
+    chances, shifts = _moves(program, draws, number, levels, chosen, at_chosen := own[np.divmod(chosen, own.shape[1])])
+    chances, ends, own = leeway * chances[:, levels], (at_chosen.mean(axis=0) + shifts)[:, levels], own[..., levels]
+    halfway = (ends + np.median(own[np.divmod(many, own.shape[1])], axis=0)) / 2
+    crossings = np.array([np.diff(own > each, axis=1).sum(axis=(0, 1)) for each in halfway])
+    enough = np.minimum(_ENOUGH_CROSSINGS, chances * own[..., 0].size / 4)
+    return levels[((chances > _LEAST_CHANCE) & (crossings < enough)).any(axis=0)]
+
+
+def _moves(
+    program: Program, draws: Draws, number: int, levels: Integers, chosen: Integers, places: Floats
+) -> tuple[Floats, Floats]:
     """The chance of each move, and its end as measured from the mean of the chosen draws' `places`.
 
-    Both are (quantile, level).
+    Both are (quantile, level), and hold only for these `levels`.
     """
     design, (term, sites) = program.design, program.groups[number]
+    if len(levels) < len(term.levels):
+        rows = np.flatnonzero(np.isin(term.index, levels))
+        design, term = design.take(rows), term.take(rows)
     mean = design.means[0]
     parts = list(pieces(program, draws, design, chosen=chosen, seed=np.random.SeedSequence(0)))
     etas = {
@@ -85,8 +104,8 @@ def _moves(program: Program, draws: Draws, number: int, chosen: Integers, places
         return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
 
     residuals = pd.Series(program.sites.likelihood.rough_eta(mean, design.response) - etas[mean].mean(0).numpy())
-    by_level, levels = residuals.groupby(term.index), range(len(term.levels))
-    ends = np.array([by_level.quantile(share, "nearest").reindex(levels, fill_value=0) for share in _QUANTILES])
+    by_level, every = residuals.groupby(term.index), range(len(term.levels))
+    ends = np.array([by_level.quantile(share, "nearest").reindex(every, fill_value=0) for share in _QUANTILES])
     here, to_mean = log_conditional(np.zeros_like(places)), places.mean(axis=0) - places
     chances = [(log_conditional(to_mean + end) - here).clamp(max=0).exp().nan_to_num().mean(0) for end in ends]
     return torch.stack(chances).numpy(), ends

@@ -26,6 +26,7 @@ _SURELY_CAUGHT = 1.5
 _BEYOND_DOUBT, _MARGIN, _ALARM = 2.6, 1.0, 3.0
 _PROBABLY = 2.5
 WORTH_REFINING = 0.45  # The share of a limit by which a guide must probably be off.
+_BEYOND_MENDING = 5.0  # A refinement seldom takes away more than half of an error.
 # What the chains cannot settle with this many effective draws, and with an error below this share, is too near a limit
 # to be passed.
 _ENOUGH_ESS, _RESOLUTION = 3000, 0.125
@@ -61,7 +62,7 @@ class Decision(NamedTuple):
 
     @property
     def wants_refining(self) -> bool:
-        return bool(self.problems) and self.least_error > WORTH_REFINING
+        return bool(self.problems) and WORTH_REFINING < self.least_error < _BEYOND_MENDING
 
 
 class _Figures(NamedTuple):
