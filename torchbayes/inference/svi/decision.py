@@ -26,6 +26,8 @@ _SURELY_CAUGHT = 1.5
 _BEYOND_DOUBT, _MARGIN, _ALARM = 2.6, 1.0, 3.0
 _PROBABLY = 2.5
 WORTH_REFINING = 0.45  # The share of a limit by which a guide must probably be off.
+# Below these a guide is worth long chains: to sharpen their figures, or only to let them mix.
+_SOUND, _SOUND_IF_SLOW = 0.25, 0.5
 _BEYOND_MENDING = 5.0  # A refinement seldom takes away more than half of an error.
 # What the chains cannot settle with this many effective draws, and with an error below this share, is too near a limit
 # to be passed.
@@ -33,8 +35,8 @@ _ENOUGH_ESS, _RESOLUTION = 3000, 0.125
 _MAX_DIVERGENT_SHARE = 0.02
 # A slow chain may owe its pace to a tail that it seldom enters, and until it has stayed there it seems to mix better
 # than it does. So the smaller its share of effective draws, the more of them it needs,
-SLOW = 0.15
-_FEWEST_ESS_BY_SHARE = {SLOW: 2000, 0.3: 500, np.inf: 100}
+SLOW, _FEWEST_ESS = 0.15, 100
+_FEWEST_ESS_BY_SHARE = {SLOW: 2000, 0.3: 500, np.inf: _FEWEST_ESS}
 # and no chain is taken to know the tails much better than the bulk.
 _MOST_TAIL_OVER_BULK = 1.25
 # The few pairs in a tail can all agree by chance, so this share of the variance is taken to be left at least.
@@ -59,6 +61,11 @@ class Decision(NamedTuple):
     is_final: bool  # Longer chains would hardly change it.
     problems: list[str]  # What to report if the chains stop here.
     in_doubt: NDArray[np.bool_]  # By parameter. The rest are within their limits beyond doubt, and need no more draws.
+
+    @property
+    def looks_sound(self) -> bool:
+        """Whether more draws are likely to bring a pass."""
+        return self.ess >= _FEWEST_ESS and self.least_error < (_SOUND if self.has_mixed else _SOUND_IF_SLOW)
 
     @property
     def wants_refining(self) -> bool:
@@ -106,7 +113,7 @@ def decide(
             truth = _figures(chain_draws, is_markov=True)
         ess, count = float(np.nan_to_num(truth.ess).min()), chain_draws[..., 0].size
         unmixed = Decision(ess, False, least_error=0.0, is_final=False, problems=[_UNVERIFIED], in_doubt=moving)
-        if ess < min(_FEWEST_ESS_BY_SHARE.values()):
+        if ess < _FEWEST_ESS:
             return unmixed
         guide = _figures(guide_draws, is_markov=False)
         shift, ratio = (guide.mean - truth.mean) / truth.sd, np.where(truth.is_discrete, 1, guide.width / truth.width)
@@ -126,12 +133,13 @@ def decide(
     def at_least(errors: float) -> Floats:
         return np.maximum(shares - errors * down, -shares - errors * up)
 
+    least_error = float(np.nan_to_num(at_least(_PROBABLY)).max())
     has_mixed = ess >= next(
         fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if suspects_tail or ess < share * count
     )
     # A tail that slow chains have missed can hide a fault. It will hardly make a gross one, or any if they are paired.
     if not (has_mixed or (at_least(_ALARM) > (1 if are_paired else _SURELY_CAUGHT)).any()):
-        return unmixed
+        return unmixed._replace(least_error=least_error)
     understatement = float(np.interp(ess, *_UNDERSTATEMENT_BY_ESS)) if are_paired else 1.0
     is_open = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN, understatement) < 1))
     in_doubt = moving.copy()
@@ -143,7 +151,7 @@ def decide(
     else:
         problems = [_UNVERIFIED] if diverging.mean() > _MAX_DIVERGENT_SHARE else []
         is_final = not problems or ess > _ENOUGH_ESS
-    return Decision(ess, has_mixed, float(np.nan_to_num(at_least(_PROBABLY)).max()), is_final, problems, in_doubt)
+    return Decision(ess, has_mixed, least_error, is_final, problems, in_doubt)
 
 
 def _figures(draws: Floats, *, is_markov: bool) -> _Figures:

@@ -72,17 +72,19 @@ class Evidence:
         self._diverging: list[NDArray[np.bool_]] = []
 
     def add(self, latest: Round) -> None:
-        target, watched = self._target, self._watched
-        sets = [each for each in (latest.points, latest.partners) if each is not None]
+        target, watched, shape = self._target, self._watched, latest.diverging.shape
+        # As one chain, which is far quicker to work through than many short ones.
+        sets = [each.reshape(1, -1, each.shape[-1]) for each in (latest.points, latest.partners) if each is not None]
         self._diverging.append(latest.diverging)
         if isinstance(target, RegressionTarget) and self._effects not in self._open:
-            self._globals.add(*(watched.globals(target.parameters(each)) for each in sets))
-            return
-        # With one seed, the effects that are drawn from their exact conditional are paired too.
-        (seed,) = self._seed.spawn(1)
-        draws = [target.draws(each, seed=seed, cores=self._cores) for each in sets]
-        self._globals.add(*(watched.globals(each.values) for each in draws))
-        self._effects.add(*map(watched.effects, draws))
+            values = [target.parameters(each) for each in sets]
+        else:
+            # With one seed, the effects that are drawn from their exact conditional are paired too.
+            (seed,) = self._seed.spawn(1)
+            draws = [target.draws(each, seed=seed, cores=self._cores) for each in sets]
+            values = [each.values for each in draws]
+            self._effects.add(*(watched.effects(each).reshape(*shape, len(watched.effect_names)) for each in draws))
+        self._globals.add(*(watched.globals(each).reshape(*shape, len(watched.global_names)) for each in values))
 
     def decide(self, *, suspects_tail: bool) -> Decision:
         """The gravest: a final failure, then one that is still open, then a pass."""

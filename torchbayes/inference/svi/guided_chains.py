@@ -48,7 +48,8 @@ class _State(NamedTuple):
 class GuidedChains:
     """See `short_chains.ShortChains`. Making them warms them up."""
 
-    num_chains, most_gradients, slow_share = 64, 40_000, 0.35
+    num_chains, slow_share = 64, 0.35
+    most_gradients, most_if_doubtful = 150_000, 25_000
 
     def __init__(self, target: RegressionTarget, shape: Shape, seed: np.random.SeedSequence, cores: int) -> None:
         self._density, self._rng = target.pilot.density, np.random.default_rng(seed)

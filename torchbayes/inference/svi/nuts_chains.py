@@ -25,7 +25,8 @@ _QUARTER_TURN = 1.7
 class NutsChains:
     """See `short_chains.ShortChains`."""
 
-    num_chains, most_gradients, slow_share = CHAINS, 200_000, SLOW
+    num_chains, slow_share = CHAINS, SLOW
+    most_gradients = most_if_doubtful = 200_000
 
     def __init__(self, target: Target, of_guide: Draws, seed: np.random.SeedSequence, cores: int) -> None:
         for_starts, for_chains = seed.spawn(2)

@@ -26,6 +26,7 @@ _BUDGET, _FEWEST_ROUNDS = 6e10, 3
 class ShortChains(Protocol):
     num_chains: int
     most_gradients: int
+    most_if_doubtful: int  # Where the guide does not look sound.
     slow_share: float  # Of their draws that are effective, below which they should take care.
 
     @property
@@ -69,7 +70,8 @@ def _run(
     for number in count(1):
         evidence.add(chains.sample(length))
         decision, total = evidence.decide(suspects_tail=suspects_tail), total + length
-        is_spent = _GROWTH * chains.num_gradients > min(chains.most_gradients, _BUDGET / cost)
+        most = chains.most_gradients if decision.looks_sound else chains.most_if_doubtful
+        is_spent = _GROWTH * chains.num_gradients > min(most, _BUDGET / cost)
         if decision.is_final or (can_refine and decision.wants_refining) or (is_spent and number >= _FEWEST_ROUNDS):
             break
         length = round((_GROWTH - 1) * total)
