@@ -37,9 +37,23 @@ def simulated(rows: int, seed: int) -> tuple[pd.DataFrame, np.ndarray, np.random
 def large(formula: str | list[str], family: str, rows: int, draw: Callable) -> Callable[[], tb.Regression]:
     def build() -> tb.Regression:
         data, eta, rng = simulated(rows, seed=len(family))
-        return tb.Regression(formula, data.assign(y=draw(rng, eta, data)), family)
+        return tb.Regression(formula, data.assign(y=draw(rng, eta, data), row=data.index), family)
 
     return build
+
+
+def curves() -> tb.Regression:
+    rng, groups = np.random.default_rng(0), np.arange(20_000) // 10
+    height, log_rate, times = rng.normal(5, 0.7, 2000), rng.normal(-1, 0.3, 2000), rng.uniform(0, 5, len(groups))
+    y = rng.normal(height[groups] * np.exp(-np.exp(log_rate[groups]) * times), 0.4)
+    formulas = ["y ~ a * exp(-exp(b) * t)", "a ~ (1 | g)", "b ~ (1 | g)"]
+    priors = {"b_a_Intercept": "normal(5, 2)", "b_b_Intercept": "normal(0, 1)"}
+    return tb.Regression(formulas, {"y": y, "t": times, "g": groups}, priors=priors, nl=True)
+
+
+def by_level(rng: np.random.Generator, data: pd.DataFrame, sd: float) -> np.ndarray:
+    """More effects of g."""
+    return rng.normal(0, sd, len(data))[data["g"]]
 
 
 _CROSSED = "y ~ x + z + (1 | g) + (1 | h)"
@@ -119,6 +133,44 @@ LARGE = {
         "gamma",
         60_000,
         lambda rng, eta, data: rng.gamma(4, np.exp(eta + np.cos(data["x"])) / 4),
+    ),
+    "curves": curves,
+    "categorical_by_group": large(
+        "y ~ x + (1 | g)",
+        "categorical",
+        20_000,
+        lambda rng, eta, data: (
+            1 + (np.c_[0 * eta - 1, eta, by_level(rng, data, 1) - eta] + rng.gumbel(size=(len(eta), 3))).argmax(axis=1)
+        ),
+    ),
+    "effect_for_each_row": large(
+        "y ~ x + z + (1 | row) + (1 | h)", "poisson", 10_000, lambda rng, eta, _: rng.poisson(np.exp(1 + eta))
+    ),
+    "zero_inflated_by_group": large(
+        [_CROSSED, "zi ~ x + (1 | g)"],
+        "zero_inflated_negbinomial",
+        30_000,
+        lambda rng, eta, data: (
+            rng.poisson(rng.gamma(5, np.exp(1.5 + eta) / 5)) * (rng.logistic(by_level(rng, data, 0.6) - 1) < 0)
+        ),
+    ),
+    "ordinal_with_disc": large(
+        [_CROSSED, "disc ~ 0 + z + (1 | h)"],
+        "cumulative",
+        20_000,
+        lambda rng, eta, data: 1 + np.digitize(rng.logistic(eta, np.exp(0.2 * data["z"])), [-1.5, 0, 1, 2]),
+    ),
+    "shifted_with_sigma": large(
+        ["y ~ x + (x | p | g) + (1 | h)", "sigma ~ (1 | p | g)"],
+        "shifted_lognormal",
+        20_000,
+        lambda rng, eta, data: 200 + rng.lognormal(5.5 + 0.3 * eta, np.exp(by_level(rng, data, 0.2) - 1)),
+    ),
+    "two_outcomes": large(
+        ["y ~ x + (1 | p | g) + (1 | h)", "z ~ x + (1 | p | g)"],
+        "student",
+        16_000,
+        lambda rng, eta, _: eta + rng.standard_t(4, len(eta)),
     ),
 }
 

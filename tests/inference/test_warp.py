@@ -5,17 +5,17 @@ import pytest
 import torch
 from scipy import special, stats
 
-from torchbayes.inference.svi.noise import log_stretch_ratio, stretched_normals
+from torchbayes.inference.svi.noise import Stretching
 from torchbayes.inference.svi.warp import Warp
 
 
 def fitted(gradient, size, steps):
     """`gradient` is that of the log density by z."""
-    warp, rng = Warp(size), np.random.default_rng(0)
+    warp, stretching, rng = Warp(size), Stretching(size), np.random.default_rng(0)
     for _ in range(steps):
-        noise = stretched_normals(512, size, rng)[0]
+        noise = stretching.draw(512, rng)[0]
         points, _, by_noise = warp(noise)
-        warp.step(noise, special.softmax(log_stretch_ratio(noise)), by_noise(gradient(points)) + noise)
+        warp.step(noise, special.softmax(stretching.log_weights(noise)), by_noise(gradient(points)) + noise)
     return warp
 
 

@@ -37,6 +37,11 @@ class ScaledTerm(LinearTerm):
         return None
 
     @property
+    def beside_sd(self) -> tuple[Block, ...]:
+        """The scales that `common_sd` makes up for, such as length scales."""
+        return tuple(block for block in self.scales if block is not self.common_sd) if self.common_sd else ()
+
+    @property
     def is_wide(self) -> bool:
         """Whether its weights are better standardised one by one than together."""
         return False

@@ -9,12 +9,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 from torch import Tensor
 
-from torchbayes.engines import NativeDensity
 from torchbayes.errors import InputError
-from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.correction_steps import Progress, step_corrections
 from torchbayes.inference.svi.corrections import Context
 from torchbayes.inference.svi.elbo import Particles
@@ -23,14 +20,10 @@ from torchbayes.inference.svi.flow import Flow
 from torchbayes.inference.svi.noise import (
     GROUP,
     balanced_noise,
-    completed,
     even_normals,
     fresh_noise,
-    log_stretch_ratio,
     mirrored,
-    stretched_normals,
 )
-from torchbayes.inference.svi.warp import Warp
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
 
@@ -49,7 +42,6 @@ _LARGEST_BATCH = 4  # Of the corrections' particles, as a multiple of the flow's
 _DRAWS_TO_FOCUS = 512
 # The corrections are fitted on θ's noise times this. Where they have never been, they fit badly, and θ would not go.
 _WIDENING = 1.3
-_WARP_STEPS, _DRAWS_TO_WARP = 2, 512
 
 
 class _Effort(NamedTuple):
@@ -153,18 +145,6 @@ def refine_own_guide(
         _take_turns(problem, elbo, ascent, rng, _THOROUGH, context)
     else:
         _climb_flow(problem, elbo, ascent, _tolerance(problem, elbo))
-
-
-def warp_own_guide(density: NativeDensity, particles: CompiledParticles, rng: np.random.Generator) -> None:
-    """The end of a refinement. Each step has fresh draws, many of them in the tails."""
-    flow = particles.shape.flow
-    flow.warp = warp = Warp(flow.size)
-    for _ in range(_WARP_STEPS):
-        first = stretched_normals(_DRAWS_TO_WARP, flow.size, rng)[0]
-        noise = completed(first, particles.size, rng)
-        with _overflow_allowed():
-            warp.step(first, softmax(log_stretch_ratio(first)), particles.pulls(density, noise)[2][:, : flow.size])
-    warp.to(flow.centre.device)
 
 
 def _tolerance(problem: Problem, elbo: FlowElbo) -> float:

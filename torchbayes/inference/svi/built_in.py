@@ -23,6 +23,7 @@ from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import PyroProgram
 from torchbayes.numerics.arrays import Integers
 from torchbayes.numerics.roots import triangular_root
+from torchbayes.terms import ScaledTerm
 
 GUIDES = ("auto", "meanfield", "fullrank")
 _MOST_FULL_RANK = 1500
@@ -89,9 +90,18 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
 
 
 def _order(structure: Structure, start: Geometry) -> Integers:
-    """The family's own parameters go from the least known to the best, which follow it along a curved ridge."""
-    count = sum(block.size for block in takewhile(lambda block: block.size <= 1, structure.program.sites.family_blocks))
-    return np.concatenate([np.argsort(-start.sds[:count]), np.arange(count, len(start.dense_scale))])
+    """A coordinate can follow earlier ones along a curved ridge.
+
+    So the family's own parameters go from the least known to the best, and a term's sd comes after its length scales.
+    """
+    sites, where = structure.program.sites, structure.coordinates.positions
+    count = sum(block.size for block in takewhile(lambda block: block.size <= 1, sites.family_blocks))
+    order = np.concatenate([np.argsort(-start.sds[:count]), np.arange(count, len(start.dense_scale))])
+    for term in sites.terms:
+        if isinstance(term, ScaledTerm) and (sd := term.common_sd):
+            own = np.concatenate([where[block.name] for block in (*term.beside_sd, sd)])
+            order[np.sort(own)] = own
+    return order
 
 
 def _columns(structure: Structure) -> list[tuple[Hashable, int]]:

@@ -13,16 +13,15 @@ from torchbayes.inference.svi.ascent import (
     fit_own_guide,
     fit_users_guide,
     refine_own_guide,
-    warp_own_guide,
 )
 from torchbayes.inference.svi.built_in import build_guide, context_for
 from torchbayes.inference.svi.captured import CapturedLoss
-from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm
 from torchbayes.inference.svi.guide import Guide, Shape
 from torchbayes.inference.svi.guide_draws import draw_log_ratios
 from torchbayes.inference.svi.traced_forms import form_for_users_guide
 from torchbayes.inference.svi.users_guide import UsersGuide
+from torchbayes.inference.svi.warping import warp_guide
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model.pyro_state import default_device, isolated_pyro
 from torchbayes.numerics.arrays import Floats
@@ -97,10 +96,9 @@ class Fitting:
         assert isinstance(target, RegressionTarget)
         assert shape
         context = context_for(target.structure, is_thorough=True)
-        compiled = CompiledParticles(shape, target.density.size, target.cost, self._request.cores)
         with self._isolated():
             refine_own_guide(self._problem, self._form.particles, self._count, context, self.ascent, self._rng)
-            warp_own_guide(target.pilot.density, compiled, self._rng)
+            warp_guide(target, shape, self._rng, self._request.cores)
         self.can_refine, self.log_ratios, self.ascent.was_cut_short = False, None, False
 
     def _draw(self) -> None:

@@ -21,7 +21,7 @@ import numpy as np
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.evidence import Round
 from torchbayes.inference.svi.guide import Shape
-from torchbayes.inference.svi.noise import fresh_noise, log_stretch_ratio, stretched_normals
+from torchbayes.inference.svi.noise import Stretching, fresh_noise
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.agreement import Limits
@@ -54,6 +54,7 @@ class GuidedChains:
     def __init__(self, target: RegressionTarget, shape: Shape, seed: np.random.SeedSequence, cores: int) -> None:
         self._density, self._rng = target.pilot.density, np.random.default_rng(seed)
         self._particles = CompiledParticles(shape, self._density.size, target.cost, cores)
+        self._stretching = Stretching(shape.flow.size, target.structure.num_scales)
         self.num_gradients, self._num_turns, self._num_steps, self._is_careful = 0, 0, _FEWEST_STEPS, False
         self._state = self._at(self._fresh_noise())
         self._jump()
@@ -100,9 +101,11 @@ class GuidedChains:
     def _jump(self) -> None:
         """An independence proposal for θ's noise alone (Tierney 1994)."""
         noise, size = self._state.noise.copy(), self._particles.shape.flow.size
-        noise[:, :size] = stretched_normals(self.num_chains, size, self._rng)[0]
+        noise[:, :size] = self._stretching.draw(self.num_chains, self._rng)[0]
         proposed = self._at(noise)
-        before, after = (each.log_ratios + log_stretch_ratio(each.noise[:, :size]) for each in (self._state, proposed))
+        before, after = (
+            each.log_ratios + self._stretching.log_weights(each.noise[:, :size]) for each in (self._state, proposed)
+        )
         self._accept(proposed, after - before)
 
     def _accept(self, proposed: _State, log_odds: Floats) -> Floats:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.decision import WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
-from torchbayes.inference.svi.noise import completed, log_stretch_ratio, stretched_normals
+from torchbayes.inference.svi.noise import Stretching, completed
 from torchbayes.inference.svi.watched import Watched
 from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
 from torchbayes.inference.targets import RegressionTarget
@@ -22,12 +22,13 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.threads import serial_torch
 from torchbayes.results.agreement import limits_for
 from torchbayes.results.summary import chunks
+from torchbayes.terms import ScaledTerm
 
 # Mass that the draws miss makes an error seem smaller than it is. So this multiple of each, plus so many Monte Carlo
 # errors, must be within its limit.
 _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
-# Most is missed where a family's own parameter, such as ndt, trails off along a curved ridge. Only one that is loosely
-# known can do so: its quartiles are at least this share of its median apart.
+# Most is missed where a length scale or a family's own parameter trails off along a curved ridge. Only one that is
+# loosely known can do so: its quartiles are at least this share of its median apart.
 _RIDGE_UNDERSTATEMENT, _LOOSE = 3.0, 0.05
 # The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
@@ -96,6 +97,7 @@ class _Sample:
     def __init__(self, target: RegressionTarget, shape: Shape, rng: np.random.Generator, cores: int) -> None:
         self._target, self._rng, self._cores = target, rng, cores
         self._particles = CompiledParticles(shape, target.density.size, target.cost, cores)
+        self._stretching = Stretching(shape.flow.size, target.structure.num_scales)
         self.log_weights, self.log_ratios = np.zeros(0), np.zeros(0)  # log q - log r, and log p - log q
         self.plain_log_ratios = np.zeros(0)  # Where nothing was stretched.
         self._pieces: list[Floats] = []
@@ -114,7 +116,12 @@ class _Sample:
     @property
     def may_have_ridge(self) -> NDArray[np.bool_]:
         """By quantity."""
-        own = {name for block in self._target.source.sites.family_blocks for name in block.parameter_names}
+        sites = self._target.source.sites
+        blocks = (
+            *sites.family_blocks,
+            *(block for term in sites.terms if isinstance(term, ScaledTerm) for block in term.beside_sd),
+        )
+        own = {name for block in blocks for name in block.parameter_names}
         flags = np.zeros(self.values.shape[1], dtype=bool)
         for number in (number for number, name in enumerate(self._watched.global_names) if name in own):
             low, middle, high = np.quantile(self.values[:, number], [0.25, 0.5, 0.75], method="nearest")
@@ -128,10 +135,10 @@ class _Sample:
 
     def extend_to(self, total: int) -> None:
         particles, rng, count = self._particles, self._rng, total - len(self.log_weights)
-        first, is_stretched = stretched_normals(count, particles.shape.flow.size, rng)
+        first, is_stretched = self._stretching.draw(count, rng)
         log_ratios = np.concatenate([self._add(first[some]) for some in chunks(count, particles.size)])
         self._pieces = [np.vstack(self._pieces)]
-        self.log_weights = np.append(self.log_weights, log_stretch_ratio(first))
+        self.log_weights = np.append(self.log_weights, self._stretching.log_weights(first))
         self.log_ratios = np.append(self.log_ratios, log_ratios)
         self.plain_log_ratios = np.append(self.plain_log_ratios, log_ratios[~is_stretched])
 
