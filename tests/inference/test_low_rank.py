@@ -51,7 +51,9 @@ def test_the_move_gives_a_normal_its_covariance_and_has_the_jacobian_that_it_rep
     theta, noise = np.hsplit(start.unwhiten(np.eye(14)), [2])
     steps = np.hstack([theta, move(theta, noise)]) - centre
     np.testing.assert_allclose(steps.T @ steps, covariance, rtol=1e-6, atol=1e-10)
-    assert move.log_jacobian == pytest.approx(np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1])
+    assert move.log_jacobian.item() == pytest.approx(
+        np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1]
+    )
 
 
 def test_the_move_gives_two_predictors_their_links_within_levels_and_with_a_small_factor():
@@ -72,4 +74,6 @@ def test_the_move_gives_two_predictors_their_links_within_levels_and_with_a_smal
     theta, noise = np.hsplit(start.unwhiten(np.eye(405)), [2])
     steps = np.hstack([theta, move(theta, noise)]) - centre
     np.testing.assert_allclose(steps.T @ steps, np.linalg.inv(whitened), atol=1e-9)
-    assert move.log_jacobian == pytest.approx(np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1])
+    assert move.log_jacobian.item() == pytest.approx(
+        np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1]
+    )

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import special, stats
 
-from torchbayes.inference.svi.noise import Stretching
+from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.warp import Warp
 
 

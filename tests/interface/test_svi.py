@@ -170,6 +170,15 @@ def test_effects_that_make_up_for_each_other_agree_with_nuts(build):
     assert tb.compare_fits(quick, model.fit_nuts(draws=2000, **QUIET)).agrees
 
 
+def test_a_level_of_one_row_among_large_ones_is_judged():
+    """Under heavy tails one row bounds its effect only loosely, and the guide's interval is half as wide."""
+    rng = np.random.default_rng(1)
+    groups = np.r_[np.repeat(np.setdiff1d(np.arange(83), [2, 3, 7]), 20), 2, 3, 7]
+    y = rng.normal(0, 3, 83)[groups] + 0.2 * rng.standard_t(2, len(groups))
+    with pytest.warns(tb.DiagnosticWarning, match=r"r_g\[[237],Intercept\]"):
+        tb.Regression("y ~ (1 | g)", {"y": y, "g": groups}, "student").fit_svi(**QUIET)
+
+
 def test_many_groups_of_few_counts_do_not_bias_their_sd():
     """Each group's effect is skewed. A normal q(u | θ) puts the sd about one posterior sd too low."""
     rng = np.random.default_rng(0)

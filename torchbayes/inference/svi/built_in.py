@@ -76,7 +76,7 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     if smaller or is_coupled:
         laplace, negligible = target.pilot.geometry, _NATS_IF_EXACT if structure.is_exact else NEGLIGIBLE_NATS
         num_smaller = smaller[-1] + 1 - num_globals if smaller else 0
-        move = LowRankMove(target.pilot.density, laplace, num_smaller, cores, negligible, columns * is_coupled)
+        move = LowRankMove(target.pilot.density, laplace, num_smaller, cores, negligible, columns if is_coupled else ())
         start = replace(laplace.head(), dense_scale=move.global_scale)
     # With many coordinates only the scales and the intercept shape the rest. The pilot has given every pair its
     # correlation, so the later links can be done without too.

@@ -65,8 +65,8 @@ class Evidence:
         example = guide.first if guide else target.draws(target.geometry.centre[None, None].copy(), seed=seed, cores=1)
         self._watched = watched = Watched(source, example)
         more = map(watched.globals, guide.more_values if guide else ())
-        self._globals = _Trial(watched.global_names, guide and watched.globals(guide.first.values), more)
-        self._effects = _Trial(watched.effect_names, guide and watched.effects(guide.first), iter(()))
+        self._globals = _Trial(watched.global_names, watched.globals(example.values) if guide else None, more)
+        self._effects = _Trial(watched.effect_names, watched.effects(example) if guide else None, iter(()))
         has_globals = not isinstance(source, Program) or any(block.size for block in source.sites)
         self._open = [self._globals] * has_globals + [self._effects] * bool(watched.effect_names)
         self._diverging: list[NDArray[np.bool_]] = []

@@ -17,7 +17,7 @@ from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.coordinates.structure import Structure
 from torchbayes.inference.svi.corrections import Corrections
 from torchbayes.inference.svi.flow import Adjoint, Flow
-from torchbayes.inference.svi.held import as_doubles, in_precision_of
+from torchbayes.inference.svi.held import as_doubles, in_precision_of, reader
 from torchbayes.inference.svi.low_rank import LowRankMove
 from torchbayes.model import PyroProgram
 from torchbayes.model.trace_sites import Latent
@@ -41,7 +41,7 @@ class Shape(nn.Module):
         self.flow, self.corrections, self.move = flow, corrections, move
 
     def forward(self, noise: Value) -> tuple[Value, Value, Adjoint]:
-        """From (particle, coordinate) to points, and the log Jacobian."""
+        """From (particle, coordinate) to points, and the log Jacobian. The adjoint overwrites its gradient."""
         count, move = self.flow.size, self.move
         (theta, log_jacobian, of_flow), effects = self.flow(as_doubles(noise[:, :count])), noise[:, count:]
         if corrected := self.corrections and self.corrections(theta, effects):
@@ -59,7 +59,7 @@ class Shape(nn.Module):
             return np.hstack([of_flow.by_noise(by_theta), by_effects], dtype=noise.dtype)
 
         adjoint = Adjoint(lambda gradient: of_flow.by_parameters(by_theta_and_corrected(gradient)[0]), by_noise)
-        return self.place(theta, effects), log_jacobian + (move.log_jacobian if move else 0.0), adjoint
+        return self.place(theta, effects), log_jacobian + (reader(theta)(move.log_jacobian) if move else 0.0), adjoint
 
     def points(self, theta: Floats, effects: Floats) -> Floats:
         """From θ and the effects' noise."""

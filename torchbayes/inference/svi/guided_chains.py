@@ -21,7 +21,8 @@ import numpy as np
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.evidence import Round
 from torchbayes.inference.svi.guide import Shape
-from torchbayes.inference.svi.noise import Stretching, fresh_noise
+from torchbayes.inference.svi.noise import fresh_noise
+from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.agreement import Limits
@@ -30,7 +31,7 @@ _FIRST_LENGTH, _BURN_IN = 10, 2  # In turns.
 # A turn gets more steps until this share of them is accepted. A likelihood with kinks needs the most.
 _FEWEST_STEPS, _MOST_STEPS, _LEAST_ACCEPTANCE = 2, 32, 0.75
 _DIVERGENCE = 1000.0  # In nats, as for NUTS.
-# Before every so many turns, θ's noise may jump to a stretched draw, which takes it into a far tail or out of one.
+# Before every so many turns, the noise may jump to a stretched draw, which takes it into a far tail or out of one.
 _JUMP_EVERY = 2
 # With care, every so many turns have steps so many times finer, which can enter a narrow ridge.
 _FINE_EVERY, _FINER = 4, 4
@@ -54,7 +55,7 @@ class GuidedChains:
     def __init__(self, target: RegressionTarget, shape: Shape, seed: np.random.SeedSequence, cores: int) -> None:
         self._density, self._rng = target.pilot.density, np.random.default_rng(seed)
         self._particles = CompiledParticles(shape, self._density.size, target.cost, cores)
-        self._stretching = Stretching(shape.flow.size, target.structure.num_scales)
+        self._stretching = Stretching.to_judge(target.structure)
         self.num_gradients, self._num_turns, self._num_steps, self._is_careful = 0, 0, _FEWEST_STEPS, False
         self._state = self._at(self._fresh_noise())
         self._jump()
@@ -99,12 +100,12 @@ class GuidedChains:
 
     @np.errstate(all="ignore")
     def _jump(self) -> None:
-        """An independence proposal for θ's noise alone (Tierney 1994)."""
-        noise, size = self._state.noise.copy(), self._particles.shape.flow.size
-        noise[:, :size] = self._stretching.draw(self.num_chains, self._rng)[0]
+        """An independence proposal for the stretched coordinates alone (Tierney 1994)."""
+        noise, stretching, own = self._state.noise.copy(), self._stretching, self._stretching.coordinates
+        noise[:, own] = stretching.draw(self.num_chains, self._rng)[0]
         proposed = self._at(noise)
         before, after = (
-            each.log_ratios + self._stretching.log_weights(each.noise[:, :size]) for each in (self._state, proposed)
+            each.log_ratios + stretching.log_weights(each.noise[:, own]) for each in (self._state, proposed)
         )
         self._accept(proposed, after - before)
 

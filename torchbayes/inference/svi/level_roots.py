@@ -34,13 +34,13 @@ class LevelRoots(nn.Module):
         for number, own in enumerate(self._sets):
             roots = _roots(self._hessians(times_hessian, [self._slices[at] for at in own]))
             self.log_jacobian += float(np.log(np.linalg.diagonal(roots)).sum())
-            self.register_buffer(str(number), torch.tensor(np.moveaxis(roots, 0, -1).copy()))
+            self.register_buffer(f"roots_{number}", torch.tensor(np.moveaxis(roots, 0, -1).copy()))
 
     def forward(self, rows: Value, *, is_transposed: bool = False) -> Value:
         """R times each row, or else R'."""
         pieces = [rows[:, each] for each in self._slices]
-        for own, roots in zip(self._sets, map(reader(rows), self.buffers()), strict=True):
-            given = [pieces[at] for at in own]
+        for number, own in enumerate(self._sets):
+            roots, given = reader(rows)(getattr(self, f"roots_{number}")), [pieces[at] for at in own]
             for i, at in enumerate(own):
                 if is_transposed:
                     pieces[at] = sum(roots[k, i] * given[k] for k in range(i, len(own)))

@@ -7,6 +7,8 @@ Write the Hessian of minus the log density as A in θ, C in the effects' noise �
 C is near the identity in most directions. The others, such as the one that raises all levels of a factor together, are
 found by block Lanczos (Golub and Underwood 1977) from differences of the gradient: C ≈ I + U (Λ - I) U'. What is
 left out, R, costs the ELBO about |R|² / 4 nats, in the Frobenius norm.
+
+Where several predictors have effects, all this is done in the coordinates that `LevelRoots` has whitened.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -34,7 +36,9 @@ class LowRankMove(nn.Module):
     derivatives: Tensor
     directions: Tensor
     stretches: Tensor
+    single_directions: Tensor
     offset: Tensor
+    log_jacobian: Tensor
 
     def __init__(
         self,
@@ -50,11 +54,11 @@ class LowRankMove(nn.Module):
         Where several predictors have effects, give the `columns` of `LevelRoots`. The move then reaches every effect.
         """
         super().__init__()
-        count, self.size = len(laplace.dense_scale), sum(levels for _, levels in columns) or num_smaller
+        count, self.size = len(laplace.dense_scale), sum(levels for _, levels in columns) if columns else num_smaller
         own = slice(count, count + self.size)
 
-        def products(vectors: Floats, rows: slice, columns: slice) -> Floats:
-            found = times_hessian(lambda points: density(points, cores), laplace, vectors, rows, columns, _STEP)
+        def products(vectors: Floats, moved: slice, read: slice) -> Floats:
+            found = times_hessian(lambda points: density(points, cores), laplace, vectors, moved, read, _STEP)
             # A step across a wall of the likelihood says nothing of the curvature.
             return np.nan_to_num(found, posinf=0, neginf=0)
 
@@ -72,17 +76,18 @@ class LowRankMove(nn.Module):
         marginal, axes = positive_spectrum(of_globals + derivatives @ mixed.T)
 
         self.global_scale = laplace.dense_scale @ axes / np.sqrt(marginal)  # A square root of cov θ.
-        self.log_jacobian = float(-np.log(curvatures).sum() / 2) + (self.levels.log_jacobian if self.levels else 0)
         arrays = {
             "centre": laplace.centre[:count],
             "derivatives": np.linalg.solve(laplace.dense_scale.T, derivatives),
             "directions": directions,
             "stretches": curvatures**-0.5 - 1,
-            "offset": laplace.centre[own] * bool(columns),
+            "single_directions": directions.astype(np.float32),  # To round them takes as long as to use them.
+            # Each predictor's q(u | θ) was built with the others' effects held, and so can be off centre.
+            "offset": laplace.centre[own] if columns else np.zeros(self.size),
+            "log_jacobian": -np.log(curvatures).sum() / 2 + (self.levels.log_jacobian if self.levels else 0),
         }
         for name, array in arrays.items():
             self.register_buffer(name, torch.tensor(array))
-        self._single_directions = directions.astype(np.float32)  # To round them takes as long as to use them.
 
     def forward(self, theta: Value, noise: Value) -> Value:
         """From the noise of the effects, as (particle, effect), to their coordinates."""
@@ -103,7 +108,7 @@ class LowRankMove(nn.Module):
 
     def _stretch(self, rows: Value) -> Value:
         read = reader(rows)
-        directions = self._single_directions if rows.dtype == np.float32 else read(self.directions)
+        directions = read(self.single_directions if rows.dtype == np.float32 else self.directions)
         return rows + (rows @ directions * read(self.stretches)) @ directions.T
 
 

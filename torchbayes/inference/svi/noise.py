@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from torchbayes.numerics.arrays import Floats
@@ -14,8 +13,6 @@ from torchbayes.numerics.arrays import Floats
 _MOST_SOBOL = 4
 GROUP = 4  # Particles that mirror each other.
 _EDGE = 2.0**-31
-# A stretch's factor; how many of all coordinates get one on average, and how many more scales; and the highest chance.
-_STRETCH, _NUM_STRETCHED, _MORE_SCALES, _HIGHEST_CHANCE = 3.0, 0.9, 0.7, 0.3
 
 
 def fresh_noise(count: int, size: int, rng: np.random.Generator) -> Any:
@@ -36,29 +33,6 @@ def even_normals(count: int, size: int, rng: np.random.Generator) -> Floats:
     digits = _sobol(num_digits)[rng.permutation(count), :num_sobol] ^ rng.integers(2**num_digits, size=num_sobol)
     sobol = (digits + rng.random(digits.shape)) / 2**num_digits
     return ndtri(np.hstack([sobol, latin(count, size - num_sobol, rng)]).clip(_EDGE, 1 - _EDGE))
-
-
-class Stretching:
-    """A density r of θ's noise, whose tails reach far beyond a normal's. Each coordinate has a chance to be stretched.
-
-    That of the scales is the higher, so that two are often stretched together, as it takes to follow a curved ridge.
-    """
-
-    def __init__(self, size: int, num_scales: int = 0) -> None:
-        chances = np.full(size, _NUM_STRETCHED / size)
-        chances[:num_scales] += _MORE_SCALES / max(1, num_scales)
-        self._chances = chances.clip(max=_HIGHEST_CHANCE)
-
-    def draw(self, count: int, rng: np.random.Generator) -> tuple[Floats, NDArray[np.bool_]]:
-        """With whether each draw has any stretched coordinate."""
-        is_stretched = latin(count, len(self._chances), rng) < self._chances
-        noise = even_normals(count, len(self._chances), rng) * np.where(is_stretched, _STRETCH, 1)
-        return noise, np.asarray(is_stretched.any(axis=1))
-
-    def log_weights(self, noise: Floats) -> Floats:
-        """log Normal(ε) - log r(ε)"""
-        of_stretched = np.log(self._chances / _STRETCH) + (1 - _STRETCH**-2) * noise**2 / 2
-        return -np.logaddexp(np.log1p(-self._chances), of_stretched).sum(axis=1)
 
 
 def balanced_noise(count: int, num_whitened: int, num_learnt: int, size: int, rng: np.random.Generator) -> Floats:

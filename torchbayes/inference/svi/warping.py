@@ -5,7 +5,8 @@ from scipy.special import softmax
 
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.guide import Shape
-from torchbayes.inference.svi.noise import Stretching, completed
+from torchbayes.inference.svi.noise import completed
+from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.warp import Warp
 from torchbayes.inference.targets import RegressionTarget
 

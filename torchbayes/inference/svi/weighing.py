@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.decision import WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
-from torchbayes.inference.svi.noise import Stretching, completed
+from torchbayes.inference.svi.noise import fresh_noise
+from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.watched import Watched
 from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
 from torchbayes.inference.targets import RegressionTarget
@@ -97,7 +98,7 @@ class _Sample:
     def __init__(self, target: RegressionTarget, shape: Shape, rng: np.random.Generator, cores: int) -> None:
         self._target, self._rng, self._cores = target, rng, cores
         self._particles = CompiledParticles(shape, target.density.size, target.cost, cores)
-        self._stretching = Stretching(shape.flow.size, target.structure.num_scales)
+        self._stretching = Stretching.to_judge(target.structure)
         self.log_weights, self.log_ratios = np.zeros(0), np.zeros(0)  # log q - log r, and log p - log q
         self.plain_log_ratios = np.zeros(0)  # Where nothing was stretched.
         self._pieces: list[Floats] = []
@@ -143,10 +144,12 @@ class _Sample:
         self.plain_log_ratios = np.append(self.plain_log_ratios, log_ratios[~is_stretched])
 
     def _add(self, first: Floats) -> Floats:
-        """Note the quantities at this noise of θ, and give the log ratios."""
+        """Note the quantities with this noise in the stretched coordinates, and give the log ratios."""
         target, particles = self._target, self._particles
+        noise = fresh_noise(len(first), particles.size, self._rng)
+        noise[:, self._stretching.coordinates] = first
         with np.errstate(all="ignore"):
-            points, log_ratios = particles.weigh(target.pilot.density, completed(first, particles.size, self._rng))
+            points, log_ratios = particles.weigh(target.pilot.density, noise)
             if self._pieces and not len(self._effects):
                 self._pieces.append(self._watched.globals(target.unjoined_parameters(points[None]))[0])
                 return log_ratios
