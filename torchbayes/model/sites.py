@@ -74,6 +74,10 @@ class Sites:
         return len(self.likelihoods) > 1 or any(isinstance(term, RecordedTerm) for term in self.terms)
 
     @property
+    def is_log_concave(self) -> bool:
+        return all(each.is_log_concave for each in self.likelihoods)
+
+    @property
     def recorded_blocks(self) -> tuple[Block, ...]:
         """Those that the likelihood reads, beside the linear predictors."""
         own = (term for term in self.terms if isinstance(term, RecordedTerm | ByThreshold))

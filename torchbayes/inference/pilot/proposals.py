@@ -49,7 +49,7 @@ class Proposals:
         self.sds = [sd.name for sd in structure.program.sites.sds]
         self.curves, sites = curves, structure.program.sites
         self.outcomes = list(zip(sites.likelihoods, structure.design.responses, strict=True))
-        self.has_subsets = bool(curves) or not all(each.is_log_concave for each in sites.likelihoods)
+        self.has_subsets = bool(curves) or not sites.is_log_concave
         # While one of several responses is moved, the others stay where they fit.
         self.base = self.at_mode if len(self.outcomes) > 1 and not structure.blocks else self.guess
 

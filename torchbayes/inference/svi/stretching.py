@@ -12,7 +12,7 @@ from torchbayes.numerics.arrays import Floats
 
 _STRETCH, _HIGHEST_CHANCE = 3.0, 0.3
 # So many coordinates are stretched on average: of all θ, of its scales besides, and of the effects.
-_OF_THETA, _OF_SCALES, _OF_EFFECTS = 0.9, 0.7, 0.4
+_OF_THETA, _OF_SCALES, _OF_EFFECTS = 0.6, 0.4, 0.4
 
 
 class Stretching:
@@ -32,7 +32,7 @@ class Stretching:
     def to_judge(cls, structure: Structure) -> "Stretching":
         """Unless the likelihood is log-concave, an effect that has few rows can have long tails of its own."""
         effects: list[int] = []
-        if not (structure.is_exact or all(each.is_log_concave for each in structure.program.sites.likelihoods)):
+        if not (structure.is_exact or structure.program.sites.is_log_concave):
             for stage, end in zip(structure.stages, structure.ends, strict=True):
                 effects += (end - len(stage.shift) + sparsest(structure.program.groups[stage.term][0])).tolist()
         return cls(structure.num_globals, structure.num_scales, effects)

@@ -33,12 +33,16 @@ _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
 _RIDGE_UNDERSTATEMENT, _LOOSE = 3.0, 0.05
 # The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
-_MOST_DRAWS, _GROWTH = 4096, 1.5
+_IF_NOT_CONCAVE = (256, 2048)  # Such a posterior can have a far shoulder, which 1,024 draws miss once in a hundred.
+_MOST_DRAWS, _GROWTH = 6144, 1.5
 _AFTER_REFINING = 2  # Times as many, first and at most. A guide that needed it is the likelier to lack a tail.
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
 _WIDEST_SPREAD = 1.3
 _ESS_TO_BLAME = 200
+# Among so many quantities some seem off by chance. So an error is taken to be likely, or probable, only less so many
+# Monte Carlo errors.
+_LIKELY, _PROBABLY = 1.5, 2.5
 
 
 class Weighing(NamedTuple):
@@ -56,7 +60,8 @@ def weigh_guide(
     """More is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
     sample, limits = _Sample(target, shape, np.random.default_rng(seed), cores), limits_for(target.source)
     effort, suspects_tail = 1 if can_refine else _AFTER_REFINING, False
-    count, most_draws = effort * int(np.clip(_FIRST_WORK // target.cost, *_FIRST_COUNTS)), effort * _MOST_DRAWS
+    bounds = _FIRST_COUNTS if target.source.sites.is_log_concave else _IF_NOT_CONCAVE
+    count, most_draws = effort * int(np.clip(_FIRST_WORK // target.cost, *bounds)), effort * _MOST_DRAWS
     while True:
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
@@ -73,7 +78,7 @@ def weigh_guide(
             return Weighing(sample.plain_log_ratios, passes=True)
         suspects_tail = bool((factors * sizes * sample.may_have_ridge).max() > 1)
         with np.errstate(invalid="ignore"):
-            likely, least = ((sizes - each * doubts).clip(min=0) for each in (1, _MARGIN))
+            likely, least = ((sizes - each * doubts).clip(min=0) for each in (_LIKELY, _PROBABLY))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
         may_pass = (factors * likely + _MARGIN * doubts * math.sqrt(count / most_draws) < 1).all()
         if seems_off or count >= most_draws or (ess > _ESS_TO_BLAME and not may_pass):
