@@ -33,7 +33,7 @@ _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
 _RIDGE_UNDERSTATEMENT, _LOOSE = 3.0, 0.05
 # The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
-_IF_NOT_CONCAVE = (256, 2048)  # Such a posterior can have a far shoulder, which 1,024 draws miss once in a hundred.
+_IF_NOT_CONCAVE = (256, 2048)  # Such a posterior can have a far shoulder, which only a few draws reach.
 _MOST_DRAWS, _GROWTH = 6144, 1.5
 _AFTER_REFINING = 2  # Times as many, first and at most. A guide that needed it is the likelier to lack a tail.
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
