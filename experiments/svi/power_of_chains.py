@@ -78,14 +78,14 @@ def error(spoilt: np.ndarray, exact: np.ndarray, limits: Limits) -> float:
 
 
 def resampled(names: tuple[str, ...], pools: list[np.ndarray], rng: np.random.Generator) -> GuideDraws:
-    """As the built-in guide offers its draws. The first pool is of the global parameters."""
+    """As a guide offers its draws. The first pool is of the global parameters."""
 
     def batches(size: int) -> Iterator[Draws]:
         while True:
             chosen = rng.integers(len(pools[0]), size=(1, size))
             yield Draws(names, pools[0][chosen], tuple(pool[chosen] for pool in pools[1:]))
 
-    return GuideDraws(next(batches(4000)), (each.values for each in batches(1000)), batches(1000))
+    return GuideDraws(next(batches(4000)), (each.values for each in batches(1000)))
 
 
 def trials(number: int) -> Iterator[dict]:

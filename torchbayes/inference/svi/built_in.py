@@ -35,6 +35,8 @@ _PER_LINK, _PER_SHAPE = 4, 16
 _CORRECTIONS_PER_PARTICLE = 16
 # For a regression: the particles, for gradients that cost up to so much.
 _PARTICLES_BY_COST = {100_000: 128, 400_000: 64, np.inf: 32}
+# An sd that rests on few levels has a long tail, which is learnt only from the larger number.
+_FEW_LEVELS, _PARTICLES_IF_FEW_LEVELS = 20, {400_000: 128, np.inf: 32}
 _MOST_ALL_SHAPING = 10
 # The most coordinates of θ that the corrections follow, and the most effects for which they follow it along curves.
 _MOST_FOLLOWED, _MOST_CURVED = 12, 3000
@@ -82,7 +84,9 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     # correlation, so the later links can be done without too.
     num_shaping = min(num_globals, _FEW, structure.num_scales + 1 if num_globals > _MOST_ALL_SHAPING else _FEW)
     num_linked = num_globals if num_globals <= _FEW else max(num_shaping, _FEW // 2)
-    count = next(count for cost, count in _PARTICLES_BY_COST.items() if target.cost <= cost)
+    has_few_levels = any(stage.shape[1] <= _FEW_LEVELS for stage in structure.stages)
+    by_cost = _PARTICLES_IF_FEW_LEVELS if has_few_levels else _PARTICLES_BY_COST
+    count = next(count for cost, count in by_cost.items() if target.cost <= cost)
     count = max(count, _PER_LINK * (num_linked + num_shaping))
     flow = Flow(start, num_linked=num_linked, num_shaping=num_shaping, order=_order(structure, start))
     shape = Shape(flow, Corrections(context_for(structure), columns) if columns else None, move)
