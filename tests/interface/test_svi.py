@@ -170,6 +170,15 @@ def test_effects_that_make_up_for_each_other_agree_with_nuts(build):
     assert tb.compare_fits(quick, model.fit_nuts(draws=2000, **QUIET)).agrees
 
 
+def test_the_sd_of_a_process_can_follow_its_length_scale():
+    """Their ridge bends, so the length scale must have a noise of its own, and the sd a share in that."""
+    target = RegressionTarget(tb.Regression("y ~ gp(x, k = 8)", dataset()).program, "compiled", torch.device("cpu"))
+    with isolated_pyro(seed=1):
+        base = build_guide(target, "auto")[0].flow.base
+    where = target.structure.coordinates.positions
+    assert base[where["lscale_gp(x)"][0]].count_nonzero() + 1 == base[where["sdgp_gp(x)"][0]].count_nonzero()
+
+
 def test_a_level_of_one_row_among_large_ones_is_judged():
     """Under heavy tails one row bounds its effect only loosely, and the guide's interval is half as wide."""
     rng = np.random.default_rng(1)
