@@ -42,9 +42,9 @@ def large(formula: str | list[str], family: str, rows: int, draw: Callable) -> C
     return build
 
 
-def curves() -> tb.Regression:
-    rng, groups = np.random.default_rng(0), np.arange(20_000) // 10
-    height, log_rate, times = rng.normal(5, 0.7, 2000), rng.normal(-1, 0.3, 2000), rng.uniform(0, 5, len(groups))
+def curves(count: int = 2000) -> tb.Regression:
+    rng, groups = np.random.default_rng(0), np.arange(10 * count) // 10
+    height, log_rate, times = rng.normal(5, 0.7, count), rng.normal(-1, 0.3, count), rng.uniform(0, 5, len(groups))
     y = rng.normal(height[groups] * np.exp(-np.exp(log_rate[groups]) * times), 0.4)
     formulas = ["y ~ a * exp(-exp(b) * t)", "a ~ (1 | g)", "b ~ (1 | g)"]
     priors = {"b_a_Intercept": "normal(5, 2)", "b_b_Intercept": "normal(0, 1)"}

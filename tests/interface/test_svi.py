@@ -13,6 +13,7 @@ from pyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from scipy import special, stats
 
 import torchbayes as tb
+from experiments.svi.speed import curves
 from tests.simulate import dataset
 from torchbayes.inference.svi.built_in import build_guide
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
@@ -137,13 +138,8 @@ def test_pairs_of_binary_rows_get_their_large_sd():
     assert abs(np.log(np.ptp(draws.quantile([0.025, 0.975])) / width)) < np.log(LIMITS.width)
 
 
-def curves():
-    rng, groups = np.random.default_rng(0), np.arange(1500) // 10
-    height, log_rate, times = rng.normal(5, 0.7, 150), rng.normal(-1, 0.3, 150), rng.uniform(0, 5, 1500)
-    y = rng.normal(height[groups] * np.exp(-np.exp(log_rate[groups]) * times), 0.4)
-    formulas = ["y ~ a * exp(-exp(b) * t)", "a ~ (1 | g)", "b ~ (1 | g)"]
-    priors = {"b_a_Intercept": "normal(5, 2)", "b_b_Intercept": "normal(0, 1)"}
-    return tb.Regression(formulas, {"y": y, "t": times, "g": groups}, priors=priors, nl=True)
+def few_curves():
+    return curves(150)
 
 
 def choices():
@@ -161,7 +157,7 @@ def quantiles():
     return tb.Regression("y ~ x + (1 | g) + (1 | h)", data.assign(y=rng.laplace(eta)), "asym_laplace")
 
 
-@pytest.mark.parametrize("build", [curves, choices, quantiles])
+@pytest.mark.parametrize("build", [few_curves, choices, quantiles])
 def test_effects_that_make_up_for_each_other_agree_with_nuts(build):
     """Within a level in the first two, and between factors under a likelihood with kinks in the last."""
     model = build()

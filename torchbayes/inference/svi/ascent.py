@@ -17,13 +17,7 @@ from torchbayes.inference.svi.corrections import Context
 from torchbayes.inference.svi.elbo import Particles
 from torchbayes.inference.svi.fixed_elbo import AnyParticles, FixedElbo, FlowElbo, ReseededElbo
 from torchbayes.inference.svi.flow import Flow
-from torchbayes.inference.svi.noise import (
-    GROUP,
-    balanced_noise,
-    even_normals,
-    fresh_noise,
-    mirrored,
-)
+from torchbayes.inference.svi.noise import GROUP, balanced_noise, even_normals, fresh_noise, mirrored
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
 

@@ -48,7 +48,7 @@ class CompiledParticles:
     def loss_and_gradient(
         self, model: NativeDensity, count: int, noise: Floats, parameters: Mapping[str, Tensor]
     ) -> Floats:
-        log_ratios, gradients, adjoint = self._evaluate(model, noise)
+        log_ratios, _, gradients, adjoint = self._evaluate(model, noise)
         by_name = adjoint.by_parameters(gradients)
         return -np.concatenate([[log_ratios.sum()], *(by_name[name].ravel() for name in parameters)])
 
@@ -71,26 +71,24 @@ class CompiledParticles:
 
     def pulls(self, model: NativeDensity, noise: Floats) -> tuple[Floats, Floats, Floats]:
         """The points, their log ratios, and the gradients of those by the noise."""
-        points, log_ratios, pulls = np.empty(noise.shape), -_log_normal(noise), np.empty_like(noise)
+        points, log_ratios, pulls = np.empty(noise.shape), np.empty(len(noise)), np.empty_like(noise)
         for some in self.chunks(len(noise)):
-            points[some], log_jacobians, adjoint = self.shape(noise[some])
-            log_densities, gradients = self._density(model, points[some])
-            log_ratios[some] += log_densities + log_jacobians
+            log_ratios[some], points[some], gradients, adjoint = self._evaluate(model, noise[some])
             pulls[some] = adjoint.by_noise(gradients) + noise[some]
         return points, log_ratios, pulls
 
     def effect_gradients(self, model: NativeDensity, flow_noise: Floats, theta: Floats, corrected: Floats) -> Floats:
-        gradients = self._density(model, self.shape.place(theta, corrected))[1][:, theta.shape[1] :].astype(
-            corrected.dtype
-        )
+        of_all = self._density(model, self.shape.place(theta, corrected))[1]
+        gradients = of_all[:, theta.shape[1] :].astype(corrected.dtype)
         if self.shape.move:
             self.shape.move.pull_back(gradients)
         return gradients
 
-    def _evaluate(self, model: NativeDensity, noise: Floats) -> tuple[Floats, Floats, Adjoint]:
+    def _evaluate(self, model: NativeDensity, noise: Floats) -> tuple[Floats, Floats, Floats, Adjoint]:
+        """The log ratios, the points, the density's gradients there, and the way back."""
         points, log_jacobians, adjoint = self.shape(noise)
         log_densities, gradients = self._density(model, points)
-        return log_densities + log_jacobians - _log_normal(noise), gradients, adjoint
+        return log_densities + log_jacobians - _log_normal(noise), points, gradients, adjoint
 
     def _density(self, model: NativeDensity, points: Floats) -> tuple[Floats, Floats]:
         return model(points, self._cores_for(points))

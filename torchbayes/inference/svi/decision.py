@@ -24,7 +24,7 @@ from torchbayes.results.diagnostics import varying
 _SURELY_CAUGHT = 1.5
 # In Monte Carlo errors: from that share, from the limit for a pass, and from the limit for an alarm.
 _BEYOND_DOUBT, _MARGIN, _ALARM = 2.6, 1.0, 3.0
-_PROBABLY = 2.5
+PROBABLY = 2.5
 WORTH_REFINING = 0.45  # The share of a limit by which a guide must probably be off.
 # Below these a guide is worth long chains: to sharpen their figures, or only to let them mix.
 _SOUND, _SOUND_IF_SLOW = 0.25, 0.5
@@ -84,7 +84,7 @@ class _Figures(NamedTuple):
     narrower: Floats
     ess: Floats
     is_discrete: NDArray[np.bool_]
-    # To first order, the errors of the mean and of the width are the means of these: (2, parameter, chain, draw).
+    # To first order, the errors of the mean and of the width are the means of these: (2, parameter, chain).
     influences: Floats
 
 
@@ -133,7 +133,7 @@ def decide(
     def at_least(errors: float) -> Floats:
         return np.maximum(shares - errors * down, -shares - errors * up)
 
-    least_error = float(np.nan_to_num(at_least(_PROBABLY)).max())
+    least_error = float(np.nan_to_num(at_least(PROBABLY)).max())
     has_mixed = ess >= next(
         fewest for share, fewest in _FEWEST_ESS_BY_SHARE.items() if suspects_tail or ess < share * count
     )
@@ -184,13 +184,12 @@ def _figures(draws: Floats, *, is_markov: bool) -> _Figures:
         -np.log1p(-inner / width) / _BEYOND_DOUBT,
         np.minimum(bulk, tail),
         np.count_nonzero(ordered[:, 1:] != ordered[:, :-1], axis=1) < _FEW_VALUES,
-        np.stack([by_parameter, beyond]),
+        np.stack([by_parameter.mean(axis=-1), beyond.mean(axis=-1)]),
     )
 
 
-def _left_by_pairing(of_guide: Floats, of_chains: Floats) -> Floats:
+def _left_by_pairing(guides: Floats, chains: Floats) -> Floats:
     """The error of a difference, over what it would be without the pairs. The chains are many, and independent."""
-    guides, chains = of_guide.mean(axis=-1), of_chains.mean(axis=-1)
     shares = (guides - chains).var(axis=-1) / (guides.var(axis=-1) + chains.var(axis=-1))
     return np.sqrt(np.fmin(shares + _LEAST_UNPAIRED, 1))
 

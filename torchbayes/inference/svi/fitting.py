@@ -7,13 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchbayes.inference.svi.ascent import (
-    Ascent,
-    Problem,
-    fit_own_guide,
-    fit_users_guide,
-    refine_own_guide,
-)
+from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_users_guide, refine_own_guide
 from torchbayes.inference.svi.built_in import build_guide, context_for
 from torchbayes.inference.svi.captured import CapturedLoss
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm

@@ -181,9 +181,8 @@ class Flow(nn.Module):
         def by_noise(gradient: Floats) -> Floats:
             sine, curvature = noise / radius, right**2 * rising - left**2 * falling
             found = (gradient * widening * slope + curvature / slope - sine) / radius
-            found[:, : self.num_shaping] += (gradient * widened + 1) @ funnel + gradient @ bend * sine[
-                :, : self.num_shaping
-            ]
+            own = slice(self.num_shaping)
+            found[:, own] += (gradient * widened + 1) @ funnel + gradient @ bend * sine[:, own]
             return found
 
         log_stretch = (log(slope / radius) + log_widening).sum(-1)

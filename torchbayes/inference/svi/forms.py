@@ -1,7 +1,6 @@
 """The two forms of a model that a guide can be fitted to. Both give the same ELBO."""
 
 from collections.abc import Callable
-from functools import cache
 from itertools import chain, repeat
 
 import numpy as np
@@ -74,7 +73,7 @@ class CompiledForm:
             values = (self._batch(_BATCH, rng, defers=True).values for _ in repeat(None))
             return GuideDraws(first, values if first is kept else chain([kept.values], values))
 
-        return kept, cache(to_judge)
+        return kept, to_judge
 
     def _batch(self, count: int, rng: np.random.Generator, *, defers: bool) -> Draws:
         target, cores = self.target, self.cores

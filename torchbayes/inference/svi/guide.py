@@ -62,9 +62,10 @@ class Shape(nn.Module):
         return self.place(theta, effects), log_jacobian + (reader(theta)(move.log_jacobian) if move else 0.0), adjoint
 
     def points(self, theta: Floats, effects: Floats) -> Floats:
-        """From θ and the effects' noise."""
-        if self.corrections:
-            effects = self.with_corrected(effects, self.corrections(theta, effects).value)
+        """From θ and the effects' noise, with no Jacobian."""
+        if corrections := self.corrections:
+            shaped = corrections.shape(corrections.context(theta)[0], effects)
+            effects = self.with_corrected(effects, concatenate([each.value for each in shaped]))
         return self.place(theta, effects)
 
     def place(self, theta: Value, corrected: Value) -> Value:

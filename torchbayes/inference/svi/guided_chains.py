@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchbayes.inference.nuts.kernel import DIVERGENT_ENERGY
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.evidence import Round
 from torchbayes.inference.svi.guide import Shape
@@ -30,7 +31,6 @@ from torchbayes.results.agreement import Limits
 _FIRST_LENGTH, _BURN_IN = 10, 2  # In turns.
 # A turn gets more steps until this share of them is accepted. A likelihood with kinks needs the most.
 _FEWEST_STEPS, _MOST_STEPS, _LEAST_ACCEPTANCE = 2, 32, 0.75
-_DIVERGENCE = 1000.0  # In nats, as for NUTS.
 # Before every so many turns, the noise may jump to a stretched draw, which takes it into a far tail or out of one.
 _JUMP_EVERY = 2
 # With care, every so many turns have steps so many times finer, which can enter a narrow ridge.
@@ -84,7 +84,7 @@ class GuidedChains:
             partners[:, number] = self._particles.points(momentum)[0]
             log_chances[:, number] = self._turn(momentum, self._num_steps * (_FINER if is_fine else 1))
             points[:, number] = self._state.points
-        return Round(points, log_chances < -_DIVERGENCE, partners)
+        return Round(points, log_chances < -DIVERGENT_ENERGY, partners)
 
     @np.errstate(all="ignore")
     def _turn(self, momentum: Floats, num_steps: int) -> Floats:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
-from torchbayes.inference.svi.decision import WORTH_REFINING
+from torchbayes.inference.svi.decision import PROBABLY, WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import fresh_noise
 from torchbayes.inference.svi.stretching import Stretching
@@ -40,9 +40,8 @@ _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those a
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
 _WIDEST_SPREAD = 1.3
 _ESS_TO_BLAME = 200
-# Among so many quantities some seem off by chance. So an error is taken to be likely, or probable, only less so many
-# Monte Carlo errors.
-_LIKELY, _PROBABLY = 1.5, 2.5
+# Among so many quantities some seem off by chance. So an error is taken to be likely only less so many of its doubts.
+_LIKELY = 1.5
 
 
 class Weighing(NamedTuple):
@@ -72,13 +71,14 @@ def weigh_guide(
             # Most weights are even, so a few draws have found mass that the guide lacks.
             return Weighing(sample.plain_log_ratios, wants_refining=can_refine, suspects_tail=True)
         sizes, doubts = weighted_errors(sample.values, *weights, limits)
-        factors = np.where(sample.may_have_ridge, _RIDGE_UNDERSTATEMENT, _UNDERSTATEMENT)
+        may_have_ridge = sample.may_have_ridge
+        factors = np.where(may_have_ridge, _RIDGE_UNDERSTATEMENT, _UNDERSTATEMENT)
         is_within = (factors * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
         if is_within.all():
             return Weighing(sample.plain_log_ratios, passes=True)
-        suspects_tail = bool((factors * sizes * sample.may_have_ridge).max() > 1)
+        suspects_tail = bool((factors * sizes * may_have_ridge).max() > 1)
         with np.errstate(invalid="ignore"):
-            likely, least = ((sizes - each * doubts).clip(min=0) for each in (_LIKELY, _PROBABLY))
+            likely, least = ((sizes - each * doubts).clip(min=0) for each in (_LIKELY, PROBABLY))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
         may_pass = (factors * likely + _MARGIN * doubts * math.sqrt(count / most_draws) < 1).all()
         if seems_off or count >= most_draws or (ess > _ESS_TO_BLAME and not may_pass):
