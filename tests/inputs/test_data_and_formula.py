@@ -194,6 +194,13 @@ def test_separate_terms_of_one_group_are_uncorrelated_and_may_not_overlap(data):
         tb.Regression("y ~ (x | g) + (z | g)", data)
 
 
+@pytest.mark.parametrize("term", ["constant", "a:b"])
+def test_a_constant_column_is_found_among_many_rows(term):
+    x, y, a = np.random.default_rng(0).uniform(1, 2, (3, 100_003))
+    with pytest.raises(tb.InputError, match=f"'b_{term}' is constant"):
+        tb.Regression(f"y ~ x + {term}", {"x": x, "y": y, "constant": np.full(len(x), 0.1), "a": a, "b": 0.1 / a})
+
+
 @pytest.mark.parametrize(
     ("formula", "family", "message"),
     [

@@ -39,11 +39,12 @@ def find_aliases(predictor: Predictor, free: Collection[str], *, has_intercept: 
     order = [k for k, name in enumerate(names) if name in free and name not in predictor.crossed] + candidates
     means = matrix.mean(axis=0) * has_intercept
     columns = matrix[:, order] - means[order]
-    if gram_root(columns) is not None:
+    # Centring a constant column leaves only its rounding error.
+    shortest = 1e-5 * np.sqrt(len(matrix)) * np.abs(means[order])
+    if (root := gram_root(columns)) is not None and (np.linalg.norm(root, axis=0) > shortest).all():
         return None
     root = np.asarray(np.linalg.qr(columns, mode="r"))
-    # Centring a constant column leaves only its rounding error.
-    lengths = np.maximum(np.linalg.norm(root, axis=0), 1e-5 * np.sqrt(len(matrix)) * np.abs(means[order]))
+    lengths = np.maximum(np.linalg.norm(root, axis=0), shortest)
     scaled = root / np.where(lengths > 0, lengths, 1)
     is_new = _adds_to_span(scaled)
     if is_new.all() or not is_new[: len(order) - len(candidates)].all():

@@ -87,11 +87,14 @@ def _flat_columns(rows: Predictor, predictor: LinearPredictor, counted: Mask) ->
     numbers = [k for k, block in enumerate(predictor.coefficients) if not block.is_proper]
     columns = predictor.column_of_each(rows)[slice(None) if counted.all() else counted].take(numbers, axis=1)
     if len(columns):
-        means = columns.mean(axis=0)
-        columns -= means if predictor.population.intercept else 0
+        first = columns[0].copy()
+        if predictor.population.intercept:
+            # From the first row, since the mean of many equal numbers can miss them by far more than one rounding.
+            columns -= first
+            columns -= columns.mean(axis=0)
         sizes = np.sqrt(np.einsum("ij,ij->j", columns, columns) / len(columns))
-        # Centring a constant column leaves only its rounding error.
-        columns /= np.where(sizes > 1e-14 * np.abs(means), sizes, np.inf)
+        # A product that is constant still varies by its rounding error.
+        columns /= np.where(sizes > 1e-14 * np.abs(first), sizes, np.inf)
     return _Flat([predictor.coefficients[k] for k in numbers], columns)
 
 
