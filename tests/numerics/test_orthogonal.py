@@ -4,19 +4,19 @@ import pytest
 from torchbayes.numerics.orthogonal import gram_root, thin_qr
 
 
-def columns(likeness, seed=0):
-    """Sixty columns in very different units, of which the last differs from the first by `likeness`."""
-    rng = np.random.default_rng(seed)
-    matrix = rng.normal(size=(300, 60))
+def columns(likeness, shape=(300, 60)):
+    """Columns in very different units, of which the last differs from the first by `likeness`."""
+    matrix = np.random.default_rng(0).normal(size=shape)
     matrix[:, -1] = matrix[:, 0] + likeness * matrix[:, -1]
-    return matrix * np.logspace(-8, 8, 60)
+    return matrix * np.logspace(-8, 8, shape[1])
 
 
 @pytest.mark.parametrize("likeness", [1, 0.05, 1e-3, 1e-7, 0])
-def test_the_basis_is_orthonormal_and_gives_back_every_column(likeness):
-    matrix = columns(likeness)
+@pytest.mark.parametrize("shape", [(300, 60), (50_000, 4)])
+def test_the_basis_is_orthonormal_and_gives_back_every_column(likeness, shape):
+    matrix = columns(likeness, shape)
     basis, root = thin_qr(matrix)
-    np.testing.assert_allclose(basis @ basis.T, np.eye(60), atol=1e-11)
+    np.testing.assert_allclose(basis @ basis.T, np.eye(shape[1]), atol=1e-11)
     np.testing.assert_array_equal(root, np.triu(root))
     sizes = np.abs(matrix).max(axis=0)
     np.testing.assert_allclose(basis.T @ root / sizes, matrix / sizes, atol=1e-13)

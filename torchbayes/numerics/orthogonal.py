@@ -1,18 +1,19 @@
 """The QR factorisation of a tall matrix, by the quickest way that keeps its digits."""
 
 import numpy as np
-from scipy.linalg import blas, lapack
+from scipy.linalg import lapack
 
 from torchbayes.numerics.arrays import Floats
 
 # Q's orthogonality loses about as many digits as this has.
 _LARGEST_INFLATION = 1000.0
-_FEW_COLUMNS = 32
+# Within both of these, reflections take next to no time.
+_FEW_COLUMNS, _FEW_ENTRIES = 32, 100_000
 
 
 def gram_root(matrix: Floats) -> Floats | None:
-    """R with R' R = X' X, by Cholesky. None unless the columns are many, and far from collinear in any units."""
-    if matrix.shape[1] <= _FEW_COLUMNS:
+    """R with R' R = X' X, by Cholesky. None unless X is large, and its columns far from collinear in any units."""
+    if matrix.shape[1] <= _FEW_COLUMNS and matrix.size <= _FEW_ENTRIES:
         return None
     gram = matrix.T @ matrix
     lengths = np.sqrt(gram.diagonal())
@@ -30,4 +31,4 @@ def thin_qr(matrix: Floats) -> tuple[Floats, Floats]:
     if root is None:
         basis, root = np.linalg.qr(matrix)
         return basis.T, root
-    return blas.dtrsm(1.0, root, np.asfortranarray(matrix), side=1).T, root
+    return lapack.dtrtri(root)[0].T @ matrix.T, root
