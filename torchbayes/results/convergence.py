@@ -42,12 +42,20 @@ def ess_mean(draws: Floats) -> Floats:
 
 def plain_r_hat(draws: Floats) -> Floats:
     """Gelman and Rubin's, with neither splitting nor ranks."""
-    means = draws.mean(axis=-1, keepdims=True)
-    centred = draws - means
-    within = np.einsum("pcd,pcd->p", centred, centred) / (draws.shape[1] * (draws.shape[2] - 1))
-    between = means[..., 0].var(axis=-1, ddof=1)
+    return r_hat_of_moments(*chain_moments(draws), draws.shape[-1])
+
+
+def chain_moments(draws: Floats) -> tuple[Floats, Floats]:
+    """The means and variances over the last dimension."""
+    means = draws.mean(axis=-1)
+    centred = draws - means[..., None]
+    return means, np.einsum("...d,...d->...", centred, centred) / (draws.shape[-1] - 1)
+
+
+def r_hat_of_moments(means: Floats, variances: Floats, length: int) -> Floats:
+    """From (parameter, chain)."""
     with np.errstate(all="ignore"):
-        return np.sqrt(1 - 1 / draws.shape[-1] + between / within)
+        return np.sqrt(1 - 1 / length + means.var(axis=-1, ddof=1) / variances.mean(axis=-1))
 
 
 def _split(draws: Floats) -> Floats:

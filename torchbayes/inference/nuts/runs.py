@@ -16,9 +16,10 @@ from torchbayes.inference.nuts.chains import Chains, NutsOptions, Run, dispersed
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws, Program
 from torchbayes.numerics.arrays import Floats
-from torchbayes.results.convergence import plain_r_hat
+from torchbayes.numerics.threads import in_threads
+from torchbayes.results.convergence import chain_moments, r_hat_of_moments
 from torchbayes.results.diagnostics import MAX_R_HAT, MIN_ESS, Diagnostics, check_nuts, mixing
-from torchbayes.results.summary import chunks
+from torchbayes.results.summary import CHUNK_SIZE, chunks
 
 Init = Mapping[str, object] | Sequence[Mapping[str, object]] | None
 CHAINS = 4
@@ -149,7 +150,7 @@ class Runner:
         points = run.points.copy() if self.keeps_points else None
         draws = target.draws(run.points, seed=self.seed.spawn(1)[0], cores=request.cores)
         diagnostics = check_nuts(
-            *checked(target, draws),
+            *checked(target, draws, request.cores),
             run.statistics,
             max_depth=request.max_treedepth,
             target_accept=rate,
@@ -175,7 +176,7 @@ def _longer_stride(target: Target, sample: Sample, stride: int) -> int:
     return int(min(stride * max(2, math.ceil(_AIMED_ESS / ess.min())), _LONGEST_STRIDE, affordable))
 
 
-def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
+def checked(target: Target, draws: Draws, cores: int = 1) -> tuple[list[str], Floats]:
     """Every global parameter and, of each term's sampled effects, those on which the chains agree least."""
     names, blocks = list(draws.names), [draws.values]
     terms: Sequence[int] = range(len(draws.effects))
@@ -186,7 +187,7 @@ def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
     for term in terms if draws.values.shape[1] >= 4 else ():
         assert isinstance(target.source, Program)
         effects = draws.effects[term]
-        r_hat = _split_r_hat(effects.reshape(*effects.shape[:2], -1)).reshape(effects.shape[2:])
+        r_hat = _split_r_hat(effects.reshape(*effects.shape[:2], -1), cores).reshape(effects.shape[2:])
         # Their names go by coefficient, and then by level.
         worst = np.argsort(r_hat.T, axis=None)[-_EFFECTS_CHECKED:]
         coefficients, levels = np.divmod(worst, len(r_hat))
@@ -196,8 +197,13 @@ def checked(target: Target, draws: Draws) -> tuple[list[str], Floats]:
     return names, np.concatenate(blocks, axis=-1)
 
 
-def _split_r_hat(draws: Floats) -> Floats:
-    """From (chain, draw, parameter)."""
+def _split_r_hat(draws: Floats, cores: int) -> Floats:
+    """From (chain, draw, parameter). It reads half a chain at a time, in the order of memory."""
     half = draws.shape[1] // 2
-    pieces = (draws[:, : 2 * half, some] for some in chunks(draws.shape[-1], draws[..., 0].size))
-    return np.concatenate([plain_r_hat(np.moveaxis(each.reshape(-1, half, each.shape[-1]), -1, 0)) for each in pieces])
+
+    def moments(own: Floats) -> Floats:
+        return np.hstack([chain_moments(own[:, some].T) for some in chunks(own.shape[1], half)])
+
+    halves = [chain[start : start + half] for chain in draws for start in (0, half)]
+    means, variances = np.stack(in_threads(cores if draws.size > CHUNK_SIZE else 1, moments, halves), axis=-1)
+    return r_hat_of_moments(means, variances, half)
