@@ -52,7 +52,9 @@ class DeviceKernel:
         self.uniforms, self.normals = zeros(3, count), zeros(count, size)
         self.target_accept, self.centre = zeros(), zeros(size)
         self.dense_scale, self.scale = zeros(num_dense, num_dense), zeros(size - num_dense)
-        self.first, self.last, self.summed = (zeros(count, max_depth, size) for _ in range(3))
+        # By height, each subtree's first momentum, its last, and their sum. Then the new leaf's momentum.
+        self._momenta = zeros(count, 3 * max_depth + 1, size)
+        self._to_turn_tests, self._to_merged = (each.to(device) for each in _merging_weights(max_depth))
         self._heights, self._chains = (torch.arange(each, device=device) for each in (max_depth, count))
         # With a spare row, for chains that have finished.
         self.statistics = zeros(count, length + 1, len(STATISTICS))
@@ -151,20 +153,9 @@ class DeviceKernel:
 
     def _grow(self, s: Any, is_sound: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
         """Whether the trajectory goes on, and has doubled; and the merged subtree's height, first momentum and sum."""
-        # At each height, the subtree that ends in the new leaf, once all those below have been merged into it.
-        leaf = s.p[:, None]
-        new_first = torch.cat([leaf, self.first[:, :-1]], dim=1)
-        new_sum = torch.cat([leaf, self.summed[:, :-1]], dim=1).cumsum(dim=1)
-        whole, early, late = self.summed + new_sum, self.summed + new_first, self.last + new_sum
-        pairs = [
-            (whole - NEARLY_TURNED * self.first, self.first),
-            (whole - NEARLY_TURNED * leaf, leaf),
-            (early, self.first),
-            (early, new_first),
-            (late, self.last),
-            (late, leaf),
-        ]
-        turns = ~torch.stack([vecdot(*pair) > 0 for pair in pairs]).all(dim=0) & (self._heights > 0)
+        self._momenta[:, -1] = s.p
+        tests = (self._momenta @ self._momenta.mT).flatten(1) @ self._to_turn_tests
+        turns = ~(tests.unflatten(1, (-1, len(self._heights))) > 0).all(dim=1) & (self._heights > 0)
 
         merges = s.leaves[:, None] % 2 ** (self._heights + 1) == 0
         height = merges.sum(dim=1).clamp(max=len(self._heights) - 1)
@@ -174,9 +165,9 @@ class DeviceKernel:
         _set(s, has_doubled, weight=weight, depth=s.depth + 1)
         is_taken = has_doubled & (self.uniforms[1] * (1 - share) < share)
         _set(s, is_taken, **{f"current_{each}": getattr(s, f"candidate_{each}") for each in ("y", "g", "lp", "energy")})
-        at = self._chains, height
-        goes_on = is_whole & ~(has_doubled & (turns[at] | (s.depth == s.max_depth)))
-        return goes_on, has_doubled, (height, new_first[at], _choose(has_doubled, whole[at], new_sum[at]))
+        goes_on = is_whole & ~(has_doubled & (turns[self._chains, height] | (s.depth == s.max_depth)))
+        first, summed = (self._to_merged[has_doubled.long(), height] @ self._momenta).unbind(1)
+        return goes_on, has_doubled, (height, first, summed)
 
     def _record(self, s: Any, ends: Tensor, has_diverged: Tensor) -> None:
         """Every chain writes its row. One whose trajectory goes on will write it again."""
@@ -218,8 +209,30 @@ class DeviceKernel:
         _set(s, is_new, side=side, leaves=0)
         at = self._chains, where(is_new, s.depth, height)
         entries = _choose(is_new, s.far_p, first), s.p, _choose(begins, s.p, summed)
-        for stack, entry in zip((self.first, self.last, self.summed), entries, strict=True):
+        for stack, entry in zip(self._momenta[:, :-1].chunk(3, dim=1), entries, strict=True):
             stack[at] = _choose(pushes, entry, stack[at])
+
+
+def _merging_weights(max_depth: int) -> tuple[Tensor, Tensor]:
+    """Every vector that a merge needs is a fixed sum of the stacked momenta, so a step need read them only twice.
+
+    The first weights take their Gram matrix to the U-turn tests, as (pair of momenta, test and height). The second
+    give the merged subtree's first momentum and its sum, as (whether it joins the trajectory, height, which, momentum).
+    """
+    first, last, summed, leaf = torch.eye(3 * max_depth + 1, dtype=torch.float64).split([*[max_depth] * 3, 1])
+    # At each height, the subtree that ends in the new leaf, once all those below have been merged into it.
+    new_first, new_sum = torch.cat([leaf, first[:-1]]), torch.cat([leaf, summed[:-1]]).cumsum(dim=0)
+    whole, early, late = summed + new_sum, summed + new_first, last + new_sum
+    pairs = [
+        (whole - NEARLY_TURNED * first, first),
+        (whole - NEARLY_TURNED * leaf, leaf),
+        (early, first),
+        (early, new_first),
+        (late, last),
+        (late, leaf),
+    ]
+    tests = torch.cat([left[:, :, None] * right[:, None] for left, right in pairs])
+    return tests.flatten(1).T, torch.stack([torch.stack([new_first, each], dim=1) for each in (new_sum, whole)])
 
 
 def _choose(chains: Tensor, chosen: Any, other: Any) -> Tensor:
