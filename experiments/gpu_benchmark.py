@@ -115,8 +115,8 @@ def main(options):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     name = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     has_peer = any("numpyro" in side for side in options.sides)
-    folder = options.peer_environment or OUTPUT / f"numpyro-{options.device}"
-    peer = peer_python(folder, cuda=options.device == "cuda") if has_peer else None
+    folder, is_cuda = OUTPUT / f"numpyro-{options.device}", options.device == "cuda"
+    peer = options.peer_python or (peer_python(folder, cuda=is_cuda) if has_peer else None)
     fit_torchbayes(*simulate(100, 10), 1, 10)  # Our compiled code, which is cached once for each installation.
 
     options.output.parent.mkdir(parents=True, exist_ok=True)
@@ -145,7 +145,7 @@ if __name__ == "__main__":
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--draws", type=int, default=500, help="for each chain")
     parser.add_argument("--limit", type=float, default=70, help="seconds for each fit")
-    parser.add_argument("--peer-environment", type=Path)
+    parser.add_argument("--peer-python", help="one that has NumPyro, in place of a new environment")
     parser.add_argument("--output", type=Path, default=OUTPUT / "gpu_benchmark.csv")
     parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -11,12 +11,13 @@ from tests.engines.test_graph_distributions import model_of
 from tests.interface.test_devices import META, OnlyOn
 from tests.interface.test_pyro_idioms import Layer, X, Y, linear, mixture, with_gaps
 from tests.simulate import dataset
+from torchbayes.engines.torch import capture
 from torchbayes.engines.torch.capture import DeviceReplay
 from torchbayes.engines.torch.graphs import trace
 from torchbayes.engines.torch.traced import TorchDensity
 from torchbayes.inference.nuts.device_kernel import DeviceKernel
 from torchbayes.inference.nuts.device_run import DeviceRun
-from torchbayes.inference.svi import fitting, verdict
+from torchbayes.inference.svi import captured, fitting, verdict
 from torchbayes.inference.svi.built_in import build_guide
 from torchbayes.inference.svi.captured import CapturedLoss
 from torchbayes.inference.svi.fit import run_svi
@@ -55,7 +56,7 @@ def test_the_graph_never_waits_and_is_right(name):
     example, points = torch.from_numpy(np.random.default_rng(0).normal(size=(2, 3, program.size)))
     with isolated_pyro():
         graph = trace(density.evaluate, example)
-    torch.testing.assert_close(DeviceReplay(graph, example, fuse=False)(points), density.evaluate(points))
+    torch.testing.assert_close(DeviceReplay(graph, example)(points), density.evaluate(points))
     for node in graph.graph.find_nodes(op="get_attr"):
         is_mask = getattr(graph, node.target).dtype == torch.bool
         assert not (is_mask and any("index" in str(user.target) for user in node.users))
@@ -70,9 +71,25 @@ def test_a_failed_compile_leaves_the_graph(monkeypatch):
         raise ImportError("no compiler")
 
     monkeypatch.setattr(torch, "compile", fail)
+    monkeypatch.setattr(capture, "_PATIENCE", 0)
+    replay = DeviceReplay(trace(torch.exp, torch.zeros(2)), torch.zeros(2))
     with pytest.warns(tb.TorchbayesWarning, match="not fused.*no compiler"):
-        replay = DeviceReplay(trace(torch.exp, torch.zeros(2)), torch.zeros(2), fuse=True)
-    torch.testing.assert_close(replay(torch.ones(2)), torch.ones(2).exp())
+        torch.testing.assert_close(replay(torch.ones(2)), torch.ones(2).exp())
+    torch.testing.assert_close(replay(-torch.ones(2)), (-torch.ones(2)).exp())
+
+
+def test_a_graph_is_fused_once_and_only_after_it_has_run_for_long(monkeypatch):
+    compiled, compile_ = [], torch.compile
+
+    def compile_to_another(graph, **options):
+        compiled.append(graph)
+        return compile_(trace(torch.neg, torch.zeros(1)), backend="eager")
+
+    monkeypatch.setattr(torch, "compile", compile_to_another)
+    monkeypatch.setattr(capture, "_seconds", lambda *arguments: capture._COMPILING_SECONDS)
+    replay = DeviceReplay(trace(torch.abs, torch.zeros(1)), torch.zeros(1))
+    assert [replay(torch.ones(1)).item() for _ in range(6)] == [1, 1, 1, -1, -1, -1]
+    assert len(compiled) == 1
 
 
 def density_on_meta(name):
@@ -95,7 +112,8 @@ def test_a_sampling_step_stays_on_its_device(name):
     assert watcher.count > 100
 
 
-def test_a_step_of_svi_stays_on_its_device():
+def test_a_step_of_svi_stays_on_its_device(monkeypatch):
+    monkeypatch.setattr(captured, "_CALLS_BEFORE_TRACING", 0)
     target = RegressionTarget(tb.Regression("y ~ x", dataset()).program, "torch", META)
     with isolated_pyro():
         form = PyroForm(target, guide := build_guide(target, "auto")[0])
@@ -110,6 +128,7 @@ def test_a_step_of_svi_stays_on_its_device():
     [lambda: tb.Regression("y ~ x + (1 | g)", dataset("poisson"), "poisson"), lambda: tb.PyroModel(linear, (X, Y))],
 )
 def test_the_captured_step_of_svi_climbs_as_pyros_does(model, monkeypatch):
+    monkeypatch.setattr(captured, "_CALLS_BEFORE_TRACING", 2)
     monkeypatch.setattr(verdict, "judge", lambda *arguments, **options: [])
     request, climbs = fitting.SviRequest(100, "auto", max_steps=12, batch_size=None, cores=1, progress=False), []
     for host in ("cpu", None):

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import torchbayes as tb
 from tests.simulate import KINDS_OF_FAMILY, assert_same_posterior, chains_of, dataset, left_side
-from torchbayes.engines.torch import traced
-from torchbayes.inference.svi import fitting
+from torchbayes.engines.torch import capture
+from torchbayes.inference.svi import captured, fitting
 from torchbayes.inference.svi.built_in import GUIDES, build_guide
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.fit import run_svi
@@ -119,9 +119,13 @@ def test_the_gpu_density_is_the_compiled_one(family, formula):
 
 
 @needs_gpu
+@pytest.mark.filterwarnings("error:.*Torch said:torchbayes.TorchbayesWarning")
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_nuts_and_svi_on_the_gpu_agree_with_the_cpu(is_fused, monkeypatch):
-    monkeypatch.setattr(traced, "_WORTH_FUSING", 0 if is_fused else np.inf)
+    if is_fused:
+        monkeypatch.setattr(capture, "_PATIENCE", 0.001)  # In the middle of the warm-up.
+    else:
+        monkeypatch.setattr(captured, "_CALLS_BEFORE_TRACING", 2)
     model = tb.LogisticRegression("y ~ x + (1 | g)", dataset("bernoulli", 600, group_sd=1))
     state = torch.cuda.get_rng_state()
     on_cpu = model.fit_nuts(seed=1, progress=False)

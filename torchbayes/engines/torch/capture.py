@@ -1,5 +1,7 @@
 """Runs work of fixed shapes on a GPU as one CUDA graph, which costs the host a single launch."""
 
+import math
+import time
 import warnings
 from collections.abc import Callable
 
@@ -10,6 +12,8 @@ from torch.utils._triton import has_triton
 from torchbayes.errors import warn
 
 Work = Callable[[], None]
+# About what torch's compiler takes. Fusing saves about half a graph's time, so it has paid after twice as long.
+_COMPILING_SECONDS, _SECONDS_PER_OPERATION, _PATIENCE = 10, 0.02, 2
 
 
 def captured(work: Work, device: torch.device) -> Work:
@@ -59,37 +63,59 @@ def _without_waiting(work: Work) -> None:
 
 
 class DeviceReplay:
-    """A traced graph whose argument and result stay on the device. Each call overwrites the last one's result."""
+    """A traced graph whose argument and result stay on the device. Each call overwrites the last one's result.
 
-    def __init__(self, graph: fx.GraphModule, example: Tensor, *, fuse: bool) -> None:
-        """`fuse` spends some seconds in torch's compiler, to make fewer passes over large tensors."""
-        argument = self._input = example.clone()
+    Torch's compiler fuses a graph to make fewer passes over its tensors, but takes longer than most fits do. So it is
+    called only once the graph has run for so long that fusing would already have paid.
+    """
+
+    def __init__(self, graph: fx.GraphModule, example: Tensor) -> None:
+        self._graph, self._input = graph, example.clone()
         with torch.no_grad():
-            function = _fused(graph, argument) if fuse else graph
-            result = self._output = function(argument).clone()
+            self._output = graph(self._input).clone()
+        self._capture(graph)
+        compiling = _COMPILING_SECONDS + _SECONDS_PER_OPERATION * len(graph.graph.nodes)
+        self._calls_until_fused = math.ceil(_PATIENCE * compiling / _seconds(self._run, example.device))
+
+    def __call__(self, points: Tensor) -> Tensor:
+        self._input.copy_(points)
+        if self._calls_until_fused == 0 and (fused := _fused(self._graph, self._input)) is not None:
+            self._capture(fused)
+        self._calls_until_fused -= 1
+        self._run()
+        return self._output
+
+    def _capture(self, function: Callable[[Tensor], Tensor]) -> None:
+        argument, result = self._input, self._output
 
         def work() -> None:
             with torch.no_grad():
                 result.copy_(function(argument))
 
-        self._run = captured(work, example.device)
-
-    def __call__(self, points: Tensor) -> Tensor:
-        self._input.copy_(points)
-        self._run()
-        return self._output
+        self._run = captured(work, argument.device)
 
 
-def _fused(graph: fx.GraphModule, example: Tensor) -> Callable[[Tensor], Tensor]:
+def _seconds(work: Work, device: torch.device) -> float:
+    """Of a second run, since the first sets the graph up."""
+    for _ in range(2):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+@torch.no_grad()
+def _fused(graph: fx.GraphModule, example: Tensor) -> Callable[[Tensor], Tensor] | None:
     if example.is_cuda and not has_triton():
-        return graph
+        return None
     try:
         (function := torch.compile(graph, dynamic=False))(example)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The compiler's errors have no common class, and the graph runs without it.
         warn(f"torch.compile failed, so the model's operations are not fused. Torch said: {first_line(error)}")
-        return graph
+        return None
     return function
 
 

@@ -17,10 +17,10 @@ _ARITHMETIC = {getattr(torch.ops.aten, name) for name in ("add", "sub", "mul", "
 _WORTH_THREADS = 100_000
 
 
-def replayed(function: Function, example: Tensor, *, fuse: bool) -> Function:
+def replayed(function: Function, example: Tensor) -> Function:
     """The function, traced for tensors like this one. On a GPU, each call overwrites the last one's result."""
     graph = trace(function, example)
-    return CpuReplay(graph, example) if example.is_cpu else DeviceReplay(graph, example, fuse=fuse)
+    return CpuReplay(graph, example) if example.is_cpu else DeviceReplay(graph, example)
 
 
 class CpuReplay(fx.Interpreter):

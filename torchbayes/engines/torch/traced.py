@@ -17,7 +17,6 @@ from torchbayes.model.pyro_state import isolated_pyro
 Constrain = Callable[[Tensor], tuple[dict[str, Tensor], Tensor]]
 # A batch is split so that no tensor holds many more numbers than this.
 _LARGEST_TENSOR = {"cpu": 1_000_000, "cuda": 140_000_000}
-_WORTH_FUSING = 20_000_000
 
 
 class TorchDensity(DeviceDensity):
@@ -65,7 +64,7 @@ class TorchDensity(DeviceDensity):
         try:
             with isolated_pyro():
                 # vmap has shown that no latent's value is read.
-                return replayed(self.evaluate, example, fuse=len(example) * self.program.footprint >= _WORTH_FUSING)
+                return replayed(self.evaluate, example)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

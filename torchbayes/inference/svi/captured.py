@@ -1,5 +1,6 @@
-"""The ELBO of our own guides and its gradient, traced once, so that on a GPU a step is one launch for each chunk."""
+"""The ELBO of our own guides and its gradient, traced in a long climb so that a GPU gets one launch for each chunk."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,9 @@ from torchbayes.errors import warn
 from torchbayes.inference.svi.elbo import Particles, PyroFunction
 from torchbayes.inference.svi.guide import Guide
 
+# Tracing takes about as long as this many calls, which is more than a guide that starts near its top makes in all.
+_CALLS_BEFORE_TRACING = 150
+
 
 class CapturedLoss:
     """The guide's whole state is an input of the graph, since a climb changes its fixed parts as well as the learnt."""
@@ -21,14 +25,17 @@ class CapturedLoss:
         assert isinstance(particles.guide, Guide)
         self._particles, self._guide, self.model = particles, particles.guide, model
         self._graphs: dict[tuple[int, int], Function] = {}  # By the numbers of particles, and of inputs.
+        self._calls: Counter[tuple[int, int]] = Counter()
 
     def __call__(self, noise: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         """Minus the sum of these particles' log p - log q, followed by its gradient."""
         state = self._state()
         packed = torch.cat([each.detach().flatten() for each in (*state.values(), noise)])
-        if (sizes := (len(noise), len(packed))) not in self._graphs:
+        if self._calls[sizes := (len(noise), len(packed))] == _CALLS_BEFORE_TRACING:
             self._graphs[sizes] = self._trace(packed)
-        loss, *gradients = self._graphs[sizes](packed).split([1, *(each.numel() for each in self._guide.parameters())])
+        self._calls[sizes] += 1
+        answer = self._graphs.get(sizes, self._evaluate)(packed)
+        loss, *gradients = answer.split([1, *(each.numel() for each in self._guide.parameters())])
         by_parameter = dict(zip(map(id, self._guide.parameters()), gradients, strict=True))
         return torch.cat([loss, *(by_parameter[id(each)] for each in parameters)])
 
@@ -37,7 +44,7 @@ class CapturedLoss:
 
     def _trace(self, example: Tensor) -> Function:
         try:
-            return replayed(self._evaluate, example, fuse=False)
+            return replayed(self._evaluate, example)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
