@@ -15,6 +15,7 @@ from scipy import special, stats
 import torchbayes as tb
 from experiments.svi.speed import curves
 from tests.simulate import dataset
+from torchbayes.inference.svi import compiled_elbo, weighing
 from torchbayes.inference.svi.built_in import build_guide
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.fixed_elbo import FlowElbo
@@ -285,3 +286,16 @@ def test_the_short_trees_of_a_large_model_catch_a_wrong_mean_or_width(shift, str
     target = RegressionTarget(model.program, "compiled", torch.device("cpu"))
     problems = judge(target, GuideDraws.of(replace(draws, values=values)), seed=np.random.SeedSequence(1), cores=2)
     assert ["does not match the posterior for b_x" in each for each in problems] == ([] if is_ok else [True])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("weights_may_pass", [True, False])
+def test_chunks_of_particles_in_threads_give_the_same_fit(weights_may_pass, monkeypatch):
+    monkeypatch.setattr(compiled_elbo, "_CHUNK_SIZE", 1000)
+    monkeypatch.setattr(compiled_elbo, "_WORTH_A_THREAD", 1)
+    if not weights_may_pass:
+        monkeypatch.setattr(weighing, "_WIDEST_SPREAD", 0)
+    model = tb.Regression("y ~ x + (x | g) + (1 | h)", dataset("poisson"), "poisson")
+    alone, shared = (model.fit_svi(cores=cores, **QUIET) for cores in (1, 3))
+    pd.testing.assert_frame_equal(alone.draws(), shared.draws(), check_exact=True)
+    assert alone.diagnostics.problems == shared.diagnostics.problems

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -24,10 +25,17 @@ Result = TypeVar("Result")
 
 def in_threads(cores: int, function: Callable[..., Result], *arguments: Sequence[Any]) -> list[Result]:
     """As `map`. One core or one call gets no new thread, which would cost more than a small call does."""
+    return list(lazily_in_threads(cores, function, *arguments))
+
+
+def lazily_in_threads(cores: int, function: Callable[..., Result], *arguments: Sequence[Any]) -> Iterator[Result]:
+    """Each result is given once those before it are ready. The calls share the caller's `np.errstate`."""
     if min(cores, len(arguments[0])) <= 1:
-        return list(map(function, *arguments))
+        yield from map(function, *arguments)
+        return
+    context = copy_context()
     with ThreadPoolExecutor(cores) as threads:
-        return list(threads.map(function, *arguments))
+        yield from threads.map(lambda *own: context.copy().run(function, *own), *arguments)
 
 
 @contextmanager

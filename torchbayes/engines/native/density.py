@@ -3,7 +3,7 @@
 import ctypes
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class NativeDensity(Density):
         """For one thread's use."""
 
     def __call__(self, points: Floats, cores: int = 1) -> tuple[Floats, Floats]:
-        """The points can be shared out among threads."""
+        """The points can be shared out among threads, and several threads can call at once."""
         return share_out(self.address, self._workspaces, self.workspace, points, cores)
 
     @cached_property
@@ -38,14 +38,23 @@ class NativeDensity(Density):
 def share_out(
     function: int, workspaces: list[Packed], make: Callable[[], Packed], points: Floats, cores: int
 ) -> tuple[Floats, Floats]:
-    """The values of a C function of the `SIGNATURE`, and what it writes. `workspaces` grows to one for each core."""
-    workspaces += [make() for _ in range(cores - len(workspaces))]
+    """The values of a C function of the `SIGNATURE`, and what it writes. `workspaces` are those not now in use."""
+
+    def call(own_points: Floats, own_results: Floats) -> Floats:
+        try:
+            workspace = workspaces.pop()
+        except IndexError:
+            workspace = make()
+        values = call_for_each(function, workspace, own_points, own_results)
+        workspaces.append(workspace)
+        return values
+
     points = np.ascontiguousarray(points)
     results = np.empty_like(points)
-    if cores == 1:
-        return call_for_each(function, workspaces[0], points, results), results
+    if (cores := min(cores, len(points))) <= 1:
+        return call(points, results), results
     shares = (np.array_split(each, cores) for each in (points, results))
-    return np.concatenate(in_threads(cores, partial(call_for_each, function), workspaces, *shares)), results
+    return np.concatenate(in_threads(cores, call, *shares)), results
 
 
 def call_for_each(function: int, workspace: Packed, points: Floats, results: Floats) -> Floats:

@@ -203,10 +203,10 @@ def _correct(
         effects: Floats = noise[:, flow.size :].astype(particles.precision)
         theta = flow(flow_noise)[0]
 
-        def gradient(some: slice, corrected: Floats) -> Floats:
-            return particles.effect_gradients(model, flow_noise[some], theta[some], corrected)
+        def gradient(own: AnyParticles, some: slice, corrected: Floats) -> Floats:
+            return own.effect_gradients(model, flow_noise[some], theta[some], corrected)
 
-        return step_corrections(corrections, theta, effects, particles.chunks(count), gradient)
+        return step_corrections(corrections, theta, effects, partial(particles.by_chunks, count), gradient)
 
     corrections.cpu()
     with _overflow_allowed():

@@ -5,9 +5,10 @@ particles. This gives the same value and gradient, and the tests hold it to `Par
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -18,10 +19,12 @@ from torchbayes.inference.svi.flow import Adjoint
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import GROUP
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.threads import lazily_in_threads
 
 # Numbers in a chunk of particles, so that its arrays stay in the processor's cache.
 _CHUNK_SIZE = 32_000
-_WORTH_THREADS = 2_000_000  # In the units of `Target.cost`.
+_WORTH_A_THREAD = 1_000_000  # In the units of `Target.cost`.
+Result = TypeVar("Result")
 
 
 def cached_chunks(count: int, size: int, fewest_groups: int = 1) -> Iterator[slice]:
@@ -42,6 +45,13 @@ class CompiledParticles:
     def chunks(self, count: int) -> Iterator[slice]:
         return cached_chunks(count, self.size)
 
+    def by_chunks(self, count: int, function: Callable[["CompiledParticles", slice], Result]) -> Iterator[Result]:
+        """In order. The chunks go to threads, and the function is given these particles with its share of the cores."""
+        chunks = list(self.chunks(count))
+        # The guide's own arithmetic holds Python's lock, so threads gain only where a chunk's density takes longer.
+        threads = min(self.cores, len(chunks)) if self._cores_for(chunks[0].stop) > 1 else 1
+        return lazily_in_threads(threads, partial(function, replace(self, cores=self.cores // threads)), chunks)
+
     def hold(self, noise: Floats) -> Floats:
         return noise.astype(self.precision, copy=False) if self.size > self.shape.flow.size else noise
 
@@ -57,25 +67,30 @@ class CompiledParticles:
 
     def points(self, noise: Floats) -> tuple[Floats, Floats]:
         """With the guide's log density at each."""
-        points, log_densities = np.empty(noise.shape), _log_normal(noise)
-        for some in self.chunks(len(noise)):
-            points[some], log_jacobians, _ = self.shape(noise[some])
-            log_densities[some] -= log_jacobians
-        return points, log_densities
+        points = np.empty(noise.shape)
+
+        def fill(particles: CompiledParticles, some: slice) -> Floats:
+            points[some], log_jacobians, _ = particles.shape(noise[some])
+            return log_jacobians
+
+        return points, _log_normal(noise) - np.concatenate(list(self.by_chunks(len(noise), fill)))
 
     def weigh(self, model: CompiledDensity, noise: Floats) -> tuple[Floats, Floats]:
         """The unjoined points, and their log ratios."""
         points, of_guide = self.points(noise)
-        of_model, unjoined = model.without_gradients(points, self._cores_for(points))
+        of_model, unjoined = model.without_gradients(points, self._cores_for(len(points)))
         return unjoined, of_model - of_guide
 
     def pulls(self, model: NativeDensity, noise: Floats) -> tuple[Floats, Floats, Floats]:
         """The points, their log ratios, and the gradients of those by the noise."""
-        points, log_ratios, pulls = np.empty(noise.shape), np.empty(len(noise)), np.empty_like(noise)
-        for some in self.chunks(len(noise)):
-            log_ratios[some], points[some], gradients, adjoint = self._evaluate(model, noise[some])
+        points, pulls = np.empty(noise.shape), np.empty_like(noise)
+
+        def fill(particles: CompiledParticles, some: slice) -> Floats:
+            log_ratios, points[some], gradients, adjoint = particles._evaluate(model, noise[some])
             pulls[some] = adjoint.by_noise(gradients) + noise[some]
-        return points, log_ratios, pulls
+            return log_ratios
+
+        return points, np.concatenate(list(self.by_chunks(len(noise), fill))), pulls
 
     def effect_gradients(self, model: NativeDensity, flow_noise: Floats, theta: Floats, corrected: Floats) -> Floats:
         of_all = self._density(model, self.shape.place(theta, corrected))[1]
@@ -91,10 +106,10 @@ class CompiledParticles:
         return log_densities + log_jacobians - _log_normal(noise), points, gradients, adjoint
 
     def _density(self, model: NativeDensity, points: Floats) -> tuple[Floats, Floats]:
-        return model(points, self._cores_for(points))
+        return model(points, self._cores_for(len(points)))
 
-    def _cores_for(self, points: Floats) -> int:
-        return self.cores if len(points) * self.cost > _WORTH_THREADS else 1
+    def _cores_for(self, count: int) -> int:
+        return max(1, min(self.cores, count * self.cost // _WORTH_A_THREAD))
 
 
 def _log_normal(noise: Floats) -> Floats:

@@ -11,7 +11,7 @@ particles. A coefficient that no level needs then stays at zero, and the rates f
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,25 +51,41 @@ class Progress(NamedTuple):
     noise: float  # About as much again can lie hidden from so few particles.
 
 
+class _Share(NamedTuple):
+    """What a chunk of particles adds to one column's step."""
+
+    features: Floats  # (particle, feature)
+    parts: Floats  # (m and the t_k and then the links, particle, level)
+    squares: Floats  # By kind of coefficient.
+
+
 def step_corrections(
     corrections: Corrections,
     theta: Floats,
     noise: Floats,
-    chunks: Iterable[slice],
-    gradient: Callable[[slice, Floats], Floats],
+    by_chunks: Callable[[Callable[[Any, slice], Any]], Iterable[Any]],
+    gradient: Callable[[Any, slice, Floats], Floats],
 ) -> Progress:
     """One step on these fresh particles, on the CPU.
 
-    `gradient` is that of log p by x, given some of the particles and their x. Both run over all the effects.
+    `by_chunks` is the particles' own. `gradient` is that of log p by x, given what `by_chunks` gives and the chunk's x.
+    Both run over all the effects.
     """
     features, columns = in_precision_of(noise, corrections.context(theta)[0]), list(corrections)
     steps = [_Step(column, noise.dtype) for column in columns]
-    for some in chunks:
+
+    def of_chunk(particles: Any, some: slice) -> list[_Share]:
         shaped = corrections.shape(features[some], noise[some])
-        by_x = gradient(some, np.hstack([*(each.value for each in shaped), noise[some, corrections.size :]]))
-        for number, error in enumerate(_errors(columns, shaped, corrections.split(by_x))):
-            earlier = [shaped[other] for other in columns[number].earlier]
-            steps[number].add(features[some], error, shaped[number], earlier)
+        by_x = gradient(particles, some, np.hstack([*(each.value for each in shaped), noise[some, corrections.size :]]))
+        errors = _errors(columns, shaped, corrections.split(by_x))
+        return [
+            step.share(features[some], error, own, [shaped[other] for other in column.earlier])
+            for step, column, error, own in zip(steps, columns, errors, shaped, strict=True)
+        ]
+
+    for shares in by_chunks(of_chunk):
+        for step, share in zip(steps, shares, strict=True):
+            step.add(share)
     return Progress(*map(sum, zip(*(step.take(len(theta)) for step in steps), strict=True)))
 
 
@@ -96,7 +112,7 @@ class _Step:
         self.total = np.zeros((self.num_own + 3 * len(column.earlier), column.num_levels))
         self.squares = np.zeros(len(self.total))  # Of each group's part of the total, over all levels.
 
-    def add(self, features: Floats, error: Floats, own: Shaped, earlier: list[Shaped]) -> None:
+    def share(self, features: Floats, error: Floats, own: Shaped, earlier: list[Shaped]) -> _Share:
         scaled, parts = error * self.scale, np.empty((4 + 3 * len(earlier), *error.shape), error.dtype)
         parts[0], parts[1:4] = (
             scaled,
@@ -110,15 +126,18 @@ class _Step:
         sizes = np.sqrt(np.einsum("kil,kil->il", parts, parts))
         if not sizes.max() <= _LARGEST_ERROR:
             parts = np.where(np.isfinite(sizes), parts * (_LARGEST_ERROR / sizes.clip(min=_LARGEST_ERROR)), 0)
-        self.total[: self.num_own] += (features.T @ parts[:4]).reshape(self.num_own, -1)
-        self.total[self.num_own :] += parts[4:].sum(axis=1)
         grouped, weights = (
             parts.reshape(len(parts), -1, GROUP, error.shape[1]),
             features.reshape(-1, GROUP, features.shape[1]),
         )
         products = grouped @ grouped.mT
-        self.squares[: self.num_own] += (products[:4] @ weights * weights).sum(axis=(1, 2)).ravel()
-        self.squares[self.num_own :] += products[4:].sum(axis=(1, 2, 3))
+        squares = (products[:4] @ weights * weights).sum(axis=(1, 2)).ravel(), products[4:].sum(axis=(1, 2, 3))
+        return _Share(features, parts, np.concatenate(squares))
+
+    def add(self, share: _Share) -> None:
+        self.total[: self.num_own] += (share.features.T @ share.parts[:4]).reshape(self.num_own, -1)
+        self.total[self.num_own :] += share.parts[4:].sum(axis=1)
+        self.squares += share.squares
 
     def take(self, count: int) -> Progress:
         num_groups, whole = count // GROUP, np.vecdot(self.total, self.total)

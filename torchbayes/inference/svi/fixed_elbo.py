@@ -37,10 +37,12 @@ class FixedElbo:
 
     def __call__(self, model: Any, vector: Floats) -> tuple[float, Floats]:
         self.write(vector)
-        total = np.zeros(1 + len(vector))
-        for some in self.particles.chunks(self.count):
+
+        def of_chunk(particles: AnyParticles, some: slice) -> Floats:
             noise: Any = None if self.noise is None else self.noise[some]
-            total += self.particles.loss_and_gradient(model, some.stop - some.start, noise, self.parameters)
+            return particles.loss_and_gradient(model, some.stop - some.start, noise, self.parameters)
+
+        total = sum(self.particles.by_chunks(self.count, of_chunk), np.zeros(1 + len(vector)))
         return float(total[0] / self.count), total[1:] / self.count
 
 
