@@ -28,6 +28,7 @@ from torchbayes.model import Draws, Program, PyroProgram
 from torchbayes.model.draws import WORTH_DEFERRING, DeferredEffects
 from torchbayes.model.pyro_state import isolated_pyro
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.threads import serial_torch
 from torchbayes.results.summary import chunks
 
 Values = dict[str, Tensor]
@@ -286,6 +287,7 @@ class PlainRegressionTarget(PyroTarget):
         return self.pyro.map(self.pyro.unconstrain, flat).reshape(len(draws.values), -1, self.pyro.size)
 
 
+@serial_torch()
 def regression_target(program: Program, engine: str, device: torch.device) -> Target:
     """By the quickest way that every term has declared safe."""
     _check_engine_suits(engine, device)

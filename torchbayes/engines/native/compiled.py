@@ -1,7 +1,6 @@
 """A regression's posterior as a compiled density: lays its structure out for the kernels."""
 
 import math
-import threading
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +11,7 @@ from scipy import sparse
 from torchbayes.coordinates.conditional import Conditional
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.structure import Structure
-from torchbayes.engines.native.density import NativeDensity, call_for_each, share_out
+from torchbayes.engines.native.density import NativeDensity, Workspaces, share_out
 from torchbayes.engines.native.joint_table import JointTable
 from torchbayes.engines.native.kernels.joint import joint_density, joint_map
 from torchbayes.engines.native.kernels.likelihood import InputData, Quadratic
@@ -49,7 +48,7 @@ class CompiledDensity(NativeDensity):
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
         self._row_table = None if structure.is_exact else row_table(structure)
-        self._forward_workspaces: list[Packed] = []
+        self._forward_workspaces, self._effects_workspaces = Workspaces(), Workspaces()
 
     def unjoin(self, points: Floats, cores: int = 1) -> Floats:
         """Points, of any leading shape, with each joint block's coefficients and v in place of its ε."""
@@ -81,13 +80,11 @@ class CompiledDensity(NativeDensity):
             (chain, slice(at, at + step)) for chain in range(len(points)) for at in range(0, points.shape[1], step)
         ]
 
-        of_thread = threading.local()
+        make = partial(self._pack_model, finds_effects=True)
 
         def find(piece: tuple[int, slice], piece_seed: np.random.SeedSequence) -> None:
-            if not hasattr(of_thread, "workspace"):
-                of_thread.workspace = self._pack_model(finds_effects=True)
             np.random.default_rng(piece_seed).random(out=noise[piece])
-            call_for_each(group_effects().address, of_thread.workspace, points[piece], noise[piece])
+            self._effects_workspaces.call(group_effects().address, make, points[piece], noise[piece])
 
         if self.structure.stages:
             in_threads(cores, find, pieces, seed.spawn(len(pieces)))

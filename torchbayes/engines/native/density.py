@@ -3,7 +3,7 @@
 import ctypes
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -31,25 +31,32 @@ class NativeDensity(Density):
         return share_out(self.address, self._workspaces, self.workspace, points, cores)
 
     @cached_property
-    def _workspaces(self) -> list[Packed]:
-        return []
+    def _workspaces(self) -> "Workspaces":
+        return Workspaces()
+
+
+class Workspaces:
+    """Lends each call one that no other thread is using. They are kept, since a large model's are slow to make."""
+
+    def __init__(self) -> None:
+        self._spare: list[Packed] = []
+
+    def call(self, function: int, make: Callable[[], Packed], points: Floats, results: Floats) -> Floats:
+        """As `call_for_each`."""
+        try:
+            workspace = self._spare.pop()
+        except IndexError:
+            workspace = make()
+        values = call_for_each(function, workspace, points, results)
+        self._spare.append(workspace)
+        return values
 
 
 def share_out(
-    function: int, workspaces: list[Packed], make: Callable[[], Packed], points: Floats, cores: int
+    function: int, workspaces: Workspaces, make: Callable[[], Packed], points: Floats, cores: int
 ) -> tuple[Floats, Floats]:
-    """The values of a C function of the `SIGNATURE`, and what it writes. `workspaces` are those not now in use."""
-
-    def call(own_points: Floats, own_results: Floats) -> Floats:
-        try:
-            workspace = workspaces.pop()
-        except IndexError:
-            workspace = make()
-        values = call_for_each(function, workspace, own_points, own_results)
-        workspaces.append(workspace)
-        return values
-
-    points = np.ascontiguousarray(points)
+    """The values of a C function of the `SIGNATURE`, and what it writes."""
+    points, call = np.ascontiguousarray(points), partial(workspaces.call, function, make)
     results = np.empty_like(points)
     if (cores := min(cores, len(points))) <= 1:
         return call(points, results), results

@@ -18,7 +18,8 @@ _HELD_STEPS, _HELD_TOLERANCE = 40, 0.05
 _FREE_STEPS, _FREE_TOLERANCE = 150, 1e-3
 # The places on the line between two tops at which to look for a valley. It can lie very near a narrow top.
 _PLACES = np.concatenate([[0], special.expit([-7, -5, -3.5, -2.2, -1, 0, 1, 2.2, 3.5, 5, 7]), [1]])
-_SHALLOW_VALLEY, _PASSABLE = 0.1, 1.5  # In nats.
+_FIRST_PLACES = [0, 5, -1]  # Not the middle: between two tops of a periodic density there can be a third.
+_LEVEL, _SHALLOW_VALLEY, _PASSABLE = 0.01, 0.1, 1.5  # In nats.
 _ALIKE = 5.0  # The factor by which two modes may differ in width, and still suit one metric.
 # A mode with e⁻¹⁰ of the mass would get one draw in five fits. Laplace's error grows with the dimension.
 _NEGLIGIBLE, _DOUBT_PER_DIMENSION = 10.0, 0.5
@@ -54,7 +55,12 @@ def new_tops(
     The first `on_log_scale` coordinates take short steps, so as not to leap a valley.
     """
     ascend = partial(climb, density, tilt=tilt, on_log_scale=on_log_scale)
+    tried = set()
     for start in starts:
+        # Subsets of the rows can all give one fit.
+        if (key := (hash(start.point.tobytes()), tuple(start.held), tuple(start.frozen))) in tried:
+            continue
+        tried.add(key)
         local = replace(scales, centre=start.point)
         if len(start.held):
             # In the scales of a far narrower mode, the ground here would look level.
@@ -74,8 +80,15 @@ def new_tops(
 
 def _is_apart(density: Density, top: Floats, known: Floats, tilt: Floats | float) -> bool:
     """By a valley, or by height: the known point may be a saddle, or the end of an unfinished climb."""
-    points = _line(top, known)
-    heights = density(points)[0] + (tilt * points).sum(axis=1)
+
+    def heights_at(points: Floats) -> Floats:
+        return density(points)[0] + (tilt * points).sum(axis=1)
+
+    line = _line(top, known)
+    # Most climbs end at a known top, which is cheaper to show.
+    if np.ptp(heights_at(line[_FIRST_PLACES])) < _LEVEL:
+        return False
+    heights = heights_at(line)
     return heights[0] > heights[-1] + _PASSABLE or _valley_depth(heights) > _SHALLOW_VALLEY
 
 

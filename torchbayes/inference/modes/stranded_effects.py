@@ -17,6 +17,7 @@ from torchbayes.errors import listing
 from torchbayes.families.family import observed
 from torchbayes.model import Draws, Program, PyroProgram
 from torchbayes.numerics.arrays import Floats, Integers, evenly_spaced
+from torchbayes.numerics.threads import serial_torch
 from torchbayes.results.prediction import pieces
 
 _DRAWS, _DRAWS_FOR_MEDIAN = 16, 200
@@ -26,6 +27,7 @@ _LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
 _MANY_ROWS, _DRAWS_TO_SCREEN, _LEEWAY = 10_000, 2, 10.0
 
 
+@serial_torch()
 def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
     """A problem that names them, if there are any among the intercepts of mu."""
     names = [name for part in parts_that_may_strand(program) for name in _stranded(part, part.own_draws(draws))]
