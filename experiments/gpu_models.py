@@ -1,6 +1,6 @@
 """Generated models on a GPU, beside the same models on the CPU.
 
-    python -m experiments.gpu_models [--first 0] [--count 20] [--processes 8] [--methods svi nuts]
+    python -m experiments.gpu_models [--first 0] [--count 20] [--processes 8] [--methods svi nuts] [--fuse]
 
 Each number gives four models: one from each generator. A model's log density and gradient must be those of the CPU. A
 fit that is ok must agree with NUTS on the CPU, and must save and load. A step that torch could not trace,
@@ -25,6 +25,7 @@ from experiments.families import generator as families
 from experiments.joint import generator as joint
 from experiments.svi.speed import worst_error
 from experiments.terms import generator as terms
+from torchbayes.engines.torch import capture
 from torchbayes.inference.targets import regression_target
 
 GENERATORS = {"mixed": random_models, "families": families, "terms": terms, "joint": joint}
@@ -55,7 +56,9 @@ def check_fit(model: tb.Regression, method: str, device: str, reference: tb.Fit)
     return line
 
 
-def check(task: tuple[str, int], device: str, methods: list[str]) -> str:
+def check(task: tuple[str, int], device: str, methods: list[str], fuse: bool) -> str:
+    if fuse:
+        capture._PATIENCE = 0
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     try:
@@ -82,12 +85,15 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=20)
     parser.add_argument("--processes", type=int, default=8)
     parser.add_argument("--methods", nargs="*", choices=["svi", "nuts"], default=["svi", "nuts"])
+    parser.add_argument("--fuse", action="store_true", help="from the first step, and not only in a long run")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
     tasks = [(name, options.first + number) for number in range(options.count) for name in GENERATORS]
     num_faults = 0
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
-        for line in pool.imap_unordered(partial(check, device=options.device, methods=options.methods), tasks):
+        for line in pool.imap_unordered(
+            partial(check, device=options.device, methods=options.methods, fuse=options.fuse), tasks
+        ):
             print(line, flush=True)
             num_faults += "FAULT" in line
     print(f"{num_faults} of {len(tasks)} models have a fault.")
