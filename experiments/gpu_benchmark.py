@@ -6,7 +6,8 @@
 Times run from the data in memory to the draws, and so include compiling for the device, pilot fits and warm-up.
 The ESS is the smallest bulk ESS of the population-level coefficients and the group sd. NumPyro gets an environment of
 its own, vectorised chains, a non-centred model and the same priors, in double precision as we use and in its default
-single precision. Each fit is a process, which is stopped at a time limit, so the default run ends within ten minutes.
+single precision. Each fit is a new process, which is stopped at a time limit. SVI is timed too, with the device and
+without it.
 """
 
 import argparse
@@ -26,7 +27,7 @@ OUTPUT = Path(__file__).parent / "output"
 NUM_PREDICTORS = 10
 # rows:groups:chains
 FULL, SMALL = ["1e6:0:64", "1e5:1e4:64"], ["1e3:0:16", "1e3:30:8"]
-SIDES = ["torch", "numpyro64", "numpyro32", "compiled"]
+SIDES = ["torch", "compiled", "svi", "svi_on_cpu", "numpyro32", "numpyro64"]
 
 
 def simulate(rows, num_groups):
@@ -38,18 +39,21 @@ def simulate(rows, num_groups):
     return x, group, (rng.logistic(size=rows) < eta).astype(float)
 
 
-def fit_torchbayes(x, group, y, chains, draws, **options):
+def fit_torchbayes(x, group, y, method, device="cpu", **options):
     import pandas as pd
+    import torch
 
     import torchbayes as tb
 
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
     data = pd.DataFrame(x, columns=[f"x{k}" for k in range(NUM_PREDICTORS)])
+    regression = tb.LogisticRegression  # Imported, and the device set up, before the clock starts: so is NumPyro.
+    torch.zeros(1, device=device)
     terms, start = [*data, *["(1 | group)"] * bool(group.any())], time.perf_counter()
     priors = {"Intercept": "normal(0, 2.5)", "b": "normal(0, 2.5)"} | ({"sd": "normal(0, 1)"} if group.any() else {})
-    model = tb.LogisticRegression(f"y ~ {' + '.join(terms)}", data.assign(group=group, y=y), priors=priors)
-    fit = model.fit_nuts(chains=chains, draws=draws, seed=1, progress=False, **options)
-    return fit.posterior.values, time.perf_counter() - start
+    model = regression(f"y ~ {' + '.join(terms)}", data.assign(group=group, y=y), priors=priors)
+    fit = getattr(model, method)(device=device, seed=1, progress=False, **options)
+    return {"values": fit.posterior.values, "seconds": time.perf_counter() - start, "ok": fit.diagnostics.ok}
 
 
 def fit_numpyro(x, group, y, chains, draws, *, double, device):
@@ -77,18 +81,20 @@ def fit_numpyro(x, group, y, chains, draws, *, double, device):
         sampler.run(jax.random.PRNGKey(1), *map(jax.numpy.asarray, (x, group, y)))
         found = sampler.get_samples(group_by_chain=True)
         values = [np.asarray(found[name], float).reshape(chains, draws, -1) for name in found if name != "z"]
-        return np.concatenate(values, axis=-1), time.perf_counter() - start
+        return {"values": np.concatenate(values, axis=-1), "seconds": time.perf_counter() - start}
 
 
 def work(side, rows, groups, chains, draws, device, path):
     data = simulate(rows, groups)
     if side == "compiled":
-        values, seconds = fit_torchbayes(*data, 4, draws)
+        found = fit_torchbayes(*data, "fit_nuts", chains=chains, draws=draws)
     elif side == "torch":
-        values, seconds = fit_torchbayes(*data, chains, draws, engine="torch", device=device)
+        found = fit_torchbayes(*data, "fit_nuts", device, chains=chains, draws=draws, engine="torch")
+    elif "svi" in side:
+        found = fit_torchbayes(*data, "fit_svi", device if side == "svi" else "cpu")
     else:
-        values, seconds = fit_numpyro(*data, chains, draws, double=side == "numpyro64", device=device)
-    np.savez(path, values=values, seconds=seconds)
+        found = fit_numpyro(*data, chains, draws, double=side == "numpyro64", device=device)
+    np.savez(path, **found)
 
 
 def measure(python, limit, **task):
@@ -103,9 +109,12 @@ def measure(python, limit, **task):
         except subprocess.CalledProcessError:
             return {"outcome": "failed"}
         with np.load(path) as saved:
-            found, seconds = convergence(np.ascontiguousarray(np.moveaxis(saved["values"], -1, 0))), saved["seconds"]
-    ess = found.ess_bulk.min()
-    return {"outcome": "done", "seconds": float(seconds), "r_hat": found.r_hat.max(), "ess_per_second": ess / seconds}
+            values, seconds, ok = saved["values"], float(saved["seconds"]), saved.get("ok", True)
+    figures = {"outcome": "done" if ok else "not ok", "seconds": seconds}
+    if "svi" in task["side"]:
+        return figures
+    found = convergence(np.ascontiguousarray(np.moveaxis(values, -1, 0)))
+    return figures | {"r_hat": found.r_hat.max(), "ess_per_second": found.ess_bulk.min() / seconds}
 
 
 def main(options):
@@ -117,7 +126,9 @@ def main(options):
     has_peer = any("numpyro" in side for side in options.sides)
     folder, is_cuda = OUTPUT / f"numpyro-{options.device}", options.device == "cuda"
     peer = options.peer_python or (peer_python(folder, cuda=is_cuda) if has_peer else None)
-    fit_torchbayes(*simulate(100, 10), 1, 10)  # Our compiled code, which is cached once for each installation.
+    # Our compiled code, which is cached once for each installation.
+    fit_torchbayes(*simulate(1000, 100), "fit_nuts", chains=1, draws=10)
+    fit_torchbayes(*simulate(1000, 100), "fit_svi")
 
     options.output.parent.mkdir(parents=True, exist_ok=True)
     runs = []
@@ -144,7 +155,7 @@ if __name__ == "__main__":
     parser.add_argument("--small", action="store_true", help="cases that suit a CPU")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--draws", type=int, default=500, help="for each chain")
-    parser.add_argument("--limit", type=float, default=70, help="seconds for each fit")
+    parser.add_argument("--limit", type=float, default=140, help="seconds for each fit")
     parser.add_argument("--peer-python", help="one that has NumPyro, in place of a new environment")
     parser.add_argument("--output", type=Path, default=OUTPUT / "gpu_benchmark.csv")
     parser.add_argument("--work", type=json.loads, help=argparse.SUPPRESS)
