@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# On a machine with a CUDA GPU: runs the tests that need one, and then the benchmark beside NumPyro, which takes under
-# ten minutes once its packages are installed. Results go to experiments/output/. Arguments go to the benchmark.
+# On a machine with a CUDA GPU: runs the tests that need one, and then the benchmark beside NumPyro, which takes about
+# seven minutes once its packages are installed. Results go to experiments/output/. Arguments go to the benchmark.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [ -n "${GPU_PYTHON:-}" ] || scripts/setup.sh dev
