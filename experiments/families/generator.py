@@ -58,11 +58,13 @@ TERMS: dict[Callable[[Rng, pd.DataFrame], tuple[str, np.ndarray]], float] = {
 }
 
 
-def generate(number: int) -> Generated:
+def generate(number: int, scale: int = 1) -> Generated:
+    """With so many times the rows and the levels of g, and its root times the levels of h."""
     rng, name = np.random.default_rng(number), list(FAMILIES)[number % len(FAMILIES)]
-    plain, size = FAMILIES[name], int(rng.integers(120, 400))
+    plain, size = FAMILIES[name], scale * int(rng.integers(120, 400))
     data = pd.DataFrame({"x": rng.uniform(-1, 1.5, size), "z": rng.uniform(-1, 1, size)})
-    data = data.assign(f=rng.choice(list("abc"), size), g=rng.integers(12, size=size), h=rng.integers(7, size=size))
+    data = data.assign(f=rng.choice(list("abc"), size), g=rng.integers(12 * scale, size=size))
+    data["h"] = rng.integers(7 * math.isqrt(scale), size=size)
     additions = [each for each in sorted(plain.allowed_additions) if rng.random() < 0.3]
     additions = sorted({*additions, *plain.required_additions})
     has_sigma = "se" not in additions or rng.random() < 0.6
