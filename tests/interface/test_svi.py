@@ -15,7 +15,7 @@ from scipy import special, stats
 import torchbayes as tb
 from experiments.svi.speed import curves
 from tests.simulate import dataset
-from torchbayes.inference.svi import compiled_elbo, weighing
+from torchbayes.inference.svi import compiled_elbo, fitting, weighing
 from torchbayes.inference.svi.built_in import build_guide
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.fixed_elbo import FlowElbo
@@ -299,3 +299,15 @@ def test_chunks_of_particles_in_threads_give_the_same_fit(weights_may_pass, monk
     alone, shared = (model.fit_svi(cores=cores, **QUIET) for cores in (1, 3))
     pd.testing.assert_frame_equal(alone.draws(), shared.draws(), check_exact=True)
     assert alone.diagnostics.problems == shared.diagnostics.problems
+
+
+def test_a_guide_with_an_effect_that_is_not_a_number_is_not_ok(monkeypatch):
+    def fit_and_spoil(problem, particles, *arguments):
+        fit_own_guide(problem, particles, *arguments)
+        next(iter(particles.shape.corrections)).shapes[0, 0, 3] = np.nan
+
+    fit_own_guide = fitting.fit_own_guide
+    monkeypatch.setattr(fitting, "fit_own_guide", fit_and_spoil)
+    with pytest.warns(tb.DiagnosticWarning):
+        fit = tb.Regression("y ~ x + (1 | g)", dataset("poisson"), "poisson").fit_svi(**QUIET)
+    assert not fit.diagnostics.ok

@@ -91,13 +91,19 @@ class RegressionTarget(Target):
     _staged: Pilot | None = None  # Before any joint block was made.
 
     def __init__(
-        self, program: Program, engine: str, device: torch.device, pilots: Sequence[Pilot] | None = None
+        self,
+        program: Program,
+        engine: str,
+        device: torch.device,
+        pilots: Sequence[Pilot] | None = None,
+        *,
+        cores: int = 1,
     ) -> None:
         """It is at the first of the `pilots`, which by default are those of the modes that may matter."""
         self.source: Program = program
         self.engine, self.device = engine, device
         if pilots is None:
-            staged = stacked_if_possible(run_pilots(program))
+            staged = stacked_if_possible(run_pilots(program, cores))
             pilots, self._staged = joined_if_needed(staged), staged[0]
         pilot, *self._rivals = pilots
         self.pilot, self.mode = pilot, pilot.mode
@@ -288,7 +294,7 @@ class PlainRegressionTarget(PyroTarget):
 
 
 @serial_torch()
-def regression_target(program: Program, engine: str, device: torch.device) -> Target:
+def regression_target(program: Program, engine: str, device: torch.device, cores: int = 1) -> Target:
     """By the quickest way that every term has declared safe."""
     _check_engine_suits(engine, device)
     # The pilot fit needs some θ beside the group effects.
@@ -296,7 +302,7 @@ def regression_target(program: Program, engine: str, device: torch.device) -> Ta
         # A likelihood that cannot be recorded is left to the Pyro model, which then says why.
         with suppress(Untraceable):
             return RegressionTarget(
-                program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device
+                program, "torch" if engine == "torch" or device.type != "cpu" else "compiled", device, cores=cores
             )
     return PlainRegressionTarget(program, engine, device)
 

@@ -38,11 +38,11 @@ _WARNS = ContextVar("warns", default=True)
 
 class Model(ABC):
     @abstractmethod
-    def _target(self, engine: str, device: torch.device) -> Target: ...
+    def _target(self, engine: str, device: torch.device, cores: int = 1) -> Target: ...
 
-    def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
+    def _target_with_room(self, size: RunSize, engine: str, device: torch.device, cores: int) -> Target:
         """The target, if there is the memory for a run of this size."""
-        target = self._target(engine, device)
+        target = self._target(engine, device, cores)
         size.check_memory(target.source)
         return target
 
@@ -96,7 +96,7 @@ class Model(ABC):
 
         if null := self._without_unknowns():
             return _exact_fit(null, chains, draws, sequence)
-        target = self._target_with_room(size, engine, device)
+        target = self._target_with_room(size, engine, device, cores)
         if not isinstance(target, RegressionTarget) and (plates := target.pyro.subsampled_plates):
             raise InputError(
                 f"The plate {plates[0]!r} subsamples its rows, and NUTS needs all of them at every step. "
@@ -154,7 +154,7 @@ class Model(ABC):
 
         if null := self._without_unknowns():
             return _exact_fit(null, 1, draws, sequence)
-        target = self._target_with_room(size, "auto", device)
+        target = self._target_with_room(size, "auto", device, cores)
         request = SviRequest(draws, guide, max_steps, batch_size, cores, progress)
         posterior, fitted, elbo, diagnostics = run_svi(target, request, sequence)
         settings: dict[str, str | int | float] = {

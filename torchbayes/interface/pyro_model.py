@@ -46,7 +46,7 @@ class PyroModel(Model):
     def __repr__(self) -> str:
         return f"PyroModel({getattr(self.fn, '__name__', self.fn)})"
 
-    def _target(self, engine: str, device: torch.device) -> Target:
+    def _target(self, engine: str, device: torch.device, cores: int = 1) -> Target:
         return PyroTarget(self._program(device), engine)
 
     def _program(self, device: torch.device) -> PyroProgram:

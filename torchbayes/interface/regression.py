@@ -249,17 +249,17 @@ class Regression(Model):
     def _equations(self) -> Equations:
         return self.program.equations(device=self._device)
 
-    def _target(self, engine: str, device: torch.device) -> Target:
+    def _target(self, engine: str, device: torch.device, cores: int = 1) -> Target:
         if self.is_overridden:
             moved = copy.copy(self)
             moved._device = device
             return pyro_target(moved.pyro_model, engine, device)
-        target = regression_target(program := self.program, engine, device)
+        target = regression_target(program := self.program, engine, device, cores)
         # A model of some of its rows, as in a fold, keeps the basis that it has.
         for _ in range(_REFINEMENTS if has_free_basis(program) and program.design is program.encoder.design else 0):
             if not isinstance(target, RegressionTarget) or not (encoder := refined_encoder(target)):
                 break
-            target = regression_target(program.with_encoder(encoder), engine, device)
+            target = regression_target(program.with_encoder(encoder), engine, device, cores)
         return target
 
     def _without_unknowns(self) -> Program | None:
@@ -270,15 +270,15 @@ class Regression(Model):
         problems += likely_causes(fit.program) if fit.is_regression and not fit.diagnostics.ok else []
         return replace(fit, diagnostics=replace(fit.diagnostics, problems=fit.diagnostics.problems + problems))
 
-    def _target_with_room(self, size: RunSize, engine: str, device: torch.device) -> Target:
+    def _target_with_room(self, size: RunSize, engine: str, device: torch.device, cores: int) -> Target:
         if self.is_overridden:
-            return super()._target_with_room(size, engine, device)
+            return super()._target_with_room(size, engine, device, cores)
         # The formula tells the size, so a refusal need not wait for the pilot fit.
         sites = self.program.sites
         is_normal = not sites.is_recorded and sites.likelihood.is_quadratic(self.program.design.response)
         may_defer = (is_normal and len(self.program.groups) == 1) or (size.chains is None and device.type == "cpu")
         size.check_memory(self.program, may_defer=may_defer)
-        return self._target(engine, device)
+        return self._target(engine, device, cores)
 
     def _check_is_not_overridden(self, method: str) -> None:
         if self.is_overridden:

@@ -13,6 +13,7 @@ from scipy import special
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.inference.modes.laplace import Mode, climb, find_mode, rescale_by_curvature
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.threads import lazily_in_threads
 
 _HELD_STEPS, _HELD_TOLERANCE = 40, 0.05
 _FREE_STEPS, _FREE_TOLERANCE = 150, 1e-3
@@ -49,25 +50,26 @@ def new_tops(
     known: list[Floats],
     tilt: Floats | float = 0.0,
     on_log_scale: int = 0,
+    cores: int = 1,
 ) -> Iterator[tuple[Floats, bool]]:
     """Where each climb ends and whether it had arrived, if it lies apart from those `known`, which it then joins.
 
     The first `on_log_scale` coordinates take short steps, so as not to leap a valley.
     """
     ascend = partial(climb, density, tilt=tilt, on_log_scale=on_log_scale)
-    tried = set()
-    for start in starts:
-        # Subsets of the rows can all give one fit.
-        if (key := (hash(start.point.tobytes()), tuple(start.held), tuple(start.frozen))) in tried:
-            continue
-        tried.add(key)
+
+    def climb_from(start: Start) -> tuple[Geometry, bool]:
         local = replace(scales, centre=start.point)
         if len(start.held):
             # In the scales of a far narrower mode, the ground here would look level.
             local, _ = rescale_by_curvature(density, local)
             geometry = local.given([*start.held, *start.frozen])
             local = replace(local, centre=ascend(geometry, steps=_HELD_STEPS, tolerance=_HELD_TOLERANCE)[0].centre)
-        geometry, has_arrived = ascend(local.given(start.frozen), steps=_FREE_STEPS, tolerance=_FREE_TOLERANCE)
+        return ascend(local.given(start.frozen), steps=_FREE_STEPS, tolerance=_FREE_TOLERANCE)
+
+    # Subsets of the rows can all give one fit.
+    distinct = {(each.point.tobytes(), tuple(each.held), tuple(each.frozen)): each for each in starts}
+    for geometry, has_arrived in lazily_in_threads(cores, climb_from, list(distinct.values())):
         top = geometry.centre
         if np.isfinite(density(top[None])[0][0]):
             nearest = np.argsort(

@@ -34,12 +34,14 @@ from torchbayes.numerics.arrays import Floats
 
 _SUBSETS, _MORE_SUBSETS, _MOST_PILOTS = 5, 12, 24
 _CLEARLY_BETTER = 1.0  # In nats.
+# Under this cost a climb is mostly Python's own work. Each holds some sixty points, so not too many may run at once.
+_WORTH_THREADS, _MOST_THREADS = 20_000, 8
 _BACK = 1.0  # In posterior sds.
 # A top gets no pilot if it is lower than the best by more than this, and so much for each coordinate.
 _HOPELESS, _HOPELESS_PER_COORDINATE = 30.0, 3.0
 
 
-def run_pilots(program: Program) -> list[Pilot]:
+def run_pilots(program: Program, cores: int = 1) -> list[Pilot]:
     """One for each mode that may matter, the main one first. They share their coordinates for θ."""
     design = merge_rows(program)
     curves = dict(curves_from_priors(program))
@@ -48,7 +50,7 @@ def run_pilots(program: Program) -> list[Pilot]:
     coordinates = replace(plain, triangles=find_triangles(program, plain.positions))
     bare = Structure(program, design, inputs, (None,) * len(inputs), coordinates)
     approximator = Approximator(bare)
-    pilots = _search(approximator, _last(settling(approximator, first_guess(bare))), curves)
+    pilots = _search(approximator, _last(settling(approximator, first_guess(bare))), curves, cores)
     pilots = list(map(with_effects_held_if_better, pilots))
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
     return straighten(
@@ -56,9 +58,9 @@ def run_pilots(program: Program) -> list[Pilot]:
     )
 
 
-def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curves]) -> list[Pilot]:
+def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curves], cores: int) -> list[Pilot]:
     pilots, proposals = [first], Proposals(first, curves)
-    at_first = first.mode.geometry
+    at_first, threads = first.mode.geometry, min(cores, _MOST_THREADS) if first.structure.cost > _WORTH_THREADS else 1
     own = _Ground(first.density, at_first, *objective(first.density, at_first.centre), [at_first.centre])
     for_subsets = own
     if first.structure.stages and proposals.has_subsets:
@@ -67,7 +69,7 @@ def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curve
         for_subsets = _Ground(plain, _non_centred_scales(first), with_scales_held(plain, plain.structure), 0.0, [])
 
     def explore(ground: _Ground, starts: Iterable[Start]) -> None:
-        for top in ground.promising_tops(starts)[: _MOST_PILOTS - len(pilots)]:
+        for top in ground.promising_tops(starts, threads)[: _MOST_PILOTS - len(pilots)]:
             guess = replace(at_first, centre=top).head(first.structure.num_globals)
             around = Around.of(ground.compiled, top)._replace(structure=first.structure)
             if not (pilot := _rival(settling(approximator, guess, around), pilots)):
@@ -128,11 +130,11 @@ class _Ground:
     tilt: Floats | float
     known: list[Floats]
 
-    def promising_tops(self, starts: Iterable[Start]) -> list[Floats]:
+    def promising_tops(self, starts: Iterable[Start], cores: int) -> list[Floats]:
         """The highest first."""
         on_log_scale = self.compiled.structure.num_scales
-        tops = [top for top, _ in new_tops(self.density, starts, self.scales, self.known, self.tilt, on_log_scale)]
-        if not tops:
+        found = new_tops(self.density, starts, self.scales, self.known, self.tilt, on_log_scale, cores)
+        if not (tops := [top for top, _ in found]):
             return []
         heights = self.density(np.stack(self.known))[0]
         own, lowest = (
