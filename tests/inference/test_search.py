@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-import torchbayes as tb
+from experiments.modes.cases import generate
+from experiments.modes.study import model_of
 from torchbayes.engines import Density, Geometry
 from torchbayes.inference.modes.search import Start, new_tops
 from torchbayes.inference.pilot import search
@@ -41,10 +42,7 @@ def test_a_start_is_climbed_from_once():
 
 def test_threads_find_the_same_modes(monkeypatch):
     monkeypatch.setattr(search, "_WORTH_THREADS", 0)
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=60)
-    data = {"x": x, "y": np.tile([2, -2], 30) * x + rng.normal(0, 0.1, 60)}
-    program = tb.Regression("y ~ x", data, "student", priors={"nu": "constant(1.5)"}).program
+    program = model_of(generate(505).problem).program  # It has a small second mode.
     alone, shared = ([each.mode.geometry.centre for each in search.run_pilots(program, cores)] for cores in (1, 3))
     assert len(alone) > 1
     np.testing.assert_array_equal(alone, shared)
