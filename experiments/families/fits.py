@@ -8,7 +8,6 @@ from the mean, or SVI's mean or sd is far from that of NUTS. Each fit must also 
 """
 
 import argparse
-import signal
 import time
 import warnings
 from collections import Counter
@@ -19,6 +18,7 @@ import numpy as np
 import torchbayes as tb
 from experiments.families.generator import Generated, generate
 from experiments.random_models import fit as fit_by
+from experiments.time_limit import TooSlow, time_limit
 
 
 def suspicions(model: Generated, fit: tb.Fit, reference: tb.Fit | None) -> list[str]:
@@ -52,24 +52,20 @@ def main(generate: Callable[[int], Generated] = generate, on_fit: Callable[..., 
     parser.add_argument("--seconds", type=float, default=60, help="Give a fit up after so many of CPU time.")
     options, tally = parser.parse_args(), Counter()
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
-    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     for number in options.only or range(options.first, options.first + options.count):
         model, fits = generate(number), {}
         for method in () if any(word in str(model) for word in options.without) else options.methods:
             start = time.process_time()
-            signal.setitimer(signal.ITIMER_VIRTUAL, options.seconds)
             try:
-                fit = fit_by(model.build(), method, seed=number)
+                with time_limit(options.seconds):
+                    fit = fit_by(model.build(), method, seed=number)
                 notes = fit.diagnostics.problems[:1] or suspicions(model, fit, fits.get("nuts"))
                 verdict, fits[method] = "not ok" if not fit.diagnostics.ok else "SUSPECT" if notes else "ok", fit
                 on_fit(f"{number}_{method}", fit, model)
-            except KeyboardInterrupt:
-                if signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
-                    raise
+            except TooSlow:
                 verdict, notes = "slow", ["Given up."]
             except Exception as error:  # One model that breaks must not hide the rest.
                 verdict, notes = "BROKE", [f"{type(error).__name__}: {error}"]
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             tally[f"{method} {verdict}"] += 1
             if (seconds := time.process_time() - start) > 5 or notes:
                 print(f"{number:3} {method} {verdict}, {seconds:.1f} CPU s: {model}", *notes, sep="\n    ", flush=True)

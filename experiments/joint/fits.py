@@ -7,7 +7,6 @@ not the Pyro model's, its rows are predicted differently as new data or after sa
 """
 
 import argparse
-import signal
 import tempfile
 import time
 import warnings
@@ -20,6 +19,7 @@ import numpy as np
 import torchbayes as tb
 from experiments.joint.generator import Joint, generate
 from experiments.random_models import fit as fit_by
+from experiments.time_limit import TooSlow, time_limit
 from tests.engines.test_compiled import assert_pilot_matches_pyro, points_near_the_mode
 from torchbayes.inference.targets import RegressionTarget
 
@@ -61,7 +61,6 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="Give a fit up after so many of CPU time.")
     options, tally, times = parser.parse_args(), Counter(), []
     warnings.simplefilter("ignore", tb.DiagnosticWarning)
-    signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     for number in options.only or range(options.first, options.first + options.count):
         model, fits = generate(number), {}
         try:
@@ -74,20 +73,16 @@ def main() -> None:
                 if method == options.methods[0]:
                     check_density(regression)  # Before the clock starts, since this compiles the likelihood.
                 start = time.process_time()
-                signal.setitimer(signal.ITIMER_VIRTUAL, options.seconds)
-                fits[method] = fit = fit_by(regression, method, seed=number)
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+                with time_limit(options.seconds):
+                    fits[method] = fit = fit_by(regression, method, seed=number)
                 times.append(seconds := time.process_time() - start)
                 reference = fits.get("nuts") if method == "svi" and fit.diagnostics.ok else None
                 notes = list(suspicions(model, fit, reference))
                 verdict = "SUSPECT" if notes else "ok" if fit.diagnostics.ok else "not ok"
                 notes += fit.diagnostics.problems[:1]
-            except KeyboardInterrupt:
-                if time.process_time() - start < 0.9 * options.seconds:
-                    raise
+            except TooSlow:
                 verdict, notes = "given up", ["Given up."]
             except Exception as error:  # One model that breaks must not hide the rest.
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 verdict, notes = "BROKE", [f"{type(error).__name__}: {str(error)[:400]}"]
             tally[f"{method} {verdict}"] += 1
             if seconds > SLOW or notes:
