@@ -12,6 +12,7 @@ import torchbayes as tb
 from tests.simulate import dataset, left_side, predictors
 from torchbayes.families import FAMILIES
 from torchbayes.inference.pilot.search import run_pilots
+from torchbayes.inference.targets import RegressionTarget
 from torchbayes.parameters import Ordered
 from torchbayes.priors import parse_prior
 
@@ -58,6 +59,21 @@ def test_a_hurdle_is_the_product_of_its_two_models(family, left, others):
     rest = tb.Regression(f"{left} ~ 0 + Intercept + x", data[data["y"] > 0], family)
     expected[data["y"] > 0] += log_likelihood(rest, **mean)
     assert_allclose(log_likelihood(whole, Intercept_hu=-1.0, b_hu_z=0.3, **mean), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("family", ["poisson", "negbinomial", "geometric"])
+@pytest.mark.parametrize("additions", ["trunc(lb = 1)", "trunc(lb = 1, ub = 60) + cens(c)"])
+def test_a_count_that_lacks_its_zeros_has_the_same_density_with_no_quadrature(family, additions):
+    """The compiled engine takes the short cut. Some of the points have means of about exp(-30)."""
+    data = dataset("poisson").query("y > 0")
+    data = data.assign(c=np.resize([0, 0, 1, -1], len(data)))
+    program = tb.Regression(f"y | {additions} ~ x", data, family).program
+    target = RegressionTarget(program, "torch", torch.device("cpu"))
+    points = target.geometry.unwhiten(np.random.default_rng(0).normal(size=(4, target.density.size)))
+    points[2:, target.structure.coordinates.positions["Intercept"][0]] = -30
+    for found, expected in zip(target.pilot.density(points), target.density(points), strict=True):
+        assert np.isfinite(found).all()
+        assert_allclose(found, expected, rtol=1e-8, atol=1e-7)
 
 
 ROWS = predictors(60)

@@ -189,6 +189,7 @@ class Poisson(_Count):
     links = ("log", "identity", "sqrt", "softplus", "squareplus")
     concave_links = ("log",)
     mu_range = (0, math.inf)
+    has_precise_zero = True
 
     def log_density(self, y: Value, row: Row) -> Value:
         return y * self.link.log_mean(row.eta) - self.link.mean(row.eta) - log_factorial(y)

@@ -25,7 +25,8 @@ from torchbayes.families.truncation import Truncated
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Design, Response
 from torchbayes.formula.response import ResponseKind
 from torchbayes.numerics.arrays import Floats, Integers
-from torchbayes.numerics.ops import Value
+from torchbayes.numerics.ops import Value, minimum
+from torchbayes.numerics.special import log1m_exp
 from torchbayes.numerics.tails import Tails
 from torchbayes.priors import Prior
 
@@ -34,7 +35,7 @@ Mask = NDArray[np.bool_]
 # What holds for one density, and need not for another.
 _FOLLOW_FROM_DENSITY = (
     *("draw", "mean", "variance", "log_tails", "has_tails", "log_at_zero", "stein_kernel", "truncated_mean"),
-    *("concave_links", "has_kink", "to_gaussian", "from_gaussian", "equation"),
+    *("concave_links", "has_kink", "has_precise_zero", "to_gaussian", "from_gaussian", "equation"),
 )
 
 
@@ -63,6 +64,7 @@ class Family(ABC):
     # The links under which the log density is concave in eta. Under any other, more starts are tried for the modes.
     concave_links: ClassVar[tuple[str, ...]] = ()
     has_kink: ClassVar[bool] = False  # Whether its gradient by eta jumps, so that differences of that are rough.
+    has_precise_zero: ClassVar[bool] = False  # Whether `log_at_zero` is known to keep its digits.
     auxiliary: ClassVar[tuple[Auxiliary, ...]] = ()
     shares: ClassVar[tuple[str, int] | None] = None  # The name and size of a simplex, whose entries follow those.
     response_kind: ClassVar[ResponseKind] = "numeric"
@@ -102,6 +104,10 @@ class Family(ABC):
     def log_at_zero(self, row: Row) -> Value:
         """Of a count. A hurdle divides by 1 - p(0), so this must keep its digits as it nears 0."""
         return self.log_density(0 * row.eta, row)
+
+    def tails_at_zero(self, row: Row) -> Tails:
+        log_zero = self.log_at_zero(row)
+        return Tails(log_zero, log1m_exp(minimum(log_zero, -1e-300)))
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:

@@ -183,8 +183,7 @@ class Hurdle(_WithZeros):
     def _log_weight(self, row: Row) -> Value:
         if not self.discrete:
             return super()._log_weight(row)
-        log_zero = self.base.log_at_zero(self._split(row)[0])
-        return super()._log_weight(row) - log1m_exp(minimum(log_zero, -1e-300))
+        return super()._log_weight(row) - self.base.tails_at_zero(self._split(row)[0]).above
 
     def _draw_others(self, rng: np.random.Generator, inner: Row) -> Floats:
         return draw_truncated(self.base, rng, inner, Bounds(0.0)) if self.discrete else self.base.draw(rng, inner)

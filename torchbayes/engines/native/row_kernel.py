@@ -39,6 +39,8 @@ class RowForm:
     is_censored: bool = False
     has_start: bool = False  # See `Bounds`.
     has_end: bool = False
+    # In place of a start: a count that cannot be zero, whose mass then needs no quadrature.
+    lacks_zero: bool = False
 
     def row(self, inputs: list[Lanes], known: Lanes) -> Row:
         family, etas, others = self.family, tuple(inputs[: self.num_means]), inputs[self.num_means :]
@@ -155,6 +157,8 @@ def _write_loop(
             [(uniform[k] if k in uniform else read(line(inputs, WORD(k)))).as_input(k) for k in numbers], known
         )
         cuts = Cuts.of(family, row, Bounds(first if form.has_start else None, last if form.has_end else None))
+        if form.lacks_zero:
+            cuts = cuts._replace(start=family.tails_at_zero(row))
         log_mass = cuts.log_mass()
 
         def add(rows: Lanes, log_likelihood: Lanes) -> None:

@@ -123,13 +123,15 @@ def _kernels_and_data(structure: Structure) -> tuple[list[tuple[Integers, int]],
     family, response = structure.program.family, structure.design.response
     y, bounds = observed(response), family.bounds(response)
     is_censored = np.zeros(len(y), bool) if response.censoring is None else response.censoring != OBSERVED
+    lacks_zero = family.has_precise_zero and bounds.start is not None and not bounds.start.any()
     form = RowForm(
         family,
         tuple(linear.is_uniform for linear in structure.inputs),
         tuple(each.parameter for each in structure.design.predictors if not each.is_mean),
         len(structure.design.means),
-        has_start=bounds.start is not None,
+        has_start=bounds.start is not None and not lacks_zero,
         has_end=bounds.end is not None,
+        lacks_zero=lacks_zero,
     )
     kernels = [
         (np.flatnonzero(is_censored == each), row_kernel(replace(form, is_censored=bool(each))).address)
