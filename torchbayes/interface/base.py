@@ -78,7 +78,7 @@ class Model(ABC):
             target_accept: By default 0.8, or 0.9 for a Pyro model, and then higher if a run has divergences.
             init: Starting values by name, such as `{"sigma": 1.0}`, or a list with a dict for each chain.
                 They are not used where the posterior has several modes, each of which gets chains of its own.
-            cores: Threads for the chains; by default all. The draws do not depend on it.
+            cores: Threads for the chains and the search for modes; by default all. The draws do not depend on it.
             device: "cuda" runs the torch engine on a GPU.
             engine: "auto" is "compiled" on the CPU, unless a Pyro model has no compiled form, and otherwise "torch".
         """
@@ -140,7 +140,7 @@ class Model(ABC):
                 `PyroModel`, also a guide that takes the model's arguments.
             max_steps: Stop here at the latest. A fit that this cuts short is not ok.
             batch_size: Take most steps on random batches of this many rows.
-            cores: Threads for the particles and for the check; by default all. The draws do not depend on it.
+            cores: Threads for the particles, the checks and the search for modes, as in `fit_nuts`.
         """
         stopwatch, sequence = Stopwatch(), seed_sequence(seed)
         size = RunSize(draws)
