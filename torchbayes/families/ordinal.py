@@ -77,7 +77,8 @@ class Ordinal(Categories):
         """The latent value at the middle of each category's share."""
         categories = observed(response).astype(int) - 1
         counts = np.bincount(categories, response.weights)
-        return self.link.forward(((np.cumsum(counts) - counts / 2) / counts.sum())[categories])
+        # A category at either end may have only rows of no weight.
+        return self.link.forward(((np.cumsum(counts) - counts / 2) / counts.sum()).clip(1e-9, 1 - 1e-9)[categories])
 
     def distribution(
         self, eta: Any, parameters: Sequence[Tensor], *, known: Tensor | None, **unused: Any

@@ -240,6 +240,11 @@ class Likelihood:
             eta = self.family.link_of(name).forward(np.float64(self.family.start(name, response)))
         return np.full(len(observed(response)), eta)
 
+    def apparent_eta(self, response: Response) -> Floats:
+        """What each row by itself says of the first mean's predictor, even where a fit would not start from that."""
+        family, its_response = self.family.stand_in(response, 0)
+        return family.rough_eta(its_response)
+
     def within_bounds_of(self, response: Response) -> "Likelihood":
         """With each constant parameter's prior cut where this response would make it impossible."""
 

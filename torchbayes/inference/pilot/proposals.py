@@ -186,7 +186,7 @@ class Proposals:
         """
         structure = self.structure
         _, likelihood, response = structure.outcome_of(linear)
-        target, counts = likelihood.rough_eta(likelihood.means[0], response) - linear.offset, row_weights(response)
+        target, counts = likelihood.apparent_eta(response) - linear.offset, row_weights(response)
         # A few rows cannot fit the scaled terms, whose columns come last.
         basis, rotation = linear.basis[: linear.num_plain], linear.rotation[: linear.num_plain]
         rotation = rotation * (np.arange(len(linear.origin)) < linear.num_plain)
