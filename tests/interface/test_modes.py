@@ -272,3 +272,35 @@ def test_the_lower_of_two_clusters_is_found_where_the_best_subsets_all_follow_th
 def test_too_many_modes_are_not_ok():
     with pytest.warns(tb.DiagnosticWarning, match="too many modes"):
         pyro_model(lambda w: 30 * (3 * w).cos(), 10.0)[0].fit_nuts(draws=100, warmup=100, **QUIET)
+
+
+@pytest.mark.parametrize("family", ["cumulative", "cratio"])
+def test_an_ordinal_fit_can_give_up_on_leverage_rows(family):
+    """With two categories both families are P(y = 1) = F(threshold - b x), which leaves two dimensions to sum over."""
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.normal(size=150), rng.normal(25, 1, 8)]
+    y = 1 + np.r_[4 * x[:150] + rng.standard_cauchy(150) > 0, np.zeros(8, bool)]
+    priors = {"b": "normal(0, 5)", "Intercept": "normal(0, 20)"}
+    fit = tb.Regression("y ~ x", {"x": x, "y": y}, family, "cauchit", priors).fit_nuts(**QUIET)
+
+    slope, threshold = np.meshgrid(np.linspace(-2, 20, 1101), np.linspace(-4, 4, 81), indexing="ij")
+    log_density = stats.norm.logpdf(slope, 0, 5) + stats.norm.logpdf(threshold - slope * x.mean(), 0, 20)
+    log_density += stats.cauchy.logcdf((3 - 2 * y) * (threshold[..., None] - slope[..., None] * x)).sum(axis=-1)
+    weights = special.softmax(log_density)
+    mean = (weights * slope).sum()
+    assert mean > 2
+    assert fit.diagnostics.ok
+    assert_moments(chains_of(fit, "b_x"), mean, (weights * (slope - mean) ** 2).sum())
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+@pytest.mark.parametrize("method", ["fit_nuts", "fit_svi"])
+@pytest.mark.parametrize("is_torn", [True, False])
+def test_a_rater_who_gives_only_the_two_ends_is_found_under_heavy_tails(method, is_torn):
+    rng, groups = np.random.default_rng(0), np.repeat(range(60), 24)
+    x = rng.normal(size=len(groups))
+    y = 1 + np.digitize(x + rng.normal(0, 3, 60)[groups] + rng.standard_cauchy(len(x)), [-5, 0, 5])
+    y[groups == 6] = [1, 4] * 12 if is_torn else [2, 3] * 12
+    model = tb.Regression("y ~ x + (1 | g)", {"x": x, "y": y, "g": groups}, "cumulative", "cauchit")
+    problems = getattr(model, method)(**QUIET).diagnostics.problems
+    assert any("second mode for 'r_g[6,Intercept]'" in each for each in problems) == is_torn

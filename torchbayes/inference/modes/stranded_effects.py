@@ -7,6 +7,7 @@ often enough to matter, the draws must have crossed the point halfway many times
 """
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ import torch
 
 from torchbayes.coordinates.merging import row_weights
 from torchbayes.errors import listing
+from torchbayes.families import Ordinal
 from torchbayes.families.family import observed
 from torchbayes.model import Draws, Program, PyroProgram
 from torchbayes.numerics.arrays import Floats, Integers, evenly_spaced
@@ -22,6 +24,8 @@ from torchbayes.results.prediction import pieces
 
 _DRAWS, _DRAWS_FOR_MEDIAN = 16, 200
 _QUANTILES = (0.0, 0.25, 0.5, 0.75, 1.0)  # Of a level's residuals.
+# A category places its row only roughly, so there each move goes on uphill by these steps on the latent scale.
+_STEPS = (2.0, 2.0, 1.0, 0.5, 0.25)
 _LEAST_CHANCE, _ENOUGH_CROSSINGS = 0.01, 40
 # With many rows θ hardly varies, so a few draws can show that no level comes near being stranded.
 _MANY_ROWS, _DRAWS_TO_SCREEN, _LEEWAY = 10_000, 2, 10.0
@@ -43,12 +47,14 @@ def stranded_effects(program: Program | PyroProgram, draws: Draws) -> list[str]:
 def parts_that_may_strand(program: Program | PyroProgram) -> list[Program]:
     """Of one response each."""
     parts = map(program.of_response, program.response_names) if isinstance(program, Program) else ()
-    return [part for part in parts if part.groups and not (part.family.is_log_concave or part.family.has_categories)]
+    with_one_mean = (part for part in parts if isinstance(part.family, Ordinal) or not part.family.has_categories)
+    return [part for part in with_one_mean if part.groups and not part.family.is_log_concave]
 
 
 def _stranded(program: Program, draws: Draws) -> list[str]:
     names, first = [], program.sites.predictors[0].population.intercept_names
     intercept = draws.values[..., [draws.names.index(first[0])]] if first else 0
+    intercept = -intercept if isinstance(program.family, Ordinal) else intercept  # A threshold.
     for number, term in enumerate(program.design.predictors[0].groups):
         if term.is_plain and (term.matrix[:, 0] == 1).all():
             # With the intercept, which can be far less certain than the sum.
@@ -105,9 +111,12 @@ def _moves(
         standard = torch.linalg.solve_triangular(sites.scale_factor(values)[:, 0], moved.mT, upper=False)
         return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
 
-    residuals = pd.Series(program.sites.likelihood.rough_eta(mean, design.response) - etas[mean].mean(0).numpy())
+    residuals = pd.Series(program.sites.likelihood.apparent_eta(design.response) - etas[mean].mean(0).numpy())
     by_level, every = residuals.groupby(term.index), range(len(term.levels))
     ends = np.array([by_level.quantile(share, "nearest").reindex(every, fill_value=0) for share in _QUANTILES])
     here, to_mean = log_conditional(np.zeros_like(places)), places.mean(axis=0) - places
+    for end, step in product(ends, _STEPS if isinstance(program.family, Ordinal) else ()):
+        heights = [log_conditional(to_mean + end + each).nan_to_num(-np.inf).mean(0) for each in (0, -step, step)]
+        end += np.array([0, -step, step])[torch.stack(heights).argmax(0).numpy()]
     chances = [(log_conditional(to_mean + end) - here).clamp(max=0).exp().nan_to_num().mean(0) for end in ends]
     return torch.stack(chances).numpy(), ends
