@@ -2,8 +2,8 @@
 
     python -m experiments.modes.leverage [--first 0] [--count 1000]
 
-A model of `experiments.families.generator` loses its group terms, and some rows of one end of the response are moved far
-out along x, against the slope. The fit that gives those rows no weight shows where the other mode would be. It is
+A model of `experiments.families.generator` loses its group terms, and some rows of one end of the response are moved
+far out along x, against the slope. The fit that gives those rows no weight shows where the other mode would be. It is
 missed if a climb from there ends at a mode that has over 1% of the mass, and that the search does not list.
 """
 
