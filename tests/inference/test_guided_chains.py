@@ -101,7 +101,7 @@ def test_a_guide_whose_points_are_not_numbers_is_unverified(mixed):
 
 
 def test_the_chains_do_not_depend_on_the_cores(mixed, monkeypatch):
-    monkeypatch.setattr("torchbayes.inference.svi.compiled_elbo._WORTH_THREADS", 0)
+    monkeypatch.setattr("torchbayes.inference.svi.compiled_elbo._WORTH_A_THREAD", 1)
     one, two = (GuidedChains(*mixed, np.random.SeedSequence(0), cores).sample(2).points for cores in (1, 2))
     np.testing.assert_array_equal(one, two)
 

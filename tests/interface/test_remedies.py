@@ -57,7 +57,7 @@ def test_overlapping_factors_mix_well(family):
 
 def test_a_bad_warm_up_changes_the_coordinates(monkeypatch):
     # Without the search, since another mode would keep the coordinates as they are.
-    monkeypatch.setattr("torchbayes.inference.pilot.search._search", lambda approximator, first, curves: [first])
+    monkeypatch.setattr("torchbayes.inference.pilot.search._search", lambda approximator, first, *others: [first])
     joined = survey().fit_nuts(**QUIET)
     monkeypatch.setattr("torchbayes.inference.pilot.joining.needs_joining", lambda structure: False)
     # The stages take steps of about 0.5 here, which by default is poor but passable.
