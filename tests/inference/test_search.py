@@ -28,7 +28,7 @@ def tops_from(density, starts, cores=1):
 
 
 @pytest.mark.parametrize("cores", [1, 3])
-@pytest.mark.parametrize("periods", [1, 2, 3, 4])
+@pytest.mark.parametrize("periods", [1, 2, 3, 26, 93])
 def test_a_top_of_the_same_height_is_new_whatever_lies_between(periods, cores):
     far = 2 * np.pi * periods
     assert tops_from(Waves(), [0.3, far + 0.3, far - 0.4, -0.5], cores) == pytest.approx([periods], abs=0.01)

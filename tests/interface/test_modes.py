@@ -295,11 +295,13 @@ def test_an_ordinal_fit_can_give_up_on_leverage_rows(family):
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
 @pytest.mark.parametrize("method", ["fit_nuts", "fit_svi"])
-@pytest.mark.parametrize("is_torn", [True, False])
-def test_a_rater_who_gives_only_the_two_ends_is_found_under_heavy_tails(method, is_torn):
+@pytest.mark.parametrize(("is_torn", "sd", "is_screened"), [(True, 3, False), (False, 3, False), (True, 8, True)])
+def test_a_rater_who_gives_only_the_two_ends_is_found_under_heavy_tails(method, is_torn, sd, is_screened, monkeypatch):
+    if is_screened:
+        monkeypatch.setattr("torchbayes.inference.modes.stranded_effects._MANY_ROWS", 0)
     rng, groups = np.random.default_rng(0), np.repeat(range(60), 24)
     x = rng.normal(size=len(groups))
-    y = 1 + np.digitize(x + rng.normal(0, 3, 60)[groups] + rng.standard_cauchy(len(x)), [-5, 0, 5])
+    y = 1 + np.digitize(x + rng.normal(0, sd, 60)[groups] + rng.standard_cauchy(len(x)), np.r_[-5, 0, 5] * sd / 3)
     y[groups == 6] = [1, 4] * 12 if is_torn else [2, 3] * 12
     model = tb.Regression("y ~ x + (1 | g)", {"x": x, "y": y, "g": groups}, "cumulative", "cauchit")
     problems = getattr(model, method)(**QUIET).diagnostics.problems

@@ -25,4 +25,5 @@ def test_the_basis_is_orthonormal_and_gives_back_every_column(likeness, shape):
 def test_cross_products_serve_only_columns_that_are_far_from_collinear():
     assert gram_root(columns(1)) is not None
     assert gram_root(columns(1e-3)) is None
+    assert gram_root(columns(1) * 1e-153) is None
     assert gram_root(columns(1) * (np.arange(60) != 7)) is None

@@ -7,6 +7,7 @@ from torchbayes.numerics.arrays import Floats
 
 # Q's orthogonality loses about as many digits as this has.
 _LARGEST_INFLATION = 1000.0
+_SHORTEST = 1e-140  # The squares in a shorter column lose digits to underflow.
 # Within both of these, reflections take next to no time.
 _FEW_COLUMNS, _FEW_ENTRIES = 32, 100_000
 
@@ -17,7 +18,7 @@ def gram_root(matrix: Floats) -> Floats | None:
         return None
     gram = matrix.T @ matrix
     lengths = np.sqrt(gram.diagonal())
-    if not (np.isfinite(lengths).all() and lengths.all()):
+    if not (np.isfinite(lengths).all() and (lengths > _SHORTEST).all()):
         return None
     root, failure = lapack.dpotrf(gram / np.outer(lengths, lengths))
     # The rows of R⁻¹ have the squared lengths that regression calls variance inflation factors.

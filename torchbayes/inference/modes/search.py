@@ -19,7 +19,7 @@ _HELD_STEPS, _HELD_TOLERANCE = 40, 0.05
 _FREE_STEPS, _FREE_TOLERANCE = 150, 1e-3
 # The places on the line between two tops at which to look for a valley. It can lie very near a narrow top.
 _PLACES = np.concatenate([[0], special.expit([-7, -5, -3.5, -2.2, -1, 0, 1, 2.2, 3.5, 5, 7]), [1]])
-_FIRST_PLACES = [0, 5, -1]  # Not the middle: between two tops of a periodic density there can be a third.
+_FIRST_PLACES = [0, 3, 5, -1]  # Two, and not the middle: between two tops of a periodic density there can be others.
 _LEVEL, _SHALLOW_VALLEY, _PASSABLE = 0.01, 0.1, 1.5  # In nats.
 _ALIKE = 5.0  # The factor by which two modes may differ in width, and still suit one metric.
 # A mode with e⁻¹⁰ of the mass would get one draw in five fits. Laplace's error grows with the dimension.

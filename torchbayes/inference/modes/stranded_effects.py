@@ -88,9 +88,11 @@ def _moves(
     Both are (quantile, level), and hold only for these `levels`.
     """
     design, (term, sites) = program.design, program.groups[number]
+    # From all the rows, since a category's place depends on the shares of the others.
+    apparent = program.sites.likelihood.apparent_eta(design.response)
     if len(levels) < len(term.levels):
         rows = np.flatnonzero(np.isin(term.index, levels))
-        design, term = design.take(rows), term.take(rows)
+        design, term, apparent = design.take(rows), term.take(rows), apparent[rows]
     mean = design.means[0]
     parts = list(pieces(program, draws, design, chosen=chosen, seed=np.random.SeedSequence(0)))
     etas = {
@@ -111,7 +113,7 @@ def _moves(
         standard = torch.linalg.solve_triangular(sites.scale_factor(values)[:, 0], moved.mT, upper=False)
         return (-0.5 * standard.square().sum(1)).index_add(1, index, (weights * rows).where(weights > 0, 0))
 
-    residuals = pd.Series(program.sites.likelihood.apparent_eta(design.response) - etas[mean].mean(0).numpy())
+    residuals = pd.Series(apparent - etas[mean].mean(0).numpy())
     by_level, every = residuals.groupby(term.index), range(len(term.levels))
     ends = np.array([by_level.quantile(share, "nearest").reindex(every, fill_value=0) for share in _QUANTILES])
     here, to_mean = log_conditional(np.zeros_like(places)), places.mean(axis=0) - places
