@@ -59,9 +59,9 @@ def main(generate: Callable[[int], Generated] = generate, on_fit: Callable[..., 
             try:
                 with time_limit(options.seconds):
                     fit = fit_by(model.build(), method, seed=number)
-                notes = fit.diagnostics.problems[:1] or suspicions(model, fit, fits.get("nuts"))
-                verdict, fits[method] = "not ok" if not fit.diagnostics.ok else "SUSPECT" if notes else "ok", fit
-                on_fit(f"{number}_{method}", fit, model)
+                    notes = fit.diagnostics.problems[:1] or suspicions(model, fit, fits.get("nuts"))
+                    verdict, fits[method] = "not ok" if not fit.diagnostics.ok else "SUSPECT" if notes else "ok", fit
+                    on_fit(f"{number}_{method}", fit, model)
             except TooSlow:
                 verdict, notes = "slow", ["Given up."]
             except Exception as error:  # One model that breaks must not hide the rest.

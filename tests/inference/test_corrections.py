@@ -20,16 +20,10 @@ def fitted(gradient, shapes, steps=40, count=64):
     """`gradient` is that of the log density by x, given θ and x."""
     rng = np.random.default_rng(0)
     corrections = focused(shapes, rng)
-
-    def by_chunks(function):
-        return function(None, slice(0, 8)), function(None, slice(8, count))
-
     for _ in range(steps):
         noise = mirrored(rng.normal(size=(count // 2, 1)), rng.normal(size=(count // 4, corrections.size)))
-        theta = noise[:, :1]
-        step_corrections(
-            corrections, theta, noise[:, 1:], by_chunks, lambda _, some, x, at=theta: gradient(at[some], x)
-        )
+        theta, chunks = noise[:, :1], [slice(0, 8), slice(8, count)]
+        step_corrections(corrections, theta, noise[:, 1:], chunks, lambda some, x, at=theta: gradient(at[some], x))
     return corrections
 
 

@@ -25,9 +25,8 @@ from torchbayes.families.truncation import Truncated
 from torchbayes.formula.design import INTERVAL_CENSORED, LEFT_CENSORED, RIGHT_CENSORED, Design, Response
 from torchbayes.formula.response import ResponseKind
 from torchbayes.numerics.arrays import Floats, Integers
-from torchbayes.numerics.ops import Value, minimum
-from torchbayes.numerics.special import log1m_exp
-from torchbayes.numerics.tails import Tails
+from torchbayes.numerics.ops import Value
+from torchbayes.numerics.tails import Tails, other_tail
 from torchbayes.priors import Prior
 
 Mask = NDArray[np.bool_]
@@ -107,7 +106,7 @@ class Family(ABC):
 
     def tails_at_zero(self, row: Row) -> Tails:
         log_zero = self.log_at_zero(row)
-        return Tails(log_zero, log1m_exp(minimum(log_zero, -1e-300)))
+        return Tails(log_zero, other_tail(log_zero))
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:

@@ -15,8 +15,7 @@ from torchbayes.formula.design import LEFT_CENSORED, Response
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, exp, expm1, log, maximum, minimum, where
 from torchbayes.numerics.quadrature import integrate
-from torchbayes.numerics.special import log1m_exp
-from torchbayes.numerics.tails import Tails
+from torchbayes.numerics.tails import Tails, other_tail
 
 _HALVINGS = 40
 
@@ -54,7 +53,7 @@ class Cox(Family):
 
     def log_tails(self, y: Value, row: Row) -> Tails:
         above = -exp(self.link.log_mean(row.eta)) * _Baseline(row).cumulative(y)
-        return Tails(log1m_exp(minimum(above, -1e-300)), above)
+        return Tails(other_tail(above), above)
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         return _Baseline(row).time_of(rng.standard_exponential(row.eta.shape) / self.link.mean(row.eta))

@@ -17,9 +17,9 @@ from torchbayes.families.row import Row
 from torchbayes.families.truncation import draw_truncated
 from torchbayes.formula.design import LEFT_CENSORED, OBSERVED, Response
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, exp, log_sigmoid, minimum, where
-from torchbayes.numerics.special import log1m_exp, log_add_exp
-from torchbayes.numerics.tails import Tails
+from torchbayes.numerics.ops import Value, exp, log_sigmoid, where
+from torchbayes.numerics.special import log_add_exp
+from torchbayes.numerics.tails import Tails, other_tail
 
 _INHERITED = (
     *("links", "discrete", "support", "additions", "required_additions", "mu_range"),
@@ -130,7 +130,7 @@ class _WithZeros(_Wrapper):
         above = self._log_weight(row._replace(eta=inner.eta)) + self.base.log_tails(y_or_other, inner).above
         above = where(y == 0, log_sigmoid(-log_odds), above)
         # The zeros keep the lower tail from vanishing, so it can be had from the upper one.
-        return Tails(where(y == 0, log_sigmoid(log_odds), log1m_exp(minimum(above, -1e-300))), above)
+        return Tails(where(y == 0, log_sigmoid(log_odds), other_tail(above)), above)
 
     @property
     def has_tails(self) -> bool:

@@ -30,9 +30,13 @@ class Tails(NamedTuple):
         return Tails(self.above, self.below)
 
 
+def other_tail(log_tail: Value) -> Value:
+    """Rounding can lift a tail just above one, as under a vanishing shape."""
+    return log1m_exp(ops.minimum(log_tail, -1e-300))
+
+
 def from_one_tail(log_tail: Value, is_below: Value) -> Tails:
-    # Under a vanishing shape, rounding can lift the tail just above one.
-    other = log1m_exp(ops.minimum(log_tail, -1e-300))
+    other = other_tail(log_tail)
     return Tails(where(is_below, log_tail, other), where(is_below, other, log_tail))
 
 

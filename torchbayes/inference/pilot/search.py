@@ -60,7 +60,8 @@ def run_pilots(program: Program, cores: int = 1) -> list[Pilot]:
 
 def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curves], cores: int) -> list[Pilot]:
     pilots, proposals = [first], Proposals(first, curves)
-    at_first, threads = first.mode.geometry, min(cores, _MOST_THREADS) if first.structure.cost > _WORTH_THREADS else 1
+    at_first = first.mode.geometry
+    threads = min(cores, _MOST_THREADS) if first.structure.cost > _WORTH_THREADS else 1
     own = _Ground(first.density, at_first, *objective(first.density, at_first.centre), [at_first.centre])
     for_subsets = own
     if first.structure.stages and proposals.has_subsets:

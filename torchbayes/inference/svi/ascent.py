@@ -194,6 +194,7 @@ def _correct(
     assert particles.shape
     flow, corrections = particles.shape.flow, particles.shape.corrections
     assert corrections
+    own, threads = particles.for_threads(count)
 
     def step() -> Progress:
         noise = mirrored(
@@ -203,10 +204,10 @@ def _correct(
         effects: Floats = noise[:, flow.size :].astype(particles.precision)
         theta = flow(flow_noise)[0]
 
-        def gradient(own: AnyParticles, some: slice, corrected: Floats) -> Floats:
+        def gradient(some: slice, corrected: Floats) -> Floats:
             return own.effect_gradients(model, flow_noise[some], theta[some], corrected)
 
-        return step_corrections(corrections, theta, effects, partial(particles.by_chunks, count), gradient)
+        return step_corrections(corrections, theta, effects, list(own.chunks(count)), gradient, threads)
 
     corrections.cpu()
     with _overflow_allowed():

@@ -5,10 +5,9 @@ particles. This gives the same value and gradient, and the tests hold it to `Par
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -19,12 +18,11 @@ from torchbayes.inference.svi.flow import Adjoint
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import GROUP
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.threads import lazily_in_threads
+from torchbayes.numerics.threads import in_threads
 
 # Numbers in a chunk of particles, so that its arrays stay in the processor's cache.
 _CHUNK_SIZE = 32_000
 _WORTH_A_THREAD = 1_000_000  # In the units of `Target.cost`.
-Result = TypeVar("Result")
 
 
 def cached_chunks(count: int, size: int, fewest_groups: int = 1) -> Iterator[slice]:
@@ -45,12 +43,12 @@ class CompiledParticles:
     def chunks(self, count: int) -> Iterator[slice]:
         return cached_chunks(count, self.size)
 
-    def by_chunks(self, count: int, function: Callable[["CompiledParticles", slice], Result]) -> Iterator[Result]:
-        """In order. The chunks go to threads, and the function is given these particles with its share of the cores."""
+    def for_threads(self, count: int) -> tuple["CompiledParticles", int]:
+        """These particles with one thread's share of the cores, and the threads to share so many particles' chunks."""
         chunks = list(self.chunks(count))
         # The guide's own arithmetic holds Python's lock, so threads gain only where a chunk's density takes longer.
         threads = min(self.cores, len(chunks)) if self._cores_for(chunks[0].stop) > 1 else 1
-        return lazily_in_threads(threads, partial(function, replace(self, cores=self.cores // threads)), chunks)
+        return replace(self, cores=self.cores // threads), threads
 
     def hold(self, noise: Floats) -> Floats:
         return noise.astype(self.precision, copy=False) if self.size > self.shape.flow.size else noise
@@ -67,13 +65,15 @@ class CompiledParticles:
 
     def points(self, noise: Floats) -> tuple[Floats, Floats]:
         """With the guide's log density at each."""
-        points = np.empty(noise.shape)
+        points, log_densities = np.empty(noise.shape), _log_normal(noise)
+        _, threads = self.for_threads(len(noise))
 
-        def fill(particles: CompiledParticles, some: slice) -> Floats:
-            points[some], log_jacobians, _ = particles.shape(noise[some])
-            return log_jacobians
+        def fill(some: slice) -> None:
+            points[some], log_jacobians, _ = self.shape(noise[some])
+            log_densities[some] -= log_jacobians
 
-        return points, _log_normal(noise) - np.concatenate(list(self.by_chunks(len(noise), fill)))
+        in_threads(threads, fill, list(self.chunks(len(noise))))
+        return points, log_densities
 
     def weigh(self, model: CompiledDensity, noise: Floats) -> tuple[Floats, Floats]:
         """The unjoined points, and their log ratios."""
@@ -83,14 +83,15 @@ class CompiledParticles:
 
     def pulls(self, model: NativeDensity, noise: Floats) -> tuple[Floats, Floats, Floats]:
         """The points, their log ratios, and the gradients of those by the noise."""
-        points, pulls = np.empty(noise.shape), np.empty_like(noise)
+        points, log_ratios, pulls = np.empty(noise.shape), np.empty(len(noise)), np.empty_like(noise)
+        particles, threads = self.for_threads(len(noise))
 
-        def fill(particles: CompiledParticles, some: slice) -> Floats:
-            log_ratios, points[some], gradients, adjoint = particles._evaluate(model, noise[some])
+        def fill(some: slice) -> None:
+            log_ratios[some], points[some], gradients, adjoint = particles._evaluate(model, noise[some])
             pulls[some] = adjoint.by_noise(gradients) + noise[some]
-            return log_ratios
 
-        return points, np.concatenate(list(self.by_chunks(len(noise), fill))), pulls
+        in_threads(threads, fill, list(self.chunks(len(noise))))
+        return points, log_ratios, pulls
 
     def effect_gradients(self, model: NativeDensity, flow_noise: Floats, theta: Floats, corrected: Floats) -> Floats:
         of_all = self._density(model, self.shape.place(theta, corrected))[1]

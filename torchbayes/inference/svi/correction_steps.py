@@ -10,8 +10,8 @@ of its step, over all levels, that is not noise (James and Stein 1961). The nois
 particles. A coefficient that no level needs then stays at zero, and the rates fall by themselves.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from torchbayes.inference.svi.corrections import MEAN_RADIUS, MIXTURE, Column, C
 from torchbayes.inference.svi.held import in_precision_of
 from torchbayes.inference.svi.noise import GROUP
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.threads import lazily_in_threads
 
 # F holds only near c = 0, so no step moves an effect's density further than this, in sds.
 _LONGEST_STEP = 0.5
@@ -63,27 +64,27 @@ def step_corrections(
     corrections: Corrections,
     theta: Floats,
     noise: Floats,
-    by_chunks: Callable[[Callable[[Any, slice], Any]], Iterable[Any]],
-    gradient: Callable[[Any, slice, Floats], Floats],
+    chunks: Sequence[slice],
+    gradient: Callable[[slice, Floats], Floats],
+    threads: int = 1,
 ) -> Progress:
     """One step on these fresh particles, on the CPU.
 
-    `by_chunks` is the particles' own. `gradient` is that of log p by x, given what `by_chunks` gives and the chunk's x.
-    Both run over all the effects.
+    `gradient` is that of log p by x, given some of the particles and their x. Both run over all the effects.
     """
     features, columns = in_precision_of(noise, corrections.context(theta)[0]), list(corrections)
     steps = [_Step(column, noise.dtype) for column in columns]
 
-    def of_chunk(particles: Any, some: slice) -> list[_Share]:
+    def of_chunk(some: slice) -> list[_Share]:
         shaped = corrections.shape(features[some], noise[some])
-        by_x = gradient(particles, some, np.hstack([*(each.value for each in shaped), noise[some, corrections.size :]]))
+        by_x = gradient(some, np.hstack([*(each.value for each in shaped), noise[some, corrections.size :]]))
         errors = _errors(columns, shaped, corrections.split(by_x))
         return [
             step.share(features[some], error, own, [shaped[other] for other in column.earlier])
             for step, column, error, own in zip(steps, columns, errors, shaped, strict=True)
         ]
 
-    for shares in by_chunks(of_chunk):
+    for shares in lazily_in_threads(threads, of_chunk, chunks):
         for step, share in zip(steps, shares, strict=True):
             step.add(share)
     return Progress(*map(sum, zip(*(step.take(len(theta)) for step in steps), strict=True)))

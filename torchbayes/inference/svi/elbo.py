@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyro
@@ -20,7 +20,6 @@ from torchbayes.model import PyroProgram
 from torchbayes.numerics.arrays import Floats
 
 PyroFunction = Callable[[], object]
-Result = TypeVar("Result")
 # Particles go through the model a few at a time: about this many numbers in any one tensor.
 _CHUNK_SIZE = {"cpu": 1_000_000, "cuda": 64_000_000}
 
@@ -55,8 +54,9 @@ class Particles:
         step = GROUP * max(1, _CHUNK_SIZE.get(self.device.type, _CHUNK_SIZE["cpu"]) // self.cost // GROUP)
         return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
-    def by_chunks(self, count: int, function: Callable[["Particles", slice], Result]) -> Iterator[Result]:
-        return (function(self, some) for some in self.chunks(count))
+    def for_threads(self, count: int) -> tuple["Particles", int]:
+        """Pyro's handlers are the process's, so the chunks take turns."""
+        return self, 1
 
     def loss(self, model: PyroFunction, count: int, noise: Tensor | None) -> Tensor:
         """Minus the ELBO, times the number of particles."""

@@ -16,6 +16,7 @@ from torchbayes.inference.svi.elbo import Particles
 from torchbayes.inference.svi.flow import CURVATURES
 from torchbayes.model.pyro_state import seed_torch
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.threads import lazily_in_threads
 
 AnyParticles = Particles | CompiledParticles
 
@@ -37,12 +38,13 @@ class FixedElbo:
 
     def __call__(self, model: Any, vector: Floats) -> tuple[float, Floats]:
         self.write(vector)
+        particles, threads = self.particles.for_threads(self.count)
 
-        def of_chunk(particles: AnyParticles, some: slice) -> Floats:
+        def of_chunk(some: slice) -> Floats:
             noise: Any = None if self.noise is None else self.noise[some]
             return particles.loss_and_gradient(model, some.stop - some.start, noise, self.parameters)
 
-        total = sum(self.particles.by_chunks(self.count, of_chunk), np.zeros(1 + len(vector)))
+        total = sum(lazily_in_threads(threads, of_chunk, list(particles.chunks(self.count))), np.zeros(1 + len(vector)))
         return float(total[0] / self.count), total[1:] / self.count
 
 
