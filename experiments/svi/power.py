@@ -20,6 +20,7 @@ from torchbayes.inference.svi.ascent import Ascent
 from torchbayes.inference.svi.fitting import Fitting, SviRequest
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.verdict import check_and_draw
+from torchbayes.inference.svi.warp import Warp
 from torchbayes.inference.targets import regression_target
 from torchbayes.model import Draws
 from torchbayes.results.agreement import Limits, limits_for
@@ -40,10 +41,9 @@ def spoil(shape: Shape, kind: str, amount: float, limits: Limits, rng: np.random
     elif kind in ("narrow", "widen"):
         flow.log_scale[at] += log_factor if kind == "widen" else -log_factor
     elif "tail" in kind:
-        # One tail's exponent falls, and the other's stays. The bulk keeps its spread.
-        flow.log_tail[at] -= log_factor
-        flow.lean[at] -= log_factor
-        flow.log_scale[at] -= log_factor
+        # Above 1 sd the upper tail rises more slowly, and the rest stays as it is.
+        flow.warp = flow.warp or Warp(flow.size, flow.num_linked)
+        flow.warp.log_slopes[flow.warp.knots.ravel().lt(1).sum() + 1 :, 0, at] -= 4 * log_factor
     if kind == "hidden tail":
         for column in shape.corrections:
             column.shapes[:, 1:] *= max(0.0, 1 - amount)
@@ -69,7 +69,8 @@ def trials(number: int) -> Iterator[dict]:
     target, limits = regression_target(model.program, "auto", torch.device("cpu")), limits_for(model.program)
     request = SviRequest(_DRAWS, "auto", max_steps=None, batch_size=None, cores=1, progress=False)
     fitting = Fitting(target, request, Ascent(None, lambda elbo: None), number, rng, rng)
-    fitting.refine()
+    while fitting.can_refine:
+        fitting.refine()
     shape = fitting.shape
     fitted = copy.deepcopy(shape.state_dict())
 

@@ -108,14 +108,14 @@ def test_the_chains_do_not_depend_on_the_cores(mixed, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
 @pytest.mark.parametrize("is_mended", [True, False])
-def test_a_guide_that_the_chains_find_off_is_refined_once_and_judged_afresh(model, monkeypatch, is_mended):
+def test_a_guide_that_the_chains_find_off_is_refined_and_judged_afresh(model, monkeypatch, is_mended):
     calls, refine = [], Fitting.refine
 
     def spoiling(target, shape, *, can_refine, **options):
-        if can_refine or not is_mended:
+        if not (calls and is_mended):
             spoil(shape, "shift", 2.0, LIMITS, np.random.default_rng(0))
         return Weighing(None)
 
     monkeypatch.setattr(verdict, "weigh_guide", spoiling)
     monkeypatch.setattr(Fitting, "refine", lambda fitting: calls.append(refine(fitting)))
-    assert (model.fit_svi(**QUIET).diagnostics.ok, len(calls)) == (is_mended, 1)
+    assert (model.fit_svi(**QUIET).diagnostics.ok, len(calls)) == (is_mended, 1 if is_mended else 2)

@@ -88,28 +88,37 @@ def test_the_weights_do_not_depend_on_the_cores(fitted):
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
-def test_a_shoulder_that_the_weights_see_and_short_chains_miss_is_not_passed():
-    """With a leverage point, 3% of the slope's mass lies far out. Short chains alone pass one fit in six."""
+def test_a_guide_that_misses_a_shoulder_is_not_passed():
+    """With a leverage point, 3% of the slope's mass lies far out. A guide that lacks it is half as wide."""
     model = model_of(generate(144).problem)
-    assert sum(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(30)) <= 1
-
-
-def test_a_refinement_that_max_steps_stops_leaves_the_guide_to_be_judged(fitted, monkeypatch):
-    model, _, fit = fitted
-
-    def always_refining(*given, can_refine, **options):
-        weighing = weigh_guide(*given, can_refine=False, **options)
-        return weighing._replace(passes=False, wants_refining=True) if can_refine else weighing
-
-    monkeypatch.setattr(verdict, "weigh_guide", always_refining)
-    assert len(model.fit_svi(**QUIET).elbo) > len(fit.elbo)
-    capped = model.fit_svi(max_steps=len(fit.elbo) - 1, **QUIET)
-    assert (len(capped.elbo), capped.diagnostics.ok) == (len(fit.elbo), True)
+    exact = model.fit_nuts(draws=50_000, **QUIET).summary().loc["b_x"]
+    fits = [model.fit_svi(seed=seed, draws=20_000, progress=False) for seed in range(30)]
+    found = [fit.summary().loc["b_x"] for fit in fits if fit.diagnostics.ok]
+    ratios = [(each["upper"] - each["lower"]) / (exact["upper"] - exact["lower"]) for each in found]
+    assert np.abs(np.log(ratios)).max() < 1.5 * np.log(LIMITS.width)
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
-def test_weights_do_not_pass_a_guide_that_cuts_the_ridge_of_ndt(monkeypatch):
-    """The interval of ndt is about 1.4 limits too narrow, and the weights see a third of that."""
-    monkeypatch.setattr(verdict, "judge_shape", lambda *given, **options: Mock(problems=["Left to the chains."]))
-    model = random_models.generate(88).build()
-    assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(16))
+def test_a_guide_that_loses_the_ridge_of_ndt_is_unverified():
+    """The interval of ndt stays 1.5 to 2 limits too narrow, which the weights and short chains can both miss."""
+    model = random_models.generate(484).build()
+    for seed in range(8):
+        (problem,) = model.fit_svi(seed=seed, progress=False).diagnostics.problems
+        assert "long tail" in problem or "does not match the posterior for ndt" in problem
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+def test_weights_do_not_pass_a_guide_that_its_refinement_has_moved_far(monkeypatch):
+    """With binary pairs, the sd's tail is mended. An effect's stays 1.5 limits off, and weights seldom see it."""
+    monkeypatch.setattr(
+        verdict, "judge_shape", lambda *given, **options: Mock(problems=["Left to the chains."], wants_refining=False)
+    )
+    model = random_models.generate(127).build()
+    assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(20))
+
+
+def test_a_guide_that_its_refinement_has_widened_greatly_is_unverified(monkeypatch):
+    """The counts are nearly Poisson, and the default prior leaves `shape` with no mean."""
+    monkeypatch.delattr(verdict, "judge_shape")
+    with pytest.warns(tb.DiagnosticWarning, match="unverified for 'shape': the posterior has a long tail"):
+        random_models.generate(418).build().fit_svi(**QUIET)

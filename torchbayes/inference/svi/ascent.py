@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -31,23 +31,15 @@ _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 # The weight of a tail is a fourth moment, which fewer particles than this would overfit. Tails are worth
 # several times the budget.
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
-_STEPS_PER_TURN = 4
-_LARGEST_BATCH = 4  # Of the corrections' particles, as a multiple of the flow's.
+_MOST_TURNS, _STEPS_PER_TURN = 10, 4  # The corrections and the flow take turns.
+_SETTLED_GAIN = 0.02  # The nats below which a step of the corrections, or a turn of the flow, is the last.
+# The corrections' particles, as multiples of the flow's. They double while their noise may hide more nats than this.
+_FIRST_BATCH, _LARGEST_BATCH, _HIDDEN_GAIN = 0.5, 4, 0.5
+# A thorough context has dozens of features. Steps on fewer particles than this would add more noise than they mend.
+_THOROUGH_BATCH = 6
 _DRAWS_TO_FOCUS = 512
 # The corrections are fitted on θ's noise times this. Where they have never been, they fit badly, and θ would not go.
 _WIDENING = 1.3
-
-
-class _Effort(NamedTuple):
-    """For the turns that the corrections and the flow take."""
-
-    most_turns: int
-    first_batch: float
-    hidden_gain: float  # The batch doubles while its noise may hide more nats than this.
-    settled_gain: float  # The nats below which a step of the corrections, or a turn of the flow, is the last.
-
-
-_QUICK, _THOROUGH = _Effort(10, 0.5, 0.5, 0.02), _Effort(2, 1.5, 0.1, 0.005)
 
 
 class _ImpossibleStart(InputError):
@@ -118,27 +110,16 @@ def fit_own_guide(
             _climb_flow(problem, FlowElbo(particles, early, noise), ascent, _ROUGH_GAIN)
     elbo = FlowElbo(particles, _learnt(flow, count), noise)
     if particles.shape.corrections:
-        _take_turns(problem, elbo, ascent, rng, _QUICK)
+        _take_turns(problem, elbo, ascent, rng)
     else:
         _climb_flow(problem, elbo, ascent, _tolerance(problem, elbo))
 
 
-def refine_own_guide(
-    problem: Problem, particles: AnyParticles, count: int, context: Context, ascent: Ascent, rng: np.random.Generator
+def refine_corrections(
+    problem: Problem, particles: AnyParticles, count: int, context: Context, num_steps: int, rng: np.random.Generator
 ) -> None:
     """Go on from a fit by `count` particles, with more of them, and with corrections that follow this context."""
-    assert particles.shape
-    flow = particles.shape.flow
-    count *= 2 if particles.shape.corrections else 16
-    elbo = FlowElbo(
-        particles,
-        _learnt(flow, count, is_thorough=True),
-        balanced_noise(count, flow.num_linked, flow.size, particles.size, rng),
-    )
-    if particles.shape.corrections:
-        _take_turns(problem, elbo, ascent, rng, _THOROUGH, context)
-    else:
-        _climb_flow(problem, elbo, ascent, _tolerance(problem, elbo))
+    _correct(problem.model, particles, _THOROUGH_BATCH * count, num_steps, rng, context)
 
 
 def _tolerance(problem: Problem, elbo: FlowElbo) -> float:
@@ -146,28 +127,19 @@ def _tolerance(problem: Problem, elbo: FlowElbo) -> float:
     return _NEGLIGIBLE_GAIN * (1 if problem.starts_far else max(1, len(elbo.read()) / elbo.count))
 
 
-def _learnt(flow: Flow, count: int, *, is_thorough: bool = False) -> list[str]:
-    """A lean is so like a skew that to learn both takes many steps."""
-    left_out = {"log_tail": count < _PARTICLES_FOR_TAILS, "lean": not is_thorough}
-    return [name for name, _ in flow.named_parameters() if not left_out.get(name)]
+def _learnt(flow: Flow, count: int) -> list[str]:
+    return [name for name, _ in flow.named_parameters() if name != "log_tail" or count >= _PARTICLES_FOR_TAILS]
 
 
-def _take_turns(
-    problem: Problem,
-    elbo: FlowElbo,
-    ascent: Ascent,
-    rng: np.random.Generator,
-    effort: _Effort,
-    context: Context | None = None,
-) -> None:
+def _take_turns(problem: Problem, elbo: FlowElbo, ascent: Ascent, rng: np.random.Generator) -> None:
     """The corrections are fitted where θ's draws now lie, and move the best θ in turn."""
-    batch = GROUP * round(effort.first_batch * elbo.count / GROUP)
-    for turn in range(effort.most_turns):
-        progress = _correct(problem.model, elbo.particles, batch, effort, rng, context)
-        gain = _climb_flow(problem, elbo, ascent, effort.settled_gain / 4 if turn else _ROUGH_GAIN)
-        if turn and progress.noise > effort.hidden_gain and batch < _LARGEST_BATCH * elbo.count:
+    batch = GROUP * round(_FIRST_BATCH * elbo.count / GROUP)
+    for turn in range(_MOST_TURNS):
+        progress = _correct(problem.model, elbo.particles, batch, _STEPS_PER_TURN, rng)
+        gain = _climb_flow(problem, elbo, ascent, _SETTLED_GAIN / 4 if turn else _ROUGH_GAIN)
+        if turn and progress.noise > _HIDDEN_GAIN and batch < _LARGEST_BATCH * elbo.count:
             batch *= 2
-        elif (turn and gain < effort.settled_gain) or ascent.was_cut_short:
+        elif (turn and gain < _SETTLED_GAIN) or ascent.was_cut_short:
             break
 
 
@@ -188,9 +160,14 @@ def _climb_flow(problem: Problem, elbo: FlowElbo, ascent: Ascent, tolerance: flo
 
 
 def _correct(
-    model: Any, particles: AnyParticles, count: int, effort: _Effort, rng: np.random.Generator, context: Context | None
+    model: Any,
+    particles: AnyParticles,
+    count: int,
+    most_steps: int,
+    rng: np.random.Generator,
+    context: Context | None = None,
 ) -> Progress:
-    """A few steps of the corrections, each on `count` fresh particles. Gives the last one's progress."""
+    """Steps of the corrections, each on `count` fresh particles. Gives the last one's progress."""
     assert particles.shape
     flow, corrections = particles.shape.flow, particles.shape.corrections
     assert corrections
@@ -212,8 +189,8 @@ def _correct(
     corrections.cpu()
     with _overflow_allowed():
         corrections.focus(flow(_WIDENING * even_normals(max(_DRAWS_TO_FOCUS, 2 * count), flow.size, rng))[0], context)
-        for _ in range(_STEPS_PER_TURN):
-            if (progress := step()).gain < effort.settled_gain:
+        for _ in range(most_steps):
+            if (progress := step()).gain < _SETTLED_GAIN:
                 break
     corrections.to(flow.centre.device)
     return progress

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_users_guide, refine_own_guide
+from torchbayes.inference.svi.ascent import Ascent, Problem, fit_own_guide, fit_users_guide, refine_corrections
 from torchbayes.inference.svi.built_in import build_guide, context_for
 from torchbayes.inference.svi.captured import CapturedLoss
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm
 from torchbayes.inference.svi.guide import Guide, Shape
 from torchbayes.inference.svi.guide_draws import draw_log_ratios
+from torchbayes.inference.svi.movement import Movement, Moves
 from torchbayes.inference.svi.traced_forms import form_for_users_guide
 from torchbayes.inference.svi.users_guide import UsersGuide
 from torchbayes.inference.svi.warping import warp_guide
@@ -23,6 +24,7 @@ from torchbayes.numerics.threads import serial_torch
 
 # A function from a model to a guide or, for a `PyroModel`, a guide itself.
 GuideFactory = Callable[..., object]
+_MOST_REFINEMENTS = 2
 _WORTH_THREADS = 50_000
 _HOST = "cpu"  # On any other device, launching a step's operations takes longer than they do.
 
@@ -42,6 +44,9 @@ class Fitting:
 
     guide: Callable[..., object]  # Of the Pyro model.
     log_ratios: Floats | None = None
+    moves = Moves(np.zeros(0), np.zeros(0))  # By all the refinements.
+    _num_refinements = 0
+    _movement: Movement | None = None
     _form: Form  # Of the model that the guide is fitted to.
 
     def __init__(
@@ -70,7 +75,10 @@ class Fitting:
                 self._draw()
         if users:
             self.guide = users.fitted(store)
-        self.can_refine = self.shape is not None
+
+    @property
+    def can_refine(self) -> bool:
+        return self.shape is not None and self._num_refinements < _MOST_REFINEMENTS
 
     @property
     def shape(self) -> Shape | None:
@@ -85,15 +93,18 @@ class Fitting:
                 self._draw()
 
     def refine(self) -> None:
-        """Once at most. The guide has settled already, so it may be judged wherever `max_steps` stops this."""
-        target, shape = self._target, self.shape
+        """Each time with more effort than the last."""
+        target, shape, effort = self._target, self.shape, self._num_refinements + 1
         assert isinstance(target, RegressionTarget)
         assert shape
-        context = context_for(target.structure, is_thorough=True)
         with self._isolated():
-            refine_own_guide(self._problem, self._form.particles, self._count, context, self.ascent, self._rng)
-            warp_guide(target, shape, self._rng, self._request.cores)
-        self.can_refine, self.log_ratios, self.ascent.was_cut_short = False, None, False
+            self._movement = self._movement or Movement(target, shape.flow, self._rng)
+            if shape.corrections:
+                context = context_for(target.structure, is_thorough=True)
+                refine_corrections(self._problem, self._form.particles, self._count, context, effort, self._rng)
+            warp_guide(target, shape, effort, self._rng, self._request.cores)
+            self.moves = self._movement.so_far()
+        self._num_refinements, self.log_ratios = effort, None
 
     def _draw(self) -> None:
         form = self._form

@@ -1,11 +1,8 @@
 """The guide's density over unconstrained parameters: a normal one, optionally skewed, funnel-shaped and bent.
 
-    e = (exp(right × v) - exp(-left × v)) / 2     v = asinh ε + skew
-    f = e × exp(B ε) + D √(1 + ε²)                the first coordinates widen and shift the later ones
+    e = sinh(tail × (asinh ε + skew))      as in Jones and Pewsey (2009)
+    f = e × exp(B ε) + D √(1 + ε²)         the first coordinates widen and shift the later ones
     x = centre + T (location + scale × (f + C f))
-
-With equal tails, left and right, e is the sinh-arcsinh of Jones and Pewsey (2009). They differ where `lean` is learnt,
-as for a parameter with a wall on one side and an exponential tail on the other.
 
 ε is standard normal, or comes from that through a `Warp`. B, C and D are strictly lower triangular, so the Jacobian is
 too. The fixed centre and T whiten the posterior, which leaves every learnt parameter free of units and starting at 0.
@@ -26,9 +23,9 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, concatenate, exp, log, sqrt
 from torchbayes.numerics.roots import triangular_root
 
-# E √(1 + ε²), E ε asinh ε, and the rate at which the log sd of e grows with the log of the tail weight. They centre
+# E √(1 + ε²), and the rate at which the log sd of e grows with the log of the tail weight. They centre
 # and scale f roughly, so that a change of shape need not be undone by the other parameters.
-_MEAN_COSH, _MEAN_LEAN, _TAIL_GROWTH = 1.35, 0.79, 1.5
+_MEAN_COSH, _TAIL_GROWTH = 1.35, 1.5
 # Of the ELBO in each parameter, where the posterior is the flow's starting normal.
 CURVATURES = {
     "location": 1.0,
@@ -36,7 +33,6 @@ CURVATURES = {
     "links": 1.0,
     "skew": 0.5,
     "log_tail": 1.0,
-    "lean": 1.0,
     "funnel": 2.0,
     "bend": 0.17,
 }
@@ -83,7 +79,7 @@ class Flow(nn.Module):
 
         self.location, self.log_scale, self.links = zeros(), zeros(), zeros(num_linked)
         if num_shaping is not None:
-            self.skew, self.log_tail, self.lean = zeros(), zeros(), zeros()
+            self.skew, self.log_tail = zeros(), zeros()
             self.funnel, self.bend = zeros(num_shaping), zeros(num_shaping)
 
     def forward(self, noise: Value) -> tuple[Value, Value, Adjoint]:
@@ -154,38 +150,34 @@ class Flow(nn.Module):
             return noise, 0.0, Adjoint(lambda gradient: {}, lambda gradient: gradient)
         read = read or reader(noise)
         skew, log_tail, below = read(self.skew), read(self.log_tail), reader(noise)(self.below)[:, : self.num_shaping]
-        radius, lean = sqrt(1 + noise * noise), read(self.lean)
+        radius, tail = sqrt(1 + noise * noise), exp(log_tail)
         first, curved = noise[:, : self.num_shaping], radius[:, : self.num_shaping] - _MEAN_COSH
-        right, left, angle = exp(log_tail + lean), exp(log_tail - lean), log(noise + radius) + skew
-        rising, falling = exp(right * angle) / 2, exp(-left * angle) / 2
-        slope = right * rising + left * falling
+        angle = tail * (log(noise + radius) + skew)
+        rising = exp(angle)
+        sinh, cosh = (rising - 1 / rising) / 2, (rising + 1 / rising) / 2
         funnel, bend = read(self.funnel) * below, read(self.bend) * below
         log_widening = first @ funnel.T - _TAIL_GROWTH * log_tail
         widening = exp(log_widening)
-        widened = (rising - falling - _MEAN_COSH * skew - _MEAN_LEAN * lean) * widening
+        widened = (sinh - _MEAN_COSH * skew) * widening
 
         def by_parameters(gradient: Floats) -> dict[str, Floats]:
             by_e, by_log_widening = gradient * widening, gradient * widened + 1
-            # By each exponent, times its tail.
-            by_rising, by_falling = right * rising * (by_e + right / slope), left * falling * (by_e - left / slope)
-            by_log_right = (by_rising * angle + right * rising / slope).sum(0)
-            by_log_left = (by_falling * angle + left * falling / slope).sum(0)
+            by_angle = by_e * cosh + sinh / cosh
             return {
-                "skew": (by_rising + by_falling - _MEAN_COSH * by_e).sum(0),
-                "log_tail": by_log_right + by_log_left - _TAIL_GROWTH * by_log_widening.sum(0),
-                "lean": by_log_right - by_log_left - _MEAN_LEAN * by_e.sum(0),
+                "skew": (by_angle * tail - _MEAN_COSH * by_e).sum(0),
+                "log_tail": (by_angle * angle + 1 - _TAIL_GROWTH * by_log_widening).sum(0),
                 "funnel": by_log_widening.T @ first * below,
                 "bend": gradient.T @ curved * below,
             }
 
         def by_noise(gradient: Floats) -> Floats:
-            sine, curvature = noise / radius, right**2 * rising - left**2 * falling
-            found = (gradient * widening * slope + curvature / slope - sine) / radius
+            sine = noise / radius
+            found = ((gradient * widening * cosh + sinh / cosh) * tail - sine) / radius
             own = slice(self.num_shaping)
             found[:, own] += (gradient * widened + 1) @ funnel + gradient @ bend * sine[:, own]
             return found
 
-        log_stretch = (log(slope / radius) + log_widening).sum(-1)
+        log_stretch = (log(tail * cosh / radius) + log_widening).sum(-1)
         return widened + curved @ bend.T, log_stretch, Adjoint(by_parameters, by_noise)
 
 

@@ -4,9 +4,11 @@ Pareto k-hat is not among them: light tails make it large for accurate guides.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
+from torchbayes.errors import listing
 from torchbayes.inference.modes.stranded_effects import parts_that_may_strand, stranded_effects
 from torchbayes.inference.nuts.several_modes import (
     LEAST_SHARE,
@@ -23,6 +25,10 @@ from torchbayes.inference.targets import RegressionTarget, Target
 
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
 _SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
+# A refinement mends the errors that weights can see, and leaves those that they cannot, which can be as large again. So
+# only chains can pass a guide that it has moved by the first share of a limit. Where it has widened an interval by the
+# second, the tail is so long that they cannot be trusted either.
+_FAR_MOVE, _TOO_FAR = 0.75, 1.5
 
 
 def check_and_draw(
@@ -47,15 +53,17 @@ def check_and_draw(
 
 
 def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequence, cores: int) -> list[str]:
-    """Of a regression's automatic guide: by weights, and then by chains. Once refined, it is judged afresh."""
+    """Of a regression's automatic guide: by weights, and then by chains. Each refinement is judged afresh."""
     assert isinstance(target, RegressionTarget)
     assert fitting.shape
     while True:
         shape, can_refine, (for_weights, for_chains) = fitting.shape, fitting.can_refine, seed.spawn(2)
         weighing = weigh_guide(target, shape, can_refine=can_refine, seed=for_weights, cores=cores)
         fitting.log_ratios, suspects_tail = weighing.log_ratios, weighing.suspects_tail
-        if weighing.passes:
+        if weighing.passes and fitting.moves.largest < _FAR_MOVE:
             return []
+        if weighing.lost_ridges and not weighing.wants_refining:
+            return _trailing_off(weighing.lost_ridges)
         if not weighing.wants_refining:
             decision = judge_shape(
                 target, shape, can_refine=can_refine, suspects_tail=suspects_tail, seed=for_chains, cores=cores
@@ -63,6 +71,15 @@ def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequ
             if not (can_refine and decision.wants_refining):
                 return decision.problems
         fitting.refine()
+        if widened := list(compress(target.source.parameter_names, fitting.moves.of_widths > _TOO_FAR)):
+            return _trailing_off(widened)
+
+
+def _trailing_off(names: Sequence[str]) -> list[str]:
+    return [
+        f"The guide's accuracy is unverified for {listing(names)}: the posterior has a long tail that the guide may "
+        "not reach the end of. Use fit_nuts."
+    ]
 
 
 def _other_modes(targets: Sequence[Target], *, seed: np.random.SeedSequence, cores: int) -> list[str]:

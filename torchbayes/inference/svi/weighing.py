@@ -2,10 +2,11 @@
 
 Weights need no warm-up, and the closer the guide, the fewer draws they need: often a tenth of what Markov chains do.
 But they know the posterior only where the draws go. So the draws reach far beyond the guide, as in defensive importance
-sampling (Hesterberg 1995), and a pass needs room to spare. Weights never fail a guide: that is left to the chains.
+sampling (Hesterberg 1995), and a pass needs room to spare. To show that a guide is off is left to the chains.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.decision import PROBABLY, WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import fresh_noise
+from torchbayes.inference.svi.ridges import may_have_ridge, spread_in_tails
 from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.watched import Watched
 from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
@@ -23,22 +25,23 @@ from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.threads import serial_torch
 from torchbayes.results.agreement import limits_for
 from torchbayes.results.summary import chunks
-from torchbayes.terms import ScaledTerm
 
 # Mass that the draws miss makes an error seem smaller than it is. So this multiple of each, plus so many Monte Carlo
 # errors, must be within its limit.
 _UNDERSTATEMENT, _MARGIN = 1.5, 2.0
-# Most is missed where a length scale or a family's own parameter trails off along a curved ridge. Only one that is
-# loosely known can do so: its quartiles are at least this share of its median apart.
-_RIDGE_UNDERSTATEMENT, _LOOSE = 3.0, 0.05
+_RIDGE_UNDERSTATEMENT = 3.0
 # The first draws: as many as this much work affords, in the units of `Target.cost`, within these bounds.
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
 _IF_NOT_CONCAVE = (256, 2048)  # Such a posterior can have a far shoulder, which only a few draws reach.
 _MOST_DRAWS, _GROWTH = 6144, 1.5
+_MOST_IF_REFINABLE = 3456  # Any more would cost what a refinement does.
 _AFTER_REFINING = 2  # Times as many, first and at most. A guide that needed it is the likelier to lack a tail.
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
 _WIDEST_SPREAD = 1.3
+# With this sd in a tail of a loose parameter, the guide has lost its ridge. Neither the weights nor short chains can
+# then tell how much mass lies along it. It takes so many draws to be sure of that sd.
+_LOST_SPREAD, _DRAWS_FOR_RIDGES = 1.5, 4096
 _ESS_TO_BLAME = 200
 # Among so many quantities some seem off by chance. So an error is taken to be likely only less so many of its doubts.
 _LIKELY = 1.5
@@ -50,17 +53,29 @@ class Weighing(NamedTuple):
     wants_refining: bool = False
     # The draws found mass that the guide lacks, or a ridge may be beyond its limit. Chains can be slow to enter either.
     suspects_tail: bool = False
+    lost_ridges: Sequence[str] = ()  # The parameters into whose tails the guide does not follow the posterior.
 
 
 @serial_torch()
 def weigh_guide(
     target: RegressionTarget, shape: Shape, *, can_refine: bool, seed: np.random.SeedSequence, cores: int
 ) -> Weighing:
+    sample, is_refined = _Sample(target, shape, np.random.default_rng(seed), cores), shape.flow.warp is not None
+    weighing = _weigh(sample, target, _AFTER_REFINING if is_refined else 1, can_refine=can_refine)
+    is_even = _spread(sample.plain_log_ratios) < _WIDEST_SPREAD
+    if is_even and (is_refined or weighing.passes) and sample.ridges_with_spread(_WIDEST_SPREAD):
+        sample.extend_to(_DRAWS_FOR_RIDGES)
+        if lost := sample.ridges_with_spread(_LOST_SPREAD):
+            return Weighing(weighing.log_ratios, wants_refining=can_refine and not is_refined, lost_ridges=lost)
+    return weighing
+
+
+def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refine: bool) -> Weighing:
     """More is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
-    sample, limits = _Sample(target, shape, np.random.default_rng(seed), cores), limits_for(target.source)
-    effort, suspects_tail = 1 if can_refine else _AFTER_REFINING, False
+    limits, suspects_tail = limits_for(target.source), False
     bounds = _FIRST_COUNTS if target.source.sites.is_log_concave else _IF_NOT_CONCAVE
-    count, most_draws = effort * int(np.clip(_FIRST_WORK // target.cost, *bounds)), effort * _MOST_DRAWS
+    count = effort * int(np.clip(_FIRST_WORK // target.cost, *bounds))
+    most_draws = effort * (_MOST_IF_REFINABLE if can_refine else _MOST_DRAWS)
     while True:
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
@@ -71,12 +86,12 @@ def weigh_guide(
             # Most weights are even, so a few draws have found mass that the guide lacks.
             return Weighing(sample.plain_log_ratios, wants_refining=can_refine, suspects_tail=True)
         sizes, doubts = weighted_errors(sample.values, *weights, limits)
-        may_have_ridge = sample.may_have_ridge
-        factors = np.where(may_have_ridge, _RIDGE_UNDERSTATEMENT, _UNDERSTATEMENT)
+        on_ridge = sample.may_have_ridge
+        factors = np.where(on_ridge, _RIDGE_UNDERSTATEMENT, _UNDERSTATEMENT)
         is_within = (factors * sizes + _MARGIN * doubts < 1).all(axis=0) & (ess > _FEWEST_ESS)
         if is_within.all():
             return Weighing(sample.plain_log_ratios, passes=True)
-        suspects_tail = bool((factors * sizes * may_have_ridge).max() > 1)
+        suspects_tail = bool((factors * sizes * on_ridge).max() > 1)
         with np.errstate(invalid="ignore"):
             likely, least = ((sizes - each * doubts).clip(min=0) for each in (_LIKELY, PROBABLY))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
@@ -122,17 +137,16 @@ class _Sample:
     @property
     def may_have_ridge(self) -> NDArray[np.bool_]:
         """By quantity."""
-        sites = self._target.source.sites
-        blocks = (
-            *sites.family_blocks,
-            *(block for term in sites.terms if isinstance(term, ScaledTerm) for block in term.beside_sd),
-        )
-        own = {name for block in blocks for name in block.parameter_names}
-        flags = np.zeros(self.values.shape[1], dtype=bool)
-        for number in (number for number, name in enumerate(self._watched.global_names) if name in own):
-            low, middle, high = np.quantile(self.values[:, number], [0.25, 0.5, 0.75], method="nearest")
-            flags[number] = high > low + _LOOSE * abs(middle)
-        return flags
+        return may_have_ridge(self._target.source.sites, self._watched.global_names, self.values)
+
+    def ridges_with_spread(self, spread: float) -> list[str]:
+        """The parameters that may have a ridge, and in a tail of which the log ratios have a larger sd than this."""
+        of_guide = normalised_weights(self.log_weights, self.log_ratios)[0]
+        return [
+            self._watched.global_names[number]
+            for number in np.flatnonzero(self.may_have_ridge)
+            if spread_in_tails(self.values[:, number], of_guide, self.log_ratios) > spread
+        ]
 
     def keep_effects(self, is_wanted: NDArray[np.bool_]) -> None:
         """Given a flag for each quantity. The other effects are no longer worked out."""
@@ -141,6 +155,8 @@ class _Sample:
 
     def extend_to(self, total: int) -> None:
         particles, rng, count = self._particles, self._rng, total - len(self.log_weights)
+        if count <= 0:
+            return
         first, is_stretched = self._stretching.draw(count, rng)
         log_ratios = np.concatenate([self._add(first[some]) for some in chunks(count, particles.size)])
         self._pieces = [np.vstack(self._pieces)]

@@ -1,0 +1,46 @@
+"""The parameters that can trail off along a curved ridge, where importance weights miss most of what a guide lacks.
+
+They are length scales and a family's own parameters, and only where the data know them loosely.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchbayes.inference.svi.decision import TAIL
+from torchbayes.model.sites import Sites
+from torchbayes.numerics.arrays import Floats
+from torchbayes.terms import ScaledTerm
+
+# A loose parameter's quartiles are this share of its median apart. If it has a formula, those of its intercept are this
+# far apart on the link's scale.
+_LOOSE, _LOOSE_INTERCEPT = 0.05, 0.5
+_FAR_TAIL = 0.001
+
+
+def may_have_ridge(sites: Sites, names: Sequence[str], values: Floats) -> NDArray[np.bool_]:
+    """For each column of `values`, which are (draw, quantity). The first of them have these names."""
+    of_terms = (block for term in sites.terms if isinstance(term, ScaledTerm) for block in term.beside_sd)
+    constants = {name for block in (*sites.family_blocks, *of_terms) for name in block.parameter_names}
+    own = {name for likelihood in sites.likelihoods for name in likelihood.named}
+    intercepts = {
+        name for each in sites.predictors if each.parameter in own for name in each.population.intercept_names
+    }
+    flags = np.zeros(values.shape[1], dtype=bool)
+    for number, name in enumerate(names):
+        if name in constants or name in intercepts:
+            low, middle, high = np.quantile(values[:, number], [0.25, 0.5, 0.75], method="nearest")
+            flags[number] = high > low + (_LOOSE * abs(middle) if name in constants else _LOOSE_INTERCEPT)
+    return flags
+
+
+def spread_in_tails(values: Floats, of_guide: Floats, log_ratios: Floats) -> float:
+    """The sd of the log ratios between an end of a quantity's interval and its far tail, on the worse side."""
+    order = np.argsort(values)
+    weights, log_ratios = of_guide[order], np.nan_to_num(log_ratios[order], nan=-np.inf)
+    levels = np.cumsum(weights) - weights / 2
+    return max(
+        float(np.ptp(np.quantile(log_ratios[own], [0.16, 0.84], weights=weights[own], method="inverted_cdf") / 2))
+        for own in ((each > _FAR_TAIL) & (each < TAIL) for each in (levels, 1 - levels))
+    )
