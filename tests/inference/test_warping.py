@@ -12,11 +12,11 @@ from scipy import stats
 import torchbayes as tb
 from tests.simulate import dataset
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
-from torchbayes.inference.svi.movement import Movement
 from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.warp import Warp
 from torchbayes.inference.svi.warp_steps import step_warp
 from torchbayes.inference.svi.warping import ALPHAS, renyi_weights
+from torchbayes.inference.svi.widening import Widening
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.pyro_state import isolated_pyro
 from torchbayes.results.agreement import LIMITS
@@ -89,12 +89,9 @@ def test_draws_that_the_model_rules_out_get_no_weight():
     np.testing.assert_allclose(renyi_weights(np.zeros(4), np.array([0, np.nan, -np.inf, 0])), [0.5, 0, 0, 0.5])
 
 
-def test_a_move_is_measured_as_a_share_of_its_limit(fitted):
+def test_a_widening_is_measured_as_a_share_of_the_limit(fitted):
     target, flow = fitted[0], copy.deepcopy(fitted[1].flow)
-    movement = Movement(target, flow, np.random.default_rng(0))
-    assert movement.so_far().largest == 0
-    slope = flow(np.random.default_rng(1).normal(size=(20_000, flow.size)))[0][:, -1]
-    flow.centre[-1] += 2 * LIMITS.shift * slope.std()
-    assert movement.so_far().largest == movement.so_far().of_means.max() == pytest.approx(2, rel=0.05)
-    flow.base.mul_(LIMITS.width)
-    assert movement.so_far().of_widths[target.source.parameter_names.index("b_x")] == pytest.approx(1, rel=0.02)
+    widening, slope = Widening(target, flow, np.random.default_rng(0)), target.source.parameter_names.index("b_x")
+    assert not widening.so_far().any()
+    flow.base.mul_(LIMITS.width**2)
+    assert widening.so_far()[slope] == pytest.approx(2)

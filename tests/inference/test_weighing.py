@@ -108,7 +108,7 @@ def test_a_guide_that_loses_the_ridge_of_ndt_is_unverified():
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
-def test_weights_do_not_pass_a_guide_that_its_refinement_has_moved_far(monkeypatch):
+def test_weights_do_not_pass_a_guide_that_its_refinement_has_widened_much(monkeypatch):
     """With binary pairs, the sd's tail is mended. An effect's stays 1.5 limits off, and weights seldom see it."""
     monkeypatch.setattr(
         verdict, "judge_shape", lambda *given, **options: Mock(problems=["Left to the chains."], wants_refining=False)

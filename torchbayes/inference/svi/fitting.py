@@ -13,10 +13,10 @@ from torchbayes.inference.svi.captured import CapturedLoss
 from torchbayes.inference.svi.forms import CompiledForm, Form, PyroForm
 from torchbayes.inference.svi.guide import Guide, Shape
 from torchbayes.inference.svi.guide_draws import draw_log_ratios
-from torchbayes.inference.svi.movement import Movement, Moves
 from torchbayes.inference.svi.traced_forms import form_for_users_guide
 from torchbayes.inference.svi.users_guide import UsersGuide
 from torchbayes.inference.svi.warping import warp_guide
+from torchbayes.inference.svi.widening import Widening
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model.pyro_state import default_device, isolated_pyro
 from torchbayes.numerics.arrays import Floats
@@ -44,9 +44,9 @@ class Fitting:
 
     guide: Callable[..., object]  # Of the Pyro model.
     log_ratios: Floats | None = None
-    moves = Moves(np.zeros(0), np.zeros(0))  # By all the refinements.
+    widened = np.zeros(0)  # Each global parameter's interval, by all the refinements, as a share of the limit.
     _num_refinements = 0
-    _movement: Movement | None = None
+    _widening: Widening | None = None
     _form: Form  # Of the model that the guide is fitted to.
 
     def __init__(
@@ -98,12 +98,12 @@ class Fitting:
         assert isinstance(target, RegressionTarget)
         assert shape
         with self._isolated():
-            self._movement = self._movement or Movement(target, shape.flow, self._rng)
+            self._widening = self._widening or Widening(target, shape.flow, self._rng)
             if shape.corrections:
                 context = context_for(target.structure, is_thorough=True)
                 refine_corrections(self._problem, self._form.particles, self._count, context, effort, self._rng)
             warp_guide(target, shape, effort, self._rng, self._request.cores)
-            self.moves = self._movement.so_far()
+            self.widened = self._widening.so_far()
         self._num_refinements, self.log_ratios = effort, None
 
     def _draw(self) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torchbayes.inference.svi.decision import TAIL
 from torchbayes.model.sites import Sites
 from torchbayes.numerics.arrays import Floats
+from torchbayes.parameters import Block
 from torchbayes.terms import ScaledTerm
 
 # A loose parameter's quartiles are this share of its median apart. If it has a formula, those of its intercept are this
@@ -21,17 +22,24 @@ _FAR_TAIL = 0.001
 
 def may_have_ridge(sites: Sites, names: Sequence[str], values: Floats) -> NDArray[np.bool_]:
     """For each column of `values`, which are (draw, quantity). The first of them have these names."""
-    of_terms = (block for term in sites.terms if isinstance(term, ScaledTerm) for block in term.beside_sd)
-    constants = {name for block in (*sites.family_blocks, *of_terms) for name in block.parameter_names}
+    of_terms = [block for term in sites.terms if isinstance(term, ScaledTerm) for block in term.beside_sd]
+    return _loose(of_terms, (), names, values) | loose_in_family(sites, names, values)
+
+
+def loose_in_family(sites: Sites, names: Sequence[str], values: Floats) -> NDArray[np.bool_]:
     own = {name for likelihood in sites.likelihoods for name in likelihood.named}
-    intercepts = {
-        name for each in sites.predictors if each.parameter in own for name in each.population.intercept_names
-    }
+    intercepts = [block for each in sites.predictors if each.parameter in own for block in each.population.intercepts]
+    return _loose(sites.family_blocks, intercepts, names, values)
+
+
+def _loose(
+    constants: Sequence[Block], intercepts: Sequence[Block], names: Sequence[str], values: Floats
+) -> NDArray[np.bool_]:
     flags = np.zeros(values.shape[1], dtype=bool)
-    for number, name in enumerate(names):
-        if name in constants or name in intercepts:
+    for block in (*constants, *intercepts):
+        for number in np.flatnonzero(np.isin(names, block.parameter_names)):
             low, middle, high = np.quantile(values[:, number], [0.25, 0.5, 0.75], method="nearest")
-            flags[number] = high > low + (_LOOSE * abs(middle) if name in constants else _LOOSE_INTERCEPT)
+            flags[number] = high > low + (_LOOSE_INTERCEPT if block in intercepts else _LOOSE * abs(middle))
     return flags
 
 

@@ -25,10 +25,9 @@ from torchbayes.inference.targets import RegressionTarget, Target
 
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
 _SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
-# A refinement mends the errors that weights can see, and leaves those that they cannot, which can be as large again. So
-# only chains can pass a guide that it has moved by the first share of a limit. Where it has widened an interval by the
-# second, the tail is so long that they cannot be trusted either.
-_FAR_MOVE, _TOO_FAR = 0.75, 1.5
+# A refinement mends the part of a tail that weights can see, and leaves the rest, which can be as large again. So only
+# chains can pass a guide that it has widened by the first share of a limit, and nothing can by the second.
+_MUCH_WIDER, _TOO_MUCH_WIDER = 0.65, 2.5
 
 
 def check_and_draw(
@@ -60,7 +59,7 @@ def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequ
         shape, can_refine, (for_weights, for_chains) = fitting.shape, fitting.can_refine, seed.spawn(2)
         weighing = weigh_guide(target, shape, can_refine=can_refine, seed=for_weights, cores=cores)
         fitting.log_ratios, suspects_tail = weighing.log_ratios, weighing.suspects_tail
-        if weighing.passes and fitting.moves.largest < _FAR_MOVE:
+        if weighing.passes and not (fitting.widened > _MUCH_WIDER).any():
             return []
         if weighing.lost_ridges and not weighing.wants_refining:
             return _trailing_off(weighing.lost_ridges)
@@ -71,7 +70,7 @@ def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequ
             if not (can_refine and decision.wants_refining):
                 return decision.problems
         fitting.refine()
-        if widened := list(compress(target.source.parameter_names, fitting.moves.of_widths > _TOO_FAR)):
+        if widened := list(compress(target.source.parameter_names, fitting.widened > _TOO_MUCH_WIDER)):
             return _trailing_off(widened)
 
 

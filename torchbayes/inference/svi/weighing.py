@@ -16,7 +16,7 @@ from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.decision import PROBABLY, WORTH_REFINING
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import fresh_noise
-from torchbayes.inference.svi.ridges import may_have_ridge, spread_in_tails
+from torchbayes.inference.svi.ridges import loose_in_family, may_have_ridge, spread_in_tails
 from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.watched import Watched
 from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
@@ -39,12 +39,14 @@ _AFTER_REFINING = 2  # Times as many, first and at most. A guide that needed it 
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
 _WIDEST_SPREAD = 1.3
-# With this sd in a tail of a loose parameter, the guide has lost its ridge. Neither the weights nor short chains can
-# then tell how much mass lies along it. It takes so many draws to be sure of that sd.
-_LOST_SPREAD, _DRAWS_FOR_RIDGES = 1.5, 4096
+# A family's own parameter changes the shape of every effect. Where the log ratios in its tail have this sd, and so many
+# times their usual one, the guide has lost its ridge. Neither weights nor chains can tell what mass lies along it.
+_LOST_SPREAD, _LOST_OVER_ALL = 1.5, 1.75
+_SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.85, 4096  # From this share of that sd, so many draws are made to be sure of it.
 _ESS_TO_BLAME = 200
 # Among so many quantities some seem off by chance. So an error is taken to be likely only less so many of its doubts.
 _LIKELY = 1.5
+_L2 = 1.5
 
 
 class Weighing(NamedTuple):
@@ -62,11 +64,8 @@ def weigh_guide(
 ) -> Weighing:
     sample, is_refined = _Sample(target, shape, np.random.default_rng(seed), cores), shape.flow.warp is not None
     weighing = _weigh(sample, target, _AFTER_REFINING if is_refined else 1, can_refine=can_refine)
-    is_even = _spread(sample.plain_log_ratios) < _WIDEST_SPREAD
-    if is_even and (is_refined or weighing.passes) and sample.ridges_with_spread(_WIDEST_SPREAD):
-        sample.extend_to(_DRAWS_FOR_RIDGES)
-        if lost := sample.ridges_with_spread(_LOST_SPREAD):
-            return Weighing(weighing.log_ratios, wants_refining=can_refine and not is_refined, lost_ridges=lost)
+    if (is_refined or weighing.passes) and (lost := _lost_ridges(sample)):
+        return Weighing(weighing.log_ratios, wants_refining=can_refine and not is_refined, lost_ridges=lost)
     return weighing
 
 
@@ -93,7 +92,7 @@ def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refi
             return Weighing(sample.plain_log_ratios, passes=True)
         suspects_tail = bool((factors * sizes * on_ridge).max() > 1)
         with np.errstate(invalid="ignore"):
-            likely, least = ((sizes - each * doubts).clip(min=0) for each in (_LIKELY, PROBABLY))
+            likely, least = ((sizes - each * doubts).clip(min=0) for each in (_L2 if can_refine else _LIKELY, PROBABLY))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
         may_pass = (factors * likely + _MARGIN * doubts * math.sqrt(count / most_draws) < 1).all()
         if seems_off or count >= most_draws or (ess > _ESS_TO_BLAME and not may_pass):
@@ -101,6 +100,14 @@ def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refi
         # A later draw may yet show a tail of θ, so the global parameters are judged to the end.
         sample.keep_effects(~is_within)
         count = min(round(_GROWTH * count), most_draws)
+
+
+def _lost_ridges(sample: "_Sample") -> list[str]:
+    least = max(_LOST_SPREAD, _LOST_OVER_ALL * _spread(sample.plain_log_ratios))
+    if not sample.ridges_with_spread(_SUSPICIOUS * least):
+        return []
+    sample.extend_to(_DRAWS_FOR_RIDGES)
+    return sample.ridges_with_spread(least)
 
 
 def _spread(log_ratios: Floats) -> float:
@@ -140,11 +147,12 @@ class _Sample:
         return may_have_ridge(self._target.source.sites, self._watched.global_names, self.values)
 
     def ridges_with_spread(self, spread: float) -> list[str]:
-        """The parameters that may have a ridge, and in a tail of which the log ratios have a larger sd than this."""
+        """The family's loose parameters, in a tail of which the log ratios have a larger sd than this."""
         of_guide = normalised_weights(self.log_weights, self.log_ratios)[0]
+        names = self._watched.global_names
         return [
-            self._watched.global_names[number]
-            for number in np.flatnonzero(self.may_have_ridge)
+            names[number]
+            for number in np.flatnonzero(loose_in_family(self._target.source.sites, names, self.values))
             if spread_in_tails(self.values[:, number], of_guide, self.log_ratios) > spread
         ]
 
