@@ -34,7 +34,6 @@ _RIDGE_UNDERSTATEMENT = 3.0
 _FIRST_WORK, _FIRST_COUNTS = 5_000_000, (256, 1024)
 _IF_NOT_CONCAVE = (256, 2048)  # Such a posterior can have a far shoulder, which only a few draws reach.
 _MOST_DRAWS, _GROWTH = 6144, 1.5
-_MOST_IF_REFINABLE = 3456  # Any more would cost what a refinement does.
 _AFTER_REFINING = 2  # Times as many, first and at most. A guide that needed it is the likelier to lack a tail.
 _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those as a share of the guide's.
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
@@ -46,7 +45,6 @@ _SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.85, 4096  # From this share of that sd, so ma
 _ESS_TO_BLAME = 200
 # Among so many quantities some seem off by chance. So an error is taken to be likely only less so many of its doubts.
 _LIKELY = 1.5
-_L2 = 1.5
 
 
 class Weighing(NamedTuple):
@@ -73,8 +71,7 @@ def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refi
     """More is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
     limits, suspects_tail = limits_for(target.source), False
     bounds = _FIRST_COUNTS if target.source.sites.is_log_concave else _IF_NOT_CONCAVE
-    count = effort * int(np.clip(_FIRST_WORK // target.cost, *bounds))
-    most_draws = effort * (_MOST_IF_REFINABLE if can_refine else _MOST_DRAWS)
+    count, most_draws = effort * int(np.clip(_FIRST_WORK // target.cost, *bounds)), effort * _MOST_DRAWS
     while True:
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
@@ -92,7 +89,7 @@ def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refi
             return Weighing(sample.plain_log_ratios, passes=True)
         suspects_tail = bool((factors * sizes * on_ridge).max() > 1)
         with np.errstate(invalid="ignore"):
-            likely, least = ((sizes - each * doubts).clip(min=0) for each in (_L2 if can_refine else _LIKELY, PROBABLY))
+            likely, least = ((sizes - each * doubts).clip(min=0) for each in (_LIKELY, PROBABLY))
         seems_off = bool(can_refine and ess > _ESS_TO_BLAME and least.max() > WORTH_REFINING)
         may_pass = (factors * likely + _MARGIN * doubts * math.sqrt(count / most_draws) < 1).all()
         if seems_off or count >= most_draws or (ess > _ESS_TO_BLAME and not may_pass):
