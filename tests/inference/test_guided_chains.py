@@ -10,8 +10,10 @@ from scipy import stats
 import torchbayes as tb
 from experiments.svi.power import spoil
 from tests.simulate import dataset
-from torchbayes.inference.svi import verdict
+from torchbayes.inference.svi import short_chains, verdict
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.decision import Decision
+from torchbayes.inference.svi.evidence import Evidence
 from torchbayes.inference.svi.fitting import Fitting
 from torchbayes.inference.svi.guided_chains import GuidedChains
 from torchbayes.inference.svi.short_chains import judge_shape
@@ -119,3 +121,12 @@ def test_a_guide_that_the_chains_find_off_is_refined_and_judged_afresh(model, mo
     monkeypatch.setattr(verdict, "weigh_guide", spoiling)
     monkeypatch.setattr(Fitting, "refine", lambda fitting: calls.append(refine(fitting)))
     assert (model.fit_svi(**QUIET).diagnostics.ok, len(calls)) == (is_mended, 1 if is_mended else 2)
+
+
+def test_chains_that_have_stalled_are_given_up_early(mixed, monkeypatch):
+    stalled = Decision(150, False, least_error=0.0, is_final=False, problems=["Unverified."], in_doubt=None)
+    monkeypatch.setattr(Evidence, "decide", lambda *_, **__: stalled)
+    chains = GuidedChains(*mixed, np.random.SeedSequence(0), 1)
+    monkeypatch.setattr(short_chains, "GuidedChains", lambda *_: chains)
+    assert judged(*mixed).problems
+    assert chains.num_gradients < GuidedChains.most_gradients / 3

@@ -91,7 +91,9 @@ def test_draws_that_the_model_rules_out_get_no_weight():
 
 def test_a_widening_is_measured_as_a_share_of_the_limit(fitted):
     target, flow = fitted[0], copy.deepcopy(fitted[1].flow)
-    widening, slope = Widening(target, flow, np.random.default_rng(0)), target.source.parameter_names.index("b_x")
-    assert not widening.so_far().any()
-    flow.base.mul_(LIMITS.width**2)
-    assert widening.so_far()[slope] == pytest.approx(2)
+    widening = Widening(target, flow, np.random.default_rng(0))
+    assert widening.so_far() == 0
+    flow.base[-1] *= LIMITS.width**2  # The slope's row.
+    assert widening.so_far() == pytest.approx(2)
+    flow.centre[-1] = np.nan
+    assert widening.so_far() > 100

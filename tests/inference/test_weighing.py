@@ -16,6 +16,7 @@ from tests.simulate import dataset
 from torchbayes.inference.svi import verdict
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.noise import fresh_noise
+from torchbayes.inference.svi.ridges import may_have_ridge, spread_in_tails
 from torchbayes.inference.svi.weighing import weigh_guide
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.results.agreement import LIMITS
@@ -99,12 +100,13 @@ def test_a_guide_that_misses_a_shoulder_is_not_passed():
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
-def test_a_guide_that_loses_the_ridge_of_ndt_is_unverified():
-    """The interval of ndt stays 1.5 to 2 limits too narrow, which the weights and short chains can both miss."""
+def test_weights_do_not_pass_a_guide_that_loses_the_ridge_of_ndt(monkeypatch):
+    """The interval of ndt stays 1.5 to 2 limits too narrow, and the weights can see none of that."""
+    chains = Mock(return_value=Mock(problems=["Left to the chains."], wants_refining=False))
+    monkeypatch.setattr(verdict, "judge_shape", chains)
     model = random_models.generate(484).build()
-    for seed in range(8):
-        (problem,) = model.fit_svi(seed=seed, progress=False).diagnostics.problems
-        assert "long tail" in problem or "does not match the posterior for ndt" in problem
+    assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(12))
+    assert all(call.kwargs["suspects_tail"] for call in chains.call_args_list)
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
@@ -117,8 +119,18 @@ def test_weights_do_not_pass_a_guide_that_its_refinement_has_widened_much(monkey
     assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(20))
 
 
-def test_a_guide_that_its_refinement_has_widened_greatly_is_unverified(monkeypatch):
-    """The counts are nearly Poisson, and the default prior leaves `shape` with no mean."""
-    monkeypatch.delattr(verdict, "judge_shape")
-    with pytest.warns(tb.DiagnosticWarning, match="unverified for 'shape': the posterior has a long tail"):
-        random_models.generate(418).build().fit_svi(**QUIET)
+@pytest.mark.parametrize("side", [-1, 1])
+@pytest.mark.parametrize("ruled_out", [0.0, np.nan, -np.inf])
+def test_the_spread_in_tails_is_that_of_the_worse_one(side, ruled_out):
+    rng, count = np.random.default_rng(0), 100_000
+    values = rng.normal(size=count)
+    log_ratios = rng.normal(0, np.where(side * values > 1.5, 2.0, 0.3))
+    log_ratios[::100] += ruled_out
+    assert spread_in_tails(values, np.full(count, 1 / count), log_ratios) == pytest.approx(2, rel=0.08)
+
+
+def test_a_loosely_known_intercept_of_a_familys_parameter_may_have_a_ridge():
+    sites = tb.Regression(["y ~ x", "shape ~ x"], dataset("negbinomial", rows=100), "negbinomial").program.sites
+    names, values = ["Intercept", "Intercept_shape", "b_shape_x"], np.random.default_rng(0).normal(size=(500, 3))
+    assert may_have_ridge(sites, names, values).tolist() == [False, True, False]
+    assert not may_have_ridge(sites, names, values / 10).any()

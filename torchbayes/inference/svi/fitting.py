@@ -44,7 +44,7 @@ class Fitting:
 
     guide: Callable[..., object]  # Of the Pyro model.
     log_ratios: Floats | None = None
-    widened = np.zeros(0)  # Each global parameter's interval, by all the refinements, as a share of the limit.
+    widened = 0.0  # The most that its refinements have widened a global parameter, as a share of the limit.
     _num_refinements = 0
     _widening: Widening | None = None
     _form: Form  # Of the model that the guide is fitted to.

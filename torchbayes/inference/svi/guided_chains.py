@@ -49,7 +49,7 @@ class _State(NamedTuple):
 class GuidedChains:
     """See `short_chains.ShortChains`. Making them warms them up."""
 
-    num_chains, slow_share = 64, 0.35
+    num_chains, slow_share, least_prospect = 64, 0.35, 1000
     most_gradients, most_if_doubtful = 50_000, 25_000
 
     def __init__(self, target: RegressionTarget, shape: Shape, seed: np.random.SeedSequence, cores: int) -> None:

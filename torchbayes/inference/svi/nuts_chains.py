@@ -26,6 +26,7 @@ class NutsChains:
     """See `short_chains.ShortChains`."""
 
     num_chains, slow_share = CHAINS, SLOW
+    least_prospect = 0  # Their pace changes too much after a warm-up to be foreseen.
     most_gradients = most_if_doubtful = 200_000
 
     def __init__(self, target: Target, of_guide: Draws, seed: np.random.SeedSequence, cores: int) -> None:

@@ -46,7 +46,8 @@ def _loose(
 def spread_in_tails(values: Floats, of_guide: Floats, log_ratios: Floats) -> float:
     """The sd of the log ratios between an end of a quantity's interval and its far tail, on the worse side."""
     order = np.argsort(values)
-    weights, log_ratios = of_guide[order], np.nan_to_num(log_ratios[order], nan=-np.inf)
+    # A draw that the model rules out gets the lowest ratio that is a number.
+    weights, log_ratios = of_guide[order], np.nan_to_num(log_ratios[order], nan=np.finfo(float).min)
     levels = np.cumsum(weights) - weights / 2
     return max(
         float(np.ptp(np.quantile(log_ratios[own], [0.16, 0.84], weights=weights[own], method="inverted_cdf") / 2))

@@ -27,6 +27,7 @@ class ShortChains(Protocol):
     num_chains: int
     most_gradients: int
     most_if_doubtful: int  # Where the guide does not look sound.
+    least_prospect: int  # The effective draws that slow chains must be on course for, to be worth their budget.
     slow_share: float  # Of their draws that are effective, below which they should take care.
 
     @property
@@ -71,7 +72,9 @@ def _run(
         evidence.add(chains.sample(length))
         decision, total = evidence.decide(suspects_tail=suspects_tail), total + length
         most = chains.most_gradients if decision.looks_sound else chains.most_if_doubtful
+        has_stalled = decision.ess * chains.most_gradients < chains.least_prospect * chains.num_gradients
         is_spent = _GROWTH * chains.num_gradients > min(most, _BUDGET / cost)
+        is_spent |= has_stalled and not decision.has_mixed
         if decision.is_final or (can_refine and decision.wants_refining) or (is_spent and number >= _FEWEST_ROUNDS):
             break
         length = round((_GROWTH - 1) * total)

@@ -4,11 +4,9 @@ Pareto k-hat is not among them: light tails make it large for accurate guides.
 """
 
 from collections.abc import Sequence
-from itertools import compress
 
 import numpy as np
 
-from torchbayes.errors import listing
 from torchbayes.inference.modes.stranded_effects import parts_that_may_strand, stranded_effects
 from torchbayes.inference.nuts.several_modes import (
     LEAST_SHARE,
@@ -26,8 +24,8 @@ from torchbayes.inference.targets import RegressionTarget, Target
 # Where Laplace's approximation gives the main mode more than this share, chains of so many draws weigh the modes.
 _SURELY_SHARED, _DRAWS_TO_WEIGH = 0.9, 200
 # A refinement mends the part of a tail that weights can see, and leaves the rest, which can be as large again. So only
-# chains can pass a guide that it has widened by the first share of a limit, and nothing can by the second.
-_MUCH_WIDER, _TOO_MUCH_WIDER = 0.65, 2.5
+# chains can pass a guide that it has widened by the first share of a limit, and only long ones from the second.
+_MUCH_WIDER, _FAR_WIDER = 0.65, 1.5
 
 
 def check_and_draw(
@@ -58,11 +56,9 @@ def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequ
     while True:
         shape, can_refine, (for_weights, for_chains) = fitting.shape, fitting.can_refine, seed.spawn(2)
         weighing = weigh_guide(target, shape, can_refine=can_refine, seed=for_weights, cores=cores)
-        fitting.log_ratios, suspects_tail = weighing.log_ratios, weighing.suspects_tail
-        if weighing.passes and not (fitting.widened > _MUCH_WIDER).any():
+        fitting.log_ratios, suspects_tail = weighing.log_ratios, weighing.suspects_tail or fitting.widened > _FAR_WIDER
+        if weighing.passes and fitting.widened < _MUCH_WIDER:
             return []
-        if weighing.lost_ridges and not weighing.wants_refining:
-            return _trailing_off(weighing.lost_ridges)
         if not weighing.wants_refining:
             decision = judge_shape(
                 target, shape, can_refine=can_refine, suspects_tail=suspects_tail, seed=for_chains, cores=cores
@@ -70,15 +66,6 @@ def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequ
             if not (can_refine and decision.wants_refining):
                 return decision.problems
         fitting.refine()
-        if widened := list(compress(target.source.parameter_names, fitting.widened > _TOO_MUCH_WIDER)):
-            return _trailing_off(widened)
-
-
-def _trailing_off(names: Sequence[str]) -> list[str]:
-    return [
-        f"The guide's accuracy is unverified for {listing(names)}: the posterior has a long tail that the guide may "
-        "not reach the end of. Use fit_nuts."
-    ]
 
 
 def _other_modes(targets: Sequence[Target], *, seed: np.random.SeedSequence, cores: int) -> list[str]:

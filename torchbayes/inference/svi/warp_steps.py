@@ -17,13 +17,15 @@ _LONGEST_STEP, _LONGEST_OF_LINKS = 0.7, 0.5
 _LARGEST_PULL = 5.0  # One wild draw must not drown the rest.
 # Each link has a rate of its own, and many stand out by chance. So their noise counts this many times.
 _CAUTION, _HIGHEST_RATE = 2.0, 0.9
+_AT_ONCE = 64  # Coordinates whose splines step together. Each takes most of a megabyte.
 
 
 def step_warp(warp: Warp, noise: Floats, weights: Floats, pulls: Floats) -> None:
     """On the CPU. The weights add up to 1, and `pulls` are ∂δ/∂ε."""
     at, pulls = warp.at(noise), np.nan_to_num(pulls).clip(-_LARGEST_PULL, _LARGEST_PULL)
     _step_links(warp, at, weights, own_pulls(warp, at, pulls))
-    _step_splines(warp, noise, at, weights, pulls)
+    for start in range(0, warp.size, _AT_ONCE):
+        _step_splines(warp, slice(start, start + _AT_ONCE), noise, at, weights, pulls)
 
 
 def own_pulls(warp: Warp, at: Warped, pulls: Floats) -> Floats:
@@ -37,15 +39,16 @@ def own_pulls(warp: Warp, at: Warped, pulls: Floats) -> Floats:
     return by_z * at.slope * at.widening
 
 
-def _step_splines(warp: Warp, noise: Floats, at: Warped, weights: Floats, pulls: Floats) -> None:
-    log_slopes, ones = warp.log_slopes.numpy(), np.ones((1, *noise.shape))
+def _step_splines(warp: Warp, some: slice, noise: Floats, at: Warped, weights: Floats, pulls: Floats) -> None:
+    log_slopes, noise, pulls = warp.log_slopes.numpy()[..., some], noise[:, some], pulls[:, some]
+    ones = np.ones((1, *noise.shape))
     values, slopes = (
-        -np.diff(each, axis=0, prepend=first, append=0) * np.exp(log_slopes)
+        -np.diff(each[..., some], axis=0, prepend=first, append=0) * np.exp(log_slopes)
         for first, each in ((noise[None], at.ramps), (ones, at.rises))
     )
-    # v and v̇, as (coordinate, parameter, draw).
+    # v and v̇, as (coordinate, parameter, draw). v̇ leaves out the spline's own curvature.
     moves, stretches = (
-        (np.vstack(each) / at.slope).transpose(2, 0, 1) for each in ([ones, values], [0 * ones, slopes])
+        (np.vstack(each) / at.slope[:, some]).transpose(2, 0, 1) for each in ([ones, values], [0 * ones, slopes])
     )
     roots = np.linalg.inv(np.linalg.cholesky(moves * weights @ moves.mT + stretches * weights @ stretches.mT))
     terms = roots @ moves * (weights * pulls.T)[:, None]
@@ -53,9 +56,9 @@ def _step_splines(warp: Warp, noise: Floats, at: Warped, weights: Floats, pulls:
     rates = 1 - (terms**2).sum(axis=(1, 2)) / np.vecdot(gradients, gradients).clip(min=1e-300)
     steps = (roots.mT @ gradients[..., None])[..., 0].T * rates.clip(min=0)
     steps *= _LONGEST_STEP / np.abs(steps).max(axis=0).clip(min=_LONGEST_STEP)
-    warp.shift.numpy()[:] += steps[0]
+    warp.shift.numpy()[some] += steps[0]
     log_slopes += steps[1:, None]
-    # The outermost pieces never end. One that is steeper than the middle could give draws so wild as to move the mean.
+    # The outermost pieces never end. Were one steeper than both 1 and the middle, wild draws could move the mean.
     log_slopes[[0, -1]] = np.minimum(log_slopes[[0, -1]], log_slopes[2:-2].mean(axis=0).clip(min=0))
 
 

@@ -1,5 +1,7 @@
 """The quantities by which a guide is judged."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from torchbayes.formula.design import GroupTerm
@@ -20,10 +22,7 @@ class Watched:
     """
 
     def __init__(self, source: Program | PyroProgram, example: Draws) -> None:
-        # No summary shows a scale such as a horseshoe's local one, and all that it does shows in the coefficients.
-        scales = source.sites.scales if isinstance(source, Program) else ()
-        hidden = {name for block in scales if block.is_detail for name in block.parameter_names}
-        self._columns = [number for number, name in enumerate(example.names) if name not in hidden]
+        self._columns = shown_columns(source, example.names)
         self.global_names = [example.names[each] for each in self._columns]
         self.effect_names: list[str] = []
         self._places = []
@@ -44,6 +43,13 @@ class Watched:
             return draws.values[..., :0]
         pairs = zip(draws.effects, self._places, strict=True)
         return np.concatenate([each[:, :, levels, coefficients] for each, (coefficients, levels) in pairs], axis=-1)
+
+
+def shown_columns(source: Program | PyroProgram, names: Sequence[str]) -> list[int]:
+    """No summary shows a scale such as a horseshoe's local one, and all that it does shows in the coefficients."""
+    scales = source.sites.scales if isinstance(source, Program) else ()
+    hidden = {name for block in scales if block.is_detail for name in block.parameter_names}
+    return [number for number, name in enumerate(names) if name not in hidden]
 
 
 def sparsest(term: GroupTerm) -> Integers:

@@ -6,7 +6,6 @@ sampling (Hesterberg 1995), and a pass needs room to spare. To show that a guide
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +38,7 @@ _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those a
 # Weights whose logs have a larger sd need more draws than chains do, and a short run does not show how uneven they are.
 _WIDEST_SPREAD = 1.3
 # A family's own parameter changes the shape of every effect. Where the log ratios in its tail have this sd, and so many
-# times their usual one, the guide has lost its ridge. Neither weights nor chains can tell what mass lies along it.
+# times their usual one, the guide has lost its ridge. The weights cannot tell what mass lies along it.
 _LOST_SPREAD, _LOST_OVER_ALL = 1.5, 1.75
 _SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.85, 4096  # From this share of that sd, so many draws are made to be sure of it.
 _ESS_TO_BLAME = 200
@@ -53,7 +52,6 @@ class Weighing(NamedTuple):
     wants_refining: bool = False
     # The draws found mass that the guide lacks, or a ridge may be beyond its limit. Chains can be slow to enter either.
     suspects_tail: bool = False
-    lost_ridges: Sequence[str] = ()  # The parameters into whose tails the guide does not follow the posterior.
 
 
 @serial_torch()
@@ -62,8 +60,10 @@ def weigh_guide(
 ) -> Weighing:
     sample, is_refined = _Sample(target, shape, np.random.default_rng(seed), cores), shape.flow.warp is not None
     weighing = _weigh(sample, target, _AFTER_REFINING if is_refined else 1, can_refine=can_refine)
-    if (is_refined or weighing.passes) and (lost := _lost_ridges(sample)):
-        return Weighing(weighing.log_ratios, wants_refining=can_refine and not is_refined, lost_ridges=lost)
+    if not weighing.wants_refining and _has_lost_ridge(sample):
+        return Weighing(
+            weighing.log_ratios, wants_refining=can_refine and weighing.passes and not is_refined, suspects_tail=True
+        )
     return weighing
 
 
@@ -99,12 +99,12 @@ def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refi
         count = min(round(_GROWTH * count), most_draws)
 
 
-def _lost_ridges(sample: "_Sample") -> list[str]:
+def _has_lost_ridge(sample: "_Sample") -> bool:
     least = max(_LOST_SPREAD, _LOST_OVER_ALL * _spread(sample.plain_log_ratios))
-    if not sample.ridges_with_spread(_SUSPICIOUS * least):
-        return []
+    if not sample.spread_along_ridges() > _SUSPICIOUS * least:
+        return False
     sample.extend_to(_DRAWS_FOR_RIDGES)
-    return sample.ridges_with_spread(least)
+    return sample.spread_along_ridges() > least
 
 
 def _spread(log_ratios: Floats) -> float:
@@ -143,15 +143,11 @@ class _Sample:
         """By quantity."""
         return may_have_ridge(self._target.source.sites, self._watched.global_names, self.values)
 
-    def ridges_with_spread(self, spread: float) -> list[str]:
-        """The family's loose parameters, in a tail of which the log ratios have a larger sd than this."""
+    def spread_along_ridges(self) -> float:
+        """The largest sd of the log ratios in a tail of one of the family's loose parameters."""
         of_guide = normalised_weights(self.log_weights, self.log_ratios)[0]
-        names = self._watched.global_names
-        return [
-            names[number]
-            for number in np.flatnonzero(loose_in_family(self._target.source.sites, names, self.values))
-            if spread_in_tails(self.values[:, number], of_guide, self.log_ratios) > spread
-        ]
+        loose = self.values[:, loose_in_family(self._target.source.sites, self._watched.global_names, self.values)]
+        return max((spread_in_tails(each, of_guide, self.log_ratios) for each in loose.T), default=0.0)
 
     def keep_effects(self, is_wanted: NDArray[np.bool_]) -> None:
         """Given a flag for each quantity. The other effects are no longer worked out."""
