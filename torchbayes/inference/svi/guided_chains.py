@@ -50,7 +50,7 @@ class GuidedChains:
     """See `short_chains.ShortChains`. Making them warms them up."""
 
     num_chains, slow_share, least_prospect = 64, 0.35, 1000
-    most_gradients, most_if_doubtful = 50_000, 25_000
+    most_gradients, most_if_doubtful = 150_000, 25_000
 
     def __init__(self, target: RegressionTarget, shape: Shape, seed: np.random.SeedSequence, cores: int) -> None:
         self._density, self._rng = target.pilot.density, np.random.default_rng(seed)

@@ -21,6 +21,7 @@ from torchbayes.results.agreement import Limits
 _GROWTH = 1.5
 # The chains stop at so many times the target's cost, or at their own limit, but not before they have had a few rounds.
 _BUDGET, _FEWEST_ROUNDS = 6e10, 3
+_MOST_IF_BRISK = 50_000  # Gradients.
 
 
 class ShortChains(Protocol):
@@ -55,12 +56,15 @@ def judge_shape(
     *,
     can_refine: bool,
     suspects_tail: bool,
+    must_mix_briskly: bool = False,
     seed: np.random.SeedSequence,
     cores: int,
 ) -> Decision:
     """The same for a regression's automatic guide. If it `can_refine`, the chains stop once that is worth while."""
     for_chains, for_effects = seed.spawn(2)
     chains, evidence = GuidedChains(target, shape, for_chains, cores), Evidence(target, None, for_effects, cores)
+    if must_mix_briskly:
+        chains.most_gradients = _MOST_IF_BRISK
     return _run(chains, evidence, target.cost, can_refine=can_refine, suspects_tail=suspects_tail)
 
 

@@ -60,8 +60,15 @@ def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequ
         if weighing.passes and fitting.widened < _MUCH_WIDER:
             return []
         if not weighing.wants_refining:
+            # The pace of the chains may be the only sign of mass along a ridge that the guide has chased and lost.
             decision = judge_shape(
-                target, shape, can_refine=can_refine, suspects_tail=suspects_tail, seed=for_chains, cores=cores
+                target,
+                shape,
+                can_refine=can_refine,
+                suspects_tail=suspects_tail,
+                must_mix_briskly=weighing.has_lost_ridge and fitting.widened > _MUCH_WIDER,
+                seed=for_chains,
+                cores=cores,
             )
             if not (can_refine and decision.wants_refining):
                 return decision.problems

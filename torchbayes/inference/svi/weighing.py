@@ -52,6 +52,7 @@ class Weighing(NamedTuple):
     wants_refining: bool = False
     # The draws found mass that the guide lacks, or a ridge may be beyond its limit. Chains can be slow to enter either.
     suspects_tail: bool = False
+    has_lost_ridge: bool = False
 
 
 @serial_torch()
@@ -61,9 +62,8 @@ def weigh_guide(
     sample, is_refined = _Sample(target, shape, np.random.default_rng(seed), cores), shape.flow.warp is not None
     weighing = _weigh(sample, target, _AFTER_REFINING if is_refined else 1, can_refine=can_refine)
     if not weighing.wants_refining and _has_lost_ridge(sample):
-        return Weighing(
-            weighing.log_ratios, wants_refining=can_refine and weighing.passes and not is_refined, suspects_tail=True
-        )
+        wants_refining = can_refine and weighing.passes and not is_refined
+        return Weighing(weighing.log_ratios, wants_refining=wants_refining, suspects_tail=True, has_lost_ridge=True)
     return weighing
 
 
