@@ -21,7 +21,8 @@ from torchbayes.results.agreement import Limits
 _GROWTH = 1.5
 # The chains stop at so many times the target's cost, or at their own limit, but not before they have had a few rounds.
 _BUDGET, _FEWEST_ROUNDS = 6e10, 3
-_MOST_IF_BRISK = 50_000  # Gradients.
+# The gradients of guided chains that must mix briskly. So must all from this cost up, or NUTS would be done sooner.
+_MOST_IF_BRISK, _COSTLY = 50_000, 100_000
 
 
 class ShortChains(Protocol):
@@ -63,7 +64,7 @@ def judge_shape(
     """The same for a regression's automatic guide. If it `can_refine`, the chains stop once that is worth while."""
     for_chains, for_effects = seed.spawn(2)
     chains, evidence = GuidedChains(target, shape, for_chains, cores), Evidence(target, None, for_effects, cores)
-    if must_mix_briskly:
+    if must_mix_briskly or target.cost > _COSTLY:
         chains.most_gradients = _MOST_IF_BRISK
     return _run(chains, evidence, target.cost, can_refine=can_refine, suspects_tail=suspects_tail)
 
