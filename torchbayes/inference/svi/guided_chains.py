@@ -17,6 +17,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchbayes.inference.nuts.kernel import DIVERGENT_ENERGY
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
@@ -33,8 +34,13 @@ _FIRST_LENGTH, _BURN_IN = 10, 2  # In turns.
 _FEWEST_STEPS, _MOST_STEPS, _LEAST_ACCEPTANCE = 2, 32, 0.75
 # Before every so many turns, the noise may jump to a stretched draw, which takes it into a far tail or out of one.
 _JUMP_EVERY = 2
-# With care, every so many turns have steps so many times finer, which can enter a narrow ridge.
-_FINE_EVERY, _FINER = 4, 4
+# Steps that suit the bulk can be too coarse for a narrow ridge, and chains that cannot enter one seem to mix well. So
+# the few farthest chains must be accepted as often. The steps grow finer whenever their shortfalls add up to this (a
+# cusum: Page 1954), but no more than so many times.
+_FARTHEST, _MOST_SHORTFALL, _MOST_FINER = 2, 1.0, 6
+# With a fresh momentum for each turn, a chain would wander along a ridge at random. So one that is far keeps this share
+# of its momentum (Horowitz 1991). Its δ is then above the median by so many sds, and by as many nats.
+_PERSISTENCE, _FAR = 0.85, 2.0
 
 
 class _State(NamedTuple):
@@ -56,21 +62,23 @@ class GuidedChains:
         self._density, self._rng = target.pilot.density, np.random.default_rng(seed)
         self._particles = CompiledParticles(shape, self._density.size, target.cost, cores)
         self._stretching = Stretching.to_judge(target.structure)
-        self.num_gradients, self._num_turns, self._num_steps, self._is_careful = 0, 0, _FEWEST_STEPS, False
+        self.num_gradients, self._num_turns, self._num_steps, self._shortfall = 0, 0, _FEWEST_STEPS, 0.0
         self._state = self._at(self._fresh_noise())
         self._jump()
         num_settled = 0
         while num_settled < _BURN_IN:
             num_settled += 1
-            acceptance = np.exp(self._turn(self._fresh_noise(), self._num_steps)).mean()
-            if acceptance < _LEAST_ACCEPTANCE and self._num_steps < _MOST_STEPS:
+            if np.exp(self._turn(self._fresh_noise())).mean() < _LEAST_ACCEPTANCE and self._num_steps < _MOST_STEPS:
                 self._num_steps, num_settled = min(math.ceil(1.5 * self._num_steps), _MOST_STEPS), 1
+        self._most_steps = min(_MOST_FINER * self._num_steps, _MOST_STEPS)
+        median, high = np.quantile(np.nan_to_num(self._state.log_ratios), [0.5, 0.84])
+        self._far = median + _FAR * max(1, high - median)
 
     def first_length(self, limits: Limits) -> int:
         return _FIRST_LENGTH
 
     def take_care(self) -> None:
-        self._is_careful = True
+        pass
 
     @np.errstate(all="ignore")
     def sample(self, length: int) -> Round:
@@ -80,23 +88,32 @@ class GuidedChains:
             self._num_turns += 1
             if self._num_turns % _JUMP_EVERY == 0:
                 self._jump()
-            momentum, is_fine = self._fresh_noise(), self._is_careful and self._num_turns % _FINE_EVERY == 0
-            partners[:, number] = self._particles.points(momentum)[0]
-            log_chances[:, number] = self._turn(momentum, self._num_steps * (_FINER if is_fine else 1))
+            momentum, log_ratios = self._fresh_noise(), self._state.log_ratios
+            partners[:, number], is_far = self._particles.points(momentum)[0], log_ratios > self._far
+            momentum[is_far] = _PERSISTENCE * self._momentum[is_far] + math.sqrt(1 - _PERSISTENCE**2) * momentum[is_far]
+            log_chances[:, number] = self._turn(momentum)
+            self._adapt(log_chances[np.argsort(log_ratios)[-_FARTHEST:], number])
             points[:, number] = self._state.points
         return Round(points, log_chances < -DIVERGENT_ENERGY, partners)
 
+    def _adapt(self, log_chances: Floats) -> None:
+        self._shortfall = max(0, self._shortfall + _LEAST_ACCEPTANCE - np.exp(log_chances).mean())
+        if self._shortfall > _MOST_SHORTFALL:
+            self._num_steps, self._shortfall = min(math.ceil(1.5 * self._num_steps), self._most_steps), 0.0
+
     @np.errstate(all="ignore")
-    def _turn(self, momentum: Floats, num_steps: int) -> Floats:
-        """Gives each chain's log chance of moving. `momentum` is overwritten."""
-        state, step, energy = self._state, math.pi / 2 / num_steps, _energy(self._state, momentum)
-        for _ in range(num_steps):
+    def _turn(self, first: Floats) -> Floats:
+        """From this momentum. Gives each chain's log chance of moving."""
+        state, step, momentum = self._state, math.pi / 2 / self._num_steps, first.copy()
+        for _ in range(self._num_steps):
             momentum += step / 2 * state.pulls
             noise = math.cos(step) * state.noise + math.sin(step) * momentum
             momentum = math.cos(step) * momentum - math.sin(step) * state.noise
             state = self._at(noise)
             momentum += step / 2 * state.pulls
-        return self._accept(state, energy - _energy(state, momentum))
+        log_chances, stays = self._accept(state, _energy(self._state, first) - _energy(state, momentum))
+        self._momentum = np.where(stays[:, None], -first, momentum)
+        return log_chances
 
     @np.errstate(all="ignore")
     def _jump(self) -> None:
@@ -109,13 +126,14 @@ class GuidedChains:
         )
         self._accept(proposed, after - before)
 
-    def _accept(self, proposed: _State, log_odds: Floats) -> Floats:
+    def _accept(self, proposed: _State, log_odds: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+        """Gives each chain's log chance of moving, and whether it stayed."""
         log_chances = np.where(np.isnan(log_odds), -np.inf, log_odds.clip(max=0))
         stays = self._rng.random(self.num_chains) >= np.exp(log_chances)
         for new, old in zip(proposed, self._state, strict=True):
             new[stays] = old[stays]
         self._state = proposed
-        return log_chances
+        return log_chances, stays
 
     @np.errstate(all="ignore")
     def _at(self, noise: Floats) -> _State:
