@@ -12,8 +12,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.families.cases import DEFAULT_LINK, EVERY_LINK, Case, each, make_case, with_tails
 from tests.families.oracles import log_density, log_probability_between, oracle
+from torchbayes import Regression
 from torchbayes.errors import InputError
 from torchbayes.families import FAMILIES, get_family
+from torchbayes.inference.targets import regression_target
 from torchbayes.numerics.tails import skew_normal_tails
 
 HAVE_NO_VARIANCE = ("cox", "von_mises", "wiener")
@@ -150,6 +152,17 @@ def simple_case(name, eta, parameters, y, *, link=None, known=0.0, censoring=Non
 )
 def test_limiting_cases(case, limit):
     assert_allclose(case.log_prob().item(), limit, rtol=1e-8)
+
+
+@pytest.mark.parametrize("log_shape", [50, 400, 709.6])
+def test_a_negative_binomial_of_huge_shape_is_poisson_in_compiled_code(log_shape):
+    """With `shape ~ x` on Poisson counts, only the prior bounds the shape."""
+    counts, priors = {"y": [0, 3, 1, 7]}, {"Intercept": "normal(0, 1)", "Intercept_shape": "normal(0, 1000)"}
+    model = Regression(["y ~ 1", "shape ~ 1"], counts, "negbinomial", priors=priors)
+    density = regression_target(model.program, "compiled", torch.device("cpu")).pilot.density
+    values, gradients = density(np.array([[1.0, 40.0], [1.0, log_shape]]), 1)
+    assert_allclose(values[1] - values[0], (40**2 - log_shape**2) / 2e6, atol=1e-9)
+    assert_allclose(gradients[1], [11 - 4 * np.e - 1, -log_shape / 1e6], atol=1e-9)
 
 
 def test_a_student_tail_has_its_slope_at_the_centre():

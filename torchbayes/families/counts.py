@@ -15,13 +15,26 @@ from torchbayes.families.positive import beta_shapes
 from torchbayes.families.row import Row
 from torchbayes.formula.design import INTERVAL_CENSORED, OBSERVED, RIGHT_CENSORED, Response
 from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, detach, exp, log, log_factorial, log_sigmoid, maximum, weighted_sum, where
+from torchbayes.numerics.ops import (
+    Value,
+    detach,
+    exp,
+    log,
+    log_factorial,
+    log_sigmoid,
+    maximum,
+    minimum,
+    weighted_sum,
+    where,
+)
 from torchbayes.numerics.special import log1m_exp, log_gamma_ratio
 from torchbayes.numerics.tails import Tails, beta_tails, from_one_tail, gamma_tails
 
 # NumPy refuses rates near 2⁶³. Wide priors reach them, and there a count's noise is a billionth of its size.
 _LARGEST_RATE = 1e18
 _MOST_TRIALS_FOR_TAILS = 4000
+# Counts are Poisson to the last bit long before this shape. Far beyond it, terms in 1 / shape would underflow.
+_LARGEST_SHAPE = 1e100
 _TINY = np.finfo(float).tiny
 
 
@@ -218,21 +231,24 @@ class NegativeBinomial(Poisson):
     equation = "NegBinomial(mu, shape)"
     auxiliary = (COUNT_SHAPE,)
 
-    def _log_odds(self, row: Row) -> Value:
-        """Of p = shape / (shape + mu)."""
-        return log(row.auxiliary[0]) - self.link.log_mean(row.eta)
+    def _shape_and_log_odds(self, row: Row) -> tuple[Value, Value]:
+        """The odds are those of p = shape / (shape + mu)."""
+        shape = minimum(row.auxiliary[0], _LARGEST_SHAPE)
+        return shape, log(shape) - self.link.log_mean(row.eta)
 
     def log_density(self, y: Value, row: Row) -> Value:
-        (shape,), log_odds = row.auxiliary, self._log_odds(row)
+        shape, log_odds = self._shape_and_log_odds(row)
         ways = log_gamma_ratio(shape, y) - log_factorial(y)
         return ways + shape * log_sigmoid(log_odds) + y * log_sigmoid(-log_odds)
 
     def log_at_zero(self, row: Row) -> Value:
-        return row.auxiliary[0] * log_sigmoid(self._log_odds(row))
+        shape, log_odds = self._shape_and_log_odds(row)
+        return shape * log_sigmoid(log_odds)
 
     def log_tails(self, y: Value, row: Row) -> Tails:
         """P(Y ≤ y) = I(p; shape, y + 1)."""
-        return beta_tails(row.auxiliary[0], y + 1, self._log_odds(row))
+        shape, log_odds = self._shape_and_log_odds(row)
+        return beta_tails(shape, y + 1, log_odds)
 
     def draw(self, rng: np.random.Generator, row: Row) -> Floats:
         (shape,) = row.auxiliary
