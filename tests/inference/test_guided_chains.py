@@ -58,16 +58,13 @@ def test_the_pulls_are_the_gradient_of_the_log_ratios_through_every_layer(monkey
     np.testing.assert_allclose(pulls_of_singles, pulls, atol=1e-4)
 
 
-@pytest.mark.parametrize("is_careful", [False, True])
-def test_a_poor_guide_still_gives_the_exact_posterior_and_partners_of_its_own(is_careful):
+def test_a_poor_guide_still_gives_the_exact_posterior_and_partners_of_its_own():
     """With a flat prior on its log, the rate of 5 events in 4 rows is Gamma(5, 4)."""
     counts = {"y": [0, 2, 1, 2]}
     target, shape = fitted(tb.Regression("y ~ 1", counts, "poisson", priors={"Intercept": "normal(0, 1000)"}))
     for kind in ("shift", "narrow"):
         spoil(shape, kind, 2.0, LIMITS, np.random.default_rng(0))
     chains = GuidedChains(target, shape, np.random.SeedSequence(0), 1)
-    if is_careful:
-        chains.take_care()
     chains.sample(20)
     points, _, partners = chains.sample(400)
     shares = np.array([0.025, 0.5, 0.975])
@@ -78,6 +75,26 @@ def test_a_poor_guide_still_gives_the_exact_posterior_and_partners_of_its_own(is
     ):
         by_chain = below.mean(axis=1)
         assert (np.abs(by_chain.mean(axis=0) - shares) < 4 * stats.sem(by_chain)).all()
+
+
+def test_the_chains_reach_the_neck_of_a_funnel_that_the_guide_lacks():
+    """Under flat priors on the mean and on sigma, the sum of squares over sigma² is chi-squared on n - 2 df."""
+    y = np.array([-1.0, 0.2, 0.5, 1.3])
+    flat = {"Intercept": "normal(0, 100000)", "sigma": "normal(0, 100000)"}
+    target, shape = fitted(tb.Regression("y ~ 1", {"y": y}, priors=flat))
+    with torch.no_grad():
+        shape.flow.warp = None
+        shape.flow.funnel.zero_()
+        shape.flow.log_scale[1] += 1
+    chains = GuidedChains(target, shape, np.random.SeedSequence(0), 1)
+    chains.sample(50)
+    points, _, partners = chains.sample(200)
+    sigma = target.parameters(points)[..., target.source.parameter_names.index("sigma"), None]
+    shares = np.array([0.005, 0.025, 0.5, 0.975])
+    by_chain = (len(y) * y.var() / sigma**2 > stats.chi2(2).isf(shares)).mean(axis=1)
+    assert (np.abs(by_chain.mean(axis=0) - shares) < 4 * stats.sem(by_chain)).all()
+    # A momentum that is kept must not reach the partners, which are independent draws of the guide.
+    assert abs(stats.spearmanr(partners[:, 1:, 0].ravel(), partners[:, :-1, 0].ravel()).statistic) < 4 / sigma.size**0.5
 
 
 def test_a_good_guides_partners_lie_near_the_points(mixed):
@@ -129,4 +146,4 @@ def test_chains_that_have_stalled_are_given_up_early(mixed, monkeypatch):
     chains = GuidedChains(*mixed, np.random.SeedSequence(0), 1)
     monkeypatch.setattr(short_chains, "GuidedChains", lambda *_: chains)
     assert judged(*mixed).problems
-    assert chains.num_gradients < GuidedChains.most_gradients / 3
+    assert chains.num_gradients < chains.most_gradients / 3

@@ -30,6 +30,8 @@ from torchbayes.numerics.arrays import Floats
 from torchbayes.results.agreement import Limits
 
 _FIRST_LENGTH, _BURN_IN = 10, 2  # In turns.
+# Their gradients: as many as this much work affords, within these bounds. The lower is about what NUTS would take.
+_WORK, _BUDGETS = 5_000_000_000, (50_000, 150_000)
 # A turn gets more steps until this share of them is accepted. A likelihood with kinks needs the most.
 _FEWEST_STEPS, _MOST_STEPS, _LEAST_ACCEPTANCE = 2, 32, 0.75
 # Before every so many turns, the noise may jump to a stretched draw, which takes it into a far tail or out of one.
@@ -55,13 +57,13 @@ class _State(NamedTuple):
 class GuidedChains:
     """See `short_chains.ShortChains`. Making them warms them up."""
 
-    num_chains, slow_share, least_prospect = 64, 0.35, 1000
-    most_gradients, most_if_doubtful = 150_000, 25_000
+    num_chains, least_prospect, most_if_doubtful = 64, 1000, 25_000
 
     def __init__(self, target: RegressionTarget, shape: Shape, seed: np.random.SeedSequence, cores: int) -> None:
         self._density, self._rng = target.pilot.density, np.random.default_rng(seed)
         self._particles = CompiledParticles(shape, self._density.size, target.cost, cores)
-        self._stretching = Stretching.to_judge(target.structure)
+        self._stretching = Stretching.to_judge(target)
+        self.most_gradients = int(np.clip(_WORK // target.cost, *_BUDGETS))
         self.num_gradients, self._num_turns, self._num_steps, self._shortfall = 0, 0, _FEWEST_STEPS, 0.0
         self._state = self._at(self._fresh_noise())
         self._jump()
@@ -77,11 +79,9 @@ class GuidedChains:
     def first_length(self, limits: Limits) -> int:
         return _FIRST_LENGTH
 
-    def take_care(self) -> None:
-        pass
-
     @np.errstate(all="ignore")
-    def sample(self, length: int) -> Round:
+    def sample(self, length: int, *, is_slow: bool = False) -> Round:
+        """Their steps do not wait for them to seem slow, which they need not where they are blind."""
         points, partners = np.empty((2, self.num_chains, length, self._density.size))
         log_chances = np.empty((self.num_chains, length))
         for number in range(length):

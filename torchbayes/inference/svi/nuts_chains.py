@@ -8,7 +8,6 @@ import numpy as np
 from torchbayes.engines import Geometry
 from torchbayes.inference.nuts.chains import Chains, NutsOptions, dispersed_starts
 from torchbayes.inference.nuts.runs import CHAINS
-from torchbayes.inference.svi.decision import SLOW
 from torchbayes.inference.svi.evidence import Round
 from torchbayes.inference.targets import RegressionTarget, Target
 from torchbayes.model import Draws
@@ -25,7 +24,7 @@ _QUARTER_TURN = 1.7
 class NutsChains:
     """See `short_chains.ShortChains`."""
 
-    num_chains, slow_share = CHAINS, SLOW
+    num_chains = CHAINS
     least_prospect = 0  # Their pace changes too much after a warm-up to be foreseen.
     most_gradients = most_if_doubtful = 200_000
 
@@ -44,14 +43,12 @@ class NutsChains:
     def first_length(self, limits: Limits) -> int:
         return math.ceil(_FIRST_DRAWS / math.log(limits.width) ** 2)
 
-    def sample(self, length: int) -> Round:
-        run = self._chains.sample_turns(length, _QUARTER_TURN) if self._is_short else self._chains.sample(length)
-        return Round(run.points, run.statistics["diverging"])
-
-    def take_care(self) -> None:
-        if self._is_short:
+    def sample(self, length: int, *, is_slow: bool = False) -> Round:
+        if is_slow and self._is_short:
             self._chains.options, self._is_short = replace(self._chains.options, target_accept=_CAREFUL), False
             self._chains.warm_up(self._warmup)
+        run = self._chains.sample_turns(length, _QUARTER_TURN) if self._is_short else self._chains.sample(length)
+        return Round(run.points, run.statistics["diverging"])
 
 
 def _starts(target: Target, of_guide: Draws, rng: np.random.Generator) -> tuple[Geometry, Floats]:

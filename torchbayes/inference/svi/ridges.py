@@ -3,21 +3,23 @@
 They are length scales and a family's own parameters, and only where the data know them loosely.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchbayes.inference.svi.decision import TAIL
+from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.sites import Sites
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Block
 from torchbayes.terms import ScaledTerm
+from torchbayes.terms.population import Population
 
 # A loose parameter's quartiles are this share of its median apart. If it has a formula, those of its intercept are this
 # far apart on the link's scale.
 _LOOSE, _LOOSE_INTERCEPT = 0.05, 0.5
-_FAR_TAIL = 0.001
+_FAR_TAIL, _IQR_OF_NORMAL = 0.001, 1.35
 
 
 def may_have_ridge(sites: Sites, names: Sequence[str], values: Floats) -> NDArray[np.bool_]:
@@ -27,9 +29,25 @@ def may_have_ridge(sites: Sites, names: Sequence[str], values: Floats) -> NDArra
 
 
 def loose_in_family(sites: Sites, names: Sequence[str], values: Floats) -> NDArray[np.bool_]:
-    own = {name for likelihood in sites.likelihoods for name in likelihood.named}
-    intercepts = [block for each in sites.predictors if each.parameter in own for block in each.population.intercepts]
+    intercepts = [block for formula in _formulas_of_family(sites) for block in formula.intercepts]
     return _loose(sites.family_blocks, intercepts, names, values)
+
+
+def ridge_coordinates(target: RegressionTarget) -> Iterator[list[int]]:
+    """Sets of coordinates of θ that can go far together.
+
+    One is the scales. Another is a loose parameter's formula, whose slopes fan out where the parameter hardly matters.
+    """
+    yield list(range(target.structure.num_scales))
+    where, quartile_ranges = target.structure.coordinates.positions, _IQR_OF_NORMAL * target.pilot.geometry.sds
+    for formula in _formulas_of_family(target.source.sites):
+        if any((quartile_ranges[where[block.name]] > _LOOSE_INTERCEPT).any() for block in formula.intercepts):
+            yield [at for block in formula.blocks for at in where.get(block.name, ())]
+
+
+def _formulas_of_family(sites: Sites) -> list[Population]:
+    own = {name for likelihood in sites.likelihoods for name in likelihood.named}
+    return [each.population for each in sites.predictors if each.parameter in own]
 
 
 def _loose(

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from torchbayes.inference.svi.decision import Decision
+from torchbayes.inference.svi.decision import SLOW, Decision
 from torchbayes.inference.svi.evidence import Evidence, Round
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.guide_draws import GuideDraws
@@ -21,8 +21,6 @@ from torchbayes.results.agreement import Limits
 _GROWTH = 1.5
 # The chains stop at so many times the target's cost, or at their own limit, but not before they have had a few rounds.
 _BUDGET, _FEWEST_ROUNDS = 6e10, 3
-# The gradients of guided chains that must mix briskly. So must all from this cost up, or NUTS would be done sooner.
-_MOST_IF_BRISK, _COSTLY = 50_000, 100_000
 
 
 class ShortChains(Protocol):
@@ -30,7 +28,6 @@ class ShortChains(Protocol):
     most_gradients: int
     most_if_doubtful: int  # Where the guide does not look sound.
     least_prospect: int  # The effective draws that slow chains must be on course for, to be worth their budget.
-    slow_share: float  # Of their draws that are effective, below which they should take care.
 
     @property
     def num_gradients(self) -> int: ...
@@ -38,10 +35,8 @@ class ShortChains(Protocol):
     def first_length(self, limits: Limits) -> int:
         """The draws in each chain that an exact guide needs."""
 
-    def sample(self, length: int) -> Round: ...
-
-    def take_care(self) -> None:
-        """From now on, spend more on each draw."""
+    def sample(self, length: int, *, is_slow: bool = False) -> Round:
+        """Where they have been slow so far, they may spend more on each draw."""
 
 
 def judge(target: Target, guide: GuideDraws, *, seed: np.random.SeedSequence, cores: int) -> list[str]:
@@ -57,24 +52,21 @@ def judge_shape(
     *,
     can_refine: bool,
     suspects_tail: bool,
-    must_mix_briskly: bool = False,
     seed: np.random.SeedSequence,
     cores: int,
 ) -> Decision:
     """The same for a regression's automatic guide. If it `can_refine`, the chains stop once that is worth while."""
     for_chains, for_effects = seed.spawn(2)
     chains, evidence = GuidedChains(target, shape, for_chains, cores), Evidence(target, None, for_effects, cores)
-    if must_mix_briskly or target.cost > _COSTLY:
-        chains.most_gradients = _MOST_IF_BRISK
     return _run(chains, evidence, target.cost, can_refine=can_refine, suspects_tail=suspects_tail)
 
 
 def _run(
     chains: ShortChains, evidence: Evidence, cost: int, *, can_refine: bool = False, suspects_tail: bool = False
 ) -> Decision:
-    length, total = chains.first_length(evidence.limits), 0
+    length, total, is_slow = chains.first_length(evidence.limits), 0, False
     for number in count(1):
-        evidence.add(chains.sample(length))
+        evidence.add(chains.sample(length, is_slow=is_slow))
         decision, total = evidence.decide(suspects_tail=suspects_tail), total + length
         most = chains.most_gradients if decision.looks_sound else chains.most_if_doubtful
         has_stalled = decision.ess * chains.most_gradients < chains.least_prospect * chains.num_gradients
@@ -83,7 +75,6 @@ def _run(
         if decision.is_final or (can_refine and decision.wants_refining) or (is_spent and number >= _FEWEST_ROUNDS):
             break
         length = round((_GROWTH - 1) * total)
-        if number > 1 and decision.ess < chains.slow_share * chains.num_chains * total:
-            # The draws so far are kept: they may be slow just because they found a tail that the next would miss.
-            chains.take_care()
+        # The draws so far are kept: they may be slow just because they found a tail that the next would miss.
+        is_slow = number > 1 and decision.ess < SLOW * chains.num_chains * total
     return decision

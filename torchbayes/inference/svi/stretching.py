@@ -1,41 +1,44 @@
 """A density r of a guide's noise whose tails reach far beyond a normal's, to find what the guide lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchbayes.coordinates.structure import Structure
 from torchbayes.inference.svi.noise import even_normals, latin
+from torchbayes.inference.svi.ridges import ridge_coordinates
 from torchbayes.inference.svi.watched import sparsest
+from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats
 
 _STRETCH, _HIGHEST_CHANCE = 3.0, 0.3
-# So many coordinates are stretched on average: of all θ, of its scales besides, and of the effects.
-_OF_THETA, _OF_SCALES, _OF_EFFECTS = 0.6, 0.4, 0.4
+# So many coordinates are stretched on average: of all θ, of each ridge besides, and of the effects.
+_OF_THETA, _OF_RIDGE, _OF_EFFECTS = 0.6, 0.4, 0.4
 
 
 class Stretching:
     """Each of its `coordinates` has a chance to be stretched.
 
-    That of the scales is the higher, so that two are often stretched together, as it takes to follow a curved ridge.
+    Those of a ridge have a higher one, so that two are often stretched together, as it takes to follow a curve.
     """
 
-    def __init__(self, num_globals: int, num_scales: int = 0, effects: Sequence[int] = ()) -> None:
+    def __init__(self, num_globals: int, ridges: Iterable[Sequence[int]] = (), effects: Sequence[int] = ()) -> None:
         self.coordinates = [*range(num_globals), *effects]
         chances = np.full(len(self.coordinates), _OF_THETA / max(1, num_globals))
-        chances[:num_scales] += _OF_SCALES / max(1, num_scales)
+        for own in ridges:
+            chances[own] += _OF_RIDGE / max(1, len(own))
         chances[num_globals:] = _OF_EFFECTS / max(1, len(effects))
         self._chances = chances.clip(max=_HIGHEST_CHANCE)
 
     @classmethod
-    def to_judge(cls, structure: Structure) -> "Stretching":
+    def to_judge(cls, target: RegressionTarget) -> "Stretching":
         """Unless the likelihood is log-concave, an effect that has few rows can have long tails of its own."""
+        structure = target.structure
         effects: list[int] = []
         if not (structure.is_exact or structure.program.sites.is_log_concave):
             for stage, end in zip(structure.stages, structure.ends, strict=True):
                 effects += (end - len(stage.shift) + sparsest(structure.program.groups[stage.term][0])).tolist()
-        return cls(structure.num_globals, structure.num_scales, effects)
+        return cls(structure.num_globals, ridge_coordinates(target), effects)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[Floats, NDArray[np.bool_]]:
         """The noise of its coordinates, and whether each draw has any that is stretched."""

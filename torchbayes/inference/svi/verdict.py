@@ -55,20 +55,14 @@ def _judge_and_refine(fitting: Fitting, target: Target, seed: np.random.SeedSequ
     assert fitting.shape
     while True:
         shape, can_refine, (for_weights, for_chains) = fitting.shape, fitting.can_refine, seed.spawn(2)
-        weighing = weigh_guide(target, shape, can_refine=can_refine, seed=for_weights, cores=cores)
+        can_pass = fitting.widened < _MUCH_WIDER
+        weighing = weigh_guide(target, shape, can_refine=can_refine, can_pass=can_pass, seed=for_weights, cores=cores)
         fitting.log_ratios, suspects_tail = weighing.log_ratios, weighing.suspects_tail or fitting.widened > _FAR_WIDER
-        if weighing.passes and fitting.widened < _MUCH_WIDER:
+        if weighing.passes:
             return []
         if not weighing.wants_refining:
-            # The pace of the chains may be the only sign of mass along a ridge that the guide has chased and lost.
             decision = judge_shape(
-                target,
-                shape,
-                can_refine=can_refine,
-                suspects_tail=suspects_tail,
-                must_mix_briskly=weighing.has_lost_ridge and fitting.widened > _MUCH_WIDER,
-                seed=for_chains,
-                cores=cores,
+                target, shape, can_refine=can_refine, suspects_tail=suspects_tail, seed=for_chains, cores=cores
             )
             if not (can_refine and decision.wants_refining):
                 return decision.problems

@@ -15,6 +15,7 @@ import numpy as np
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import completed
+from torchbayes.inference.svi.ridges import ridge_coordinates
 from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.warp import Warp
 from torchbayes.inference.svi.warp_steps import step_warp
@@ -33,7 +34,7 @@ def warp_guide(target: RegressionTarget, shape: Shape, effort: int, rng: np.rand
     flow, density = shape.flow, target.pilot.density
     particles = CompiledParticles(shape, density.size, target.cost, cores)
     flow.warp = warp = (flow.warp or Warp(flow.size, flow.num_linked)).cpu()
-    stretching = Stretching(flow.size, target.structure.num_scales)
+    stretching = Stretching(flow.size, ridge_coordinates(target))
     for _ in range(_NUM_STEPS):
         first, _ = stretching.draw(effort * _NUM_DRAWS, rng)
         _, log_ratios, pulls = particles.pulls(density, completed(first, density.size, rng))

@@ -6,10 +6,12 @@ sampling (Hesterberg 1995), and a pass needs room to spare. To show that a guide
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import special
 
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.decision import PROBABLY, WORTH_REFINING
@@ -22,7 +24,7 @@ from torchbayes.inference.svi.weighted_errors import normalised_weights, weighte
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.threads import serial_torch
-from torchbayes.results.agreement import limits_for
+from torchbayes.results.agreement import Limits, limits_for
 from torchbayes.results.summary import chunks
 
 # Mass that the draws miss makes an error seem smaller than it is. So this multiple of each, plus so many Monte Carlo
@@ -40,10 +42,10 @@ _WIDEST_SPREAD = 1.3
 # A family's own parameter changes the shape of every effect. Where the log ratios in its tail have this sd, and so many
 # times their usual one, the guide has lost its ridge. The weights cannot tell what mass lies along it.
 _LOST_SPREAD, _LOST_OVER_ALL = 1.5, 1.75
-_SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.85, 4096  # From this share of that sd, so many draws are made to be sure of it.
+_SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.65, 4096  # From this share of that sd, the guide is judged on so many draws.
 _ESS_TO_BLAME = 200
 # Among so many quantities some seem off by chance. So an error is taken to be likely only less so many of its doubts.
-_LIKELY = 1.5
+_LIKELY = 1.0
 
 
 class Weighing(NamedTuple):
@@ -52,26 +54,37 @@ class Weighing(NamedTuple):
     wants_refining: bool = False
     # The draws found mass that the guide lacks, or a ridge may be beyond its limit. Chains can be slow to enter either.
     suspects_tail: bool = False
-    has_lost_ridge: bool = False
 
 
 @serial_torch()
 def weigh_guide(
-    target: RegressionTarget, shape: Shape, *, can_refine: bool, seed: np.random.SeedSequence, cores: int
+    target: RegressionTarget,
+    shape: Shape,
+    *,
+    can_refine: bool,
+    can_pass: bool = True,
+    seed: np.random.SeedSequence,
+    cores: int,
 ) -> Weighing:
+    """Of a guide that can be neither passed nor refined, the first draws say all that is wanted."""
     sample, is_refined = _Sample(target, shape, np.random.default_rng(seed), cores), shape.flow.warp is not None
-    weighing = _weigh(sample, target, _AFTER_REFINING if is_refined else 1, can_refine=can_refine)
-    if not weighing.wants_refining and _has_lost_ridge(sample):
-        wants_refining = can_refine and weighing.passes and not is_refined
-        return Weighing(weighing.log_ratios, wants_refining=wants_refining, suspects_tail=True, has_lost_ridge=True)
-    return weighing
-
-
-def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refine: bool) -> Weighing:
-    """More is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
-    limits, suspects_tail = limits_for(target.source), False
     bounds = _FIRST_COUNTS if target.source.sites.is_log_concave else _IF_NOT_CONCAVE
-    count, most_draws = effort * int(np.clip(_FIRST_WORK // target.cost, *bounds)), effort * _MOST_DRAWS
+    effort = _AFTER_REFINING if is_refined else 1
+    count = effort * int(np.clip(_FIRST_WORK // target.cost, *bounds))
+    most_draws = effort * _MOST_DRAWS if can_pass or can_refine else count
+    weigh = partial(_weigh, sample, limits_for(target.source), most_draws=most_draws, can_refine=can_refine)
+    weighing = weigh(count)
+    if not weighing.wants_refining and sample.ridge_spread() > _SUSPICIOUS:
+        weighing = weigh(max(_DRAWS_FOR_RIDGES, len(sample.log_ratios)))
+        if not weighing.wants_refining and sample.ridge_spread() > 1:
+            wants_refining = can_refine and weighing.passes and not is_refined
+            return Weighing(weighing.log_ratios, wants_refining=wants_refining, suspects_tail=True)
+    return weighing._replace(passes=weighing.passes and can_pass)
+
+
+def _weigh(sample: "_Sample", limits: Limits, count: int, *, most_draws: int, can_refine: bool) -> Weighing:
+    """From so many, more is drawn until the guide passes, is worth refining, or cannot be expected to pass in time."""
+    suspects_tail = False
     while True:
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
@@ -99,14 +112,6 @@ def _weigh(sample: "_Sample", target: RegressionTarget, effort: int, *, can_refi
         count = min(round(_GROWTH * count), most_draws)
 
 
-def _has_lost_ridge(sample: "_Sample") -> bool:
-    least = max(_LOST_SPREAD, _LOST_OVER_ALL * _spread(sample.plain_log_ratios))
-    if not sample.spread_along_ridges() > _SUSPICIOUS * least:
-        return False
-    sample.extend_to(_DRAWS_FOR_RIDGES)
-    return sample.spread_along_ridges() > least
-
-
 def _spread(log_ratios: Floats) -> float:
     """An sd, from the upper half alone. A few draws of a good guide can have ratios near zero."""
     with np.errstate(invalid="ignore"):
@@ -122,7 +127,7 @@ class _Sample:
     def __init__(self, target: RegressionTarget, shape: Shape, rng: np.random.Generator, cores: int) -> None:
         self._target, self._rng, self._cores = target, rng, cores
         self._particles = CompiledParticles(shape, target.density.size, target.cost, cores)
-        self._stretching = Stretching.to_judge(target.structure)
+        self._stretching = Stretching.to_judge(target)
         self.log_weights, self.log_ratios = np.zeros(0), np.zeros(0)  # log q - log r, and log p - log q
         self.plain_log_ratios = np.zeros(0)  # Where nothing was stretched.
         self._pieces: list[Floats] = []
@@ -143,11 +148,14 @@ class _Sample:
         """By quantity."""
         return may_have_ridge(self._target.source.sites, self._watched.global_names, self.values)
 
-    def spread_along_ridges(self) -> float:
-        """The largest sd of the log ratios in a tail of one of the family's loose parameters."""
-        of_guide = normalised_weights(self.log_weights, self.log_ratios)[0]
+    def ridge_spread(self) -> float:
+        """The log ratios' largest sd in a tail of a family's loose parameter, over that of a lost ridge."""
         loose = self.values[:, loose_in_family(self._target.source.sites, self._watched.global_names, self.values)]
-        return max((spread_in_tails(each, of_guide, self.log_ratios) for each in loose.T), default=0.0)
+        if not loose.size:
+            return 0.0
+        of_guide = special.softmax(self.log_weights)
+        largest = max(spread_in_tails(each, of_guide, self.log_ratios) for each in loose.T)
+        return largest / max(_LOST_SPREAD, _LOST_OVER_ALL * _spread(self.plain_log_ratios))
 
     def keep_effects(self, is_wanted: NDArray[np.bool_]) -> None:
         """Given a flag for each quantity. The other effects are no longer worked out."""
