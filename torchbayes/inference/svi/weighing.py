@@ -45,7 +45,7 @@ _LOST_SPREAD, _LOST_OVER_ALL = 1.5, 1.75
 _SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.65, 4096  # From this share of that sd, the guide is judged on so many draws.
 _ESS_TO_BLAME = 200
 # Among so many quantities some seem off by chance. So an error is taken to be likely only less so many of its doubts.
-_LIKELY = 1.0
+_LIKELY = 1.5
 
 
 class Weighing(NamedTuple):
