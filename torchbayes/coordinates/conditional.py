@@ -17,8 +17,9 @@ Standardising effects this way follows Tan (2021, arXiv 1805.07267); integrating
 Lai, Sheldon and Domke (2024, arXiv 2410.24079).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -28,6 +29,18 @@ from torchbayes.coordinates.inputs import Input
 from torchbayes.numerics.arrays import Floats
 
 _ROUNDING = 1e-14
+
+
+class Message(NamedTuple):
+    """What a stage's rows say of its effects before the earlier stages are known: A, and b with those at their mean."""
+
+    precision: Floats
+    shift: Floats
+    fixed_coupling: Floats
+    kappa: float  # At the pilot's θ.
+
+    def times(self, factor: float) -> "Message":
+        return Message(factor * self.precision, factor * self.shift, factor * self.fixed_coupling, self.kappa / factor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +55,7 @@ class Stage:
     coupling: sparse.csc_array  # (effect, earlier effect)
     is_separable: bool = True  # Whether its levels are independent given the other stages.
     mixing: Floats | None = None  # From its effects to those that the rows read.
+    message: Message | None = None  # For the other formulas that share its correlations. See `sharing`.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,6 +91,7 @@ class Conditional:
                 shift=np.zeros_like(stage.shift),
                 fixed_coupling=np.zeros_like(stage.fixed_coupling),
                 coupling=sparse.csc_array(stage.coupling.shape),
+                message=None,
             )
             for stage in self.stages[:num_stages]
         ]
@@ -84,27 +99,44 @@ class Conditional:
 
     def held_at(self, coefficients: Floats) -> "Conditional":
         """As it is at this γ, whatever γ then does."""
-        held = (
-            replace(
-                stage,
-                shift=stage.shift - stage.fixed_coupling @ coefficients,
-                fixed_coupling=np.zeros_like(stage.fixed_coupling),
-            )
+
+        def held(part: Stage | Message) -> dict[str, Any]:
+            shift = part.shift - part.fixed_coupling @ coefficients
+            return {"shift": shift, "fixed_coupling": np.zeros_like(part.fixed_coupling)}
+
+        stages = (
+            replace(stage, **held(stage), message=stage.message and stage.message._replace(**held(stage.message)))
             for stage in self.stages
         )
-        return replace(self, stages=tuple(held))
+        return replace(self, stages=tuple(stages))
+
+    def with_messages(self, terms: Collection[int], scales: Sequence[Floats], kappa: float) -> "Conditional":
+        """For the stages of these terms."""
+        if not any(stage.term in terms for stage in self.stages):
+            return self
+        stages, sides = [], [np.column_stack([stage.shift, stage.fixed_coupling]) for stage in self.stages]
+        for stage, score in zip(self.stages, self._scores_and_means(sides, scales)[0], strict=True):
+            message = Message(stage.precision, score[:, 0], score[:, 1:], kappa)
+            stages.append(replace(stage, message=message) if stage.term in terms else stage)
+        return replace(self, stages=tuple(stages))
 
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
         """E[u | θ] as the rows read it, given γ and each term's √κ Λ."""
-        effects = np.zeros(len(self.projection))
-        for stage in self.stages:
-            score = stage.shift - stage.fixed_coupling @ coefficients - stage.coupling @ effects[: stage.start]
-            by_level = stage.covariances(scales[stage.term]) @ score.reshape(stage.shape).T[..., None]
-            effects[stage.effects] = by_level[..., 0].T.ravel()
+        sides = [(stage.shift - stage.fixed_coupling @ coefficients)[:, None] for stage in self.stages]
+        effects = self._scores_and_means(sides, scales)[1][:, 0]
         for stage in self.stages:
             if stage.mixing is not None:
                 effects[stage.effects] = (effects[stage.effects].reshape(stage.shape) @ stage.mixing.T).ravel()
         return effects
+
+    def _scores_and_means(self, sides: Sequence[Floats], scales: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+        """Each stage's b, and all the V b. `sides` are b but for the earlier stages, in any number of columns."""
+        scores, effects = [], np.zeros((len(self.projection), sides[0].shape[1]))
+        for stage, side in zip(self.stages, sides, strict=True):
+            scores.append(side - stage.coupling @ effects[: stage.start])
+            by_level = stage.covariances(scales[stage.term]) @ scores[-1].reshape(*stage.shape, -1).swapaxes(0, 1)
+            effects[stage.effects] = by_level.swapaxes(0, 1).reshape(side.shape)
+        return scores, effects
 
 
 def effects_matrix(linear: Input) -> sparse.csr_array:

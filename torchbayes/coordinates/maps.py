@@ -8,6 +8,7 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from torchbayes.coordinates.joint_tensors import JointTensors
 from torchbayes.coordinates.stage_tensors import StageTensors, Sweep
 from torchbayes.coordinates.structure import Structure
+from torchbayes.numerics.ops import concatenate
 from torchbayes.parameters import Values
 from torchbayes.terms import GroupBlock
 
@@ -28,16 +30,16 @@ class StructuredCoordinates:
         self.globals, self.zero = structure.coordinates, torch.zeros((), dtype=torch.float64, device=device)
         self._blocks = [JointTensors(block, structure, self.zero) for block in structure.blocks]
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
-        self._predictors = [
-            (
+        self._predictors = {
+            number: (
                 linear,
                 self.zero.new_tensor(linear.origin),
                 self.zero.new_tensor(linear.rotation.T),
-                [StageTensors(stage, self.zero) for stage in conditional.stages],
+                [StageTensors(structure.outlook(stage), self.zero) for stage in conditional.stages],
             )
-            for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
+            for number, (linear, conditional) in enumerate(zip(structure.inputs, structure.conditionals, strict=True))
             if conditional
-        ]
+        }
 
     def to(self, device: torch.device | str) -> "StructuredCoordinates":
         is_there = torch.device(device) == self.zero.device
@@ -102,21 +104,24 @@ class StructuredCoordinates:
     def sweeps(self, values: Values) -> list[Sweep]:
         """For each linear predictor that has group terms, at these values of θ. A block's z must be among them before
         those that read it are reached."""
-        terms = self.structure.groups
-        return [
-            Sweep(
-                stages,
-                (linear.weights(values) - origin) @ rotation if len(origin) else origin,
-                values[linear.sigma][..., None, None] ** -2 if linear.sigma else self.zero + 1,
-                [terms[stage.term].scale_factor(values) for stage in stages],
-                [
-                    partial(_prior_mean, terms[stage.term], values) if terms[stage.term].earlier else None
-                    for stage in stages
-                ],
-            )
-            for linear, origin, rotation, stages in self._predictors
-        ]
+        terms, sweeps = self.structure.groups, []
+        of_groups = [term.loadings(values) for term in terms]
+        batch = of_groups[0].shape[:-2] if terms else ()
+        gammas = {
+            number: (linear.weights(values) - origin) @ rotation if len(origin) else origin.expand(*batch, 0)
+            for number, (linear, origin, rotation, _) in self._predictors.items()
+        }
+        for number, (linear, *_, stages) in self._predictors.items():
+            coefficients, scales, prior_means = [], [], []
+            for stage in stages:
+                (on_earlier, scale), earlier = stage.outlook.loadings(of_groups), terms[stage.term].earlier
+                coefficients.append(concatenate([gammas[each] for each in (number, *stage.outlook.inputs)]))
+                scales.append(scale)
+                prior_means.append(partial(_prior_mean, on_earlier, earlier, values) if earlier else None)
+            kappa = values[linear.sigma][..., None, None] ** -2 if linear.sigma else self.zero + 1
+            sweeps.append(Sweep(stages, coefficients, kappa, scales, prior_means))
+        return sweeps
 
 
-def _prior_mean(group: GroupBlock, values: Values) -> Tensor:
-    return group.from_earlier(values, group.loadings(values)).mT
+def _prior_mean(loadings: Tensor, earlier: Sequence[GroupBlock], values: Values) -> Tensor:
+    return loadings @ concatenate([values[block.standard_site] for block in earlier]).mT

@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchbayes.coordinates.conditional import Stage
+from torchbayes.coordinates.sharing import Outlook
 
 # A small triangular matrix for each level, as rows of (..., level) tensors. LAPACK, called once for each
 # 2 x 2 matrix, is some hundred times slower.
@@ -19,8 +19,11 @@ _SMALL_MATRIX = 4_000_000
 
 
 class StageTensors:
-    def __init__(self, stage: Stage, zero: Tensor) -> None:
-        self.term, self.shape, self.size = stage.term, stage.shape, len(stage.shift)
+    """`shape` and `size` are the stage's own. The rest have the later formulas' coefficients first."""
+
+    def __init__(self, outlook: Outlook, zero: Tensor) -> None:
+        self.outlook, stage = outlook, outlook.as_one()
+        self.term, self.shape, self.size = stage.term, outlook.own.shape, len(outlook.own.shift)
         self.precision = zero.new_tensor(stage.precision).flatten(0, 1)
         self.shift, self.fixed_coupling = (
             zero.new_tensor(stage.shift),
@@ -30,7 +33,7 @@ class StageTensors:
 
     def factor(self, kappa: Tensor, scale: Tensor) -> Triangles:
         """L"""
-        size = self.shape[0]
+        size = scale.shape[-1]
         pairs = torch.einsum("...ia,...jb->...abij", kappa * scale, scale).flatten(-2).flatten(-3, -2)
         entries = (pairs @ self.precision).unbind(-2)
         factor: Triangles = []
@@ -45,14 +48,14 @@ class StageTensors:
 
     def times(self, effects: Tensor) -> Tensor:
         """A u, for u as (..., coefficient, level)."""
-        return (self.precision.unflatten(0, (self.shape[0], -1)) * effects[..., None, :, :]).sum(-2)
+        return (self.precision.unflatten(0, (effects.shape[-2], -1)) * effects[..., None, :, :]).sum(-2)
 
     def score(self, coefficients: Tensor, earlier: Sequence[Tensor]) -> Tensor:
         """b, as (..., coefficient, level)"""
         score = self.shift - coefficients @ self.fixed_coupling
         if earlier:
             score = score - self.coupling(torch.cat(list(earlier), dim=-1))
-        return score.unflatten(-1, self.shape)
+        return score.unflatten(-1, (-1, self.shape[1]))
 
 
 @dataclass(eq=False)
@@ -60,9 +63,9 @@ class Sweep:
     """A pass through one linear predictor's stages, at given θ. Each step takes the next stage."""
 
     stages: Sequence[StageTensors]
-    coefficients: Tensor  # γ
+    coefficients: Sequence[Tensor]  # For each stage, the γ that it is coupled to.
     kappa: Tensor
-    scales: Sequence[Tensor]  # Each stage's Λ.
+    scales: Sequence[Tensor]  # Each stage's Λ, as in `Outlook.loadings`.
     # For each stage, what gives the prior mean of its effects, if they are correlated with an earlier formula's.
     prior_means: Sequence[Callable[[], Tensor] | None]
     standards: list[Tensor] = field(default_factory=list)  # v, for the stages taken so far.
@@ -81,15 +84,22 @@ class Sweep:
 
     def _condition(self) -> tuple[StageTensors, Triangles, Tensor, Tensor]:
         """The next stage, with its L, w and -log |L|."""
-        stage, scale = self.stages[len(self.standards)], self.scales[len(self.standards)]
-        *taken, own = (each() if each else None for each in self.prior_means[: len(self.standards) + 1])
-        earlier = [
-            (each @ standard if mean is None else each @ standard + mean).flatten(-2)
-            for each, standard, mean in zip(self.scales, self.standards, taken, strict=False)
-        ]
-        factor, score = stage.factor(self.kappa, scale), stage.score(self.coefficients, earlier)
-        mean = solve(factor, (self.kappa * scale.mT) @ (score if own is None else score - stage.times(own)))
+        number = len(self.standards)
+        stage, scale = self.stages[number], self.scales[number]
+        factor = stage.factor(self.kappa, scale)
+        score = stage.score(self.coefficients[number], [self._effects(each).flatten(-2) for each in range(number)])
+        if prior_mean := self.prior_means[number]:
+            score = score - stage.times(prior_mean())
+        first = stage.outlook.num_later
+        mean = solve(factor, (self.kappa * scale.mT) @ score)[..., first:, :]
+        factor = [row[first:] for row in factor[first:]]
         return stage, factor, mean, -sum(row[-1].log().sum(-1) for row in factor)  # type: ignore[return-value]
+
+    def _effects(self, number: int) -> Tensor:
+        """u, of a stage that has been taken."""
+        first, prior_mean = self.stages[number].outlook.num_later, self.prior_means[number]
+        own = self.scales[number][..., first:, first:] @ self.standards[number]
+        return own + prior_mean()[..., first:, :] if prior_mean else own
 
 
 class _Operator:

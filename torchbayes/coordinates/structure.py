@@ -9,6 +9,7 @@ from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input, Squares
 from torchbayes.coordinates.joint import JointBlock
 from torchbayes.coordinates.merging import row_weights
+from torchbayes.coordinates.sharing import Outlook
 from torchbayes.coordinates.stacking import Stack
 from torchbayes.errors import InputError
 from torchbayes.formula.design import Design, Predictor, Response
@@ -68,6 +69,16 @@ class Structure:
     def stages(self) -> list[Stage]:
         return [stage for conditional in self.conditionals if conditional for stage in conditional.stages]
 
+    def outlook(self, stage: Stage) -> Outlook:
+        """A stage that is non-centred has none of the later formulas' in it."""
+        later = [
+            (other, number)
+            for number, conditional in enumerate(self.conditionals)
+            for other in (conditional.stages if conditional and stage.message else ())
+            if self.groups[stage.term] in self.groups[other.term].earlier
+        ]
+        return Outlook(stage, *zip(*later, strict=True))
+
     @property
     def integrated(self) -> Stage | None:
         """The stage that NUTS need not sample, since its conditional is exact."""
@@ -117,6 +128,7 @@ class Structure:
     def cost(self) -> int:
         """Roughly the numbers that one gradient works through."""
         of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
+        of_stages += sum(10 * len(other.shift) for stage in self.stages for other in self.outlook(stage).later)
         mixed = sum(len(stage.shift) * stage.shape[1] for stage in self.stages if stage.mixing is not None)
         passes = 2 * len(self.inputs) if self.program.sites.is_recorded else 1
         of_rows = 0 if self.is_exact else 4 * self.design.num_rows * passes + mixed // 2

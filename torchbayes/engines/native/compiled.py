@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from torchbayes.coordinates.conditional import Conditional
+from torchbayes.coordinates.conditional import Conditional, Stage
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.density import NativeDensity, Workspaces, share_out
@@ -22,6 +23,7 @@ from torchbayes.engines.native.level_table import LevelTable
 from torchbayes.engines.native.parameter_tape import ParameterTape
 from torchbayes.engines.native.row_table import row_table
 from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Packed, addresses, zeros
 from torchbayes.numerics.threads import in_threads
 from torchbayes.numerics.triangular import strip_ends
@@ -43,8 +45,13 @@ class CompiledDensity(NativeDensity):
         self._starts = {
             stage: end - len(stage.shift) for stage, end in zip(structure.stages, structure.ends, strict=True)
         }
+        # Each input's γ and sampled u lie in one stretch of memory, where a stage can reach a later input's γ.
+        lengths = list(map(self._length_of, structure.inputs, structure.conditionals))
+        self._offsets = [0, *accumulate(-(-length // WIDTH) * WIDTH for length in lengths)]
         self._level_tables = {
-            stage: LevelTable(stage, merges=stage is structure.integrated) for stage in structure.stages
+            stage: self._level_table(stage, number)
+            for number, conditional in enumerate(structure.conditionals)
+            for stage in (conditional.stages if conditional else ())
         }
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
         self._row_table = None if structure.is_exact else row_table(structure)
@@ -109,6 +116,19 @@ class CompiledDensity(NativeDensity):
         model = self._pack_model()
         return self._joint_table.workspace(regression_density().address, model) if self._joint_table else model
 
+    def _length_of(self, linear: Input, conditional: Conditional | None) -> int:
+        stages = conditional.stages if conditional else ()
+        return len(linear.basis) + sum(len(stage.shift) for stage in stages if stage is not self.structure.integrated)
+
+    def _level_table(self, stage: Stage, number: int) -> LevelTable:
+        """`number` is that of its input."""
+        outlook, inputs, offsets = self.structure.outlook(stage), self.structure.inputs, self._offsets
+        if not outlook.later:
+            return LevelTable(stage, merges=stage is self.structure.integrated)
+        own = np.arange(len(inputs[number].basis) + stage.start)
+        later = [offsets[each] - offsets[number] + np.arange(len(inputs[each].basis)) for each in outlook.inputs]
+        return LevelTable(outlook.as_one(), columns=np.insert(own, len(inputs[number].basis), np.concatenate(later)))
+
     def _pack_model(self, *, finds_gradient: bool = True, finds_effects: bool = False) -> Packed:
         structure = self.structure
         tape = self._recording.workspace()
@@ -119,9 +139,10 @@ class CompiledDensity(NativeDensity):
             for group in structure.groups
             if group.shared
         }
+        memory = zeros(2, self._offsets[-1])
         inputs = [
-            self._pack_input(*pair, tape, shared, finds_effects)
-            for pair in (pairs[:1] if structure.is_exact else pairs)
+            self._pack_input(*pair, memory[:, offset:], tape, shared, finds_effects)
+            for pair, offset in zip(pairs[:1] if structure.is_exact else pairs, self._offsets, strict=False)
         ]
         rows = self._row_table.workspace(inputs, self._recording, tape) if self._row_table else None
         model = RegressionData(
@@ -147,20 +168,22 @@ class CompiledDensity(NativeDensity):
         linear: Input,
         conditional: Conditional | None,
         slots: Integers,
+        memory: Floats,
         tape: Packed,
         shared: Mapping[Any, Floats],
         finds_effects: bool,
     ) -> Packed:
         num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
         integrated = self.structure.integrated
-        num_sampled = sum(len(stage.shift) for stage in stages if stage is not integrated)
-        effects, gradients = (zeros(num_fixed + num_sampled) for _ in range(2))
+        effects, gradients = memory[:, : self._length_of(linear, conditional)]
         packed = []
         for stage in stages:
             size = stage.shape[0]
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
             levels, tiles = table.workspace()
-            scale = self._recording.scale_workspace(stage.term, tape)
+            outlook = self.structure.outlook(stage)
+            on_earlier, of_scale = outlook.loadings(self._recording.loading_slots)
+            scale = self._recording.scale_workspace(of_scale, tape, outlook.num_later)
             group = self.structure.groups[stage.term]
             standards = shared.get(group.shared, zeros(2, 0, 0))
             data = StageData(
@@ -168,14 +191,15 @@ class CompiledDensity(NativeDensity):
                 scale_factor=scale.address,
                 sigma=self._recording.slot_of(linear.sigma),
                 df=self._recording.slot_of(group.df.name if group.df else None),
+                num_later=outlook.num_later,
                 coordinate=-1 if stage is integrated else self._starts[stage],
-                all_effects=effects,
-                all_gradients=gradients,
+                all_effects=memory[0],
+                all_gradients=memory[1],
                 effects=effects[num_fixed:][stage.effects].reshape(size, -1),
                 gradients=gradients[num_fixed:][stage.effects].reshape(size, -1),
                 scale=scale.struct.scale,
                 scale_gradient=scale.struct.gradient,
-                earlier=self._recording.earlier_slots(stage.term),
+                earlier=np.ascontiguousarray(on_earlier),
                 standards=standards[0],
                 standard_gradients=standards[1],
                 **levels,

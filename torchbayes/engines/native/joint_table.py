@@ -39,7 +39,8 @@ def _pack_block(
         if each.coordinate >= 0:
             rows = (each.rows + np.arange(each.size)[:, None]).ravel()
             coordinates[rows] = each.coordinate + np.arange(len(rows))
-        scale = recording.scale_workspace(each.term, tape)
+        loadings = recording.loading_slots[each.term]
+        scale = recording.scale_workspace(loadings[:, -len(loadings) :], tape)
         scratch = zeros(each.size, each.size), zeros(each.size, each.size)
         terms.append(Packed(Term(scale.address, each.rows, each.coordinate, *scratch), keep=scale))
 

@@ -43,7 +43,7 @@ class ParameterTape:
         self.log_prior_slot = int(slots[0][0])
         own = np.split(slots[1], np.cumsum([len(each) for each in named], dtype=np.intp))
         self.block_slots = {block.name: at for block, at in zip(blocks, own, strict=False)}
-        self._scale_slots = [own.reshape(scale.shape[1:]) for own, scale in zip(slots[2:], scales, strict=False)]
+        self.loading_slots = [own.reshape(scale.shape[1:]) for own, scale in zip(slots[2:], scales, strict=False)]
         self.weight_slots, self.sd_slots = slots[2 + len(scales) :][: len(weights)], slots[len(slots) - len(sds) :]
 
     @classmethod
@@ -61,12 +61,7 @@ class ParameterTape:
         """One thread's `Tape`."""
         return tape_workspace(self.steps)
 
-    def earlier_slots(self, group_number: int) -> Integers:
-        """Of a block's loadings on the z of the blocks before it."""
-        slots = self._scale_slots[group_number]
-        return np.ascontiguousarray(slots[:, : -len(slots)])
-
-    def scale_workspace(self, group_number: int, tape: Packed) -> Packed:
-        """One thread's `ScaleFactor`."""
-        slots = np.ascontiguousarray(self._scale_slots[group_number][:, -len(self._scale_slots[group_number]) :])
-        return Packed(ScaleFactor(tape.address, slots, zeros(*slots.shape), zeros(*slots.shape)))
+    def scale_workspace(self, slots: Integers, tape: Packed, num_full: int = 0) -> Packed:
+        """One thread's `ScaleFactor`, for a Λ that lies in these slots."""
+        own = np.ascontiguousarray(slots)
+        return Packed(ScaleFactor(tape.address, own, num_full, zeros(*own.shape), zeros(*own.shape)))

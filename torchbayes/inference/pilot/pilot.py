@@ -247,8 +247,11 @@ class Approximator:
                 gradient, curvature = self._expected_derivatives(tensors, etas, str(linear.parameter), spread)
                 kappa = root_kappas[linear] ** 2
                 parabolas[linear] = (curvature / kappa, (curvature * fitted[linear] + gradient) / kappa)
+        shared = {number for number, group in enumerate(bare.groups) if group.shared}
         conditionals = {
-            linear: build_conditional(linear, self._matrices[linear], *parabolas[linear], scales)
+            linear: build_conditional(linear, self._matrices[linear], *parabolas[linear], scales).with_messages(
+                shared, scales, root_kappas[linear] ** 2
+            )
             for linear in parabolas
         }
         blocks = (

@@ -31,11 +31,12 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
     total, tape.gradients[own.log_prior] = own.constant + tape.values[own.log_prior], 1.0
     for k in range(len(own.inputs)):
         _rotate(own.inputs[k], own.tape)
+    for k in range(len(own.inputs)):
         stages = load(InputData, own.inputs[k]).stages
         for number in range(len(stages)):
             stage = load(StageData, stages[number])
             if stage.coordinate >= 0:
-                noise = matrix_at(point[stage.coordinate :], len(stage.scale), stage.effects.shape[1])
+                noise = matrix_at(point[stage.coordinate :], len(stage.effects), stage.effects.shape[1])
                 total += place(stages[number], noise, stage.effects)
             elif not own.finds_gradient:
                 total += integrate(stages[number])
@@ -51,6 +52,7 @@ def _regression_density(address: int, point_pointer: Any, gradient_pointer: Any)
         stages = load(InputData, own.inputs[k]).stages
         for number in range(len(stages) - 1, -1, -1):
             total += backward(stages[number], point, gradient)
+    for k in range(len(own.inputs) - 1, -1, -1):
         _rotate_back(own.inputs[k], own.tape)
     run_backward(own.tape)
     assign(gradient[: tape.num_inputs], 1.0, tape.gradients[1:])
@@ -63,10 +65,11 @@ def _group_effects(address: int, point_pointer: Any, noise_pointer: Any) -> floa
     run_forward(own.tape, point)
     for k in range(len(own.inputs)):
         _rotate(own.inputs[k], own.tape)
+    for k in range(len(own.inputs)):
         stages = load(InputData, own.inputs[k]).stages
         for number in range(len(stages)):
             stage = load(StageData, stages[number])
-            size, num_levels = len(stage.scale), len(stage.shift) // len(stage.scale)
+            size, num_levels = len(stage.effects), len(stage.shift) // len(stage.scale)
             if stage.coordinate >= 0:
                 noise = matrix_at(point[stage.coordinate :], size, num_levels)
                 place(stages[number], noise, stage.effects)

@@ -9,9 +9,16 @@ from torchbayes.numerics.native import Matrix, WordMatrix, compiled, inlined, lo
 class ScaleFactor(NamedTuple):
     tape: int
     slots: WordMatrix
+    num_full: int  # Λ is lower triangular but for so many first rows.
     # Workspace.
-    scale: Matrix  # Λ, which is lower triangular.
+    scale: Matrix  # Λ
     gradient: Matrix
+
+
+@inlined
+def row_length(address: int, row: int) -> int:
+    own = load(ScaleFactor, address)
+    return len(own.scale) if row < own.num_full else row + 1
 
 
 @compiled
@@ -19,7 +26,7 @@ def read_scale(address: int) -> None:
     own = load(ScaleFactor, address)
     values = load(Tape, own.tape).values
     for i in range(len(own.scale)):
-        for j in range(i + 1):
+        for j in range(row_length(address, i)):
             own.scale[i, j] = values[own.slots[i, j]]
 
 
@@ -28,7 +35,7 @@ def return_scale_gradient(address: int) -> None:
     own = load(ScaleFactor, address)
     gradients = load(Tape, own.tape).gradients
     for i in range(len(own.scale)):
-        for j in range(i + 1):
+        for j in range(row_length(address, i)):
             gradients[own.slots[i, j]] += own.gradient[i, j]
 
 

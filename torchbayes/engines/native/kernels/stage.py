@@ -12,7 +12,8 @@ Writing x̄ for the derivative of the log density by x, the way back is
     Λ̄ = ū v' + κ b s̄' + 2 κ A Λ M̄,   b̄ = κ Λ s̄
 
 Where the effects have a prior mean m from an earlier formula's, b - A m takes the place of b, u = m + Λ v, and
-m̄ = ū - A b̄.
+m̄ = ū - A b̄. Later formulas' coefficients come first (see `coordinates.sharing`). They have no ε, no u, and no part in
+the log density, and so no v̄ and no δ.
 
 P comes from the derivative of a Cholesky factor (Murray 2016, arXiv 1602.07527). Levels are the last
 dimension of every array, so each scalar step of this small algebra is one vectorised loop. They are taken
@@ -26,7 +27,13 @@ from numba.core import cgutils
 
 from torchbayes.engines.native.kernels import matrices
 from torchbayes.engines.native.kernels.matrices import DenseColumns, SparseColumns
-from torchbayes.engines.native.kernels.scale import find_kappa, read_scale, return_kappa_gradient, return_scale_gradient
+from torchbayes.engines.native.kernels.scale import (
+    find_kappa,
+    read_scale,
+    return_kappa_gradient,
+    return_scale_gradient,
+    row_length,
+)
 from torchbayes.engines.native.kernels.tape import Tape
 from torchbayes.numerics import elementary
 from torchbayes.numerics.lanes import DOUBLE, WIDTH, Lanes, Total, strides
@@ -43,12 +50,13 @@ class StageData(NamedTuple):
     scale_factor: int  # And of the `ScaleFactor`.
     sigma: int  # Its slot if κ = 1/σ², or -1 if κ = 1.
     df: int  # Its slot if v has a Student prior, or else -1.
+    num_later: int  # Of its coefficients, those of later formulas.
     coordinate: int  # Where ε starts in the point, or -1 if the stage is integrated out.
     shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
     coupling: SparseColumns  # Its dense columns are in the tiles.
     tiles: Words  # The address of each `Tile`.
-    # Workspace. The linear predictor's γ and sampled u, end to end, with their gradients; and this stage's part of
-    # each, which is empty if it is integrated out.
+    # Workspace. The γ and sampled u of its linear predictor and the later ones, with their gradients; and this
+    # stage's part of each, which is empty if it is integrated out.
     all_effects: Vector
     all_gradients: Vector
     effects: Matrix
@@ -125,7 +133,7 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
             if len(own.tiles) > 1:
                 # Tiles share their scratch memory: this is quicker than fetching a copy from outside the cache.
                 _factorise(address, tile)
-                _standardise(tile, matrix_at(point[own.coordinate :], len(own.scale), own.gradients.shape[1]))
+                _standardise(tile, matrix_at(point[own.coordinate :], len(own.gradients), own.gradients.shape[1]))
             _start_back_from_effects(address, tile, gradient)
         log_kappa_gradient += _finish_back(address, tile)
         _back_to_earlier(address, tile)
@@ -169,7 +177,10 @@ def _back_to_earlier(stage_address: int, address: int) -> None:
     stage, own = load(StageData, stage_address), load(Tile, address)
     tape, (size, count) = load(Tape, stage.tape), own.w.shape
     for i in range(size if stage.earlier.size else 0):
-        assign(own.prior_mean[i], 1.0, stage.gradients[i, own.start :])
+        if i < stage.num_later:
+            fill(own.prior_mean[i], 0.0)
+        else:
+            assign(own.prior_mean[i], 1.0, stage.gradients[i - stage.num_later, own.start :])
         for a in range(size):
             subtract_product(own.prior_mean[i], own.precision[a, i], own.score[a])
         for k in range(stage.earlier.shape[1]):
@@ -198,7 +209,8 @@ def _factorise(stage_address: int, address: int) -> float:
                 multiply(entry, own.factor[j, j])
             else:
                 for start in range(0, len(entry), _PIVOTS_PER_LOG):
-                    log_determinant += _invert_pivots(min(_PIVOTS_PER_LOG, len(entry) - start), entry[start:])
+                    of_pivots = _invert_pivots(min(_PIVOTS_PER_LOG, len(entry) - start), entry[start:])
+                    log_determinant += of_pivots if i >= stage.num_later else 0.0
                 for level in range(len(own.repeats)):
                     log_determinant -= own.repeats[level] * math.log(entry[level])
     _solve(own.factor, own.w)
@@ -209,9 +221,11 @@ def _factorise(stage_address: int, address: int) -> float:
 def _standardise(address: int, noise: Matrix) -> None:
     """Find y and v."""
     own = load(Tile, address)
+    first = len(own.w) - len(noise)
     for i in range(len(own.w)):
         assign(own.y[i], 1.0, own.w[i])
-        add(own.y[i], 1.0, noise[i, own.start :])
+        if i >= first:
+            add(own.y[i], 1.0, noise[i - first, own.start :])
         assign(own.v[i], 1.0, own.y[i])
     _solve_transposed(own.factor, own.v)
 
@@ -223,14 +237,14 @@ def _place(stage_address: int, address: int, noise: Matrix, effects: Matrix) -> 
     size, count = own.w.shape
     _standardise(address, noise)
     total = 0.0
-    for i in range(size):
-        _transform(effects[i, own.start : own.start + count], 1.0, stage.scale[i, : i + 1], own.v)
+    for number, i in enumerate(range(stage.num_later, size)):
+        _transform(effects[number, own.start : own.start + count], 1.0, stage.scale[i, : i + 1], own.v)
         total -= 0.5 * dot(own.v[i], own.v[i])
         if stage.earlier.size:
-            add(effects[i, own.start : own.start + count], 1.0, own.prior_mean[i])
+            add(effects[number, own.start : own.start + count], 1.0, own.prior_mean[i])
         if stage.standards.size:
-            assign(stage.standards[stage.earlier.shape[1] + i, own.start :][:count], 1.0, own.v[i])
-            fill(stage.standard_gradients[stage.earlier.shape[1] + i, own.start :][:count], 0.0)
+            assign(stage.standards[stage.earlier.shape[1] + number, own.start :][:count], 1.0, own.v[i])
+            fill(stage.standard_gradients[stage.earlier.shape[1] + number, own.start :][:count], 0.0)
     return total if stage.df < 0 else _student_prior(stage_address, address)
 
 
@@ -274,7 +288,7 @@ def _start_back_from_integral(address: int) -> None:
     for i in range(len(own.w)):
         assign(own.y_gradient[i], 0.5, own.w[i])
         assign(own.s_gradient[i], 1.0, own.w[i])
-    _find_inner_gradient(address, own.w)
+    _find_inner_gradient(address, own.w, 0)
 
 
 @compiled
@@ -286,21 +300,24 @@ def _start_back_from_effects(stage_address: int, address: int, gradient: Vector)
         _student_prior(stage_address, address)
         for level in range(count):
             load(Tape, stage.tape).gradients[stage.df] += own.pull[1, level]
-    for i in range(size):
+    for i in range(stage.num_later):
+        fill(own.y_gradient[i], 0.0)
+    for number, i in enumerate(range(stage.num_later, size)):
         _combine(own.y_gradient[i], 1.0, stage.scale, i, stage.gradients, own.start)
         if stage.standards.size:
-            add(own.y_gradient[i], 1.0, stage.standard_gradients[stage.earlier.shape[1] + i, own.start :])
+            add(own.y_gradient[i], 1.0, stage.standard_gradients[stage.earlier.shape[1] + number, own.start :])
         if stage.df >= 0:
             subtract_product(own.y_gradient[i], own.pull[0], own.v[i])
         else:
             add(own.y_gradient[i], -1.0, own.v[i])
-        for j in range(i + 1):
-            stage.scale_gradient[i, j] += dot(own.v[j], stage.gradients[i, own.start :])
+        for j in range(stage.num_later, i + 1):
+            stage.scale_gradient[i, j] += dot(own.v[j], stage.gradients[number, own.start :])
     _solve(own.factor, own.y_gradient)
     for i in range(size):
         assign(own.s_gradient[i], 1.0, own.y_gradient[i])
-        assign(gradient[stage.coordinate + i * num_levels + own.start :][:count], 1.0, own.y_gradient[i])
-    _find_inner_gradient(address, own.y)
+    for number, i in enumerate(range(stage.num_later, size)):
+        assign(gradient[stage.coordinate + number * num_levels + own.start :][:count], 1.0, own.y_gradient[i])
+    _find_inner_gradient(address, own.y, stage.num_later)
 
 
 @compiled
@@ -310,26 +327,26 @@ def _finish_back(stage_address: int, address: int) -> float:
     size, kappa, log_kappa_gradient = len(own.w), find_kappa(stage.tape, stage.sigma), 0.0
     _solve_transposed(own.factor, own.s_gradient)
     for i in range(size):
-        for j in range(i + 1):
+        for j in range(row_length(stage.scale_factor, i)):
             through_score, through_inner = kappa * dot(own.score[i], own.s_gradient[j]), 0.0
             for a in range(size):
                 through_inner += kappa * dot(own.weighted[a, i], own.inner_gradient[a, j])
             stage.scale_gradient[i, j] += through_score + through_inner
             log_kappa_gradient += (through_score + 0.5 * through_inner) * stage.scale[i, j]
     for i in range(size):
-        _transform(own.score[i], kappa, stage.scale[i, : i + 1], own.s_gradient)
+        _transform(own.score[i], kappa, stage.scale[i, : row_length(stage.scale_factor, i)], own.s_gradient)
     matrices.subtract_transposed_dense_product(stage.all_gradients, own.coupling, own.flat_score)
     return log_kappa_gradient
 
 
 @compiled
-def _find_inner_gradient(address: int, y: Matrix) -> None:
+def _find_inner_gradient(address: int, y: Matrix, num_later: int) -> None:
     """2 M̄"""
     own = load(Tile, address)
     size, gradient = len(own.w), own.inner_gradient
     for i in range(size):
         for k in range(i + 1):
-            fill(gradient[i, k], -1.0 if i == k else 0.0)
+            fill(gradient[i, k], -1.0 if i == k >= num_later else 0.0)
             subtract_product(gradient[i, k], y[i], own.y_gradient[k])
             subtract_product(gradient[i, k], own.y_gradient[i], own.w[k])
             if k < i:
@@ -348,10 +365,12 @@ def _find_inner_gradient(address: int, y: Matrix) -> None:
 
 @compiled
 def _combine(target: Vector, weight: float, scale: Matrix, column: int, rows: Matrix, start: int) -> None:
-    """target = weight × (Λ' rows)[column, start:]"""
-    assign(target, weight * scale[column, column], rows[column, start:])
-    for i in range(column + 1, len(scale)):
-        add(target, weight * scale[i, column], rows[i, start:])
+    """target = weight × (Λ' rows)[column, start:]. Where there are too few rows, the first are taken to be zero."""
+    first = len(scale) - len(rows)
+    assign(target, weight * scale[column, column], rows[column - first, start:])
+    for i in range(first, len(scale)):
+        if i != column and scale[i, column] != 0:
+            add(target, weight * scale[i, column], rows[i - first, start:])
 
 
 @compiled

@@ -1,0 +1,73 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pyro import poutine
+
+import torchbayes as tb
+from tests.simulate import run_pilot
+from torchbayes.coordinates.maps import StructuredCoordinates
+from torchbayes.engines.native.compiled import CompiledDensity
+from torchbayes.inference.pilot.pilot import Approximator, Around
+
+
+def table(num_levels, rows_per_level, seed=0):
+    """`y` has slopes that do not vary, and a spread that does."""
+    rng, g = np.random.default_rng(seed), np.repeat(np.arange(num_levels), rows_per_level)
+    (x, z, noise), effects = rng.normal(size=(3, len(g))), rng.normal(size=(3, num_levels))[:, g]
+    return pd.DataFrame(
+        {
+            "g": g,
+            "h": rng.integers(25, size=len(g)),
+            "x": x,
+            "z": z,
+            "y": 0.5 * effects[0] + 0.3 * x + np.exp(0.3 * effects[1]) * noise,
+            "v": rng.normal(3 * effects[1] + z, 4),
+            "u": rng.normal(0.1 * effects[2], 0.2),
+            "k": rng.poisson(np.exp(0.4 * effects[0])),
+        }
+    )
+
+
+def test_normal_responses_have_their_exact_conditional_at_any_correlations():
+    """The counts only keep the responses from being stacked."""
+    formulas = ["y ~ x + (x | p | g)", "v ~ z + (1 | p | g)", "u ~ x + z + (z | p | g)", "k ~ x"]
+    families = dict.fromkeys("yvu", "gaussian") | {"k": "poisson"}
+    pilot, rng = run_pilot(tb.Regression(formulas, table(30, 5), families).program), np.random.default_rng(0)
+    count, centre = pilot.structure.num_globals, pilot.geometry.centre
+    density = CompiledDensity(Approximator(pilot.structure).build(Around.of(pilot.density, centre)))
+    points = centre + rng.normal(size=(5, len(centre)))
+    # The sigmas' ratios stay as they were where the conditional was built.
+    sigmas = np.concatenate([pilot.structure.coordinates.positions[f"sigma_{name}"] for name in "yvu"])
+    points[:, sigmas] = centre[sigmas] + rng.normal(0, 0.3, (5, 1))
+    np.testing.assert_allclose(density(points)[1][:, count:], -points[:, count:], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formulas", "family", "num_levels"),
+    [
+        (["y ~ x + (x | p | g)", "sigma ~ z + (1 | p | g)"], "gaussian", 600),
+        (["y ~ x + (x | p | g) + (1 | q | h)", "sigma ~ (z | p | g) + (1 | q | h)"], "gaussian", 40),
+        (["y ~ 0 + (1 | p | g)", "sigma ~ x + (1 | p | g) + (1 | h)", "nu ~ 0 + (1 | p | g)"], "student", 40),
+    ],
+)
+def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels):
+    model = tb.Regression(formulas, table(num_levels, 6), family)
+    pilot = run_pilot(model.program)
+    coordinates = StructuredCoordinates(pilot.structure)
+    assert any(pilot.structure.outlook(stage).later for stage in pilot.structure.stages)
+    start = pilot.geometry.unwhiten(np.random.default_rng(0).normal(size=pilot.density.size))
+    values, log_jacobian = coordinates.constrain(point := torch.tensor(start, requires_grad=True))
+    expected = poutine.trace(poutine.condition(model.pyro_model, values)).get_trace().log_prob_sum() + log_jacobian
+    (height,), (gradient,) = pilot.density(start[None])
+    assert height == pytest.approx(expected.item(), rel=1e-9)
+    np.testing.assert_allclose(gradient, torch.autograd.grad(expected, point)[0], rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(coordinates.unconstrain({k: v.detach() for k, v in values.items()}), start, atol=1e-6)
+
+
+def test_a_slope_that_does_not_vary_makes_no_funnel_with_the_spread():
+    """Its correlation with sigma's effects may then be near ±1, where sigma's rows fix the slope's z."""
+    model = tb.Regression(["y ~ x + (x | p | g)", "sigma ~ (1 | p | g)"], table(100, 40))
+    fit = model.fit_nuts(seed=1, progress=False)
+    assert fit.diagnostics.ok
+    assert fit.summary().loc["cor_g__x__sigma_Intercept", "ess_bulk"] > 1500
