@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import torchbayes as tb
 from tests.engines.test_compiled import assert_pilot_matches_pyro, points_near_the_mode
 from tests.joint.cases import CASES, DATA, EMAX, QUIET, fit, model
-from tests.simulate import assert_same_posterior, chains_of
+from tests.simulate import assert_same_posterior, chains_of, run_pilot
 from torchbayes.inference.targets import RegressionTarget
 
 every_case = pytest.mark.parametrize("name", CASES)
@@ -150,3 +150,22 @@ def test_true_values_that_are_sampled_or_integrated_out_give_one_posterior():
         assert_same_posterior(first[:, row].reshape(4, -1), second[:, row].reshape(4, -1))
     seen = DATA["xm"].notna()
     assert_allclose(sampled.fitted(parameter="mi(xm)")["mean"][seen], DATA["xm"][seen])
+
+
+def test_a_discrimination_does_not_run_off_with_the_effects_that_it_scales():
+    """A two-parameter logistic model of item responses. Its joint mode has tiny abilities and a huge discrimination."""
+    rng, (person, item) = np.random.default_rng(0), np.indices((150, 20)).reshape(2, -1)
+    is_right = rng.logistic(size=len(item)) < rng.normal(size=150)[person] + rng.normal(size=20)[item]
+    regression = tb.Regression(
+        ["y ~ exp(logalpha) * eta", "eta ~ 1 + (1 | i | item) + (1 | person)", "logalpha ~ 1 + (1 | i | item)"],
+        {"y": is_right, "person": person, "item": item},
+        "bernoulli",
+        nl=True,
+        priors={"b_eta": "normal(0, 5)", "b_logalpha": "normal(0, 1)", "sd_person__eta_Intercept": "constant(1)"},
+    )
+    pilot = run_pilot(regression.program)
+    assert abs(pilot.structure.coordinates.constrain(pilot.geometry.centre)[0]["b_logalpha_Intercept"]) < 0.3
+    found = regression.fit_nuts(**QUIET)
+    mean, sd = found.summary().loc["b_logalpha_Intercept", ["mean", "sd"]]
+    assert found.diagnostics.ok
+    assert abs(mean) < 4 * sd < 0.5

@@ -176,8 +176,8 @@ class _Blurred(Density):
 
 def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
     structure = density.structure
-    if structure.stages and _has_dispersion(structure) and not structure.is_exact:
-        # At the joint mode each effect overfits its rows, and a dispersion such as gamma's shape runs off to match.
+    if structure.stages and _can_scale_effects(structure) and not structure.is_exact:
+        # At the joint mode each effect overfits its rows, and whatever scales their weight runs off to match.
         effects = list(range(structure.num_globals, density.size))
     elif len(effects := structure.smaller_effects) < _WORTH_BLURRING:
         return density
@@ -186,7 +186,10 @@ def _blurred_if_worthwhile(density: CompiledDensity, start: Floats) -> Density:
     return blurred if np.isfinite(blurred(start[None])[0][0]) else density
 
 
-def _has_dispersion(structure: Structure) -> bool:
+def _can_scale_effects(structure: Structure) -> bool:
+    """A dispersion can, such as gamma's shape. So can a non-linear parameter, such as an item's discrimination."""
+    if any(rows.is_nonlinear for rows in structure.design.predictors):
+        return True
     parameters = (each for likelihood in structure.program.sites.likelihoods for each in likelihood.named.values())
     return any(not each.definition.is_separate and not isinstance(each, Known) for each in parameters)
 
