@@ -55,7 +55,7 @@ def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels):
     model = tb.Regression(formulas, table(num_levels, 6), family)
     pilot = run_pilot(model.program)
     coordinates = StructuredCoordinates(pilot.structure)
-    assert any(pilot.structure.outlook(stage).later for stage in pilot.structure.stages)
+    assert any(each.later for each in pilot.structure.outlooks.values())
     start = pilot.geometry.unwhiten(np.random.default_rng(0).normal(size=pilot.density.size))
     values, log_jacobian = coordinates.constrain(point := torch.tensor(start, requires_grad=True))
     expected = poutine.trace(poutine.condition(model.pyro_model, values)).get_trace().log_prob_sum() + log_jacobian

@@ -17,9 +17,9 @@ Standardising effects this way follows Tan (2021, arXiv 1805.07267); integrating
 Lai, Sheldon and Domke (2024, arXiv 2410.24079).
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -31,16 +31,20 @@ from torchbayes.numerics.arrays import Floats
 _ROUNDING = 1e-14
 
 
-class Message(NamedTuple):
-    """What a stage's rows say of its effects before the earlier stages are known: A, and b with those at their mean."""
+class Parabola(NamedTuple):
+    """What one linear predictor adds to a stage's A and b. Its fields are as in `Stage`."""
 
-    precision: Floats
+    precision: Floats  # The second coefficient is that predictor's.
     shift: Floats
     fixed_coupling: Floats
-    kappa: float  # At the pilot's θ.
 
-    def times(self, factor: float) -> "Message":
-        return Message(factor * self.precision, factor * self.shift, factor * self.fixed_coupling, self.kappa / factor)
+
+class Message(NamedTuple):
+    """What a stage tells the stages of its factor in other formulas. See `messages`."""
+
+    tied: frozenset[int]  # The terms of them all.
+    kappa: float  # At the pilot's θ.
+    parabolas: Mapping[int, Parabola]  # By the number of the predictor, its own included.
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +59,7 @@ class Stage:
     coupling: sparse.csc_array  # (effect, earlier effect)
     is_separable: bool = True  # Whether its levels are independent given the other stages.
     mixing: Floats | None = None  # From its effects to those that the rows read.
-    message: Message | None = None  # For the other formulas that share its correlations. See `sharing`.
+    message: Message | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -98,27 +102,22 @@ class Conditional:
         return replace(self, stages=(*plain, *self.stages[num_stages:]))
 
     def held_at(self, coefficients: Floats) -> "Conditional":
-        """As it is at this γ, whatever γ then does."""
-
-        def held(part: Stage | Message) -> dict[str, Any]:
-            shift = part.shift - part.fixed_coupling @ coefficients
-            return {"shift": shift, "fixed_coupling": np.zeros_like(part.fixed_coupling)}
-
-        stages = (
-            replace(stage, **held(stage), message=stage.message and stage.message._replace(**held(stage.message)))
+        """As it is at this γ, whatever γ then does. Messages are left as they are."""
+        held = (
+            replace(
+                stage,
+                shift=stage.shift - stage.fixed_coupling @ coefficients,
+                fixed_coupling=np.zeros_like(stage.fixed_coupling),
+            )
             for stage in self.stages
         )
-        return replace(self, stages=tuple(stages))
+        return replace(self, stages=tuple(held))
 
-    def with_messages(self, terms: Collection[int], scales: Sequence[Floats], kappa: float) -> "Conditional":
-        """For the stages of these terms."""
-        if not any(stage.term in terms for stage in self.stages):
-            return self
-        stages, sides = [], [np.column_stack([stage.shift, stage.fixed_coupling]) for stage in self.stages]
-        for stage, score in zip(self.stages, self._scores_and_means(sides, scales)[0], strict=True):
-            message = Message(stage.precision, score[:, 0], score[:, 1:], kappa)
-            stages.append(replace(stage, message=message) if stage.term in terms else stage)
-        return replace(self, stages=tuple(stages))
+    def marginal_parabolas(self, scales: Sequence[Floats]) -> list[Parabola]:
+        """Each stage's before the earlier ones are known, with those at their mean given γ."""
+        sides = [np.column_stack([stage.shift, stage.fixed_coupling]) for stage in self.stages]
+        pairs = zip(self.stages, self._scores_and_means(sides, scales)[0], strict=True)
+        return [Parabola(stage.precision, score[:, 0], score[:, 1:]) for stage, score in pairs]
 
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
         """E[u | θ] as the rows read it, given γ and each term's √κ Λ."""

@@ -30,15 +30,15 @@ class StructuredCoordinates:
         self.globals, self.zero = structure.coordinates, torch.zeros((), dtype=torch.float64, device=device)
         self._blocks = [JointTensors(block, structure, self.zero) for block in structure.blocks]
         self.size = structure.num_globals + sum(len(stage.shift) for stage in structure.stages)
-        self._predictors = {
-            number: (
-                linear,
-                self.zero.new_tensor(linear.origin),
-                self.zero.new_tensor(linear.rotation.T),
-                [StageTensors(structure.outlook(stage), self.zero) for stage in conditional.stages],
-            )
-            for number, (linear, conditional) in enumerate(zip(structure.inputs, structure.conditionals, strict=True))
+        self._stages = [
+            (linear, [StageTensors(structure.outlooks[stage], self.zero) for stage in conditional.stages])
+            for linear, conditional in zip(structure.inputs, structure.conditionals, strict=True)
             if conditional
+        ]
+        read = {number: structure.inputs[number] for each in structure.outlooks.values() for number in each.num_fixed}
+        self._rotations = {
+            number: (linear, self.zero.new_tensor(linear.origin), self.zero.new_tensor(linear.rotation.T))
+            for number, linear in read.items()
         }
 
     def to(self, device: torch.device | str) -> "StructuredCoordinates":
@@ -109,17 +109,19 @@ class StructuredCoordinates:
         batch = of_groups[0].shape[:-2] if terms else ()
         gammas = {
             number: (linear.weights(values) - origin) @ rotation if len(origin) else origin.expand(*batch, 0)
-            for number, (linear, origin, rotation, _) in self._predictors.items()
+            for number, (linear, origin, rotation) in self._rotations.items()
         }
-        for number, (linear, *_, stages) in self._predictors.items():
-            coefficients, scales, prior_means = [], [], []
-            for stage in stages:
-                (on_earlier, scale), earlier = stage.outlook.loadings(of_groups), terms[stage.term].earlier
-                coefficients.append(concatenate([gammas[each] for each in (number, *stage.outlook.inputs)]))
+        for linear, stages in self._stages:
+            coefficients, scales, prior_means, others = [], [], [], []
+            for outlook in (stage.outlook for stage in stages):
+                (on_earlier, scale), earlier = outlook.loadings(terms, of_groups), terms[outlook.own.term].earlier
+                coefficients.append(concatenate([gammas[number] for number in outlook.num_fixed]))
                 scales.append(scale)
                 prior_means.append(partial(_prior_mean, on_earlier, earlier, values) if earlier else None)
+                numbers = [stage.term for stage in outlook.earlier.values()]
+                others.append([partial(terms[each].effects, values, of_groups[each]) for each in numbers])
             kappa = values[linear.sigma][..., None, None] ** -2 if linear.sigma else self.zero + 1
-            sweeps.append(Sweep(stages, coefficients, kappa, scales, prior_means))
+            sweeps.append(Sweep(stages, coefficients, kappa, scales, prior_means, others))
         return sweeps
 
 

@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchbayes.coordinates.sharing import Outlook
+from torchbayes.coordinates.outlook import Outlook
 
 # A small triangular matrix for each level, as rows of (..., level) tensors. LAPACK, called once for each
 # 2 x 2 matrix, is some hundred times slower.
@@ -68,6 +68,8 @@ class Sweep:
     scales: Sequence[Tensor]  # Each stage's Λ, as in `Outlook.loadings`.
     # For each stage, what gives the prior mean of its effects, if they are correlated with an earlier formula's.
     prior_means: Sequence[Callable[[], Tensor] | None]
+    # And what gives the effects of the earlier formulas that it is coupled to.
+    others: Sequence[Sequence[Callable[[], Tensor]]]
     standards: list[Tensor] = field(default_factory=list)  # v, for the stages taken so far.
 
     def place(self, noise: Tensor) -> Tensor:
@@ -87,7 +89,8 @@ class Sweep:
         number = len(self.standards)
         stage, scale = self.stages[number], self.scales[number]
         factor = stage.factor(self.kappa, scale)
-        score = stage.score(self.coefficients[number], [self._effects(each).flatten(-2) for each in range(number)])
+        earlier = [*map(self._effects, range(number)), *(each().mT for each in self.others[number])]
+        score = stage.score(self.coefficients[number], [each.flatten(-2) for each in earlier])
         if prior_mean := self.prior_means[number]:
             score = score - stage.times(prior_mean())
         first = stage.outlook.num_later

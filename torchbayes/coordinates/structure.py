@@ -9,7 +9,7 @@ from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input, Squares
 from torchbayes.coordinates.joint import JointBlock
 from torchbayes.coordinates.merging import row_weights
-from torchbayes.coordinates.sharing import Outlook
+from torchbayes.coordinates.outlook import Outlook
 from torchbayes.coordinates.stacking import Stack
 from torchbayes.errors import InputError
 from torchbayes.formula.design import Design, Predictor, Response
@@ -69,15 +69,20 @@ class Structure:
     def stages(self) -> list[Stage]:
         return [stage for conditional in self.conditionals if conditional for stage in conditional.stages]
 
-    def outlook(self, stage: Stage) -> Outlook:
-        """A stage that is non-centred has none of the later formulas' in it."""
-        later = [
-            (other, number)
-            for number, conditional in enumerate(self.conditionals)
-            for other in (conditional.stages if conditional and stage.message else ())
-            if self.groups[stage.term] in self.groups[other.term].earlier
-        ]
-        return Outlook(stage, *zip(*later, strict=True))
+    @cached_property
+    def outlooks(self) -> dict[Stage, Outlook]:
+        """A stage that is non-centred has no message, and so neither gives nor takes anything."""
+        predictors = {stage: k for k, each in enumerate(self.conditionals) if each for stage in each.stages}
+        found = {}
+        for stage, number in predictors.items():
+            terms = stage.message.tied if stage.message else ()
+            tied = {k: other for other, k in predictors.items() if other.term in terms and other.message}
+            later = {k: other for k, other in tied.items() if k > number}
+            read = {k for each in (stage, *later.values()) if each.message for k in each.message.parabolas}
+            read = {number, *(k for k in read if k in tied or not self.inputs[k].groups)}
+            earlier = {k: other for k, other in tied.items() if k < number and k in read}
+            found[stage] = Outlook(number, stage, earlier, later, {k: len(self.inputs[k].basis) for k in sorted(read)})
+        return found
 
     @property
     def integrated(self) -> Stage | None:
@@ -128,7 +133,7 @@ class Structure:
     def cost(self) -> int:
         """Roughly the numbers that one gradient works through."""
         of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
-        of_stages += sum(10 * len(other.shift) for stage in self.stages for other in self.outlook(stage).later)
+        of_stages += sum(10 * each.num_later * stage.shape[1] for stage, each in self.outlooks.items())
         mixed = sum(len(stage.shift) * stage.shape[1] for stage in self.stages if stage.mixing is not None)
         passes = 2 * len(self.inputs) if self.program.sites.is_recorded else 1
         of_rows = 0 if self.is_exact else 4 * self.design.num_rows * passes + mixed // 2

@@ -45,14 +45,10 @@ class CompiledDensity(NativeDensity):
         self._starts = {
             stage: end - len(stage.shift) for stage, end in zip(structure.stages, structure.ends, strict=True)
         }
-        # Each input's γ and sampled u lie in one stretch of memory, where a stage can reach a later input's γ.
+        # Each input's γ and sampled u lie in one stretch of memory, where a stage can reach those of the others.
         lengths = list(map(self._length_of, structure.inputs, structure.conditionals))
         self._offsets = [0, *accumulate(-(-length // WIDTH) * WIDTH for length in lengths)]
-        self._level_tables = {
-            stage: self._level_table(stage, number)
-            for number, conditional in enumerate(structure.conditionals)
-            for stage in (conditional.stages if conditional else ())
-        }
+        self._level_tables = {stage: self._level_table(stage, stage is structure.integrated) for stage in self._starts}
         self._quadratic = self._pack_quadratic() if structure.is_exact else None
         self._row_table = None if structure.is_exact else row_table(structure)
         self._forward_workspaces, self._effects_workspaces = Workspaces(), Workspaces()
@@ -120,14 +116,15 @@ class CompiledDensity(NativeDensity):
         stages = conditional.stages if conditional else ()
         return len(linear.basis) + sum(len(stage.shift) for stage in stages if stage is not self.structure.integrated)
 
-    def _level_table(self, stage: Stage, number: int) -> LevelTable:
-        """`number` is that of its input."""
-        outlook, inputs, offsets = self.structure.outlook(stage), self.structure.inputs, self._offsets
-        if not outlook.later:
-            return LevelTable(stage, merges=stage is self.structure.integrated)
-        own = np.arange(len(inputs[number].basis) + stage.start)
-        later = [offsets[each] - offsets[number] + np.arange(len(inputs[each].basis)) for each in outlook.inputs]
-        return LevelTable(outlook.as_one(), columns=np.insert(own, len(inputs[number].basis), np.concatenate(later)))
+    def _level_table(self, stage: Stage, merges: bool) -> LevelTable:
+        outlook, offsets = self.structure.outlooks[stage], self._offsets
+        firsts = {number: offsets[number] + count for number, count in outlook.num_fixed.items()}  # Of their u.
+        columns = [np.arange(offsets[number], first) for number, first in firsts.items()]
+        columns.append(firsts[outlook.predictor] + np.arange(stage.start))
+        columns += [
+            firsts[number] + each.start + np.arange(len(each.shift)) for number, each in outlook.earlier.items()
+        ]
+        return LevelTable(outlook.as_one(), np.concatenate(columns), merges=merges)
 
     def _pack_model(self, *, finds_gradient: bool = True, finds_effects: bool = False) -> Packed:
         structure = self.structure
@@ -141,7 +138,7 @@ class CompiledDensity(NativeDensity):
         }
         memory = zeros(2, self._offsets[-1])
         inputs = [
-            self._pack_input(*pair, memory[:, offset:], tape, shared, finds_effects)
+            self._pack_input(*pair, memory, offset, tape, shared, finds_effects)
             for pair, offset in zip(pairs[:1] if structure.is_exact else pairs, self._offsets, strict=False)
         ]
         rows = self._row_table.workspace(inputs, self._recording, tape) if self._row_table else None
@@ -161,7 +158,7 @@ class CompiledDensity(NativeDensity):
     def _unmerged(self) -> LevelTable:
         """The stage that is integrated out, with every level's own effects."""
         stage = self.structure.stages[-1]
-        return LevelTable(stage) if self._level_tables[stage].is_merged else self._level_tables[stage]
+        return self._level_table(stage, False) if self._level_tables[stage].is_merged else self._level_tables[stage]
 
     def _pack_input(
         self,
@@ -169,20 +166,21 @@ class CompiledDensity(NativeDensity):
         conditional: Conditional | None,
         slots: Integers,
         memory: Floats,
+        offset: int,
         tape: Packed,
         shared: Mapping[Any, Floats],
         finds_effects: bool,
     ) -> Packed:
         num_fixed, stages = len(linear.basis), conditional.stages if conditional else ()
         integrated = self.structure.integrated
-        effects, gradients = memory[:, : self._length_of(linear, conditional)]
+        effects, gradients = memory[:, offset : offset + self._length_of(linear, conditional)]
         packed = []
         for stage in stages:
             size = stage.shape[0]
             table = self._unmerged if finds_effects and stage is integrated else self._level_tables[stage]
             levels, tiles = table.workspace()
-            outlook = self.structure.outlook(stage)
-            on_earlier, of_scale = outlook.loadings(self._recording.loading_slots)
+            outlook = self.structure.outlooks[stage]
+            on_earlier, of_scale = outlook.loadings(self.structure.groups, self._recording.loading_slots)
             scale = self._recording.scale_workspace(of_scale, tape, outlook.num_later)
             group = self.structure.groups[stage.term]
             standards = shared.get(group.shared, zeros(2, 0, 0))

@@ -23,9 +23,9 @@ _BITS = 46
 
 
 class LevelTable:
-    def __init__(self, stage: Stage, *, merges: bool = False, columns: Integers | None = None) -> None:
-        """`merges` is for a stage that is integrated out, where no level's own effects are wanted. `columns` say where
-        the γ and u that it is coupled to lie, if not end to end."""
+    def __init__(self, stage: Stage, columns: Integers, *, merges: bool) -> None:
+        """`columns` say where the γ and u that it is coupled to lie. `merges` is for a stage that is integrated out,
+        where no level's own effects are wanted."""
         repeats = np.zeros(0)
         if merges and not stage.coupling.shape[1] and stage.shape[1] >= _LEVELS_WORTH_MERGING:
             stage, repeats = merge_levels(stage)
@@ -39,9 +39,8 @@ class LevelTable:
         places[order] = numbers.ravel()
         self._shift = stage.shift[order]
         dense, self._sparse = split_matrix(stage.fixed_coupling, stage.coupling, places)
-        if columns is not None:
-            for read in (dense.columns, self._sparse.columns):
-                read[:] = columns[read]
+        for read in (dense.columns, self._sparse.columns):
+            read[:] = columns[read]
 
         coupling = dense.values.reshape(len(dense.columns), *stage.shape)
         parts = [whole[..., tile] for tile in self._tiles for whole in (stage.precision, coupling)]

@@ -5,7 +5,7 @@ gradient and curvature under q. At a fixed point q is the best normal approximat
 All of this is frozen before any draw is made, so NUTS stays exact.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from torchbayes.coordinates.conditional import Conditional, build_conditional, e
 from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import MOST_ROWS, build_block, free_coefficients
+from torchbayes.coordinates.messages import Expansion, with_messages
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
@@ -91,6 +92,12 @@ def with_effects_held_if_better(pilot: Pilot) -> Pilot:
         structure, geometry = pilot.structure, pilot.mode.geometry
         if not (linear.groups and structure.outcome_of(linear)[0].is_nonlinear) or structure.blocks:
             continue
+        if (
+            (own := structure.conditionals[number])
+            and (message := own.stages[0].message)
+            and len(message.parabolas) > 1
+        ):
+            continue  # It follows the other parameters as it should.
         coefficients = linear.coefficients(structure.coordinates.constrain(geometry.centre)[0])
         conditionals = (
             each.held_at(coefficients) if each and at == number else each
@@ -230,33 +237,16 @@ class Approximator:
         if not self._matrices:
             return bare
         values, _ = previous.coordinates.constrain(point)
-        root_kappas = {linear: _root_kappa(bare, linear, values) for linear in self._matrices}
         scales = term_scales(bare, values)
 
         if bare.is_exact:
-            weights, target, *_ = bare.squares
-            parabolas = {bare.inputs[0]: (weights, weights * target)}
+            (weights, target, *_), linear = bare.squares, bare.inputs[0]
+            conditionals = {
+                linear: build_conditional(linear, self._matrices[linear], weights, weights * target, scales)
+            }
         else:
-            fitted, spreads = {}, {}
-            for linear, conditional in zip(bare.inputs, previous.conditionals, strict=True):
-                if linear.parameter:
-                    fitted[linear] = self._fitted(linear, conditional, values, scales, effects)
-                if linear in self._matrices:
-                    spreads[linear] = _row_spread(linear, conditional, scales, root_kappas[linear])
-            etas = {rows.parameter: torch.tensor(rows.offset) for rows in bare.design.predictors}
-            etas |= {str(linear.parameter): torch.tensor(linear.offset + own) for linear, own in fitted.items()}
-            parabolas, tensors = {}, {name: torch.tensor(value) for name, value in values.items()}
-            for linear, spread in spreads.items():
-                gradient, curvature = self._expected_derivatives(tensors, etas, str(linear.parameter), spread)
-                kappa = root_kappas[linear] ** 2
-                parabolas[linear] = (curvature / kappa, (curvature * fitted[linear] + gradient) / kappa)
-        shared = {number for number, group in enumerate(bare.groups) if group.shared}
-        conditionals = {
-            linear: build_conditional(linear, self._matrices[linear], *parabolas[linear], scales).with_messages(
-                shared, scales, root_kappas[linear] ** 2
-            )
-            for linear in parabolas
-        }
+            found = with_messages(self._expansions(previous, values, scales, effects), bare.groups, scales)
+            conditionals = {bare.inputs[number]: conditional for number, conditional in found.items()}
         blocks = (
             build_block(
                 conditional,
@@ -279,6 +269,29 @@ class Approximator:
             blocks=tuple(blocks),
         )
 
+    def _expansions(
+        self, previous: Structure, values: Values, scales: list[Floats], effects: list[Floats] | None
+    ) -> dict[int, Expansion]:
+        """Of the predictors that have a conditional, and of the non-linear parameters beside them."""
+        bare, expansions = self.bare, {}
+        own = {number: linear for number, linear in enumerate(bare.inputs) if linear.parameter}
+        fitted = {
+            k: self._fitted(linear, previous.conditionals[k], values, scales, effects) for k, linear in own.items()
+        }
+        etas = {rows.parameter: torch.tensor(rows.offset) for rows in bare.design.predictors}
+        etas |= {str(linear.parameter): torch.tensor(linear.offset + fitted[k]) for k, linear in own.items()}
+        tensors = {name: torch.tensor(value) for name, value in values.items()}
+        own = {k: each for k, each in own.items() if each in self._matrices or bare.outcome_of(each)[0].is_nonlinear}
+        for number, linear in own.items():
+            kappa, conditional = _root_kappa(bare, linear, values) ** 2, None
+            spread = _row_spread(linear, previous.conditionals[number], scales, kappa**0.5)
+            gradient, curvatures = self._expected_derivatives(tensors, etas, own, number, spread)
+            if linear in self._matrices:
+                parabola = curvatures[number] / kappa, (curvatures[number] * fitted[number] + gradient) / kappa
+                conditional = build_conditional(linear, self._matrices[linear], *parabola, scales)
+            expansions[number] = Expansion(linear, conditional, fitted[number], kappa, curvatures)
+        return expansions
+
     def _fitted(
         self,
         linear: Input,
@@ -297,24 +310,29 @@ class Approximator:
         return fitted + self._matrices[linear] @ np.concatenate([effects[k].T.ravel() for k, _ in linear.groups])
 
     def _expected_derivatives(
-        self, values: dict[str, Tensor], etas: dict[str, Tensor], parameter: str, spread: Floats
-    ) -> tuple[Floats, Floats]:
-        """E[ℓ'] and -E[ℓ''] by Gauss-Hermite quadrature, using Stein's E[ℓ''] = E[ℓ' ε] / spread.
+        self, values: dict[str, Tensor], etas: dict[str, Tensor], inputs: Mapping[int, Input], own: int, spread: Floats
+    ) -> tuple[Floats, dict[int, Floats]]:
+        """E[ℓ'] by the input `own`, and -E[ℓ''] by it and each of these.
 
-        All rows move at once. So where they are dependent, each gets its row's sum of the Hessian, which is the
-        curvature that an effect shared by those rows meets.
+        They are by Gauss-Hermite quadrature, using Stein's E[ℓ''] = E[ℓ' ε] / spread. All rows move at once. So where
+        they are dependent, each gets its row's sum of the Hessian, which is the curvature that an effect shared by
+        those rows meets.
         """
-        gradient, curvature = np.zeros(len(spread)), np.zeros(len(spread))
+        names, place = [str(linear.parameter) for linear in inputs.values()], list(inputs).index(own)
+        gradient, curvatures = np.zeros(len(spread)), np.zeros((len(names), len(spread)))
         for node, weight in zip(_NODES, _NODE_WEIGHTS / _NODE_WEIGHTS.sum(), strict=True):
             with torch.enable_grad():
-                eta = (etas[parameter] + torch.from_numpy(node * spread)).requires_grad_()
-                total = self._equations.log_likelihood(values, etas | {parameter: eta}).sum()
-                gradients = torch.autograd.grad(total, eta, materialize_grads=True)[0].numpy()
-            gradient += weight * gradients
-            curvature -= weight * node * gradients / spread
+                moved = [etas[name] + torch.from_numpy(node * spread * (name == names[place])) for name in names]
+                at = {name: eta.requires_grad_() for name, eta in zip(names, moved, strict=True)}
+                total = self._equations.log_likelihood(values, etas | at).sum()
+                gradients = torch.stack(torch.autograd.grad(total, moved, materialize_grads=True)).numpy()
+            gradient += weight * gradients[place]
+            curvatures -= weight * node * gradients / spread
         # A row that leaves the link's range says nothing, and an outlier under a heavy tail adds no precision.
-        is_valid = np.isfinite(gradient) & np.isfinite(curvature)
-        return np.where(is_valid, gradient, 0), np.where(is_valid, np.maximum(curvature, 0), 0)
+        is_valid = np.isfinite(gradient) & np.isfinite(curvatures[place])
+        curvatures = np.where(is_valid & np.isfinite(curvatures), curvatures, 0)
+        curvatures[place] = np.maximum(curvatures[place], 0)
+        return np.where(is_valid, gradient, 0), dict(zip(inputs, curvatures, strict=True))
 
 
 def plain_coordinates(program: Program, inputs: Sequence[Input]) -> GlobalCoordinates:

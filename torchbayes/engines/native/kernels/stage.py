@@ -12,7 +12,7 @@ Writing x̄ for the derivative of the log density by x, the way back is
     Λ̄ = ū v' + κ b s̄' + 2 κ A Λ M̄,   b̄ = κ Λ s̄
 
 Where the effects have a prior mean m from an earlier formula's, b - A m takes the place of b, u = m + Λ v, and
-m̄ = ū - A b̄. Later formulas' coefficients come first (see `coordinates.sharing`). They have no ε, no u, and no part in
+m̄ = ū - A b̄. Later formulas' coefficients come first (see `coordinates.outlook`). They have no ε, no u, and no part in
 the log density, and so no v̄ and no δ.
 
 P comes from the derivative of a Cholesky factor (Murray 2016, arXiv 1602.07527). Levels are the last
@@ -55,8 +55,8 @@ class StageData(NamedTuple):
     shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
     coupling: SparseColumns  # Its dense columns are in the tiles.
     tiles: Words  # The address of each `Tile`.
-    # Workspace. The γ and sampled u of its linear predictor and the later ones, with their gradients; and this
-    # stage's part of each, which is empty if it is integrated out.
+    # Workspace. All the linear predictors' γ and sampled u, with their gradients; and this stage's part of
+    # each, which is empty if it is integrated out.
     all_effects: Vector
     all_gradients: Vector
     effects: Matrix
