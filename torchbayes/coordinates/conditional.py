@@ -42,7 +42,7 @@ class Parabola(NamedTuple):
 class Message(NamedTuple):
     """What a stage tells the stages of its factor in other formulas. See `messages`."""
 
-    tied: frozenset[int]  # The terms of them all.
+    tie: int  # A label that they all have.
     kappa: float  # At the pilot's θ.
     parabolas: Mapping[int, Parabola]  # By the number of the predictor, its own included.
 

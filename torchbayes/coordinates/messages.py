@@ -11,11 +11,11 @@ in the other's γ and u. That is used only among predictors that have no other s
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations, permutations
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse import csgraph
 
 from torchbayes.coordinates.conditional import Conditional, Message, Parabola
 from torchbayes.coordinates.inputs import Input
@@ -34,7 +34,7 @@ class Expansion(NamedTuple):
     conditional: Conditional | None
     fitted: Floats  # η°, less its offset.
     kappa: float
-    curvatures: Mapping[int, Floats]  # W, in it and each predictor, by their numbers. Without stages it may have none.
+    curvatures: Mapping[int, Floats]  # W, in it and each predictor that it may be coupled to, by their numbers.
 
 
 def with_messages(
@@ -42,22 +42,22 @@ def with_messages(
 ) -> dict[int, Conditional]:
     """The conditionals, by the numbers of their predictors. `scales` are each term's √κ Λ."""
     coupled, conditionals = _coupled(expansions), {}
-    ties = {term: {groups.index(block) for block in (*group.earlier, group)} for term, group in enumerate(groups)}
+    links = np.array([[block in group.earlier for block in groups] for group in groups], bool).reshape(
+        2 * [len(groups)]
+    )
     for number, parabolas in coupled.items():
-        terms = {term for other in (number, *parabolas) for term, _ in expansions[other].linear.groups}
-        ties[expansions[number].linear.groups[0][0]] |= terms
-    for first, second in permutations(list(ties) * 2, 2):
-        if ties[first] & ties[second]:
-            ties[first] = ties[second] = ties[first] | ties[second]
+        terms = [term for each in (number, *parabolas) for term, _ in expansions[each].linear.groups]
+        links[terms[0], terms] = True
+    _, labels = csgraph.connected_components(links, directed=False)
     for number, (_, conditional, _, kappa, _) in expansions.items():
         if not conditional:
             continue
         stages = list(conditional.stages)
-        if tied := [at for at, stage in enumerate(stages) if len(ties[stage.term]) > 1 or number in coupled]:
+        if tied := [at for at, stage in enumerate(stages) if links[stage.term].any() or links[:, stage.term].any()]:
             marginals = conditional.marginal_parabolas(scales)
             for at in tied:
                 parabolas = {number: marginals[at], **coupled.get(number, {})}
-                stages[at] = replace(stages[at], message=Message(frozenset(ties[stages[at].term]), kappa, parabolas))
+                stages[at] = replace(stages[at], message=Message(int(labels[stages[at].term]), kappa, parabolas))
         conditionals[number] = replace(conditional, stages=tuple(stages))
     return conditionals
 
@@ -66,25 +66,23 @@ def _coupled(expansions: Mapping[int, Expansion]) -> dict[int, dict[int, Parabol
     """For each predictor of one stage, what each of the others adds to it, over its κ."""
     terms = {number: each.linear.groups[0][1] for number, each in expansions.items() if len(each.linear.groups) == 1}
     terms = {number: term for number, term in terms.items() if replace(term, shared_as=None).is_plain}
-    bare = [number for number, each in expansions.items() if not each.conditional]
-    weights: dict[tuple[int, int], Floats] = {}
-    for first, second in combinations(terms, 2):
-        if np.array_equal(terms[first].index, terms[second].index):
-            mean = (expansions[first].curvatures[second] + expansions[second].curvatures[first]) / 2
-            if _is_strong(terms[first], mean, *(expansions[each].curvatures[each] for each in (first, second))):
-                weights[first, second] = weights[second, first] = mean
-    for number, term in terms.items():
-        own = expansions[number].curvatures
-        for other in bare:
-            if other in expansions[other].curvatures and _is_strong(
-                term, own[other], own[number], expansions[other].curvatures[other]
-            ):
-                weights[number, other] = own[other]
     found: dict[int, dict[int, Parabola]] = {}
-    for (number, other), weight in weights.items():
-        parabola = _parabola(terms[number], weight / expansions[number].kappa, expansions[other], terms.get(other))
-        found.setdefault(number, {})[other] = parabola
-    return _made_positive(found, expansions, terms)
+    for number, term in terms.items():
+        own = expansions[number]
+        for other in own.curvatures.keys() - {number}:
+            theirs, weights = expansions[other], own.curvatures[other]
+            if other in terms and np.array_equal(term.index, terms[other].index):
+                weights = (weights + theirs.curvatures[number]) / 2  # So that the two agree.
+            elif theirs.linear.groups:
+                continue
+            if _is_strong(term, weights, own.curvatures[number], theirs.curvatures[other]):
+                found.setdefault(number, {})[other] = _parabola(term, weights / own.kappa, theirs, terms.get(other))
+    by_factor = {number: [k for k in found if np.array_equal(terms[k].index, terms[number].index)] for number in found}
+    shares = {own: _positive_shares(own, found, expansions) for own in set(map(tuple, by_factor.values()))}
+    return {
+        number: {other: _shrunk(each, shares[tuple(by_factor[number])]) for other, each in parabolas.items()}
+        for number, parabolas in found.items()
+    }
 
 
 def _is_strong(term: GroupTerm, mixed: Floats, first: Floats, second: Floats) -> bool:
@@ -100,32 +98,26 @@ def _parabola(term: GroupTerm, weights: Floats, other: Expansion, its_term: Grou
     return Parabola(precision.swapaxes(1, 2), weighted @ other.fitted, weighted @ other.linear.basis.T)
 
 
-def _made_positive(
-    found: dict[int, dict[int, Parabola]], expansions: Mapping[int, Expansion], terms: Mapping[int, GroupTerm]
-) -> dict[int, dict[int, Parabola]]:
-    """Away from a level's top its joint curvature can be negative. Its coupling is then shrunk until it is not."""
-    shrunk = {}
-    for number, own in found.items():
-        members = [each for each in found if np.array_equal(terms[each].index, terms[number].index)]
-        roots = {each: _inverse_root(expansions[each]) for each in members}
+def _positive_shares(
+    members: Sequence[int], coupled: Mapping[int, Mapping[int, Parabola]], expansions: Mapping[int, Expansion]
+) -> Floats:
+    """Away from its top a level's joint curvature can be negative. With this share of its coupling, it is not."""
+    roots = {number: _inverse_root(expansions[number]) for number in members}
 
-        def whitened(first: int, second: int, roots: Mapping[int, Floats] = roots) -> Floats:
-            if second not in found[first]:
-                return np.zeros((*roots[first].shape[:2], roots[second].shape[1]))
-            return (
-                roots[first]
-                @ (expansions[first].kappa * found[first][second].precision.transpose(2, 0, 1))
-                @ roots[second].mT
-            )
+    def whitened(first: int, second: int) -> Floats:
+        if second not in coupled[first]:
+            return np.zeros((*roots[first].shape[:2], roots[second].shape[1]))
+        blocks = expansions[first].kappa * coupled[first][second].precision.transpose(2, 0, 1)
+        return roots[first] @ blocks @ roots[second].mT
 
-        lowest = np.linalg.eigvalsh(np.block([[whitened(i, j) for j in members] for i in members]))[:, 0]
-        shares = 1 / (-lowest).clip(min=1)
-        by_effect = np.tile(shares, len(terms[number].coefficients))
-        shrunk[number] = {
-            other: Parabola(shares * each.precision, by_effect * each.shift, by_effect[:, None] * each.fixed_coupling)
-            for other, each in own.items()
-        }
-    return shrunk
+    lowest = np.linalg.eigvalsh(np.block([[whitened(first, second) for second in members] for first in members]))[:, 0]
+    return 1 / (-lowest).clip(min=1)
+
+
+def _shrunk(parabola: Parabola, shares: Floats) -> Parabola:
+    precision, shift, fixed_coupling = parabola
+    by_effect = np.tile(shares, len(precision))
+    return Parabola(shares * precision, by_effect * shift, by_effect[:, None] * fixed_coupling)
 
 
 def _inverse_root(expansion: Expansion) -> Floats:

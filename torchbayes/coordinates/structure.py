@@ -75,8 +75,8 @@ class Structure:
         predictors = {stage: k for k, each in enumerate(self.conditionals) if each for stage in each.stages}
         found = {}
         for stage, number in predictors.items():
-            terms = stage.message.tied if stage.message else ()
-            tied = {k: other for other, k in predictors.items() if other.term in terms and other.message}
+            tie = stage.message and stage.message.tie
+            tied = {k: other for other, k in predictors.items() if other.message and other.message.tie == tie}
             later = {k: other for k, other in tied.items() if k > number}
             read = {k for each in (stage, *later.values()) if each.message for k in each.message.parabolas}
             read = {number, *(k for k in read if k in tied or not self.inputs[k].groups)}

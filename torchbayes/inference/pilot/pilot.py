@@ -92,11 +92,7 @@ def with_effects_held_if_better(pilot: Pilot) -> Pilot:
         structure, geometry = pilot.structure, pilot.mode.geometry
         if not (linear.groups and structure.outcome_of(linear)[0].is_nonlinear) or structure.blocks:
             continue
-        if (
-            (own := structure.conditionals[number])
-            and (message := own.stages[0].message)
-            and len(message.parabolas) > 1
-        ):
+        if any(each.predictor == number and each.is_coupled for each in structure.outlooks.values()):
             continue  # It follows the other parameters as it should.
         coefficients = linear.coefficients(structure.coordinates.constrain(geometry.centre)[0])
         conditionals = (
@@ -272,7 +268,7 @@ class Approximator:
     def _expansions(
         self, previous: Structure, values: Values, scales: list[Floats], effects: list[Floats] | None
     ) -> dict[int, Expansion]:
-        """Of the predictors that have a conditional, and of the non-linear parameters beside them."""
+        """Of the predictors that have a conditional, and of the means and non-linear parameters beside them."""
         bare, expansions = self.bare, {}
         own = {number: linear for number, linear in enumerate(bare.inputs) if linear.parameter}
         fitted = {
@@ -281,11 +277,15 @@ class Approximator:
         etas = {rows.parameter: torch.tensor(rows.offset) for rows in bare.design.predictors}
         etas |= {str(linear.parameter): torch.tensor(linear.offset + fitted[k]) for k, linear in own.items()}
         tensors = {name: torch.tensor(value) for name, value in values.items()}
-        own = {k: each for k, each in own.items() if each in self._matrices or bare.outcome_of(each)[0].is_nonlinear}
+        # The curvature between a mean and a family's other parameters changes too much with those to be frozen.
+        of_means = {k: each for k, each in own.items() if bare.outcome_of(each)[0].is_of_location}
         for number, linear in own.items():
+            if not (linear in self._matrices or (number in of_means and len(of_means) > 1)):
+                continue
             kappa, conditional = _root_kappa(bare, linear, values) ** 2, None
             spread = _row_spread(linear, previous.conditionals[number], scales, kappa**0.5)
-            gradient, curvatures = self._expected_derivatives(tensors, etas, own, number, spread)
+            others = of_means if number in of_means else {number: linear}
+            gradient, curvatures = self._expected_derivatives(tensors, etas, others, number, spread)
             if linear in self._matrices:
                 parabola = curvatures[number] / kappa, (curvatures[number] * fitted[number] + gradient) / kappa
                 conditional = build_conditional(linear, self._matrices[linear], *parabola, scales)

@@ -24,6 +24,7 @@ def table(num_levels, rows_per_level, seed=0):
             "y": 0.5 * effects[0] + 0.3 * x + np.exp(0.3 * effects[1]) * noise,
             "v": rng.normal(3 * effects[1] + z, 4),
             "u": rng.normal(0.1 * effects[2], 0.2),
+            "kind": np.digitize(rng.normal(0.5 * effects[0]), [-0.5, 0.5]) + 1,
             "k": rng.poisson(np.exp(0.4 * effects[0])),
         }
     )
@@ -44,11 +45,30 @@ def test_normal_responses_have_their_exact_conditional_at_any_correlations():
 
 
 @pytest.mark.parametrize(
+    "effects",
+    [
+        ["a + b + c ~ 1 + (1 | p | g)"],
+        ["a ~ z + (z | g)", "b + c ~ 1 + (1 | g)"],
+        ["a + b ~ 1 + (1 | p | g)", "c ~ 1 + (1 | g)"],
+        ["a ~ 1", "b ~ z", "c ~ 1 + (1 | g)"],
+    ],
+)
+def test_a_curve_that_is_linear_in_its_parameters_has_its_exact_conditional(effects):
+    formulas, priors = ["y ~ a + b * (x + 2) + c * (x + 2)^2", *effects], {"b": "normal(0, 1)", "sigma": "constant(1)"}
+    pilot = run_pilot(tb.Regression(formulas, table(30, 8), priors=priors, nl=True).program)
+    points = pilot.geometry.centre + np.random.default_rng(0).normal(size=(5, pilot.density.size))
+    count = pilot.structure.num_globals
+    np.testing.assert_allclose(pilot.density(points)[1][:, count:], -points[:, count:], atol=1e-5)
+
+
+@pytest.mark.parametrize(
     ("formulas", "family", "num_levels"),
     [
         (["y ~ x + (x | p | g)", "sigma ~ z + (1 | p | g)"], "gaussian", 600),
         (["y ~ x + (x | p | g) + (1 | q | h)", "sigma ~ (z | p | g) + (1 | q | h)"], "gaussian", 40),
         (["y ~ 0 + (1 | p | g)", "sigma ~ x + (1 | p | g) + (1 | h)", "nu ~ 0 + (1 | p | g)"], "student", 40),
+        (["kind ~ x + (x | p | g)"], "categorical", 40),
+        (["kind ~ x + (1 | g)"], "categorical", 600),
     ],
 )
 def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels):
