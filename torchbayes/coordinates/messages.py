@@ -42,9 +42,9 @@ def with_messages(
 ) -> dict[int, Conditional]:
     """The conditionals, by the numbers of their predictors. `scales` are each term's √κ Λ."""
     coupled, conditionals = _coupled(expansions), {}
-    links = np.array([[block in group.earlier for block in groups] for group in groups], bool).reshape(
-        2 * [len(groups)]
-    )
+    links = np.zeros((len(groups), len(groups)), bool)
+    for term, group in enumerate(groups):
+        links[term, list(map(groups.index, group.earlier))] = True
     for number, parabolas in coupled.items():
         terms = [term for each in (number, *parabolas) for term, _ in expansions[each].linear.groups]
         links[terms[0], terms] = True
