@@ -74,8 +74,12 @@ def test_a_curve_that_is_linear_in_its_parameters_has_its_exact_conditional(effe
 def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels):
     model = tb.Regression(formulas, table(num_levels, 6), family)
     pilot = run_pilot(model.program)
-    coordinates = StructuredCoordinates(pilot.structure)
     assert any(each.later for each in pilot.structure.outlooks.values())
+    assert_is_the_pyro_model(model, pilot)
+
+
+def assert_is_the_pyro_model(model, pilot):
+    coordinates = StructuredCoordinates(pilot.structure)
     start = pilot.geometry.unwhiten(np.random.default_rng(0).normal(size=pilot.density.size))
     values, log_jacobian = coordinates.constrain(point := torch.tensor(start, requires_grad=True))
     expected = poutine.trace(poutine.condition(model.pyro_model, values)).get_trace().log_prob_sum() + log_jacobian
@@ -83,6 +87,22 @@ def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels):
     assert height == pytest.approx(expected.item(), rel=1e-9)
     np.testing.assert_allclose(gradient, torch.autograd.grad(expected, point)[0], rtol=1e-6, atol=1e-6)
     np.testing.assert_allclose(coordinates.unconstrain({k: v.detach() for k, v in values.items()}), start, atol=1e-6)
+
+
+def test_factors_that_differ_only_in_rows_of_no_weight_are_not_coupled():
+    data = table(20, 6).assign(fewer=lambda data: data.g.clip(upper=16), w=lambda data: 1.0 * (data.g < 17))
+    formulas = ["kind | weights(w) ~ x", "mu2 ~ x + (1 | g)", "mu3 ~ x + (1 | fewer)"]
+    structure = run_pilot(tb.Regression(formulas, data, "categorical").program).structure
+    assert not any(each.is_coupled for each in structure.outlooks.values())
+
+
+def test_later_stages_past_the_limit_are_left_out(monkeypatch):
+    monkeypatch.setattr("torchbayes.coordinates.outlook._MOST_COEFFICIENTS", 2)
+    formulas = ["y ~ a + b * (x + 2) + c * (x + 2)^2", "a + b + c ~ 1 + (1 | p | g)"]
+    model = tb.Regression(formulas, table(30, 8), priors={"b": "normal(0, 1)"}, nl=True)
+    pilot = run_pilot(model.program)
+    assert [list(each.later) for each in pilot.structure.outlooks.values()] == [[1], [2], []]
+    assert_is_the_pyro_model(model, pilot)
 
 
 def test_a_slope_that_does_not_vary_makes_no_funnel_with_the_spread():

@@ -71,13 +71,13 @@ def _coupled(expansions: Mapping[int, Expansion]) -> dict[int, dict[int, Parabol
         own = expansions[number]
         for other in own.curvatures.keys() - {number}:
             theirs, weights = expansions[other], own.curvatures[other]
-            if other in terms and np.array_equal(term.index, terms[other].index):
+            if other in terms and _have_same_levels(term, terms[other]):
                 weights = (weights + theirs.curvatures[number]) / 2  # So that the two agree.
             elif theirs.linear.groups:
                 continue
             if _is_strong(term, weights, own.curvatures[number], theirs.curvatures[other]):
                 found.setdefault(number, {})[other] = _parabola(term, weights / own.kappa, theirs, terms.get(other))
-    by_factor = {number: [k for k in found if np.array_equal(terms[k].index, terms[number].index)] for number in found}
+    by_factor = {number: [k for k in found if _have_same_levels(terms[k], terms[number])] for number in found}
     shares = {own: _positive_shares(own, found, expansions) for own in set(map(tuple, by_factor.values()))}
     return {
         number: {other: _shrunk(each, shares[tuple(by_factor[number])]) for other, each in parabolas.items()}
@@ -85,7 +85,12 @@ def _coupled(expansions: Mapping[int, Expansion]) -> dict[int, dict[int, Parabol
     }
 
 
+def _have_same_levels(first: GroupTerm, second: GroupTerm) -> bool:
+    return len(first.levels) == len(second.levels) and np.array_equal(first.index, second.index)
+
+
 def _is_strong(term: GroupTerm, mixed: Floats, first: Floats, second: Floats) -> bool:
+    """Correlations that change sign from level to level are mostly their residuals' noise, and are let cancel."""
     both, *own = (np.bincount(term.index, each) for each in (mixed, first, second))
     return bool(abs(np.mean(both / np.sqrt(own[0] * own[1]).clip(min=1e-300))) > _WORTH_COUPLING)
 

@@ -19,8 +19,12 @@ import numpy as np
 from scipy import sparse
 
 from torchbayes.coordinates.conditional import Parabola, Stage
+from torchbayes.coordinates.inputs import Input
 from torchbayes.numerics.ops import Value, concatenate, pad
 from torchbayes.terms import GroupBlock
+
+# Of a stage with the later ones: its coefficients, whose cube a gradient costs, and the entries of its coupling to γ.
+_MOST_COEFFICIENTS, _MOST_ENTRIES = 12, 2_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +36,32 @@ class Outlook:
     earlier: Mapping[int, Stage]  # Those whose effects it is coupled to.
     later: Mapping[int, Stage]
     num_fixed: Mapping[int, int]  # The length of each γ that it is coupled to.
+
+    @classmethod
+    def of(cls, stage: Stage, predictors: Mapping[Stage, int], inputs: Sequence[Input]) -> "Outlook":
+        """`predictors` has every stage. A non-centred one has no message, and so neither gives nor takes anything.
+
+        Whatever is left out makes q(u | θ) less exact, and no less valid. So are a predictor's second stage of one tie,
+        and the later stages past the limits.
+        """
+        number, tie = predictors[stage], stage.message and stage.message.tie
+        tied = {k: other for other, k in predictors.items() if other.message and other.message.tie == tie}
+        size, entries = stage.shape[0], stage.shape[1] * sum(len(inputs[k].basis) for k in tied)
+        later = {}
+        for k, other in tied.items():
+            if k > number and (size := size + other.shape[0]) <= min(_MOST_COEFFICIENTS, _MOST_ENTRIES / (1 + entries)):
+                later[k] = other
+        read = {k for each in (stage, *later.values()) if each.message for k in each.message.parabolas}
+        earlier = {k: other for k, other in tied.items() if k < number and k in read}
+        read = {number, *earlier, *later, *(k for k in read if not inputs[k].groups)}
+        return cls(number, stage, earlier, later, {k: len(inputs[k].basis) for k in sorted(read)})
+
+    @property
+    def extra_cost(self) -> int:
+        """Over that of the stage alone, in the units of `Structure.cost`."""
+        size, num_levels = self.num_later + self.own.shape[0], self.own.shape[1]
+        by_level = 10 * self.num_later + size**3 // 8 + size * sum(self.num_fixed.values()) // 4
+        return num_levels * by_level if len(self.num_fixed) > 1 else 0
 
     @property
     def num_later(self) -> int:
@@ -77,7 +107,10 @@ class Outlook:
         )
 
     def loadings(self, groups: Sequence[GroupBlock], of_groups: Sequence[Value]) -> tuple[Value, Value]:
-        """On the earlier v, and on the rest. They come from each group's `loadings`, or from any table like those."""
+        """On the earlier v, and on the rest. They come from each group's `loadings`, or from any table like those.
+
+        A later stage's loadings on any v that this one knows nothing of are left out.
+        """
         terms, own = [stage.term for stage in (*self.later.values(), self.own)], groups[self.own.term]
         if not self.later:
             return of_groups[self.own.term][..., : own.num_earlier], of_groups[self.own.term][..., own.num_earlier :]

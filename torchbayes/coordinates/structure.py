@@ -71,18 +71,8 @@ class Structure:
 
     @cached_property
     def outlooks(self) -> dict[Stage, Outlook]:
-        """A stage that is non-centred has no message, and so neither gives nor takes anything."""
         predictors = {stage: k for k, each in enumerate(self.conditionals) if each for stage in each.stages}
-        found = {}
-        for stage, number in predictors.items():
-            tie = stage.message and stage.message.tie
-            tied = {k: other for other, k in predictors.items() if other.message and other.message.tie == tie}
-            later = {k: other for k, other in tied.items() if k > number}
-            read = {k for each in (stage, *later.values()) if each.message for k in each.message.parabolas}
-            read = {number, *(k for k in read if k in tied or not self.inputs[k].groups)}
-            earlier = {k: other for k, other in tied.items() if k < number and k in read}
-            found[stage] = Outlook(number, stage, earlier, later, {k: len(self.inputs[k].basis) for k in sorted(read)})
-        return found
+        return {stage: Outlook.of(stage, predictors, self.inputs) for stage in predictors}
 
     @property
     def integrated(self) -> Stage | None:
@@ -133,7 +123,7 @@ class Structure:
     def cost(self) -> int:
         """Roughly the numbers that one gradient works through."""
         of_stages = sum(10 * len(stage.shift) + 2 * stage.coupling.nnz for stage in self.stages)
-        of_stages += sum(10 * each.num_later * stage.shape[1] for stage, each in self.outlooks.items())
+        of_stages += sum(each.extra_cost for each in self.outlooks.values())
         mixed = sum(len(stage.shift) * stage.shape[1] for stage in self.stages if stage.mixing is not None)
         passes = 2 * len(self.inputs) if self.program.sites.is_recorded else 1
         of_rows = 0 if self.is_exact else 4 * self.design.num_rows * passes + mixed // 2

@@ -7,7 +7,8 @@ by the gradient of δ (Shahbaba, Lan, Johnson and Neal 2014):
     m += h ∇δ / 2,    (ε, m) = (ε cos h + m sin h, m cos h - ε sin h),    m += h ∇δ / 2
 
 Only δ brings any error, so a few steps make a quarter turn however many effects there are, and no scale has to be
-learnt. Metropolis's rule makes the chains exact whatever the guide. Many run side by side, as the rows of one array.
+learnt. Metropolis's rule makes the chains exact whatever the guide, once their steps have stopped growing finer.
+Many run side by side, as the rows of one array.
 
 With no kicks, a quarter turn would end at its first momentum, which is an exact draw of the guide. That draw is the
 point's partner: each coordinate of the two differs only by as much as the guide is wrong in it.
@@ -66,6 +67,7 @@ class GuidedChains:
         self.most_gradients = int(np.clip(_WORK // target.cost, *_BUDGETS))
         self.num_gradients, self._num_turns, self._num_steps, self._shortfall = 0, 0, _FEWEST_STEPS, 0.0
         self._state = self._at(self._fresh_noise())
+        self._momentum = np.zeros_like(self._state.noise)  # At the end of the last turn.
         self._jump()
         num_settled = 0
         while num_settled < _BURN_IN:
