@@ -23,7 +23,10 @@ from torchbayes.inference.svi.weighted_errors import normalised_weights
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats
 
-_NUM_STEPS, _NUM_DRAWS = 3, 512
+_NUM_STEPS = 3
+# A draw has few stretched coordinates. So a step takes so many draws for each, as far as this much work affords, in the
+# units of `Target.cost`, and within these bounds.
+_DRAWS_PER_COORDINATE, _WORK, _COUNTS = 32, 20_000_000, (512, 1024)
 # A step takes the first α whose weights leave this share of the effective draws.
 ALPHAS, _LEAST_SHARE = (0.1, 0.3, 0.5, 0.75, 1.0), 0.15
 
@@ -35,8 +38,9 @@ def warp_guide(target: RegressionTarget, shape: Shape, effort: int, rng: np.rand
     particles = CompiledParticles(shape, density.size, target.cost, cores)
     flow.warp = warp = (flow.warp or Warp(flow.size, flow.num_linked)).cpu()
     stretching = Stretching(flow.size, ridge_coordinates(target))
+    count = effort * int(np.clip(min(_DRAWS_PER_COORDINATE * flow.size, _WORK // target.cost), *_COUNTS))
     for _ in range(_NUM_STEPS):
-        first, _ = stretching.draw(effort * _NUM_DRAWS, rng)
+        first, _ = stretching.draw(count, rng)
         _, log_ratios, pulls = particles.pulls(density, completed(first, density.size, rng))
         step_warp(warp, first, renyi_weights(stretching.log_weights(first), log_ratios), pulls[:, : flow.size])
     warp.to(flow.centre.device)
