@@ -24,6 +24,7 @@ def table(num_levels, rows_per_level, seed=0):
             "y": 0.5 * effects[0] + 0.3 * x + np.exp(0.3 * effects[1]) * noise,
             "v": rng.normal(3 * effects[1] + z, 4),
             "u": rng.normal(0.1 * effects[2], 0.2),
+            "rt": 200 + np.exp(5.5 + 0.2 * effects[0] + 0.35 * noise),
             "kind": np.digitize(rng.normal(0.5 * effects[0]), [-0.5, 0.5]) + 1,
             "k": rng.poisson(np.exp(0.4 * effects[0])),
         }
@@ -69,6 +70,7 @@ def test_a_curve_that_is_linear_in_its_parameters_has_its_exact_conditional(effe
         (["y ~ 0 + (1 | p | g)", "sigma ~ x + (1 | p | g) + (1 | h)", "nu ~ 0 + (1 | p | g)"], "student", 40),
         (["kind ~ x + (x | p | g)"], "categorical", 40),
         (["kind ~ x + (1 | g)"], "categorical", 600),
+        (["rt ~ x + (x | p | g) + (1 | h)", "sigma ~ (1 | p | g)"], "shifted_lognormal", 40),
     ],
 )
 def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels):
@@ -87,6 +89,24 @@ def assert_is_the_pyro_model(model, pilot):
     assert height == pytest.approx(expected.item(), rel=1e-9)
     np.testing.assert_allclose(gradient, torch.autograd.grad(expected, point)[0], rtol=1e-6, atol=1e-6)
     np.testing.assert_allclose(coordinates.unconstrain({k: v.detach() for k, v in values.items()}), start, atol=1e-6)
+
+
+def test_crossed_effects_have_their_exact_mean_given_a_parameter_that_has_none():
+    formulas, priors = ["y ~ a + b * (x + 2)", "a ~ 1 + (1 | g) + (1 | h)", "b ~ 1"], {"b": "normal(0, 1)"}
+    pilot = run_pilot(tb.Regression(formulas, table(30, 8), priors=priors, nl=True).program)
+    count, point = pilot.structure.num_globals, pilot.geometry.centre.copy()
+    density = CompiledDensity(Approximator(pilot.structure).build(Around.of(pilot.density, point)))
+    point[count:] = 0
+    point[pilot.structure.coordinates.positions["b_b_Intercept"]] += 1
+    np.testing.assert_allclose(density(point[None])[1][0, count:], 0, atol=1e-4)
+
+
+def test_effects_follow_a_shift():
+    """Otherwise they would all move against the intercept as it follows `ndt`, and leave a narrow ridge."""
+    model = tb.Regression("rt ~ x + (1 | g) + (1 | h)", table(100, 40), "shifted_lognormal")
+    fit = model.fit_nuts(seed=1, progress=False)
+    assert fit.summary().loc["ndt", "ess_bulk"] > 2000
+    assert "keeping" not in str(fit)
 
 
 def test_factors_that_differ_only_in_rows_of_no_weight_are_not_coupled():

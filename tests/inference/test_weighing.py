@@ -100,13 +100,21 @@ def test_a_guide_that_misses_a_shoulder_is_not_passed():
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
-def test_weights_do_not_pass_a_guide_that_loses_the_ridge_of_ndt(monkeypatch):
-    """The interval of ndt stays 1.5 to 2 limits too narrow, and the weights can see none of that."""
+def test_weights_do_not_pass_a_guide_that_loses_the_ridge_of_sigma(monkeypatch):
+    """Under this exgaussian its interval stays 1.5 limits too narrow, and the weights can see little of that."""
+    monkeypatch.setattr(verdict, "_MUCH_WIDER", np.inf)
     chains = Mock(return_value=Mock(problems=["Left to the chains."], wants_refining=False))
     monkeypatch.setattr(verdict, "judge_shape", chains)
-    model = random_models.generate(484).build()
+    model = random_models.generate(698).build()
     assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(12))
     assert all(call.kwargs["suspects_tail"] for call in chains.call_args_list)
+
+
+@pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")
+def test_chains_do_not_pass_that_guide_either():
+    """Steps that suit the bulk cannot enter the ridge, and chains that keep to them seem to mix well."""
+    model = random_models.generate(698).build()
+    assert not any(model.fit_svi(seed=seed, progress=False).diagnostics.ok for seed in range(7, 10))
 
 
 @pytest.mark.filterwarnings("ignore::torchbayes.DiagnosticWarning")

@@ -79,14 +79,17 @@ def test_svi_is_right_on_a_curved_ridge_or_says_that_it_is_not():
 
 
 def test_effects_stay_put_where_other_parameters_make_up_for_the_coefficients():
-    """That is for a parameter with several factors. With one, its effects follow the other parameters too."""
+    """That is where those have effects of another factor. Where they have none, the effects follow them too."""
     rng, dose = np.random.default_rng(0), np.tile([0, 0.5, 1, 2, 4, 8], 100)
     data = {"g": np.repeat(np.arange(100), 6), "dose": dose}
     data["effect"] = rng.normal(rng.normal(5, 0.7, 100)[data["g"]] * dose / (1.5 + dose), 0.4)
-    data["h"], crossed = rng.integers(50, size=600), "top ~ 1 + (1 | g) + (1 | h)"
-    linear = model("curve", data, formula=["effect ~ top * dose", crossed], priors={"b": "normal(0, 5)"})
-    for regression, follows in ((model("curve", data, formula=[EMAX[0], crossed, EMAX[2]]), False), (linear, True)):
-        assert run_pilot(regression.program).structure.stages[-1].fixed_coupling.any() == follows
+    data["h"], curve = rng.integers(50, size=600), "effect ~ top * dose / (half_dose + dose)"
+    priors = {"b_top": "normal(5, 3)", "b_half_dose": "lognormal(0, 1)"}
+    crossed = model("curve", data, formula=[curve, EMAX[1], "half_dose ~ 1 + (1 | h)"], priors=priors)
+    linear = model("curve", data, formula=["effect ~ top * dose", EMAX[1]], priors={"b": "normal(0, 5)"})
+    for regression, follows in ((crossed, False), (linear, True)):
+        (stage,) = (each for each in run_pilot(regression.program).structure.stages if each.shape[1] == 100)
+        assert stage.fixed_coupling.any() == follows
     (outlook,) = run_pilot(model("curve", data).program).structure.outlooks.values()
     assert outlook.is_coupled
 

@@ -119,6 +119,17 @@ class Conditional:
         pairs = zip(self.stages, self._scores_and_means(sides, scales)[0], strict=True)
         return [Parabola(stage.precision, score[:, 0], score[:, 1:]) for stage, score in pairs]
 
+    def parabolas_for(self, products: Floats, scales: Sequence[Floats]) -> list[Parabola]:
+        """What each stage gains from another t and X, with Z'W (t, X) as given."""
+        other = replace(self, projection=products[:, 0], fixed_gram=products[:, 1:])
+        stages = [
+            replace(stage, shift=other.projection[stage.effects], fixed_coupling=other.fixed_gram[stage.effects])
+            for stage in self.stages
+        ]
+        is_exact = len(stages) == 1 and stages[0].is_separable
+        matched = stages if is_exact else _match_means(stages, other, scales)
+        return [Parabola(stage.precision[:, :0], stage.shift, stage.fixed_coupling) for stage in matched]
+
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
         """E[u | θ] as the rows read it, given γ and each term's √κ Λ."""
         sides = [(stage.shift - stage.fixed_coupling @ coefficients)[:, None] for stage in self.stages]

@@ -48,6 +48,7 @@ class Input:
     mixings: Mapping[int, Floats] = field(default_factory=dict)  # By the same numbers: see `GroupBlock.mixing`.
     unit: float = 1.0  # The typical size of a residual.
     sigma: str | None = None  # The name of the block, if there is one, that makes κ = 1 / sigma² in its conditional.
+    shift: str | None = None  # The name of the block that it is, if that is a constant such as `ndt`.
 
     @cached_property
     def movers(self) -> list[tuple[Block, float] | None]:
@@ -189,7 +190,9 @@ def build_inputs(program: Program, design: Design, rough: Mapping[str, Rough] | 
 
 def _plain(given: RowInput) -> Input:
     count, num_rows = given.columns.shape
-    return Input(given.weights, np.zeros(count), np.eye(count), given.columns, np.full(num_rows, given.offset))
+    return Input(
+        given.weights, np.zeros(count), np.eye(count), given.columns, np.full(num_rows, given.offset), shift=given.shift
+    )
 
 
 def _linear(rows: Predictor, predictor: LinearPredictor, target: Floats, counts: Floats) -> Input:

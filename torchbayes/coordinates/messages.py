@@ -6,18 +6,20 @@ the other one's value where the parabolas were found, a stage's b then gains
 
     -Z' W (X γ + Z u - η°)
 
-in the other's γ and u. That is used only among predictors that have no other stage.
+in the other's γ and u. The other may have no effects at all, as a constant `ndt` has none. Where it has, the two are
+coupled only if neither has another stage.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from torchbayes.coordinates.conditional import Conditional, Message, Parabola
+from torchbayes.coordinates.conditional import Conditional, Message, Parabola, effects_matrix
 from torchbayes.coordinates.inputs import Input
 from torchbayes.formula.design import GroupTerm
 from torchbayes.numerics.arrays import Floats
@@ -34,49 +36,60 @@ class Expansion(NamedTuple):
     conditional: Conditional | None
     fitted: Floats  # η°, less its offset.
     kappa: float
-    curvatures: Mapping[int, Floats]  # W, in it and each predictor that it may be coupled to, by their numbers.
+    curvatures: Mapping[int, Floats]  # W, in it and each that it may be coupled to, by number. A shift has none.
 
 
 def with_messages(
     expansions: Mapping[int, Expansion], groups: Sequence[GroupBlock], scales: Sequence[Floats]
 ) -> dict[int, Conditional]:
     """The conditionals, by the numbers of their predictors. `scales` are each term's √κ Λ."""
-    coupled, conditionals = _coupled(expansions), {}
-    links = np.zeros((len(groups), len(groups)), bool)
+    coupled, links = _among_single_stages(expansions), np.zeros((len(groups), len(groups)), bool)
     for term, group in enumerate(groups):
         links[term, list(map(groups.index, group.earlier))] = True
     for number, parabolas in coupled.items():
         terms = [term for each in (number, *parabolas) for term, _ in expansions[each].linear.groups]
         links[terms[0], terms] = True
-    _, labels = csgraph.connected_components(links, directed=False)
-    for number, (_, conditional, _, kappa, _) in expansions.items():
-        if not conditional:
+    ties, conditionals = csgraph.connected_components(links, directed=False)[1], {}
+    for number, own in expansions.items():
+        if not (conditional := own.conditional):
             continue
-        stages = list(conditional.stages)
-        if tied := [at for at, stage in enumerate(stages) if links[stage.term].any() or links[:, stage.term].any()]:
+        stages, of_bare = list(conditional.stages), _of_bare_predictors(number, expansions, scales)
+        if tied := [at for at, stage in enumerate(stages) if of_bare or (ties == ties[stage.term]).sum() > 1]:
             marginals = conditional.marginal_parabolas(scales)
             for at in tied:
-                parabolas = {number: marginals[at], **coupled.get(number, {})}
-                stages[at] = replace(stages[at], message=Message(int(labels[stages[at].term]), kappa, parabolas))
+                parabolas = {number: marginals[at], **coupled.get(number, {}), **{k: each[at] for k, each in of_bare}}
+                stages[at] = replace(stages[at], message=Message(int(ties[stages[at].term]), own.kappa, parabolas))
         conditionals[number] = replace(conditional, stages=tuple(stages))
     return conditionals
 
 
-def _coupled(expansions: Mapping[int, Expansion]) -> dict[int, dict[int, Parabola]]:
-    """For each predictor of one stage, what each of the others adds to it, over its κ."""
+def _of_bare_predictors(
+    number: int, expansions: Mapping[int, Expansion], scales: Sequence[Floats]
+) -> list[tuple[int, list[Parabola]]]:
+    """What each predictor that has no effects adds to each stage of this one, over its κ."""
+    own, found = expansions[number], []
+    for other, weights in own.curvatures.items() if own.linear.groups and not own.linear.mixings else ():
+        theirs, last = expansions[other], own.linear.groups[-1][1]
+        if theirs.linear.groups:
+            continue
+        if not theirs.curvatures or _is_strong(last, weights, own.curvatures[number], theirs.curvatures[other]):
+            assert own.conditional
+            columns = np.vstack([theirs.fitted, theirs.linear.basis]) * weights / own.kappa
+            found.append((other, own.conditional.parabolas_for(effects_matrix(own.linear).T @ columns.T, scales)))
+    return found
+
+
+def _among_single_stages(expansions: Mapping[int, Expansion]) -> dict[int, dict[int, Parabola]]:
+    """For each predictor of one stage, what each of the others of that factor adds to it, over its κ."""
     terms = {number: each.linear.groups[0][1] for number, each in expansions.items() if len(each.linear.groups) == 1}
     terms = {number: term for number, term in terms.items() if replace(term, shared_as=None).is_plain}
     found: dict[int, dict[int, Parabola]] = {}
-    for number, term in terms.items():
-        own = expansions[number]
-        for other in own.curvatures.keys() - {number}:
-            theirs, weights = expansions[other], own.curvatures[other]
-            if other in terms and _have_same_levels(term, terms[other]):
-                weights = (weights + theirs.curvatures[number]) / 2  # So that the two agree.
-            elif theirs.linear.groups:
-                continue
+    for number, other in permutations(terms, 2):
+        own, theirs, term = expansions[number], expansions[other], terms[number]
+        if other in own.curvatures and _have_same_levels(term, terms[other]):
+            weights = (own.curvatures[other] + theirs.curvatures[number]) / 2  # So that the two agree.
             if _is_strong(term, weights, own.curvatures[number], theirs.curvatures[other]):
-                found.setdefault(number, {})[other] = _parabola(term, weights / own.kappa, theirs, terms.get(other))
+                found.setdefault(number, {})[other] = _parabola(term, weights / own.kappa, theirs, terms[other])
     by_factor = {number: [k for k in found if _have_same_levels(terms[k], terms[number])] for number in found}
     shares = {own: _positive_shares(own, found, expansions) for own in set(map(tuple, by_factor.values()))}
     return {
@@ -95,11 +108,10 @@ def _is_strong(term: GroupTerm, mixed: Floats, first: Floats, second: Floats) ->
     return bool(abs(np.mean(both / np.sqrt(own[0] * own[1]).clip(min=1e-300))) > _WORTH_COUPLING)
 
 
-def _parabola(term: GroupTerm, weights: Floats, other: Expansion, its_term: GroupTerm | None) -> Parabola:
+def _parabola(term: GroupTerm, weights: Floats, other: Expansion, its_term: GroupTerm) -> Parabola:
     rows, shape = np.arange(len(weights)), (len(term.levels), len(weights))
     weighted = sparse.vstack([sparse.csr_array((weights * each, (term.index, rows)), shape) for each in term.matrix.T])
-    columns = its_term.matrix if its_term else np.zeros((len(weights), 0))
-    precision = (weighted @ columns).reshape(len(term.coefficients), len(term.levels), columns.shape[1])
+    precision = (weighted @ its_term.matrix).reshape(len(term.coefficients), len(term.levels), -1)
     return Parabola(precision.swapaxes(1, 2), weighted @ other.fitted, weighted @ other.linear.basis.T)
 
 

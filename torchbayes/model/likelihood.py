@@ -33,6 +33,7 @@ class RowInput(NamedTuple):
     columns: Floats  # (weight, row)
     weights: Callable[[Values], Value]  # In portable arithmetic.
     offset: float = 0.0
+    shift: str | None = None  # The name of its block, if it is a free constant that shifts the response.
 
 
 class DistributionalParameter(ABC):
@@ -88,7 +89,10 @@ class Constant(Named):
 
     def row_inputs(self, design: Design) -> list[RowInput | str]:
         ones = np.ones((1, design.num_rows))
-        return [RowInput(ones, lambda values: self.definition.as_input(values[self.block.name][..., None]))]
+        shift = self.block.name if self.definition.is_shift and self.block.size else None
+        return [
+            RowInput(ones, lambda values: self.definition.as_input(values[self.block.name][..., None]), shift=shift)
+        ]
 
     def start(self, response: Response) -> dict[str, Floats]:
         return {self.block.name: np.asarray(self.family.start(self.name, response))}

@@ -37,6 +37,7 @@ _SETTLED = 0.5
 # With fewer effects than this in the smaller stages, the joint mode is near enough to the mass.
 _WORTH_BLURRING = 100
 _LONG = 40  # Coordinates of one block.
+_SHIFT_STEP = 1e-4  # Of a shift's value, for a derivative by it.
 _FAR_WORSE = 1000.0  # In nats.
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
@@ -268,7 +269,7 @@ class Approximator:
     def _expansions(
         self, previous: Structure, values: Values, scales: list[Floats], effects: list[Floats] | None
     ) -> dict[int, Expansion]:
-        """Of the predictors that have a conditional, and of the means and non-linear parameters beside them."""
+        """Of the predictors that have a conditional, and of the means, non-linear parameters and shift beside them."""
         bare, expansions = self.bare, {}
         own = {number: linear for number, linear in enumerate(bare.inputs) if linear.parameter}
         fitted = {
@@ -279,6 +280,11 @@ class Approximator:
         tensors = {name: torch.tensor(value) for name, value in values.items()}
         # The curvature between a mean and a family's other parameters changes too much with those to be frozen.
         of_means = {k: each for k, each in own.items() if bare.outcome_of(each)[0].is_of_location}
+        shifts = {k: linear.shift for k, linear in enumerate(bare.inputs) if linear.shift and values[linear.shift] > 0}
+        for k in shifts:
+            expansions[k] = Expansion(
+                bare.inputs[k], None, self._fitted(bare.inputs[k], None, values, scales, None), 1.0, {}
+            )
         for number, linear in own.items():
             if not (linear in self._matrices or (number in of_means and len(of_means) > 1)):
                 continue
@@ -286,6 +292,11 @@ class Approximator:
             spread = _row_spread(linear, previous.conditionals[number], scales, kappa**0.5)
             others = of_means if number in of_means else {number: linear}
             gradient, curvatures = self._expected_derivatives(tensors, etas, others, number, spread)
+            for k, shift in shifts.items() if linear.groups else ():
+                # Downwards, since above the smallest response there is a wall.
+                step, lower = _SHIFT_STEP * float(values[shift]), {shift: (1 - _SHIFT_STEP) * tensors[shift]}
+                moved = self._expected_derivatives(tensors | lower, etas, {number: linear}, number, spread)[0]
+                curvatures[k] = (moved - gradient) / step
             if linear in self._matrices:
                 parabola = curvatures[number] / kappa, (curvatures[number] * fitted[number] + gradient) / kappa
                 conditional = build_conditional(linear, self._matrices[linear], *parabola, scales)
