@@ -113,7 +113,7 @@ def test_factors_that_differ_only_in_rows_of_no_weight_are_not_coupled():
     data = table(20, 6).assign(fewer=lambda data: data.g.clip(upper=16), w=lambda data: 1.0 * (data.g < 17))
     formulas = ["kind | weights(w) ~ x", "mu2 ~ x + (1 | g)", "mu3 ~ x + (1 | fewer)"]
     structure = run_pilot(tb.Regression(formulas, data, "categorical").program).structure
-    assert not any(each.is_coupled for each in structure.outlooks.values())
+    assert not any(each.later for each in structure.outlooks.values())
 
 
 def test_later_stages_past_the_limit_are_left_out(monkeypatch):

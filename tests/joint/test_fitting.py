@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import torchbayes as tb
 from tests.engines.test_compiled import assert_pilot_matches_pyro, points_near_the_mode
-from tests.joint.cases import CASES, DATA, EMAX, QUIET, fit, model
+from tests.joint.cases import CASES, DATA, QUIET, fit, model
 from tests.simulate import assert_same_posterior, chains_of, run_pilot
 from torchbayes.inference.targets import RegressionTarget
 
@@ -78,20 +78,15 @@ def test_svi_is_right_on_a_curved_ridge_or_says_that_it_is_not():
     assert not quick.diagnostics.ok or tb.compare_fits(quick, model("curve").fit_nuts(draws=3000, **QUIET)).agrees
 
 
-def test_effects_stay_put_where_other_parameters_make_up_for_the_coefficients():
-    """That is where those have effects of another factor. Where they have none, the effects follow them too."""
+def test_effects_follow_the_other_parameters_that_make_up_for_their_coefficients():
     rng, dose = np.random.default_rng(0), np.tile([0, 0.5, 1, 2, 4, 8], 100)
     data = {"g": np.repeat(np.arange(100), 6), "dose": dose}
     data["effect"] = rng.normal(rng.normal(5, 0.7, 100)[data["g"]] * dose / (1.5 + dose), 0.4)
-    data["h"], curve = rng.integers(50, size=600), "effect ~ top * dose / (half_dose + dose)"
-    priors = {"b_top": "normal(5, 3)", "b_half_dose": "lognormal(0, 1)"}
-    crossed = model("curve", data, formula=[curve, EMAX[1], "half_dose ~ 1 + (1 | h)"], priors=priors)
-    linear = model("curve", data, formula=["effect ~ top * dose", EMAX[1]], priors={"b": "normal(0, 5)"})
-    for regression, follows in ((crossed, False), (linear, True)):
-        (stage,) = (each for each in run_pilot(regression.program).structure.stages if each.shape[1] == 100)
-        assert stage.fixed_coupling.any() == follows
-    (outlook,) = run_pilot(model("curve", data).program).structure.outlooks.values()
-    assert outlook.is_coupled
+    pilot = run_pilot(model("curve", data).program)
+    # An sd along each of θ's axes leaves the standardised effects about where they were.
+    steps = pilot.geometry.stretch(np.eye(pilot.structure.num_globals, pilot.density.size))
+    gradients = pilot.density(pilot.geometry.centre + steps)[1][:, pilot.structure.num_globals :]
+    assert np.linalg.norm(gradients, axis=1).max() < 0.5
 
 
 def test_the_draws_do_not_depend_on_the_threads():

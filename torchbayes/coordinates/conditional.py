@@ -101,18 +101,6 @@ class Conditional:
         ]
         return replace(self, stages=(*plain, *self.stages[num_stages:]))
 
-    def held_at(self, coefficients: Floats) -> "Conditional":
-        """As it is at this γ, whatever γ then does. Messages are left as they are."""
-        held = (
-            replace(
-                stage,
-                shift=stage.shift - stage.fixed_coupling @ coefficients,
-                fixed_coupling=np.zeros_like(stage.fixed_coupling),
-            )
-            for stage in self.stages
-        )
-        return replace(self, stages=tuple(held))
-
     def marginal_parabolas(self, scales: Sequence[Floats]) -> list[Parabola]:
         """Each stage's before the earlier ones are known, with those at their mean given γ."""
         sides = [np.column_stack([stage.shift, stage.fixed_coupling]) for stage in self.stages]

@@ -68,11 +68,6 @@ class Outlook:
         """Their coefficients."""
         return sum(stage.shape[0] for stage in self.later.values())
 
-    @property
-    def is_coupled(self) -> bool:
-        """Whether the likelihood couples it to another predictor."""
-        return bool(self.own.message and len(self.own.message.parabolas) > 1)
-
     def as_one(self) -> Stage:
         """It is coupled to all those γ, and to the earlier effects of its own predictor and then of the others."""
         own, members = self.own, {**self.later, self.predictor: self.own}

@@ -85,26 +85,6 @@ def settling(approximator: "Approximator", guess: Geometry, around: Around | Non
         yield (pilot := at_mode(density, start))
 
 
-def with_effects_held_if_better(pilot: Pilot) -> Pilot:
-    """A non-linear parameter's effects move against its coefficients as if the other parameters stood still. Where
-    those make up for the coefficients instead, the effects should stay put. The q(u | θ) that leaves θ the most room at
-    a given ε is the nearer to the true conditional."""
-    for number, linear in enumerate(pilot.structure.inputs):
-        structure, geometry = pilot.structure, pilot.mode.geometry
-        if not (linear.groups and structure.outcome_of(linear)[0].is_nonlinear) or structure.blocks:
-            continue
-        if any(each.predictor == number and each.is_coupled for each in structure.outlooks.values()):
-            continue  # It follows the other parameters as it should.
-        coefficients = linear.coefficients(structure.coordinates.constrain(geometry.centre)[0])
-        conditionals = (
-            each.held_at(coefficients) if each and at == number else each
-            for at, each in enumerate(structure.conditionals)
-        )
-        held = at_mode(CompiledDensity(replace(structure, conditionals=tuple(conditionals))), geometry)
-        pilot = held if held.mode.geometry.log_volume > geometry.log_volume else pilot
-    return pilot
-
-
 def separate_hills(pilots: list[Pilot]) -> list[Pilot]:
     """The first, and those whose modes a chain would not reach from there."""
     main, *others = pilots

@@ -23,7 +23,6 @@ from torchbayes.inference.pilot.pilot import (
     separate_hills,
     settling,
     term_scales,
-    with_effects_held_if_better,
     with_scales_held,
 )
 from torchbayes.inference.pilot.proposals import Proposals
@@ -51,7 +50,6 @@ def run_pilots(program: Program, cores: int = 1) -> list[Pilot]:
     bare = Structure(program, design, inputs, (None,) * len(inputs), coordinates)
     approximator = Approximator(bare)
     pilots = _search(approximator, _last(settling(approximator, first_guess(bare))), curves, cores)
-    pilots = list(map(with_effects_held_if_better, pilots))
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
     return straighten(
         separate_hills([each for each in pilots if each is pilots[0] or may_matter(each.mode, pilots[0].mode)])
