@@ -8,7 +8,7 @@ import torchbayes as tb
 from tests.simulate import run_pilot
 from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.engines.native.compiled import CompiledDensity
-from torchbayes.inference.pilot.pilot import Approximator, Around
+from torchbayes.inference.pilot.approximator import Approximator, Around
 
 
 def table(num_levels, rows_per_level, seed=0):

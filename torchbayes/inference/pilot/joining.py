@@ -14,13 +14,11 @@ from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import distance
+from torchbayes.inference.pilot.approximator import Approximator, Around, term_scales
 from torchbayes.inference.pilot.pilot import (
-    Approximator,
-    Around,
     Pilot,
     at_mode,
     separate_hills,
-    term_scales,
     with_effects,
 )
 from torchbayes.numerics.roots import triangular_root

@@ -13,16 +13,13 @@ from torchbayes.coordinates.triangles import find_triangles
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import Start, distance, is_same, may_matter, new_tops
+from torchbayes.inference.pilot.approximator import Approximator, Around, plain_coordinates, term_scales
 from torchbayes.inference.pilot.curves import Curves, curves_from_priors
 from torchbayes.inference.pilot.pilot import (
-    Approximator,
-    Around,
     Pilot,
     objective,
-    plain_coordinates,
     separate_hills,
     settling,
-    term_scales,
     with_scales_held,
 )
 from torchbayes.inference.pilot.proposals import Proposals

@@ -7,8 +7,8 @@ by the gradient of δ (Shahbaba, Lan, Johnson and Neal 2014):
     m += h ∇δ / 2,    (ε, m) = (ε cos h + m sin h, m cos h - ε sin h),    m += h ∇δ / 2
 
 Only δ brings any error, so a few steps make a quarter turn however many effects there are, and no scale has to be
-learnt. Metropolis's rule makes the chains exact whatever the guide, once their steps have stopped growing finer.
-Many run side by side, as the rows of one array.
+learnt. Metropolis's rule makes the chains exact whatever the guide, once their steps have stopped growing finer. Many
+run side by side, as the rows of one array.
 
 With no kicks, a quarter turn would end at its first momentum, which is an exact draw of the guide. That draw is the
 point's partner: each coordinate of the two differs only by as much as the guide is wrong in it.

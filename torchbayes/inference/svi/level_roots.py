@@ -1,7 +1,8 @@
 """Gives a guide the correlations among one level's effects in different linear predictors.
 
 q(u | θ) couples only some predictors (see `coordinates.messages`), and takes the rest as if the others stood still. But
-a mean and a family's other parameters, too, can make up for each other within a level. With C_j the Hessian of minus the log density in level j's noise,
+a mean and a family's other parameters, too, can make up for each other within a level. With C_j the Hessian of minus
+the log density in level j's noise,
 
     ε_j = R_j × standard noise,    R_j R_j' = C_j⁻¹
 
