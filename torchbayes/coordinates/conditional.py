@@ -114,8 +114,7 @@ class Conditional:
             replace(stage, shift=other.projection[stage.effects], fixed_coupling=other.fixed_gram[stage.effects])
             for stage in self.stages
         ]
-        is_exact = len(stages) == 1 and stages[0].is_separable
-        matched = stages if is_exact else _match_means(stages, other, scales)
+        matched = _match_means(stages, other, scales)
         return [Parabola(stage.precision[:, :0], stage.shift, stage.fixed_coupling) for stage in matched]
 
     def means(self, coefficients: Floats, scales: Sequence[Floats]) -> Floats:
@@ -186,8 +185,6 @@ def build_conditional(
         return np.column_stack([(linear.basis * weights) @ linear.basis.T, linear.basis @ weighted_target])
 
     conditional = Conditional(tuple(raw), gram, fixed_gram, projection, basis_products)
-    if len(raw) < 2 and all(stage.is_separable for stage in raw):
-        return conditional
     return replace(conditional, stages=_match_means(_eliminate(raw, scales), conditional, scales))
 
 
@@ -288,6 +285,8 @@ def _positive_part(blocks: Floats, original: Floats) -> Floats:
 
 def _match_means(stages: list[Stage], exact: Conditional, scales: Sequence[Floats]) -> tuple[Stage, ...]:
     """Give the stages the exact conditional mean, u = U₀ - U₁ γ, where (Z'WZ + Σ⁻¹/κ) U = Z'W (t, X)."""
+    if len(stages) < 2 and all(stage.is_separable for stage in stages):
+        return tuple(stages)
     right_side = np.column_stack([exact.projection, exact.fixed_gram])
     solution = _solve(exact.stages, exact.gram, scales, right_side)
     prior_part = right_side - exact.gram @ solution  # Σ⁻¹ U / κ, with no inverse of a Σ that may be singular.

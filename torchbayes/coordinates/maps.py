@@ -8,7 +8,6 @@ for standard normal ε. This is lme4's form (Bates et al. 2015), which holds as 
 """
 
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -114,10 +113,10 @@ class StructuredCoordinates:
         for linear, stages in self._stages:
             coefficients, scales, prior_means, others = [], [], [], []
             for outlook in (stage.outlook for stage in stages):
-                (on_earlier, scale), earlier = outlook.loadings(terms, of_groups), terms[outlook.own.term].earlier
+                (on_earlier, scale), own = outlook.loadings(terms, of_groups), terms[outlook.own.term]
                 coefficients.append(concatenate([gammas[number] for number in outlook.num_fixed]))
                 scales.append(scale)
-                prior_means.append(partial(_prior_mean, on_earlier, earlier, values) if earlier else None)
+                prior_means.append(partial(_prior_mean, own, values, on_earlier) if own.earlier else None)
                 numbers = [stage.term for stage in outlook.earlier.values()]
                 others.append([partial(terms[each].effects, values, of_groups[each]) for each in numbers])
             kappa = values[linear.sigma][..., None, None] ** -2 if linear.sigma else self.zero + 1
@@ -125,5 +124,5 @@ class StructuredCoordinates:
         return sweeps
 
 
-def _prior_mean(loadings: Tensor, earlier: Sequence[GroupBlock], values: Values) -> Tensor:
-    return loadings @ concatenate([values[block.standard_site] for block in earlier]).mT
+def _prior_mean(group: GroupBlock, values: Values, loadings: Tensor) -> Tensor:
+    return group.from_earlier(values, loadings).mT

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from torchbayes.coordinates.conditional import Conditional, Message, Parabola, effects_matrix
+from torchbayes.coordinates.conditional import Conditional, Message, Parabola
 from torchbayes.coordinates.inputs import Input
 from torchbayes.formula.design import GroupTerm
 from torchbayes.numerics.arrays import Floats
@@ -37,6 +37,7 @@ class Expansion(NamedTuple):
     fitted: Floats  # η°, less its offset.
     kappa: float
     curvatures: Mapping[int, Floats]  # W, in it and each that it may be coupled to, by number. A shift has none.
+    matrix: sparse.csr_array | None = None  # Z, if it has a conditional.
 
 
 def with_messages(
@@ -74,8 +75,9 @@ def _of_bare_predictors(
             continue
         if not theirs.curvatures or _is_strong(last, weights, own.curvatures[number], theirs.curvatures[other]):
             assert own.conditional
+            assert own.matrix is not None
             columns = np.vstack([theirs.fitted, theirs.linear.basis]) * weights / own.kappa
-            found.append((other, own.conditional.parabolas_for(effects_matrix(own.linear).T @ columns.T, scales)))
+            found.append((other, own.conditional.parabolas_for(own.matrix.T @ columns.T, scales)))
     return found
 
 

@@ -139,7 +139,9 @@ class Approximator:
             if linear in self._matrices:
                 parabola = curvatures[number] / kappa, (curvatures[number] * fitted[number] + gradient) / kappa
                 conditional = build_conditional(linear, self._matrices[linear], *parabola, scales)
-            expansions[number] = Expansion(linear, conditional, fitted[number], kappa, curvatures)
+            expansions[number] = Expansion(
+                linear, conditional, fitted[number], kappa, curvatures, self._matrices.get(linear)
+            )
         return expansions
 
     def _fitted(
