@@ -6,8 +6,10 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import torch
+from pyro import poutine
 
 from torchbayes import Regression
+from torchbayes.coordinates.maps import StructuredCoordinates
 from torchbayes.families import get_family
 from torchbayes.inference.pilot.search import run_pilots
 from torchbayes.results.convergence import ess_mean
@@ -115,3 +117,15 @@ def assert_same_posterior(first, second):
     for transform in (lambda values: values, lambda values: np.abs(values - np.median(first))):
         (a, a_error), (b, b_error) = mean_and_error(transform(first)), mean_and_error(transform(second))
         assert abs(a - b) < 4.5 * np.hypot(a_error, b_error)
+
+
+def assert_is_the_pyro_model(model, pilot):
+    coordinates = StructuredCoordinates(pilot.structure)
+    start = pilot.geometry.unwhiten(np.random.default_rng(0).normal(size=pilot.density.size))
+    values, log_jacobian = coordinates.constrain_sampled(point := torch.tensor(start, requires_grad=True))
+    expected = poutine.trace(poutine.condition(model.pyro_model, values)).get_trace().log_prob_sum() + log_jacobian
+    (height,), (gradient,) = pilot.density(start[None])
+    np.testing.assert_allclose(height, expected.item(), rtol=1e-9)
+    np.testing.assert_allclose(gradient, torch.autograd.grad(expected, point)[0], rtol=1e-6, atol=1e-6)
+    back = coordinates.unconstrain({name: value.detach() for name, value in values.items()})
+    np.testing.assert_allclose(back[: len(start)], start, atol=1e-6)

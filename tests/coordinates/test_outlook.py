@@ -1,12 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from pyro import poutine
 
 import torchbayes as tb
-from tests.simulate import run_pilot
-from torchbayes.coordinates.maps import StructuredCoordinates
+from tests.simulate import assert_is_the_pyro_model, run_pilot
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.pilot.approximator import Approximator, Around
 
@@ -78,17 +75,6 @@ def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels):
     pilot = run_pilot(model.program)
     assert any(each.later for each in pilot.structure.outlooks.values())
     assert_is_the_pyro_model(model, pilot)
-
-
-def assert_is_the_pyro_model(model, pilot):
-    coordinates = StructuredCoordinates(pilot.structure)
-    start = pilot.geometry.unwhiten(np.random.default_rng(0).normal(size=pilot.density.size))
-    values, log_jacobian = coordinates.constrain(point := torch.tensor(start, requires_grad=True))
-    expected = poutine.trace(poutine.condition(model.pyro_model, values)).get_trace().log_prob_sum() + log_jacobian
-    (height,), (gradient,) = pilot.density(start[None])
-    assert height == pytest.approx(expected.item(), rel=1e-9)
-    np.testing.assert_allclose(gradient, torch.autograd.grad(expected, point)[0], rtol=1e-6, atol=1e-6)
-    np.testing.assert_allclose(coordinates.unconstrain({k: v.detach() for k, v in values.items()}), start, atol=1e-6)
 
 
 def test_crossed_effects_have_their_exact_mean_given_a_parameter_that_has_none():

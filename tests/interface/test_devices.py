@@ -55,7 +55,20 @@ def test_the_check_catches_a_stray_tensor():
 
 @pytest.mark.parametrize(("family", "formula"), CASES)
 def test_the_density_stays_on_its_device(family, formula):
-    target = RegressionTarget(tb.Regression(formula, dataset(family), family).program, "torch", META)
+    assert_density_stays(RegressionTarget(tb.Regression(formula, dataset(family), family).program, "torch", META))
+
+
+def test_level_weights_and_mapped_correlations_stay_on_their_device():
+    data = dataset(rows=4000).assign(many=np.arange(4000) % 400)
+    formulas = ["y ~ x + (z + x | p | many)", "sigma ~ (1 | p | many)"]
+    data["y"] += np.random.default_rng(0).normal(size=400)[data["many"]]
+    target = RegressionTarget(tb.Regression(formulas, data).program, "torch", META)
+    assert target.structure.coordinates.correlations
+    assert target.structure.stages[-1].weights
+    assert_density_stays(target)
+
+
+def assert_density_stays(target):
     points = torch.zeros(2, target.density.size, dtype=torch.float64, device=META)
     assert target.pyro.can_batch
     with OnlyOn(META) as watcher:

@@ -47,6 +47,15 @@ class Message(NamedTuple):
     parabolas: Mapping[int, Parabola]  # By the number of the predictor, its own included.
 
 
+class LevelWeights(NamedTuple):
+    """log k = shift - coupling (γ, u), by level, in those of a dispersion. See `level_weights`."""
+
+    predictor: int  # The dispersion's number.
+    shift: Floats
+    fixed_coupling: Floats
+    coupling: sparse.csc_array
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """One grouping factor. Its effects are ordered by coefficient, and within that by level."""
@@ -60,6 +69,7 @@ class Stage:
     is_separable: bool = True  # Whether its levels are independent given the other stages.
     mixing: Floats | None = None  # From its effects to those that the rows read.
     message: Message | None = None
+    weights: LevelWeights | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -96,6 +106,7 @@ class Conditional:
                 fixed_coupling=np.zeros_like(stage.fixed_coupling),
                 coupling=sparse.csc_array(stage.coupling.shape),
                 message=None,
+                weights=None,
             )
             for stage in self.stages[:num_stages]
         ]
@@ -126,12 +137,18 @@ class Conditional:
                 effects[stage.effects] = (effects[stage.effects].reshape(stage.shape) @ stage.mixing.T).ravel()
         return effects
 
+    def score_changes(self, changes: Floats, scales: Sequence[Floats]) -> list[Floats]:
+        """Those of each stage's b as γ changes by each column, and the earlier stages' means with it."""
+        return self._scores_and_means([-stage.fixed_coupling @ changes for stage in self.stages], scales)[0]
+
     def _scores_and_means(self, sides: Sequence[Floats], scales: Sequence[Floats]) -> tuple[list[Floats], Floats]:
         """Each stage's b, and all the V b. `sides` are b but for the earlier stages, in any number of columns."""
         scores, effects = [], np.zeros((len(self.projection), sides[0].shape[1]))
         for stage, side in zip(self.stages, sides, strict=True):
             scores.append(side - stage.coupling @ effects[: stage.start])
-            by_level = stage.covariances(scales[stage.term]) @ scores[-1].reshape(*stage.shape, -1).swapaxes(0, 1)
+            by_level = stage.covariances(scales[stage.term]) @ scores[-1].reshape(*stage.shape, side.shape[1]).swapaxes(
+                0, 1
+            )
             effects[stage.effects] = by_level.swapaxes(0, 1).reshape(side.shape)
         return scores, effects
 

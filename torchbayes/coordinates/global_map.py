@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from torchbayes.coordinates.cavities import Cavities
+from torchbayes.coordinates.correlations import CorrelationMap
 from torchbayes.coordinates.knees import Knees
 from torchbayes.coordinates.triangles import Triangle
 from torchbayes.numerics.arrays import Floats, Integers
@@ -30,6 +31,7 @@ class GlobalCoordinates:
     blocks: tuple[Block, ...]
     triangles: tuple[Triangle, ...] = ()
     knees: Mapping[str, Knees] = field(default_factory=dict)  # By the name of an sd.
+    correlations: Mapping[str, CorrelationMap] = field(default_factory=dict)  # By the name of the block.
     shear: Shear | None = None
     cavities: tuple[Cavities, ...] = ()
     # The last so many coordinates are long runs that hardly depend on the rest. As with group effects, the pilot
@@ -48,13 +50,17 @@ class GlobalCoordinates:
 
     def constrain(self, points: Value) -> tuple[dict[str, Value], Value]:
         """Each block's value, and the log Jacobian, which may be a plain zero. Later coordinates are ignored."""
-        points, values, terms, start = points[..., : self.size], {}, [], 0
+        values: dict[str, Value] = {}
+        points, terms, start = points[..., : self.size], [], 0
         for triangle in self.triangles:
             points, log_jacobian = triangle.to_plain(points)
             terms.append(log_jacobian)
         for block in self.blocks:
             own = points[..., start : (start := start + block.size)]
-            values[block.name], log_jacobian = self.knees.get(block.name, block).constrain(own)
+            if correlations := self.correlations.get(block.name):
+                values[block.name], log_jacobian = correlations.constrain(own, values)
+            else:
+                values[block.name], log_jacobian = self.knees.get(block.name, block).constrain(own)
             terms.append(log_jacobian)
         if shear := self.shear:
             values[shear.intercept] = values[shear.intercept] + log(shear.typical - values[shear.shift])
@@ -71,10 +77,15 @@ class GlobalCoordinates:
             arrays |= {cavities.term.standard.name: cavities.whiten(arrays) for cavities in self.cavities}
             if shear := self.shear:
                 arrays[shear.intercept] = arrays[shear.intercept] - np.log(shear.typical - arrays[shear.shift])
-            pieces = [self.knees.get(block.name, block).unconstrain(arrays[block.name]) for block in self.blocks]
+            pieces = [self._unconstrain_block(block, arrays) for block in self.blocks]
             points = np.empty((*np.broadcast_shapes(*{piece.shape[:-1] for piece in pieces}), self.size))
             for at, piece in zip(self.positions.values(), pieces, strict=True):
                 points[..., slice(at[0], at[-1] + 1) if len(at) else at] = piece
             for triangle in self.triangles:
                 triangle.from_plain(points)
         return points
+
+    def _unconstrain_block(self, block: Block, values: Values) -> Floats:
+        if correlations := self.correlations.get(block.name):
+            return correlations.unconstrain(values)
+        return self.knees.get(block.name, block).unconstrain(values[block.name])

@@ -22,7 +22,7 @@ from torchbayes.formula.design import Design, GroupTerm, Predictor, Response
 from torchbayes.model import Program
 from torchbayes.model.assembly import in_family_order
 from torchbayes.model.likelihood import RowInput
-from torchbayes.model.sites import LinearPredictor
+from torchbayes.model.sites import LinearPredictor, Sites
 from torchbayes.model.true_values import TrueValues
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.ops import Value, concatenate
@@ -49,6 +49,7 @@ class Input:
     unit: float = 1.0  # The typical size of a residual.
     sigma: str | None = None  # The name of the block, if there is one, that makes κ = 1 / sigma² in its conditional.
     shift: str | None = None  # The name of the block that it is, if that is a constant such as `ndt`.
+    place: int = 0  # Among those that a row kernel gets.
 
     @cached_property
     def movers(self) -> list[tuple[Block, float] | None]:
@@ -99,6 +100,9 @@ class Input:
         """γ, from arrays."""
         return self.rotation @ (self.weights(values) - self.origin)
 
+    def root_kappa(self, values: Values) -> float:
+        return 1 / float(values[self.sigma]) if self.sigma else 1.0
+
     def by_term(self, weights: Floats) -> Iterator[tuple[LinearTerm, Floats]]:
         ends = np.cumsum([len(term.movers) for term in self.terms], dtype=np.intp)
         return zip(self.terms, np.split(weights, ends, axis=-1), strict=False)
@@ -141,9 +145,10 @@ class Rough(NamedTuple):
 
 
 def build_inputs(program: Program, design: Design, rough: Mapping[str, Rough] | None = None) -> tuple[Input, ...]:
-    """For a row kernel: the linear predictors of the mean, and then what the family gets beside them.
+    """In the order in which their effects are placed: each block's before those that are correlated with them.
 
-    A recorded likelihood reads its other blocks itself, and needs only the predictors that have anything in them.
+    A row kernel gets the linear predictors of the mean, and then what the family gets beside them. A recorded
+    likelihood reads its other blocks itself, and needs only the predictors that have anything in them.
     """
     sites, numbers, linear = program.sites, iter(range(len(program.groups))), {}
     outcomes = {
@@ -171,10 +176,15 @@ def build_inputs(program: Program, design: Design, rough: Mapping[str, Rough] | 
             sigma = likelihood.sigma.name if likelihood.sigma and is_scaled else None
             own = replace(own, unit=start.unit if start else own.unit, sigma=sigma)
         linear[predictor.parameter] = replace(own, groups=tuple(groups), mixings=mixings)
+    leading = {each.parameter for each in sites.predictors if each.leads}
+    return tuple(sorted(_in_family_order(sites, design, linear), key=lambda each: each.parameter not in leading))
+
+
+def _in_family_order(sites: Sites, design: Design, linear: Mapping[str, Input]) -> list[Input]:
     if sites.is_recorded:
-        # A block's effects must be placed before those that are correlated with them.
         own_rows = [
-            [rows for rows in design.predictors if rows.owner == label and not rows.is_latent] for label in outcomes
+            [rows for rows in design.predictors if rows.owner == response.label and not rows.is_latent]
+            for response in design.responses
         ]
         order = [
             rows
@@ -182,10 +192,10 @@ def build_inputs(program: Program, design: Design, rough: Mapping[str, Rough] | 
             for rows in in_family_order(own, each.family)
         ]
         inputs = (linear[rows.parameter] for rows in (*order, *(rows for rows in design.predictors if rows.is_latent)))
-        return tuple(each for each in inputs if each.terms or each.groups) or (linear[order[0].parameter],)
+        return [each for each in inputs if each.terms or each.groups] or [linear[order[0].parameter]]
     likelihood = sites.likelihood
     given = [*likelihood.means, *(each for parameter in likelihood.parameters for each in parameter.row_inputs(design))]
-    return tuple(linear[each] if isinstance(each, str) else _plain(each) for each in given)
+    return [replace(linear[each] if isinstance(each, str) else _plain(each), place=k) for k, each in enumerate(given)]
 
 
 def _plain(given: RowInput) -> Input:

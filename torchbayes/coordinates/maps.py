@@ -105,22 +105,25 @@ class StructuredCoordinates:
         those that read it are reached."""
         terms, sweeps = self.structure.groups, []
         of_groups = [term.loadings(values) for term in terms]
+        effects = [partial(term.effects, values, own) for term, own in zip(terms, of_groups, strict=True)]
         batch = of_groups[0].shape[:-2] if terms else ()
         gammas = {
             number: (linear.weights(values) - origin) @ rotation if len(origin) else origin.expand(*batch, 0)
             for number, (linear, origin, rotation) in self._rotations.items()
         }
         for linear, stages in self._stages:
-            coefficients, scales, prior_means, others = [], [], [], []
+            coefficients, scales, prior_means, others, dispersion = [], [], [], [], None
             for outlook in (stage.outlook for stage in stages):
                 (on_earlier, scale), own = outlook.loadings(terms, of_groups), terms[outlook.own.term]
                 coefficients.append(concatenate([gammas[number] for number in outlook.num_fixed]))
                 scales.append(scale)
                 prior_means.append(partial(_prior_mean, own, values, on_earlier) if own.earlier else None)
-                numbers = [stage.term for stage in outlook.earlier.values()]
-                others.append([partial(terms[each].effects, values, of_groups[each]) for each in numbers])
+                others.append([effects[stage.term] for stage in outlook.earlier.values()])
+                if weights := outlook.own.weights:
+                    its_groups = self.structure.inputs[weights.predictor].groups
+                    dispersion = gammas[weights.predictor], [effects[number] for number, _ in its_groups]
             kappa = values[linear.sigma][..., None, None] ** -2 if linear.sigma else self.zero + 1
-            sweeps.append(Sweep(stages, coefficients, kappa, scales, prior_means, others))
+            sweeps.append(Sweep(stages, coefficients, kappa, scales, prior_means, others, dispersion))
         return sweeps
 
 

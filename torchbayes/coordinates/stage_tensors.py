@@ -9,6 +9,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from torchbayes.coordinates.conditional import LevelWeights
 from torchbayes.coordinates.outlook import Outlook
 
 # A small triangular matrix for each level, as rows of (..., level) tensors. LAPACK, called once for each
@@ -30,12 +31,13 @@ class StageTensors:
             zero.new_tensor(stage.fixed_coupling.T),
         )
         self.coupling = _Operator(stage.coupling, zero)
+        self.weights = stage.weights and _LevelWeights(stage.weights, zero)
 
-    def factor(self, kappa: Tensor, scale: Tensor) -> Triangles:
-        """L"""
+    def factor(self, kappa: Tensor, scale: Tensor, weights: Tensor | None) -> Triangles:
+        """L, given any k."""
         size = scale.shape[-1]
         pairs = torch.einsum("...ia,...jb->...abij", kappa * scale, scale).flatten(-2).flatten(-3, -2)
-        entries = (pairs @ self.precision).unbind(-2)
+        entries = (pairs @ self.precision if weights is None else pairs @ self.precision * weights).unbind(-2)
         factor: Triangles = []
         for i in range(size):
             factor.append([])
@@ -70,6 +72,8 @@ class Sweep:
     prior_means: Sequence[Callable[[], Tensor] | None]
     # And what gives the effects of the earlier formulas that it is coupled to.
     others: Sequence[Sequence[Callable[[], Tensor]]]
+    # The γ of the dispersion that its levels follow, if any, and what gives each of that one's stages' effects.
+    dispersion: tuple[Tensor, Sequence[Callable[[], Tensor]]] | None
     standards: list[Tensor] = field(default_factory=list)  # v, for the stages taken so far.
 
     def place(self, noise: Tensor) -> Tensor:
@@ -88,12 +92,13 @@ class Sweep:
         """The next stage, with its L, w and -log |L|."""
         number = len(self.standards)
         stage, scale = self.stages[number], self.scales[number]
-        factor = stage.factor(self.kappa, scale)
+        weights = stage.weights(*self.dispersion) if stage.weights and self.dispersion else None
+        factor = stage.factor(self.kappa, scale, weights)
         earlier = [*map(self._effects, range(number)), *(each().mT for each in self.others[number])]
         score = stage.score(self.coefficients[number], [each.flatten(-2) for each in earlier])
         if prior_mean := self.prior_means[number]:
             score = score - stage.times(prior_mean())
-        first = stage.outlook.num_later
+        first, score = stage.outlook.num_later, score if weights is None else score * weights
         mean = solve(factor, (self.kappa * scale.mT) @ score)[..., first:, :]
         factor = [row[first:] for row in factor[first:]]
         return stage, factor, mean, -sum(row[-1].log().sum(-1) for row in factor)  # type: ignore[return-value]
@@ -103,6 +108,17 @@ class Sweep:
         first, prior_mean = self.stages[number].outlook.num_later, self.prior_means[number]
         own = self.scales[number][..., first:, first:] @ self.standards[number]
         return own + prior_mean()[..., first:, :] if prior_mean else own
+
+
+class _LevelWeights:
+    def __init__(self, weights: LevelWeights, zero: Tensor) -> None:
+        self.shift, self.fixed_coupling = zero.new_tensor(weights.shift), zero.new_tensor(weights.fixed_coupling.T)
+        self.coupling = _Operator(weights.coupling, zero)
+
+    def __call__(self, coefficients: Tensor, effects: Sequence[Callable[[], Tensor]]) -> Tensor:
+        """k, as (..., 1, level)"""
+        of_effects = self.coupling(torch.cat([each().mT.flatten(-2) for each in effects], dim=-1))
+        return (self.shift - coefficients @ self.fixed_coupling - of_effects).exp()[..., None, :]
 
 
 class _Operator:

@@ -145,16 +145,29 @@ SIGMA = Auxiliary(
     lambda family, response: family.scaled_prior(response, family.link_of("sigma").name),
     _initial_sigma,
     estimate=_estimate_sigma,
+    precision_power=-2,
 )
 STUDENT_SIGMA = replace(SIGMA, initial=_initial_robust_sigma)
-LAPLACE_SIGMA = replace(SIGMA, initial=lambda family, response: _initial_robust_sigma(family, response) / 3)
+# Under a kink, or beside a `beta`, a level's curvature follows sigma too loosely to be worth weighting by it.
+LOOSE_SIGMA = replace(SIGMA, precision_power=0)
+LAPLACE_SIGMA = replace(LOOSE_SIGMA, initial=lambda family, response: _initial_robust_sigma(family, response) / 3)
 NU = Auxiliary("nu", "gamma(2, 0.1)", "normal(2.7, 0.8)", 8.0, lower=1.0)
 GAMMA_SHAPE = Auxiliary(
-    "shape", _VAGUE_GAMMA, initial=_initial_gamma_shape, estimate=_estimate_gamma_shape, is_precision=True
+    "shape",
+    _VAGUE_GAMMA,
+    initial=_initial_gamma_shape,
+    estimate=_estimate_gamma_shape,
+    is_precision=True,
+    precision_power=1,
 )
-WEIBULL_SHAPE = replace(GAMMA_SHAPE, initial=_initial_weibull_shape, estimate=_estimate_weibull_shape)
-COUNT_SHAPE = Auxiliary("shape", "inv_gamma(0.4, 0.3)", initial=_initial_count_shape, estimate=_estimate_count_shape)
-PHI = Auxiliary("phi", _VAGUE_GAMMA, initial=_initial_phi, estimate=_estimate_phi, is_precision=True)
+WEIBULL_SHAPE = replace(
+    GAMMA_SHAPE, initial=_initial_weibull_shape, estimate=_estimate_weibull_shape, precision_power=2
+)
+# Its power runs from 0, where the counts are as Poisson's, to 1.
+COUNT_SHAPE = Auxiliary(
+    "shape", "inv_gamma(0.4, 0.3)", initial=_initial_count_shape, estimate=_estimate_count_shape, precision_power=0.5
+)
+PHI = Auxiliary("phi", _VAGUE_GAMMA, initial=_initial_phi, estimate=_estimate_phi, is_precision=True, precision_power=1)
 TRIALS_PHI = Auxiliary("phi", _VAGUE_GAMMA, initial=_initial_trials_phi)
 BETA = Auxiliary(
     "beta",
@@ -173,9 +186,9 @@ NDT = Auxiliary(
 )
 # The likelihood is flat in alpha at zero, whatever the data, so a climb from there goes nowhere.
 ALPHA = Auxiliary("alpha", "normal(0, 4)", "normal(0, 4)", 1.0, lower=-math.inf, other_starts=(-4.0, 4.0))
-KAPPA = Auxiliary("kappa", "gamma(2, 0.01)", "normal(5, 0.8)", _initial_kappa)
+KAPPA = Auxiliary("kappa", "gamma(2, 0.01)", "normal(5, 0.8)", _initial_kappa, precision_power=1)
 QUANTILE = _probability("quantile", 0.5, other_starts=(0.1, 0.9))
-DISC = Auxiliary("disc", "lognormal(0, 1)", "normal(0, 1)", 1.0, fixed=1.0)
+DISC = Auxiliary("disc", "lognormal(0, 1)", "normal(0, 1)", 1.0, fixed=1.0, precision_power=2)
 
 BS = Auxiliary(
     "bs",

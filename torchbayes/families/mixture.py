@@ -216,6 +216,7 @@ def _of_component(parameter: Auxiliary, family: Family, number: int) -> Auxiliar
         estimate=None,
         is_shift=False,
         is_separate=False,
+        precision_power=0,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchbayes.families.auxiliary import ALPHA, BETA, LAPLACE_SIGMA, NU, QUANTILE, SIGMA, STUDENT_SIGMA
+from torchbayes.families.auxiliary import ALPHA, BETA, LAPLACE_SIGMA, LOOSE_SIGMA, NU, QUANTILE, SIGMA, STUDENT_SIGMA
 from torchbayes.families.family import Family
 from torchbayes.families.links import PROBABILITY_LINKS
 from torchbayes.families.row import Row
@@ -96,7 +96,7 @@ class ExGaussian(Family):
     equation = "ExGaussian(mu, sigma, beta)"
     links = _LINKS
     concave_links = ("identity",)
-    auxiliary = (SIGMA, BETA)
+    auxiliary = (LOOSE_SIGMA, BETA)
 
     def _standardised(self, y: Value, row: Row) -> tuple[Value, Value]:
         """z, and log(beta · density) = r² / 2 - r z + log Φ(z - r), where r = sigma / beta."""

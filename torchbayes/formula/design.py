@@ -95,6 +95,13 @@ class GroupTerm:
         return replace(self, index=members[0][0], matrix=members[0][1], others=tuple(members[1:]))
 
 
+def is_nested(inner: Integers, outer: Integers) -> bool:
+    """Given each row's level of two factors: whether all rows of a level of `inner` have the same level of `outer`."""
+    parents = np.empty(inner.max() + 1, outer.dtype)
+    parents[inner] = outer
+    return bool((parents[inner] == outer).all())
+
+
 @dataclass(frozen=True, eq=False)
 class Special:
     """The columns of a term that has parameters of its own."""

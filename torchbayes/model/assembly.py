@@ -12,7 +12,7 @@ from torchbayes.families import Auxiliary, Family, Mixture, Ordinal
 from torchbayes.families.family import observed
 from torchbayes.formula.design import CATEGORY_SPECIFIC, THRESHOLD_SETS, Design, Predictor, Special
 from torchbayes.formula.latent import MEASUREMENTS
-from torchbayes.model.group_blocks import GroupPart, build_groups, standard_block
+from torchbayes.model.group_blocks import GroupPart, build_groups, leading_dispersions, standard_block
 from torchbayes.model.likelihood import (
     Constant,
     DistributionalParameter,
@@ -54,7 +54,9 @@ def build_sites(
     """`designs` are the responses' own, from whose rows the default priors and the centring come."""
     common: dict[str, Scalar] | None = {} if rescor else None
     assemblers = [_Assembler(design, family, book, common) for design, family in zip(designs, families, strict=True)]
-    groups = build_groups([part for each in assemblers for part in each.group_parts()], book)
+    parts = [part for each in assemblers for part in each.group_parts()]
+    leading = leading_dispersions(parts)
+    groups = build_groups(parts, leading, book)
     predictors = {label: own for each in assemblers for label, own in each.predictors(groups).items()}
     likelihoods = tuple(each.likelihood(predictors) for each in assemblers)
     latents = [rows for rows in whole.predictors if rows.label not in predictors]
@@ -63,7 +65,10 @@ def build_sites(
     correlation = _residual_correlation([each.label for each in likelihoods], book) if rescor else None
     sites = Sites(
         likelihoods,
-        tuple(replace(predictors[rows.label], parameter=rows.parameter) for rows in whole.predictors),
+        tuple(
+            replace(predictors[rows.label], parameter=rows.parameter, leads=rows.label in leading)
+            for rows in whole.predictors
+        ),
         tuple(groups[rows.label, term.group] for rows in whole.predictors for term in rows.groups),
         tuple(book.keys),
         correlation,
@@ -131,9 +136,11 @@ class _Assembler:
         return any(each.name == "sigma" for each in self.family.auxiliary) and not (is_modelled or is_absent)
 
     def group_parts(self) -> Iterator[GroupPart]:
+        dispersions = {each.name for each in self.family.auxiliary if each.precision_power}
         for rows in in_family_order(self.design.predictors, self.family):
+            rough, is_dispersion = self.rough.get(rows.parameter), rows.role in dispersions and not rows.is_of_location
             for number in range(len(rows.groups)):
-                yield GroupPart(rows, number, self.response, self.rough.get(rows.parameter), self.default_sd)
+                yield GroupPart(rows, number, self.response, rough, self.default_sd, is_dispersion)
 
     def likelihood(self, predictors: Mapping[str, LinearPredictor]) -> Likelihood:
         family, parameters = self.family, [self.parameter(each) for each in self.family.auxiliary]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from torchbayes.priors import Prior, parse_prior
 from torchbayes.terms.group import GroupBlock, mixing_for
 
 _DEFAULT_LKJ, _DEFAULT_DF = parse_prior("lkj(1)"), parse_prior("gamma(2, 0.1)")
+# Up to this many levels, even the largest factor's sd is too uncertain to be frozen.
+FEW_ENOUGH_TO_JOIN = 30
 
 
 class GroupPart(NamedTuple):
@@ -29,6 +31,7 @@ class GroupPart(NamedTuple):
     response: Response
     rough: RoughFit | None
     default_sd: Prior
+    is_of_dispersion: bool
 
     @property
     def term(self) -> GroupTerm:
@@ -47,13 +50,36 @@ class GroupPart(NamedTuple):
         prefix = f"{self.predictor.label}_" * (self.predictor.label != "mu")
         return [prefix + name for name in self.term.coefficients]
 
+    @property
+    def may_be_joined(self) -> bool:
+        """Whether a sampler may want its effects in a joint block: they have few levels, or are not the most."""
+        sizes = [len(term.levels) * len(term.coefficients) for term in self.predictor.groups]
+        return len(self.term.levels) <= FEW_ENOUGH_TO_JOIN or sizes.pop(self.number) <= max(sizes, default=0)
 
-def build_groups(parts: Sequence[GroupPart], book: PriorBook) -> dict[tuple[str, str], GroupBlock]:
-    """By the predictor's label and the factor. Blocks that share their correlations do so in the order of the parts."""
+
+def leading_dispersions(parts: Sequence[GroupPart]) -> set[str]:
+    """The labels of those whose effects come before all others, so that a mean's can follow them.
+
+    A joint block cannot take effects that follow another formula's, and matters more.
+    """
+    leading = {part.predictor.label for part in parts if part.is_of_dispersion}
+    for together in _sets(parts):
+        if any(part.may_be_joined and not part.is_of_dispersion for part in together):
+            leading -= {part.predictor.label for part in together}
+    return leading
+
+
+def build_groups(parts: Sequence[GroupPart], leading: Set[str], book: PriorBook) -> dict[tuple[str, str], GroupBlock]:
+    """By the predictor's label and the factor. Blocks that share their correlations do so in the order of the parts,
+    but that those of the `leading` predictors come first."""
+    return {key: block for together in _sets(parts) for key, block in _blocks(together, leading, book)}
+
+
+def _sets(parts: Sequence[GroupPart]) -> list[list[GroupPart]]:
     sets: dict[object, list[GroupPart]] = defaultdict(list)
     for part in parts:
         sets[(part.term.shared_as, part.term.group) if part.term.shared_as else part.label].append(part)
-    return {key: block for together in sets.values() for key, block in _blocks(together, book)}
+    return list(sets.values())
 
 
 def standard_block(term: GroupTerm) -> GroupBlock:
@@ -62,7 +88,7 @@ def standard_block(term: GroupTerm) -> GroupBlock:
     return GroupBlock(term.group, len(term.levels), (Fixed(name, (name,), prior, "default", is_detail=True),), (None,))
 
 
-def _blocks(parts: list[GroupPart], book: PriorBook) -> Iterator[tuple[tuple[str, str], GroupBlock]]:
+def _blocks(parts: list[GroupPart], leading: Set[str], book: PriorBook) -> Iterator[tuple[tuple[str, str], GroupBlock]]:
     first, term = parts[0], parts[0].term
     if not all(np.array_equal(part.term.covariance, term.covariance) for part in parts[1:]):  # type: ignore[arg-type]
         raise FormulaError(f"The terms of {term.group!r} that share {term.shared_as!r} need the same cov, or none.")
@@ -74,9 +100,12 @@ def _blocks(parts: list[GroupPart], book: PriorBook) -> Iterator[tuple[tuple[str
         correlations = tuple(_correlation(name, list(run), first, book) for name, run in zip(names, runs, strict=True))
         yield first.key, GroupBlock(first.label, len(term.levels), sds[0], correlations, _df(first, book), mixing)
         return
-    shared = _correlation(f"L_{first.label}", [name for part in parts for name in part.coefficients], first, book)
+    in_order = sorted(zip(parts, sds, strict=True), key=lambda pair: pair[0].predictor.label not in leading)
+    reported = [name for part in parts for name in part.coefficients]
+    in_factor = [name for part, _ in in_order for name in part.coefficients]
+    shared = _correlation(f"L_{first.label}", reported, first, book, tuple(map(in_factor.index, reported)))
     earlier: tuple[GroupBlock, ...] = ()
-    for part, own in zip(parts, sds, strict=True):
+    for part, own in in_order:
         earlier += (GroupBlock(part.label, len(term.levels), own, (), None, mixing, shared, earlier),)
         yield part.key, earlier[-1]
 
@@ -100,11 +129,15 @@ def _sds(part: GroupPart, book: PriorBook) -> tuple[Scalar, ...]:
     )
 
 
-def _correlation(name: str, run: list[str], part: GroupPart, book: PriorBook) -> Correlation | None:
+def _correlation(
+    name: str, run: list[str], part: GroupPart, book: PriorBook, rows: tuple[int, ...] = ()
+) -> Correlation | None:
     group = part.term.group
     pairs = tuple(f"cor_{group}__{run[j]}__{run[i]}" for i in range(len(run)) for j in range(i))
     classes = (f"cor_{part.label}", f"cor_{group}", "cor")
-    return book.block(Correlation, name, _DEFAULT_LKJ, classes=classes, parameter_names=pairs) if pairs else None
+    if not pairs:
+        return None
+    return book.block(Correlation, name, _DEFAULT_LKJ, classes=classes, parameter_names=pairs, rows=rows)
 
 
 def _df(part: GroupPart, book: PriorBook) -> Scalar | None:

@@ -24,6 +24,7 @@ class LinearPredictor:
     population: Population
     others: tuple[Term, ...]
     label: str = "mu"  # See `Predictor`.
+    leads: bool = False  # See `leading_dispersions`.
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -101,6 +102,11 @@ class Sites:
         """Of the groups, and those that multiply a whole term."""
         of_terms = (term.common_sd for term in self.terms if isinstance(term, ScaledTerm) and term.common_sd)
         return [*(sd for group in self.groups for sd in group.sds if not sd.is_detail), *of_terms]
+
+    @property
+    def correlated_sds(self) -> dict[Correlation, list[str]]:
+        """Each correlation matrix of group effects, with the names of the sds of its rows."""
+        return {block: [sd.name for sd in sds] for group in self.groups_in_order for block, sds in group.correlated}
 
     @cached_property
     def scales(self) -> tuple[Block, ...]:

@@ -1,6 +1,8 @@
 """The map from unconstrained numbers to the Cholesky factor of a correlation matrix, in portable arithmetic."""
 
-from torchbayes.numerics.ops import Value, exp, log_sigmoid, pad, stack, tanh
+from collections.abc import Sequence
+
+from torchbayes.numerics.ops import Value, exp, log_sigmoid, pad, sqrt, stack, tanh
 from torchbayes.numerics.special import LOG_2
 
 
@@ -19,3 +21,15 @@ def correlation_factor(x: Value, dimension: int) -> tuple[Value, Value]:
         rows.append(pad(entries, after=dimension - i - 1))
         log_jacobian = log_jacobian + (log_sech[..., own] + log_remainders).sum(-1)
     return stack(rows, axis=-2), log_jacobian
+
+
+def reordered_factor(factor: Value, order: Sequence[int]) -> Value:
+    """The Cholesky factor of the same variables in this order, by modified Gram-Schmidt on the rows of L."""
+    if list(order) == sorted(order):
+        return factor
+    rest, columns = stack([factor[..., at, :] for at in order], axis=-2), []
+    for number in range(len(order)):
+        products = (rest * rest[..., :1, :]).sum(-1)
+        columns.append(pad(products / sqrt(products[..., :1]), before=number))
+        rest = rest[..., 1:, :] - (products[..., 1:] / products[..., :1])[..., None] * rest[..., :1, :]
+    return stack(columns)

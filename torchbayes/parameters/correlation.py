@@ -21,6 +21,8 @@ from torchbayes.priors import Prior
 class Correlation(Block):
     """Its parameters are the pairs below the diagonal, row by row. Its coordinates are atanh of the partial ones."""
 
+    rows: tuple[int, ...] = ()  # Each variable's row of L, if they are in another order.
+
     support = constraints.corr_cholesky
 
     @property
@@ -68,25 +70,40 @@ class Correlation(Block):
         shape = self._eta - 1 + self.dimension / 2
         return 2 * special.betaincinv(shape, shape, shares) - 1
 
+    @property
+    def coordinate_variances(self) -> Floats:
+        """Under the prior. Twice a coordinate is the log odds of a Beta(b, b)."""
+        return special.polygamma(1, self._shapes) / 2
+
     def reported(self, value: Value) -> Value:
-        return stack([(value[..., i, :] * value[..., j, :]).sum(-1) for i in range(self.dimension) for j in range(i)])
+        return stack([(value[..., i, :] * value[..., j, :]).sum(-1) for i, j in self._pairs])
 
     def derived(self, value: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.parameter_names, self.reported(value).unbind(-1), strict=True))
 
     def from_reported(self, parameters: Floats) -> Floats:
-        rows, columns = np.tril_indices(self.dimension, -1)
+        rows, columns = np.array(self._pairs).T
         # A correlation can round to 1, which would leave the matrix singular.
         matrix = np.tile((1 + 1e-14) * np.eye(self.dimension), (*parameters.shape[:-1], 1, 1))
         matrix[..., rows, columns] = matrix[..., columns, rows] = parameters
         return np.asarray(np.linalg.cholesky(matrix), float)
 
     @property
+    def _pairs(self) -> list[tuple[int, int]]:
+        """Each parameter's two rows of L."""
+        rows = self.rows or range(self.dimension)
+        return [(rows[i], rows[j]) for i in range(self.dimension) for j in range(i)]
+
+    @property
     def _eta(self) -> float:
         return self.prior.arguments[0]
 
+    @property
+    def _shapes(self) -> Floats:
+        """The partial correlations z are independent, with densities ∝ (1 - z²)^(b - 1). These are the b."""
+        return self._eta + (self.dimension - 2 - np.tril_indices(self.dimension, -1)[1]) / 2
+
     @cached_property
     def _log_constant(self) -> float:
-        """The partial correlations z are independent, with densities ∝ (1 - z²)^(b - 1)."""
-        b = self._eta + (self.dimension - 2 - np.tril_indices(self.dimension, -1)[1]) / 2
+        b = self._shapes
         return float(-(special.betaln(b, b) + (2 * b - 1) * math.log(2)).sum())

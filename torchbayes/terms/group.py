@@ -7,7 +7,7 @@ Under `(1 | p | g)` several blocks share one L. Each has its own rows of Λ, whi
 before it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -49,6 +49,17 @@ class GroupBlock:
         return *self.sds, *(
             block for block in (*self.correlations, None if self.earlier else self.shared, self.df) if block
         )
+
+    @property
+    def correlated(self) -> Iterator[tuple[Correlation, tuple[Scalar, ...]]]:
+        """Each correlation matrix, with the sds of its rows. Those of a shared one go as far as this block's own."""
+        if self.shared:
+            yield self.shared, tuple(sd for block in (*self.earlier, self) for sd in block.sds)
+        start = 0
+        for correlation in self.correlations:
+            sds = self.sds[start : (start := start + (correlation.dimension if correlation else 1))]
+            if correlation:
+                yield correlation, sds
 
     @property
     def parts(self) -> tuple["GroupBlock", ...]:

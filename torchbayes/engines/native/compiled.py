@@ -124,7 +124,7 @@ class CompiledDensity(NativeDensity):
         columns += [
             firsts[number] + each.start + np.arange(len(each.shift)) for number, each in outlook.earlier.items()
         ]
-        return LevelTable(outlook.as_one(), np.concatenate(columns), merges=merges)
+        return LevelTable(outlook.as_one(), np.concatenate(columns), offsets, merges=merges)
 
     def _pack_model(self, *, finds_gradient: bool = True, finds_effects: bool = False) -> Packed:
         structure = self.structure

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from torchbayes.coordinates.conditional import Stage
+from torchbayes.engines.native.kernels.level_weights import WeightsData
 from torchbayes.engines.native.kernels.matrices import DenseColumns, split_matrix
 from torchbayes.engines.native.kernels.stage import Tile
 from torchbayes.numerics.arrays import Floats, Integers
@@ -23,9 +24,9 @@ _BITS = 46
 
 
 class LevelTable:
-    def __init__(self, stage: Stage, columns: Integers, *, merges: bool) -> None:
-        """`columns` say where the γ and u that it is coupled to lie. `merges` is for a stage that is integrated out,
-        where no level's own effects are wanted."""
+    def __init__(self, stage: Stage, columns: Integers, offsets: Sequence[int], *, merges: bool) -> None:
+        """`columns` say where the γ and u that it is coupled to lie, and `offsets` where each predictor's begin.
+        `merges` is for a stage that is integrated out, where no level's own effects are wanted."""
         repeats = np.zeros(0)
         if merges and not stage.coupling.shape[1] and stage.shape[1] >= _LEVELS_WORTH_MERGING:
             stage, repeats = merge_levels(stage)
@@ -41,6 +42,11 @@ class LevelTable:
         dense, self._sparse = split_matrix(stage.fixed_coupling, stage.coupling, places)
         for read in (dense.columns, self._sparse.columns):
             read[:] = columns[read]
+        self._weights = None
+        if weights := stage.weights:
+            self._weights = weights.shift, *split_matrix(weights.fixed_coupling, weights.coupling)
+            for matrix in self._weights[1:]:
+                matrix.columns[:] += offsets[weights.predictor]
 
         coupling = dense.values.reshape(len(dense.columns), *stage.shape)
         parts = [whole[..., tile] for tile in self._tiles for whole in (stage.precision, coupling)]
@@ -53,7 +59,7 @@ class LevelTable:
             self._tile_fields.append((tile.start, precision, DenseColumns(dense.columns, by_column), repeats[tile]))
 
     def workspace(self) -> tuple[dict[str, Any], list[Packed]]:
-        """One thread's fields of `StageData` that concern the levels, and the tiles that they point to."""
+        """One thread's fields of `StageData` that concern the levels, and the structs that they point to."""
         size, score, tiles = self._size, zeros(len(self._shift)), []
         counts = [tile.stop - tile.start for tile in self._tiles]
         # Weighted, factor, w, y and v; then the gradients of M, y and s; the pull and the prior mean.
@@ -62,8 +68,13 @@ class LevelTable:
         scratch = {count: _side_by_side([(*shape, count) for shape in shapes]) for count in set(counts)}
         for tile, count, fields in zip(self._tiles, counts, self._tile_fields, strict=True):
             part = score[size * tile.start : size * tile.stop]
-            tiles.append(Packed(Tile(*fields, part, part.reshape(size, count), *scratch[count])))
-        return {"shift": self._shift, "coupling": self._sparse, "tiles": addresses(tiles), "score": score}, tiles
+            precision = zeros(size, size, count) if self._weights else fields[1]
+            tiles.append(Packed(Tile(*fields, precision, part, part.reshape(size, count), *scratch[count])))
+        found = {"shift": self._shift, "coupling": self._sparse, "tiles": addresses(tiles), "score": score}
+        if not self._weights:
+            return found | {"level_weights": 0}, tiles
+        weights = Packed(WeightsData(*self._weights, *zeros(2, sum(counts))))
+        return found | {"level_weights": weights.address}, [*tiles, weights]
 
 
 def _side_by_side(shapes: Sequence[tuple[int, ...]]) -> list[Floats]:

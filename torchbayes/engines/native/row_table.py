@@ -25,7 +25,7 @@ from torchbayes.engines.native.recorded_likelihood import RecordedLikelihood
 from torchbayes.engines.native.row_kernel import BLOCK, RowForm, row_kernel
 from torchbayes.engines.native.sparse_columns import FEWEST_COLUMNS, SplitColumns, split_columns
 from torchbayes.families.family import observed
-from torchbayes.formula.design import OBSERVED, Design
+from torchbayes.formula.design import OBSERVED, Design, is_nested
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.lanes import WIDTH
 from torchbayes.numerics.native import Indices, Packed, addresses, zeros
@@ -51,11 +51,13 @@ def row_table(structure: Structure) -> "RowTable":
 class RowTable:
     def __init__(self, structure: Structure) -> None:
         design, is_recorded = structure.design, structure.program.sites.is_recorded
-        terms = [term for linear in structure.inputs for _, term in linear.groups]
+        self._order = np.argsort([linear.place for linear in structure.inputs], kind="stable")
+        inputs = [structure.inputs[number] for number in self._order]
+        terms = [term for linear in inputs for _, term in linear.groups]
         leading = max(terms, key=lambda term: len(term.levels)).index if terms else None
         if leading is not None and len({len(term.levels) for term in terms}) > 1:
             leading = _shuffled_nearby(leading)
-        kinds, data = ([(np.arange(design.num_rows), 0)], []) if is_recorded else _kernels_and_data(structure)
+        kinds, data = ([(np.arange(design.num_rows), 0)], []) if is_recorded else _kernels_and_data(structure, inputs)
         runs = [(rows, depth, kernel) for own, kernel in kinds for rows, depth in _bundle(own, leading) if len(rows)]
         blocks, order, slots = _cut_into_blocks(runs)
         columns = _Columns()
@@ -75,17 +77,17 @@ class RowTable:
                 yield columns.add([values]), False, places[order].astype(np.uint32)
 
         def member_fields(index: Integers, matrix: Floats) -> tuple[Integers, bool, Indices]:
-            is_by_slot = leading is not None and _is_nested(leading, index)
+            is_by_slot = leading is not None and is_nested(leading, index)
             return columns.add(matrix.T), is_by_slot, index[slots if is_by_slot else order].astype(np.uint32)
 
         # The leading fields of each struct, which all threads share. A column that is not there is not read.
         response_columns = columns.add(data)
-        splits = [_split(linear, structure.design) for linear in structure.inputs]
-        self._inputs = list(map(input_fields, structure.inputs, splits))
+        splits = [_split(linear, structure.design) for linear in inputs]
+        self._inputs = list(map(input_fields, inputs, splits))
         self._exceptions = [split and list(exception_fields(split)) for split in splits]
         self._terms = [
             [(list(starmap(member_fields, term.members)), linear.mixings.get(number)) for number, term in linear.groups]
-            for linear in structure.inputs
+            for linear in inputs
         ]
         (ones,) = columns.add([np.ones(1)])
         self._rows = (blocks, columns.cells(order), len(columns.varying), response_columns, ones)
@@ -93,6 +95,7 @@ class RowTable:
 
     def workspace(self, inputs: list[Packed], recording: ParameterTape, tape: Packed) -> Packed:
         """The `Rows` that work on one thread's `InputData`, each of which keeps its stages."""
+        inputs = [inputs[number] for number in self._order]
         values, gradients, packed = zeros(len(inputs), BLOCK), zeros(len(inputs), BLOCK), []
         mixings, recorded, stride = [], None, 0
         if self._recorded:
@@ -118,7 +121,7 @@ class RowTable:
         return Packed(rows, keep=(packed, mixings, recorded))
 
 
-def _kernels_and_data(structure: Structure) -> tuple[list[tuple[Integers, int]], list[Floats]]:
+def _kernels_and_data(structure: Structure, inputs: list[Input]) -> tuple[list[tuple[Integers, int]], list[Floats]]:
     """The rows of each row kernel with its address, and the columns that the kernels read."""
     family, response = structure.program.family, structure.design.response
     y, bounds = observed(response), family.bounds(response)
@@ -126,7 +129,7 @@ def _kernels_and_data(structure: Structure) -> tuple[list[tuple[Integers, int]],
     lacks_zero = family.has_precise_zero and bounds.start is not None and not bounds.start.any()
     form = RowForm(
         family,
-        tuple(linear.is_uniform for linear in structure.inputs),
+        tuple(linear.is_uniform for linear in inputs),
         tuple(each.parameter for each in structure.design.predictors if not each.is_mean),
         len(structure.design.means),
         has_start=bounds.start is not None and not lacks_zero,
@@ -193,13 +196,6 @@ def _shuffled_nearby(levels: Integers) -> Integers:
     for the one before.
     """
     return (levels & -_WINDOW) | (levels.astype(np.int64) * _STEP_IN_WINDOW & (_WINDOW - 1))
-
-
-def _is_nested(inner: Integers, outer: Integers) -> bool:
-    """Whether all rows of a level of `inner` have the same level of `outer`."""
-    parents = np.empty(inner.max() + 1, outer.dtype)
-    parents[inner] = outer
-    return bool((parents[inner] == outer).all())
 
 
 def _bundle(rows: Integers, levels: Integers | None) -> Iterator[tuple[Integers, int]]:

@@ -7,7 +7,7 @@ gradient and curvature under q. At a fixed point q is the best normal approximat
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,10 +18,12 @@ from torchbayes.coordinates.conditional import Conditional, build_conditional, e
 from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import MOST_ROWS, build_block, free_coefficients
+from torchbayes.coordinates.level_weights import Dispersion
 from torchbayes.coordinates.messages import Expansion, with_messages
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.model import Program
+from torchbayes.model.likelihood import Likelihood, Modelled
 from torchbayes.numerics.arrays import Floats
 from torchbayes.parameters import Values
 
@@ -44,14 +46,8 @@ class Around(NamedTuple):
 
 def term_scales(structure: Structure, values: Values) -> list[Floats]:
     """Each term's √κ Λ."""
-    roots = {
-        number: _root_kappa(structure, linear, values) for linear in structure.inputs for number, _ in linear.groups
-    }
+    roots = {number: linear.root_kappa(values) for linear in structure.inputs for number, _ in linear.groups}
     return [roots[number] * term.scale_factor(values) for number, term in enumerate(structure.groups)]
-
-
-def _root_kappa(structure: Structure, linear: Input, values: Values) -> float:
-    return 1 / float(values[linear.sigma]) if linear.sigma else 1.0
 
 
 class Approximator:
@@ -124,10 +120,11 @@ class Approximator:
             expansions[k] = Expansion(
                 bare.inputs[k], None, self._fitted(bare.inputs[k], None, values, scales, None), 1.0, {}
             )
+        dispersions = self._dispersions(fitted)
         for number, linear in own.items():
             if not (linear in self._matrices or (number in of_means and len(of_means) > 1)):
                 continue
-            kappa, conditional = _root_kappa(bare, linear, values) ** 2, None
+            kappa, conditional = linear.root_kappa(values) ** 2, None
             spread = _row_spread(linear, previous.conditionals[number], scales, kappa**0.5)
             others = of_means if number in of_means else {number: linear}
             gradient, curvatures = self._expected_derivatives(tensors, etas, others, number, spread)
@@ -139,10 +136,22 @@ class Approximator:
             if linear in self._matrices:
                 parabola = curvatures[number] / kappa, (curvatures[number] * fitted[number] + gradient) / kappa
                 conditional = build_conditional(linear, self._matrices[linear], *parabola, scales)
+                if number in of_means and (dispersion := dispersions.get(bare.outcome_of(linear)[1])):
+                    conditional = dispersion.with_weights(conditional, linear, curvatures[number])
             expansions[number] = Expansion(
                 linear, conditional, fitted[number], kappa, curvatures, self._matrices.get(linear)
             )
         return expansions
+
+    def _dispersions(self, fitted: Mapping[int, Floats]) -> dict[Likelihood, Dispersion]:
+        """Those whose effects come before the means'."""
+        found, leading = {}, {each.parameter for each in self.bare.program.sites.predictors if each.leads}
+        for number, linear in enumerate(self.bare.inputs):
+            if linear.parameter in leading:
+                rows, likelihood, _ = self.bare.outcome_of(linear)
+                parameter = cast(Modelled, likelihood.named[rows.role])
+                found[likelihood] = Dispersion(number, linear, parameter, self._matrices[linear], fitted[number])
+        return found
 
     def _fitted(
         self,

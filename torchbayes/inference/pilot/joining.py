@@ -21,6 +21,7 @@ from torchbayes.inference.pilot.pilot import (
     separate_hills,
     with_effects,
 )
+from torchbayes.model.group_blocks import FEW_ENOUGH_TO_JOIN
 from torchbayes.numerics.roots import triangular_root
 
 # Up to this many levels an sd is so uncertain that the coefficients follow it down a funnel.
@@ -29,8 +30,6 @@ _LEVELS_PER_SET = 5
 # What a block may add to a gradient's cost, beyond doubling it: from the start, and after a bad warm-up.
 _BUDGET, LARGEST_BUDGET = 60_000, 3_000_000
 _IN_SCALES = 0.7  # Of the distance between two modes.
-# Up to this many, the largest factor's sd is too uncertain to be frozen.
-_LEVELS_WORTH_ELIMINATING = 30
 # Effects of the stages after a block, times its rows, up to which several of them can be integrated out.
 _MOST_SOLVED = 2_000_000
 
@@ -155,7 +154,7 @@ def _plans(conditional: Conditional, num_coefficients: int, has_scaled: bool) ->
     total, plans = len(conditional.projection), []
     if not last.is_separable and total + num_coefficients <= MOST_ROWS:
         plans.append((len(conditional.stages), False))
-    if last.is_separable and last.shape[1] <= _LEVELS_WORTH_ELIMINATING and total + num_coefficients <= MOST_ROWS:
+    if last.is_separable and last.shape[1] <= FEW_ENOUGH_TO_JOIN and total + num_coefficients <= MOST_ROWS:
         plans += [(len(smaller), True)] if smaller or num_coefficients else []
     for count in range(len(smaller), 0, -1):
         rows = smaller[count - 1].effects.stop + num_coefficients

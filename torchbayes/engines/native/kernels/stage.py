@@ -15,6 +15,9 @@ Where the effects have a prior mean m from an earlier formula's, b - A m takes t
 m̄ = ū - A b̄. Later formulas' coefficients come first (see `coordinates.outlook`). They have no ε, no u, and no part in
 the log density, and so no v̄ and no δ.
 
+Where a level has a weight k (see `coordinates.level_weights`), k A and k b take the place of A and b. Both M - I and
+L w are then in proportion to k, so the derivative by log k is -(ε' ȳ + tr δ) / 2 - tr M̄.
+
 P comes from the derivative of a Cholesky factor (Murray 2016, arXiv 1602.07527). Levels are the last
 dimension of every array, so each scalar step of this small algebra is one vectorised loop. They are taken
 in tiles, so that the many arrays of those steps stay in the cache.
@@ -26,6 +29,7 @@ from typing import Any, NamedTuple
 from numba.core import cgutils
 
 from torchbayes.engines.native.kernels import matrices
+from torchbayes.engines.native.kernels.level_weights import WeightsData, find_weights, return_weight_gradients
 from torchbayes.engines.native.kernels.matrices import DenseColumns, SparseColumns
 from torchbayes.engines.native.kernels.scale import (
     find_kappa,
@@ -55,6 +59,7 @@ class StageData(NamedTuple):
     shift: Vector  # By tile, then coefficient, then level, as are the rows of the coupling and the score.
     coupling: SparseColumns  # Its dense columns are in the tiles.
     tiles: Words  # The address of each `Tile`.
+    level_weights: int  # The address of their `WeightsData`, or 0 if there are none.
     # Workspace. All the linear predictors' γ and sampled u, with their gradients; and this stage's part of
     # each, which is empty if it is integrated out.
     all_effects: Vector
@@ -72,10 +77,11 @@ class StageData(NamedTuple):
 
 class Tile(NamedTuple):
     start: int  # Its first level.
-    precision: Cube
+    unweighted: Cube  # A
     coupling: DenseColumns
     repeats: Vector  # How many more times the log |L| of each of its first levels counts.
     # Workspace.
+    precision: Cube  # k A, or A itself if there are no weights.
     flat_score: Vector  # Its part of the stage's,
     score: Matrix  # and the same memory by coefficient.
     weighted: Cube  # The transpose of A Λ.
@@ -137,6 +143,9 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
             _start_back_from_effects(address, tile, gradient)
         log_kappa_gradient += _finish_back(address, tile)
         _back_to_earlier(address, tile)
+        _back_through_coupling(address, tile)
+    if own.level_weights:
+        return_weight_gradients(own.level_weights, own.all_gradients)
     matrices.subtract_transposed_sparse_product(own.all_gradients, own.coupling, own.score)
     return_kappa_gradient(own.tape, own.sigma, log_kappa_gradient)
     return_scale_gradient(own.scale_factor)
@@ -145,8 +154,10 @@ def backward(address: int, point: Vector, gradient: Vector) -> float:
 
 @compiled
 def _prepare(address: int) -> None:
-    """Find Λ, and the part of b that is not found by tile."""
+    """Find Λ, k, and the part of b that is not found by tile."""
     own = load(StageData, address)
+    if own.level_weights:
+        find_weights(own.level_weights, own.all_effects)
     read_scale(own.scale_factor)
     assign(own.score, 1.0, own.shift)
     matrices.subtract_sparse_product(own.score, own.coupling, own.all_effects)
@@ -155,8 +166,14 @@ def _prepare(address: int) -> None:
 @compiled
 def _condition(stage_address: int, address: int) -> float:
     """Find b, L and w. Returns -log |L|."""
-    own = load(Tile, address)
-    matrices.subtract_dense_product(own.flat_score, own.coupling, load(StageData, stage_address).all_effects)
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    matrices.subtract_dense_product(own.flat_score, own.coupling, stage.all_effects)
+    for i in range(len(own.w) if stage.level_weights else 0):
+        weights = load(WeightsData, stage.level_weights).weights[own.start :]
+        multiply(own.score[i], weights)
+        for a in range(len(own.w)):
+            assign(own.precision[i, a], 1.0, own.unweighted[i, a])
+            multiply(own.precision[i, a], weights)
     _subtract_prior_mean(stage_address, address)
     return _factorise(stage_address, address)
 
@@ -186,6 +203,22 @@ def _back_to_earlier(stage_address: int, address: int) -> None:
         for k in range(stage.earlier.shape[1]):
             tape.gradients[stage.earlier[i, k]] += dot(own.prior_mean[i], stage.standards[k, own.start :])
             add(stage.standard_gradients[k, own.start :][:count], tape.values[stage.earlier[i, k]], own.prior_mean[i])
+
+
+@compiled
+def _back_through_coupling(stage_address: int, address: int) -> None:
+    """From b̄ to the gradients by log k, and by the dense columns that b is coupled to."""
+    stage, own = load(StageData, stage_address), load(Tile, address)
+    if stage.level_weights:
+        levels, (size, count) = load(WeightsData, stage.level_weights), own.w.shape
+        gradients = levels.gradients[own.start :][:count]
+        fill(gradients, -0.5 * (size - stage.num_later))
+        for i in range(size):
+            y, w, y_gradient, inner_gradient = own.y[i], own.w[i], own.y_gradient[i], own.inner_gradient[i, i]
+            for level in range(count):
+                gradients[level] -= 0.5 * ((y[level] - w[level]) * y_gradient[level] + inner_gradient[level])
+            multiply(own.score[i], levels.weights[own.start :])
+    matrices.subtract_transposed_dense_product(stage.all_gradients, own.coupling, own.flat_score)
 
 
 @compiled
@@ -322,7 +355,7 @@ def _start_back_from_effects(stage_address: int, address: int, gradient: Vector)
 
 @compiled
 def _finish_back(stage_address: int, address: int) -> float:
-    """Find s̄ and b̄, and add to Λ̄ and the gradients of what b is coupled to. Returns the gradient by log κ."""
+    """Find s̄ and b̄, and add to Λ̄. Returns the gradient by log κ."""
     stage, own = load(StageData, stage_address), load(Tile, address)
     size, kappa, log_kappa_gradient = len(own.w), find_kappa(stage.tape, stage.sigma), 0.0
     _solve_transposed(own.factor, own.s_gradient)
@@ -335,7 +368,6 @@ def _finish_back(stage_address: int, address: int) -> float:
             log_kappa_gradient += (through_score + 0.5 * through_inner) * stage.scale[i, j]
     for i in range(size):
         _transform(own.score[i], kappa, stage.scale[i, : row_length(stage.scale_factor, i)], own.s_gradient)
-    matrices.subtract_transposed_dense_product(stage.all_gradients, own.coupling, own.flat_score)
     return log_kappa_gradient
 
 
