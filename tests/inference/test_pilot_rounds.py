@@ -5,6 +5,9 @@ import pytest
 import torchbayes as tb
 from experiments.benchmark.cases import CASES, load
 from experiments.random_models import generate
+from experiments.terms import weak_slopes
+from torchbayes.engines import Geometry
+from torchbayes.inference.modes import search
 from torchbayes.inference.pilot import pilot
 from torchbayes.inference.pilot.search import run_pilots
 
@@ -27,3 +30,25 @@ def test_the_first_round_climbs_where_many_factors_overlap(rounds):
 def test_effects_that_can_fit_student_rows_exactly_lead_to_no_false_top(rounds, number):
     (main,) = run_pilots(generate(number).build().program)
     assert min(each.mode.log_mass for each in rounds) > main.mode.log_mass - 60
+
+
+def test_rounds_that_swing_to_and_fro_are_stopped(rounds):
+    model = weak_slopes.generate(5).build()
+    run_pilots(model.program)
+    assert len(rounds) < 10  # With those of the search.
+
+
+def test_climbs_from_subsets_reach_the_one_top_of_a_model_with_many_slopes(monkeypatch):
+    """Each that ended short of it would seem a top of its own, and cost a pilot fit."""
+    steps, climb = [], search.climb
+
+    def counted(density, geometry, **options):
+        found = climb(density, geometry, **options)
+        steps.append((type(geometry) is not Geometry, options["steps"], found[1]))
+        return found
+
+    monkeypatch.setattr(search, "climb", counted)
+    run_pilots(weak_slopes.generate(15).build().program)
+    arrivals = [has_arrived for is_of_subset, most, has_arrived in steps if is_of_subset and most > 100]
+    assert len(arrivals) >= 10
+    assert all(arrivals)

@@ -306,3 +306,16 @@ def test_a_rater_who_gives_only_the_two_ends_is_found_under_heavy_tails(method, 
     model = tb.Regression("y ~ x + (1 | g)", {"x": x, "y": y, "g": groups}, "cumulative", "cauchit")
     problems = getattr(model, method)(**QUIET).diagnostics.problems
     assert any("second mode for 'r_g[6,Intercept]'" in each for each in problems) == is_torn
+
+
+@pytest.mark.parametrize("term", ["(1 | g)", "(1 | p | g)"])
+def test_the_sigmas_of_groups_can_give_up_on_either_half_of_them(term):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(40), 10)
+    x, noise = rng.normal(size=(2, 200))
+    # The second half mirrors the first, so the two slopes have the same mass.
+    data = pd.DataFrame(
+        {"g": g, "x": np.r_[x, -x], "y": np.tile(2 * x + rng.normal(size=20)[g[:200]] + 0.1 * noise, 2)}
+    )
+    pilots = run_pilots(tb.Regression([f"y ~ x + {term}", f"sigma ~ {term}"], data).program)
+    slopes = [each.structure.coordinates.constrain(each.geometry.centre)[0]["b_x"] for each in pilots[:2]]
+    np.testing.assert_allclose(sorted(slopes), [-2, 2], atol=0.05)

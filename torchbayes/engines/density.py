@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -87,7 +87,7 @@ class Geometry:
         across = np.linalg.qr(self.dense_scale[held].T).Q
         dense_scale = self.dense_scale - self.dense_scale @ across @ across.T
         dense_scale[held] = 0
-        return Geometry(self.centre, dense_scale, self.scale)
+        return replace(self, dense_scale=dense_scale)
 
     def with_dense(self, size: int) -> "Geometry":
         """The same, with room for correlations among the first `size` coordinates."""

@@ -48,6 +48,8 @@ class Proposals:
         }
         self.sds = [sd.name for sd in structure.program.sites.sds]
         self.curves, sites = curves, structure.program.sites
+        # In non-centred coordinates, a climb that moved these would have no end but the top of their funnel.
+        self.covariances = [*self.sds, *(block.name for block in sites.correlated_sds)]
         self.outcomes = list(zip(sites.likelihoods, structure.design.responses, strict=True))
         self.has_subsets = bool(curves) or not sites.is_log_concave
         # While one of several responses is moved, the others stay where they fit.
@@ -156,7 +158,7 @@ class Proposals:
             is_plain = likelihood.sigma and likelihood.family.link.name == "identity"
             sigma = {likelihood.sigma.name: curves.errors[number]} if likelihood.sigma and is_plain else {}
             point = point_of(self.structure, {**self.base, **curves.draw(number), **sigma})
-            yield Start(self._with_effects(point), frozen=self._positions(self.sds))
+            yield Start(self._with_effects(point), frozen=self._positions(self.covariances))
 
     def _of_memberships(self, memberships: Memberships, density: Density, count: int) -> Iterator[Start]:
         """The highest of many partitions, some as they come, and the best ones under the components' other labels."""
@@ -175,7 +177,7 @@ class Proposals:
         others, their_heights = placed(each for best in ranks[:2] for each in memberships.relabelled(tried[best]))
         chosen = points[list(dict.fromkeys([*ranks[:count], *range(1, min(count, len(tried)))]))]
         for point in (*chosen, *others[their_heights > heights[ranks[0]] - _FAR_BELOW]):
-            yield Start(point, frozen=self._positions(self.sds))
+            yield Start(point, frozen=self._positions(self.covariances))
 
     def _of_few_rows(self, linear: Input, density: Density, count: int) -> Iterator[Start]:
         """Unless the log-likelihood is concave, a fit can follow some rows and give up on the rest.
@@ -206,7 +208,9 @@ class Proposals:
         unlike = _least_alike(coefficients, ranks[:count], ranks[: _SUBSETS // 2], count // 2 + 1)
         for number in dict.fromkeys([*ranks[:count], *range(count), *unlike]):
             yield Start(self._with_effects(points[number]), self._positions(fitted), self._frozen(linear))
-        yield from self._of_majorities(linear, linear.start(weights[ranks[0]]), target - coefficients[ranks[0]] @ basis)
+        if not likelihood.family.is_log_concave:
+            best = ranks[0]
+            yield from self._of_majorities(linear, linear.start(weights[best]), target - coefficients[best] @ basis)
 
     def _of_majorities(self, linear: Input, fitted: Values, residuals: Floats) -> Iterator[Start]:
         """Each level of a factor follows the larger cluster of its own rows, and in a tie the lower or the higher."""
@@ -227,11 +231,11 @@ class Proposals:
                 yield Start(point, frozen=self._frozen(linear))
 
     def _frozen(self, linear: Input) -> list[int]:
-        """The sds. Also the family's own, if the effects can fit so many rows exactly that sigma would vanish."""
+        """The covariances; and the family's own, if the effects can fit so many rows that sigma would vanish."""
         _, likelihood, response = self.structure.outcome_of(linear)
         num_effects = sum(len(term.levels) * len(term.coefficients) for _, term in linear.groups)
         own = [each.block.name for each in likelihood.named.values() if isinstance(each, Constant)]
-        return self._positions(self.sds + own * bool(num_effects > _CLUSTER * row_weights(response).sum()))
+        return self._positions(self.covariances + own * bool(num_effects > _CLUSTER * row_weights(response).sum()))
 
     def _dispersion(self, linear: Input, residuals: Floats) -> dict[str, Any]:
         """That of the cluster of rows with the smallest residuals, under tails heavy enough for the rest."""

@@ -13,9 +13,11 @@ from torchbayes.coordinates.triangles import find_triangles
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.inference.modes.search import Start, distance, is_same, may_matter, new_tops
-from torchbayes.inference.pilot.approximator import Approximator, Around, plain_coordinates, term_scales
+from torchbayes.inference.pilot.approximator import Approximator, Around, plain_coordinates
 from torchbayes.inference.pilot.curves import Curves, curves_from_priors
+from torchbayes.inference.pilot.non_centred import non_centred_scales
 from torchbayes.inference.pilot.pilot import (
+    ROUNDS,
     Pilot,
     objective,
     separate_hills,
@@ -62,7 +64,8 @@ def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curve
     if first.structure.stages and proposals.has_subsets:
         # The first pilot's q(u | θ) would drag the effects after the very rows that a subset's fit gives up on.
         plain = CompiledDensity(first.structure.non_centred())
-        for_subsets = _Ground(plain, _non_centred_scales(first), with_scales_held(plain, plain.structure), 0.0, [])
+        scales = non_centred_scales(first, {name: proposals.base[name] for name in proposals.covariances})
+        for_subsets = _Ground(plain, scales, with_scales_held(plain, plain.structure), 0.0, [])
 
     def explore(ground: _Ground, starts: Iterable[Start]) -> None:
         for top in ground.promising_tops(starts, threads)[: _MOST_PILOTS - len(pilots)]:
@@ -79,22 +82,11 @@ def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curve
 
     explore(own, proposals.of_terms_and_priors())
     explore(for_subsets, proposals.of_subsets(for_subsets.density, _SUBSETS))
-    if len(pilots) > 1:
+    if len(separate_hills(pilots)) > 1:
         # A posterior that has shown a second mode may have a third.
         explore(own, proposals.of_single_sds())
         explore(for_subsets, proposals.of_subsets(for_subsets.density, _MORE_SUBSETS))
     return pilots
-
-
-def _non_centred_scales(pilot: Pilot) -> Geometry:
-    """An effect z that has the prior Normal(0, 1) has the precision I + κ Λ' A Λ given the rest."""
-    structure, geometry = pilot.structure, pilot.mode.geometry
-    roots, sds = term_scales(structure, structure.coordinates.constrain(geometry.centre)[0]), geometry.sds
-    for stage, end in zip(structure.stages, structure.ends, strict=True):
-        if stage is not structure.integrated:
-            gains = np.einsum("ak,abl,bk->kl", roots[stage.term], stage.precision, roots[stage.term])
-            sds[end - gains.size : end] = (1 + gains.ravel()) ** -0.5
-    return replace(geometry, scale=sds[len(geometry.dense_scale) :])
 
 
 def _last(rounds: Iterator[Pilot]) -> Pilot:
@@ -102,16 +94,20 @@ def _last(rounds: Iterator[Pilot]) -> Pilot:
 
 
 def _rival(rounds: Iterator[Pilot], known: list[Pilot]) -> Pilot | None:
-    """The last, unless they come back to a known mode and are no better, or run away from it.
+    """The last, unless they come back to a known mode and are no better, run away from it, or stay hopelessly below it.
 
     They can run away from a top at which the effects fit some rows exactly.
     """
     pilot, best = None, max(each.mode.log_mass for each in known)
+    lowest = best - _HOPELESS - _HOPELESS_PER_COORDINATE * known[0].structure.num_globals
     for following in rounds:
-        height = following.mode.log_mass
-        is_back = any(distance(following.mode, each.mode) < _BACK and height < each.mode.log_mass for each in known)
-        if is_back or (pilot and height < min(pilot.mode.log_mass, best) - _HOPELESS):
+        mode, height = following.mode, following.mode.log_mass
+        if any(distance(mode, each.mode) < _BACK and height < each.mode.log_mass + _CLEARLY_BETTER for each in known):
             return None
+        if pilot:
+            before = pilot.mode.log_mass
+            if height < min(before, best) - _HOPELESS or height + ROUNDS * max(height - before, 0) < lowest:
+                return None
         pilot = following
     return pilot
 
