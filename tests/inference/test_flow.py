@@ -3,9 +3,15 @@ import pytest
 import torch
 from scipy import special
 
+import torchbayes as tb
+from tests.simulate import dataset
 from torchbayes.engines import Geometry
-from torchbayes.inference.svi.flow import Flow
+from torchbayes.inference.svi.built_in import build_guide
+from torchbayes.inference.svi.compiled_elbo import CompiledParticles
+from torchbayes.inference.svi.fixed_elbo import FlowElbo
+from torchbayes.inference.svi.flow import COUPLINGS, Flow
 from torchbayes.inference.svi.noise import balanced_noise, even_normals
+from torchbayes.inference.targets import RegressionTarget
 
 
 def random_flow(num_dense, **options):
@@ -88,3 +94,23 @@ def test_the_effects_particles_are_true_normals_that_ignore_the_first_coordinate
     # In every particle, to four standard errors.
     np.testing.assert_allclose((rest**2).mean(1), 1, atol=4 * np.sqrt(2 / 100_000))
     np.testing.assert_allclose((rest**4).mean(1), 3, atol=4 * np.sqrt(96 / 100_000))
+
+
+def test_the_penalty_on_couplings_has_its_gradient_and_leaves_the_rest_alone():
+    target = RegressionTarget(tb.Regression("y ~ x + z", dataset()).program, "compiled", torch.device("cpu"))
+    rng, shape = np.random.default_rng(0), build_guide(target, "auto")[0].shape
+    particles, noise = CompiledParticles(shape, target.density.size, target.cost, 1), rng.normal(size=(128, 4))
+    plain, sparse = (FlowElbo(particles, ["location", "funnel"], noise, each) for each in ((), COUPLINGS))
+    vector, step = 0.03 * rng.normal(size=20), 1e-6 * rng.normal(size=20)
+
+    def penalty(at):
+        return [
+            with_it - without
+            for with_it, without in zip(sparse(target.density, at), plain(target.density, at), strict=True)
+        ]
+
+    assert penalty(vector + step)[0] - penalty(vector - step)[0] == pytest.approx(
+        2 * penalty(vector)[1] @ step, rel=1e-4
+    )
+    assert not penalty(vector)[1][:4].any()
+    assert np.abs(penalty(np.full(20, 0.5))[1]).max() < 0.01  # In sds, where the ELBO's curvature is 1.

@@ -16,7 +16,7 @@ from torchbayes.inference.svi.correction_steps import Progress, step_corrections
 from torchbayes.inference.svi.corrections import Context
 from torchbayes.inference.svi.elbo import Particles
 from torchbayes.inference.svi.fixed_elbo import AnyParticles, FixedElbo, FlowElbo, ReseededElbo
-from torchbayes.inference.svi.flow import Flow
+from torchbayes.inference.svi.flow import COUPLINGS, Flow
 from torchbayes.inference.svi.noise import GROUP, balanced_noise, even_normals, fresh_noise, mirrored
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.lbfgs import Iterate, Objective, descend, line_search
@@ -33,8 +33,10 @@ _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
 _MOST_TURNS, _STEPS_PER_TURN = 10, 4  # The corrections and the flow take turns.
 _SETTLED_GAIN = 0.02  # The nats below which a step of the corrections, or a turn of the flow, is the last.
-# The corrections' particles, as multiples of the flow's. They double while their noise may hide more nats than this.
-_FIRST_BATCH, _LARGEST_BATCH, _HIDDEN_GAIN = 0.5, 4, 0.5
+# The corrections' particles, as multiples of the flow's. They double while their noise may hide more nats than the
+# first of these, and their last doubling has brought more than the second.
+_FIRST_BATCH, _LARGEST_BATCH = 0.5, 4
+_HIDDEN_GAIN, _WORTH_DOUBLING = 0.5, 0.06
 # A thorough context has dozens of features. Steps on fewer particles than this would add more noise than they mend.
 _THOROUGH_BATCH = 6
 _DRAWS_TO_FOCUS = 512
@@ -108,7 +110,8 @@ def fit_own_guide(
         # A normal density first. Far from the top, the flow's skews and bends would stand in for its links, and stick.
         for early in (["location", "log_scale"], ["location", "log_scale", "links"]):
             _climb_flow(problem, FlowElbo(particles, early, noise), ascent, _ROUGH_GAIN)
-    elbo = FlowElbo(particles, _learnt(flow, count), noise)
+    is_near = flow.num_shaping is not None and not problem.starts_far
+    elbo = FlowElbo(particles, _learnt(flow, count), noise, sparse=COUPLINGS if is_near else ())
     if particles.shape.corrections:
         _take_turns(problem, elbo, ascent, rng)
     else:
@@ -133,11 +136,12 @@ def _learnt(flow: Flow, count: int) -> list[str]:
 
 def _take_turns(problem: Problem, elbo: FlowElbo, ascent: Ascent, rng: np.random.Generator) -> None:
     """The corrections are fitted where θ's draws now lie, and move the best θ in turn."""
-    batch = GROUP * round(_FIRST_BATCH * elbo.count / GROUP)
+    batch = first_batch = GROUP * round(_FIRST_BATCH * elbo.count / GROUP)
     for turn in range(_MOST_TURNS):
         progress = _correct(problem.model, elbo.particles, batch, _STEPS_PER_TURN, rng)
         gain = _climb_flow(problem, elbo, ascent, _SETTLED_GAIN / 4 if turn else _ROUGH_GAIN)
-        if turn and progress.noise > _HIDDEN_GAIN and batch < _LARGEST_BATCH * elbo.count:
+        may_gain = progress.noise > _HIDDEN_GAIN and (batch == first_batch or progress.gain > _WORTH_DOUBLING)
+        if turn and may_gain and batch < _LARGEST_BATCH * elbo.count:
             batch *= 2
         elif (turn and gain < _SETTLED_GAIN) or ascent.was_cut_short:
             break
@@ -167,7 +171,7 @@ def _correct(
     rng: np.random.Generator,
     context: Context | None = None,
 ) -> Progress:
-    """Steps of the corrections, each on `count` fresh particles. Gives the last one's progress."""
+    """Steps of the corrections, each on `count` fresh particles. Gives their gain in all, and the last one's noise."""
     assert particles.shape
     flow, corrections = particles.shape.flow, particles.shape.corrections
     assert corrections
@@ -189,11 +193,11 @@ def _correct(
     corrections.cpu()
     with _overflow_allowed():
         corrections.focus(flow(_WIDENING * even_normals(max(_DRAWS_TO_FOCUS, 2 * count), flow.size, rng))[0], context)
-        for _ in range(most_steps):
-            if (progress := step()).gain < _SETTLED_GAIN:
-                break
+        steps = [step()]
+        while len(steps) < most_steps and steps[-1].gain >= _SETTLED_GAIN:
+            steps.append(step())
     corrections.to(flow.centre.device)
-    return progress
+    return Progress(sum(each.gain for each in steps), steps[-1].noise)
 
 
 def fit_users_guide(

@@ -19,6 +19,8 @@ from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.threads import lazily_in_threads
 
 AnyParticles = Particles | CompiledParticles
+# The penalty's k, and its d times the root of the number of particles.
+_SHRINKAGE, _CHANCE_SIZE = 3.0, 0.28
 
 
 class FixedElbo:
@@ -65,9 +67,15 @@ class FlowElbo(FixedElbo):
 
     Even a normal posterior would seem skewed and bent to a few particles. That gradient is known, and is taken away
     as a control variate. So the flow stays at the pilot's normal where that is enough.
+
+    From such a start, few pairs of coordinates need coupling, but hundreds would each fit a little of the particles'
+    noise. Those that are `sparse` pay k d² log(1 + c² / d²) / 2 for a value c. That divides one of the noise's size d
+    by about 1 + k, and hardly moves a large one (as in Fan and Li 2001).
     """
 
-    def __init__(self, particles: AnyParticles, names: Collection[str], noise: Floats) -> None:
+    def __init__(
+        self, particles: AnyParticles, names: Collection[str], noise: Floats, sparse: Collection[str] = ()
+    ) -> None:
         assert particles.shape
         self.shape = particles.shape
         flow = self.shape.flow
@@ -77,6 +85,7 @@ class FlowElbo(FixedElbo):
         errors = flow.errors_of_particles(noise[:, : flow.size])
         self._units = np.concatenate([np.full(errors[name].size, CURVATURES[name] ** -0.5) for name in names])
         self._control = self._units * np.concatenate([errors[name].ravel() for name in names])
+        self._shrinkage = np.concatenate([np.full(errors[name].size, _SHRINKAGE * (name in sparse)) for name in names])
 
     def read(self) -> Floats:
         return super().read() / self._units
@@ -86,4 +95,7 @@ class FlowElbo(FixedElbo):
 
     def __call__(self, model: Any, vector: Floats) -> tuple[float, Floats]:
         loss, gradient = super().__call__(model, vector)
-        return loss + float(self._control @ vector), gradient * self._units + self._control
+        variance = _CHANCE_SIZE**2 / self.count
+        ratios = 1 + vector**2 / variance
+        loss += float(self._control @ vector + variance / 2 * self._shrinkage @ np.log(ratios))
+        return loss, gradient * self._units + self._control + self._shrinkage * vector / ratios

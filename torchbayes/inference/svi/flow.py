@@ -36,6 +36,7 @@ CURVATURES = {
     "funnel": 2.0,
     "bend": 0.17,
 }
+COUPLINGS = ("links", "funnel", "bend")  # C, B and D
 
 
 class Adjoint(NamedTuple):
