@@ -142,3 +142,10 @@ def test_a_loosely_known_intercept_of_a_familys_parameter_may_have_a_ridge():
     names, values = ["Intercept", "Intercept_shape", "b_shape_x"], np.random.default_rng(0).normal(size=(500, 3))
     assert may_have_ridge(sites, names, values).tolist() == [False, True, False]
     assert not may_have_ridge(sites, names, values / 10).any()
+
+
+def test_so_may_one_of_several_responses():
+    data = dataset("negbinomial", rows=100).assign(other=lambda data: data["y"].to_numpy()[::-1])
+    sites = tb.Regression(["y ~ x", "other ~ x", "shape_y ~ x"], data, "negbinomial").program.sites
+    values = np.random.default_rng(0).normal(size=(500, 2))
+    assert may_have_ridge(sites, ["Intercept_y", "Intercept_shape_y"], values).tolist() == [False, True]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from torchbayes.formula.design import qualified
 from torchbayes.inference.svi.decision import TAIL
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.model.sites import Sites
@@ -46,8 +47,8 @@ def ridge_coordinates(target: RegressionTarget) -> Iterator[list[int]]:
 
 
 def _formulas_of_family(sites: Sites) -> list[Population]:
-    own = {name for likelihood in sites.likelihoods for name in likelihood.named}
-    return [each.population for each in sites.predictors if each.parameter in own]
+    own = {qualified(name, likelihood.label) for likelihood in sites.likelihoods for name in likelihood.named}
+    return [each.population for each in sites.predictors if each.label in own]
 
 
 def _loose(
