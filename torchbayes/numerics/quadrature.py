@@ -1,4 +1,4 @@
-"""Many integrals at once, by one fixed rule."""
+"""Many integrals at once, by fixed rules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,19 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from torchbayes.numerics.arrays import Floats
+
 # The trapezoid rule after x = expit(π sinh u) (Takahasi and Mori 1974). Its nodes crowd towards both ends.
 _STEP = 1 / 12
 _GRID = _STEP * np.arange(-36, 37)
 _NODES = special.expit(np.pi * np.sinh(_GRID))
 _WEIGHTS = _STEP * np.pi * np.cosh(_GRID) * _NODES * _NODES[::-1]
+
+
+def normal_nodes(count: int) -> tuple[Floats, Floats]:
+    """Gauss-Hermite nodes and weights for a mean over the standard normal."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
 
 
 def integrate(function: Callable[[Any], Any], start: Any, end: Any) -> Any:

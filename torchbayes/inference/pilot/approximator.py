@@ -25,11 +25,12 @@ from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.model import Program
 from torchbayes.model.likelihood import Likelihood, Modelled
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.quadrature import normal_nodes
 from torchbayes.parameters import Values
 
 _LONG = 40  # Coordinates of one block.
 _SHIFT_STEP = 1e-4  # Of a shift's value, for a derivative by it.
-_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
+_NODES, _NODE_WEIGHTS = normal_nodes(5)
 
 
 class Around(NamedTuple):
@@ -181,7 +182,7 @@ class Approximator:
         """
         names, place = [str(linear.parameter) for linear in inputs.values()], list(inputs).index(own)
         gradient, curvatures = np.zeros(len(spread)), np.zeros((len(names), len(spread)))
-        for node, weight in zip(_NODES, _NODE_WEIGHTS / _NODE_WEIGHTS.sum(), strict=True):
+        for node, weight in zip(_NODES, _NODE_WEIGHTS, strict=True):
             with torch.enable_grad():
                 moved = [etas[name] + torch.from_numpy(node * spread * (name == names[place])) for name in names]
                 at = {name: eta.requires_grad_() for name, eta in zip(names, moved, strict=True)}

@@ -6,7 +6,7 @@ F is the Fisher information where c = 0. A step's error vanishes with d as the g
 and Duvenaud 2017), so a few particles are enough for any number of levels.
 
 What error is left would add up over the levels, and distort θ. So each kind of coefficient has its own rate: the share
-of its step, over all levels, that is not noise (James and Stein 1961). The noise is measured by the spread among the
+of its step, over all levels, that is not noise. The noise is measured by the spread among the
 particles. A coefficient that no level needs then stays at zero, and the rates fall by themselves.
 """
 
@@ -18,7 +18,9 @@ import numpy as np
 from torchbayes.inference.svi.corrections import MEAN_RADIUS, MIXTURE, Column, Corrections, Shaped
 from torchbayes.inference.svi.held import in_precision_of
 from torchbayes.inference.svi.noise import GROUP
+from torchbayes.inference.svi.shrinking import signal_share
 from torchbayes.numerics.arrays import Floats
+from torchbayes.numerics.quadrature import normal_nodes
 from torchbayes.numerics.threads import lazily_in_threads
 
 # F holds only near c = 0, so no step moves an effect's density further than this, in sds.
@@ -30,8 +32,8 @@ _CAUTION = 1.5
 
 def _roots_of_information() -> tuple[Floats, Floats]:
     """Roots of F⁻¹, for m and the t_k, and for a link, bend and funnel. F = E[v v' + v̇ v̇'], with v = dx/dc."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(40)
-    weights, radius = weights / weights.sum(), np.sqrt(4 + nodes**2)
+    nodes, weights = normal_nodes(40)
+    radius = np.sqrt(4 + nodes**2)
     sine, ones = nodes / radius, np.ones(len(nodes))
     # In this order a shift, a scale, a skew and the tails, each of which is made orthogonal to those before.
     values, slopes = np.array([ones, nodes, radius - 2, sine]), np.array([0 * ones, ones, sine, 4 / radius**3])
@@ -143,7 +145,7 @@ class _Step:
     def take(self, count: int) -> Progress:
         num_groups, whole = count // GROUP, np.vecdot(self.total, self.total)
         noise = (num_groups * self.squares - whole) / (num_groups - 1)
-        rates = (1 - _CAUTION * noise / whole.clip(min=1e-300)).clip(0, _HIGHEST_RATE)
+        rates = signal_share(whole, _CAUTION * noise).clip(max=_HIGHEST_RATE)
         step = rates[:, None] / count * self.total
         step *= _LONGEST_STEP / np.maximum(np.linalg.norm(step, axis=0), _LONGEST_STEP)
         of_shapes = (_OF_SHAPES @ step[: self.num_own].reshape(4, -1)).reshape(self.shapes.shape)

@@ -26,6 +26,7 @@ from torchbayes.inference.svi.evidence import Round
 from torchbayes.inference.svi.guide import Shape
 from torchbayes.inference.svi.noise import fresh_noise
 from torchbayes.inference.svi.stretching import Stretching
+from torchbayes.inference.svi.weighted_errors import upper_spread
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats
 from torchbayes.results.agreement import Limits
@@ -75,8 +76,7 @@ class GuidedChains:
             if np.exp(self._turn(self._fresh_noise())).mean() < _LEAST_ACCEPTANCE and self._num_steps < _MOST_STEPS:
                 self._num_steps, num_settled = min(math.ceil(1.5 * self._num_steps), _MOST_STEPS), 1
         self._most_steps = min(_MOST_FINER * self._num_steps, _MOST_STEPS)
-        median, high = np.quantile(np.nan_to_num(self._state.log_ratios), [0.5, 0.84])
-        self._far = median + _FAR * max(1, high - median)
+        self._far = np.median(self._state.log_ratios) + _FAR * max(1, upper_spread(self._state.log_ratios))
 
     def first_length(self, limits: Limits) -> int:
         return _FIRST_LENGTH

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torchbayes.inference.svi.held import reader
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.ops import Value, concatenate, exp, log, sqrt
+from torchbayes.numerics.quadrature import normal_nodes
 
 _KNOTS, _SOFTNESS = np.linspace(-3, 3, 7), 0.6
 _NUM_FEATURES, _REACH = 3, 3.0
@@ -25,9 +26,9 @@ _NUM_FEATURES, _REACH = 3, 3.0
 
 def _orthonormal_polynomials() -> list[list[float]]:
     """Each φ as multiples of 1, s, s² and s³: of mean zero, and orthonormal, for normal noise."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(60)
+    nodes, weights = normal_nodes(60)
     powers = np.vander(nodes / np.hypot(_REACH, nodes), 1 + _NUM_FEATURES, increasing=True)
-    return np.linalg.inv(np.linalg.cholesky(powers.T * weights / weights.sum() @ powers))[1:].tolist()
+    return np.linalg.inv(np.linalg.cholesky(powers.T * weights @ powers))[1:].tolist()
 
 
 _FEATURES = _orthonormal_polynomials()

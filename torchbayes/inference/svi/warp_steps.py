@@ -4,11 +4,12 @@ With δ = log p - log q, a parameter that moves ε by v gains E[v ∂δ/∂ε], 
 F = E[v v' + v̇ v̇']. The error of that gradient vanishes with δ (Roeder, Wu and Duvenaud 2017). So draws that reach far
 out can place the tails, where few of the flow's own particles lie.
 
-A step takes only the share of itself that is not noise (James and Stein 1961).
+A step takes only the share of itself that is not noise.
 """
 
 import numpy as np
 
+from torchbayes.inference.svi.shrinking import signal_share
 from torchbayes.inference.svi.warp import Warp, Warped
 from torchbayes.numerics.arrays import Floats
 
@@ -53,8 +54,8 @@ def _step_splines(warp: Warp, some: slice, noise: Floats, at: Warped, weights: F
     roots = np.linalg.inv(np.linalg.cholesky(moves * weights @ moves.mT + stretches * weights @ stretches.mT))
     terms = roots @ moves * (weights * pulls.T)[:, None]
     gradients = terms.sum(axis=-1)
-    rates = 1 - (terms**2).sum(axis=(1, 2)) / np.vecdot(gradients, gradients).clip(min=1e-300)
-    steps = (roots.mT @ gradients[..., None])[..., 0].T * rates.clip(min=0)
+    rates = signal_share(np.vecdot(gradients, gradients), (terms**2).sum(axis=(1, 2)))
+    steps = (roots.mT @ gradients[..., None])[..., 0].T * rates
     steps *= _LONGEST_STEP / np.abs(steps).max(axis=0).clip(min=_LONGEST_STEP)
     warp.shift.numpy()[some] += steps[0]
     log_slopes += steps[1:, None]
@@ -67,7 +68,7 @@ def _step_links(warp: Warp, at: Warped, weights: Floats, pulls: Floats) -> None:
     moves, weighted = np.stack([1 / at.widening, at.y]) / at.slope, weights[:, None] * at.features
     gradients, noise = weighted.T @ (moves * pulls), (weighted**2).T @ (moves * pulls) ** 2
     information = (weighted * at.features).T @ np.stack([moves[0] ** 2, moves[1] ** 2 + 1])
-    rates = (1 - _CAUTION * noise / (gradients**2).clip(min=1e-300)).clip(0, _HIGHEST_RATE)
+    rates = signal_share(gradients**2, _CAUTION * noise).clip(max=_HIGHEST_RATE)
     steps = warp.is_link * rates * gradients / information
     steps *= _LONGEST_OF_LINKS / np.linalg.norm(steps, axis=(0, 1)).clip(min=_LONGEST_OF_LINKS)
     warp.links.numpy()[:] += steps

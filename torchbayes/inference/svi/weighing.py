@@ -20,7 +20,7 @@ from torchbayes.inference.svi.noise import fresh_noise
 from torchbayes.inference.svi.ridges import loose_in_family, may_have_ridge, spread_in_tails
 from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.watched import Watched
-from torchbayes.inference.svi.weighted_errors import normalised_weights, weighted_errors
+from torchbayes.inference.svi.weighted_errors import normalised_weights, upper_spread, weighted_errors
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.numerics.arrays import Floats, Integers
 from torchbayes.numerics.threads import serial_torch
@@ -75,7 +75,8 @@ def weigh_guide(
     weigh = partial(_weigh, sample, limits_for(target.source), most_draws=most_draws, can_refine=can_refine)
     weighing = weigh(count)
     if not weighing.wants_refining and sample.ridge_spread() > _SUSPICIOUS:
-        weighing = weigh(max(_DRAWS_FOR_RIDGES, len(sample.log_ratios)))
+        if len(sample.log_ratios) < _DRAWS_FOR_RIDGES:
+            weighing = weigh(_DRAWS_FOR_RIDGES)
         if not weighing.wants_refining and sample.ridge_spread() > 1:
             wants_refining = can_refine and weighing.passes and not is_refined
             return Weighing(weighing.log_ratios, wants_refining=wants_refining, suspects_tail=True)
@@ -89,7 +90,7 @@ def _weigh(sample: "_Sample", limits: Limits, count: int, *, most_draws: int, ca
         sample.extend_to(count)
         weights = normalised_weights(sample.log_weights, sample.log_ratios)
         guides_ess, ess = (1 / (each @ each) for each in weights)
-        if not _spread(sample.plain_log_ratios) < _WIDEST_SPREAD:
+        if not upper_spread(sample.plain_log_ratios) < _WIDEST_SPREAD:
             return Weighing(sample.plain_log_ratios, suspects_tail=suspects_tail)
         if not ess > _LEAST_SHARE * guides_ess:
             # Most weights are even, so a few draws have found mass that the guide lacks.
@@ -110,12 +111,6 @@ def _weigh(sample: "_Sample", limits: Limits, count: int, *, most_draws: int, ca
         # A later draw may yet show a tail of θ, so the global parameters are judged to the end.
         sample.keep_effects(~is_within)
         count = min(round(_GROWTH * count), most_draws)
-
-
-def _spread(log_ratios: Floats) -> float:
-    """An sd, from the upper half alone. A few draws of a good guide can have ratios near zero."""
-    with np.errstate(invalid="ignore"):
-        return float(np.ptp(np.quantile(np.nan_to_num(log_ratios, nan=-np.inf), [0.5, 0.84])))
 
 
 class _Sample:
@@ -155,7 +150,7 @@ class _Sample:
             return 0.0
         of_guide = special.softmax(self.log_weights)
         largest = max(spread_in_tails(each, of_guide, self.log_ratios) for each in loose.T)
-        return largest / max(_LOST_SPREAD, _LOST_OVER_ALL * _spread(self.plain_log_ratios))
+        return largest / max(_LOST_SPREAD, _LOST_OVER_ALL * upper_spread(self.plain_log_ratios))
 
     def keep_effects(self, is_wanted: NDArray[np.bool_]) -> None:
         """Given a flag for each quantity. The other effects are no longer worked out."""

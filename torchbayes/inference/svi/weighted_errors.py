@@ -37,6 +37,12 @@ def normalised_weights(log_weights: Floats, log_ratios: Floats) -> tuple[Floats,
         return special.softmax(log_weights), special.softmax(of_posterior)
 
 
+def upper_spread(log_ratios: Floats) -> float:
+    """An sd, from the upper half alone. A few draws of a good guide can have ratios near zero."""
+    with np.errstate(invalid="ignore"):
+        return float(np.ptp(np.quantile(np.nan_to_num(log_ratios, nan=-np.inf), [0.5, 0.84])))
+
+
 def weighted_errors(values: Floats, of_guide: Floats, of_posterior: Floats, limits: Limits) -> WeightedErrors:
     """`values` are (draw, quantity). A constant has no error, and what cannot be worked out has an infinite one."""
     order = np.argsort(values.T, axis=1)
