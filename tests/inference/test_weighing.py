@@ -17,6 +17,7 @@ from torchbayes.inference.svi import verdict
 from torchbayes.inference.svi.compiled_elbo import CompiledParticles
 from torchbayes.inference.svi.noise import fresh_noise
 from torchbayes.inference.svi.ridges import may_have_ridge, spread_in_tails
+from torchbayes.inference.svi.stretching import Stretching
 from torchbayes.inference.svi.weighing import weigh_guide
 from torchbayes.inference.targets import RegressionTarget
 from torchbayes.results.agreement import LIMITS
@@ -149,3 +150,14 @@ def test_so_may_one_of_several_responses():
     sites = tb.Regression(["y ~ x", "other ~ x", "shape_y ~ x"], data, "negbinomial").program.sites
     values = np.random.default_rng(0).normal(size=(500, 2))
     assert may_have_ridge(sites, ["Intercept_y", "Intercept_shape_y"], values).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("together", [0, 0.25])
+def test_weights_turn_stretched_noise_back_into_normal_noise(together):
+    stretching = Stretching(4, [[0, 1]], [7, 9], together)
+    noise, is_stretched = stretching.draw(200_000, np.random.default_rng(0))
+    weights = np.exp(stretching.log_weights(noise))
+    for values, expected in ((np.ones(noise.shape), 1), (noise**2, 1), (noise**4, 3)):
+        terms = weights[:, None] * values
+        assert (np.abs(terms.mean(axis=0) - expected) < 4 * terms.std(axis=0) / len(terms) ** 0.5).all()
+    assert noise[~is_stretched].std() == pytest.approx(1, abs=0.01)
