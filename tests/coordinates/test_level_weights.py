@@ -61,9 +61,10 @@ def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels, e
     [
         (SHARED, "gaussian", 12),
         (["y ~ x + (1 | p | school) + (1 | g)", "sigma ~ (1 | p | school)"], "gaussian", 140),
+        (["y ~ x + (1 | p | mm(g, h))", "sigma ~ (1 | p | mm(g, h))"], "gaussian", 40),
         (["y ~ x + (1 | g)", "sigma1 ~ (1 | g)"], "mixture(gaussian, gaussian)", 40),
     ],
-    ids=["few levels", "the smaller factor", "a mixture"],
+    ids=["few levels", "the smaller factor", "coupled levels", "a mixture"],
 )
 def test_sigma_does_not_lead_where_the_mean_may_need_a_joint_block_or_has_other_sigmas(formulas, family, num_levels):
     assert not any(
@@ -97,3 +98,32 @@ def test_svi_is_ok_with_a_sigma_for_each_level_and_slopes_that_do_not_vary():
     quick = model.fit_svi(**QUIET)
     assert quick.diagnostics.ok
     assert not tb.compare_fits(quick, model.fit_nuts(draws=3000, **QUIET)).problems
+
+
+def test_shared_correlations_are_listed_with_the_mean_although_sigma_comes_first():
+    formulas = ["y ~ x + (x | p | g) + (x | h)", "sigma ~ (1 | p | g)"]
+    many, few = (tb.Regression(formulas, table(count, 6)).program for count in (40, 30))
+    assert many.parameter_names == few.parameter_names
+    assert [[block.name for block in group.scales] for group in many.sites.groups] == [
+        [block.name for block in group.scales] for group in few.sites.groups
+    ]
+
+
+@pytest.mark.parametrize(
+    ("formulas", "family"),
+    [
+        (["y | se(error, sigma = TRUE) ~ (1 | g)", "sigma ~ (1 | g)"], "gaussian"),
+        (["kind ~ (1 | g)", "shape ~ (1 | g)"], "negbinomial"),
+    ],
+)
+def test_there_are_no_weights_where_the_curvature_levels_off(formulas, family):
+    assert not any(is_weighted(run_pilot(tb.Regression(formulas, table(40, 8).assign(error=0.3), family).program)))
+
+
+def test_weights_do_not_lead_the_pilot_astray_where_sigma_is_tiny_and_the_tails_are_heavy():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(60), 12)
+    y = rng.normal(size=60)[g] + 0.001 * np.exp(rng.normal(0, 0.4, 60))[g] * rng.standard_t(3, len(g))
+    pilot = run_pilot(tb.Regression(["y ~ (1 | p | g)", "sigma ~ (1 | p | g)"], {"g": g, "y": y}, "student").program)
+    values = pilot.structure.coordinates.constrain(pilot.geometry.centre)[0]
+    assert values["sd_g__sigma_Intercept"] == pytest.approx(0.4, abs=0.15)
+    assert values["Intercept_sigma"] == pytest.approx(np.log(0.001), abs=0.3)

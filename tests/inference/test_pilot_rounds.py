@@ -32,10 +32,10 @@ def test_effects_that_can_fit_student_rows_exactly_lead_to_no_false_top(rounds, 
     assert min(each.mode.log_mass for each in rounds) > main.mode.log_mass - 60
 
 
-def test_rounds_that_swing_to_and_fro_are_stopped(rounds):
-    model = weak_slopes.generate(5).build()
-    run_pilots(model.program)
-    assert len(rounds) < 10  # With those of the search.
+def test_rounds_that_swing_to_and_fro_are_stopped(rounds, monkeypatch):
+    monkeypatch.setattr("torchbayes.inference.pilot.search._search", lambda _, first, *rest: [first])
+    run_pilots(weak_slopes.generate(5).build().program)
+    assert len(rounds) < pilot.ROUNDS
 
 
 def test_climbs_from_subsets_reach_the_one_top_of_a_model_with_many_slopes(monkeypatch):

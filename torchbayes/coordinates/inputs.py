@@ -47,6 +47,7 @@ class Input:
     groups: tuple[tuple[int, GroupTerm], ...] = ()
     mixings: Mapping[int, Floats] = field(default_factory=dict)  # By the same numbers: see `GroupBlock.mixing`.
     unit: float = 1.0  # The typical size of a residual.
+    is_scaled: bool = False  # Whether the information about it follows the family's dispersion alone.
     sigma: str | None = None  # The name of the block, if there is one, that makes κ = 1 / sigma² in its conditional.
     shift: str | None = None  # The name of the block that it is, if that is a constant such as `ndt`.
     place: int = 0  # Among those that a row kernel gets.
@@ -174,7 +175,7 @@ def build_inputs(program: Program, design: Design, rough: Mapping[str, Rough] | 
             own = _linear(rows, predictor, target, row_weights(response))
             is_scaled = rows.is_of_location and response.se is None and not has_added_noise
             sigma = likelihood.sigma.name if likelihood.sigma and is_scaled else None
-            own = replace(own, unit=start.unit if start else own.unit, sigma=sigma)
+            own = replace(own, unit=start.unit if start else own.unit, is_scaled=is_scaled, sigma=sigma)
         linear[predictor.parameter] = replace(own, groups=tuple(groups), mixings=mixings)
     leading = {each.parameter for each in sites.predictors if each.leads}
     return tuple(sorted(_in_family_order(sites, design, linear), key=lambda each: each.parameter not in leading))

@@ -163,10 +163,7 @@ GAMMA_SHAPE = Auxiliary(
 WEIBULL_SHAPE = replace(
     GAMMA_SHAPE, initial=_initial_weibull_shape, estimate=_estimate_weibull_shape, precision_power=2
 )
-# Its power runs from 0, where the counts are as Poisson's, to 1.
-COUNT_SHAPE = Auxiliary(
-    "shape", "inv_gamma(0.4, 0.3)", initial=_initial_count_shape, estimate=_estimate_count_shape, precision_power=0.5
-)
+COUNT_SHAPE = Auxiliary("shape", "inv_gamma(0.4, 0.3)", initial=_initial_count_shape, estimate=_estimate_count_shape)
 PHI = Auxiliary("phi", _VAGUE_GAMMA, initial=_initial_phi, estimate=_estimate_phi, is_precision=True, precision_power=1)
 TRIALS_PHI = Auxiliary("phi", _VAGUE_GAMMA, initial=_initial_trials_phi)
 BETA = Auxiliary(

@@ -47,7 +47,8 @@ class Auxiliary:
     as_log_odds: bool = False  # Whether the family gets it so, which keeps the digits of a probability near 1.
     other_starts: tuple[float, ...] = ()  # Values near which the posterior may have other modes.
     is_separate: bool = False  # Whether the likelihood is a Bernoulli factor in it, times one that is free of it.
-    precision_power: float = 0.0  # For a dispersion: the information about mu goes roughly as this power of it.
+    # For a dispersion: the information about mu goes roughly as this power of it. Zero if that levels off.
+    precision_power: float = 0.0
 
     @property
     def links(self) -> tuple[str, ...]:

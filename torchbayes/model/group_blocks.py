@@ -52,7 +52,9 @@ class GroupPart(NamedTuple):
 
     @property
     def may_be_joined(self) -> bool:
-        """Whether a sampler may want its effects in a joint block: they have few levels, or are not the most."""
+        """Whether a sampler may want its effects in a joint block: they are coupled or few, or are not the most."""
+        if self.term.others or self.term.covariance is not None:
+            return True
         sizes = [len(term.levels) * len(term.coefficients) for term in self.predictor.groups]
         return len(self.term.levels) <= FEW_ENOUGH_TO_JOIN or sizes.pop(self.number) <= max(sizes, default=0)
 
@@ -106,8 +108,9 @@ def _blocks(parts: list[GroupPart], leading: Set[str], book: PriorBook) -> Itera
     shared = _correlation(f"L_{first.label}", reported, first, book, tuple(map(in_factor.index, reported)))
     earlier: tuple[GroupBlock, ...] = ()
     for part, own in in_order:
-        earlier += (GroupBlock(part.label, len(term.levels), own, (), None, mixing, shared, earlier),)
-        yield part.key, earlier[-1]
+        block = GroupBlock(part.label, len(term.levels), own, (), None, mixing, shared, earlier, part is not first)
+        earlier += (block,)
+        yield part.key, block
 
 
 def _sds(part: GroupPart, book: PriorBook) -> tuple[Scalar, ...]:

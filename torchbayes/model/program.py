@@ -76,7 +76,7 @@ class Program:
             design = design.with_response(replace(design.response, is_outside=None, weights=weights))
         terms = [term for own, _, _ in wanted for term in own.terms]
         groups = tuple(term.block for term in terms if isinstance(term, GroupEffects))
-        borrowed = [group.shared for group in groups if group.shared and group.earlier]
+        borrowed = [group.shared for group in groups if group.shared and group.borrows]
         borrowed += [block for term in terms if isinstance(term, Imputed) for block in term.source.blocks]  # type: ignore[misc]
         sites = Sites(
             (self.sites.likelihoods[number],),

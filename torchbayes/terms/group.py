@@ -35,6 +35,7 @@ class GroupBlock:
     mixing: Floats | None = None  # M
     shared: Correlation | None = None  # In place of `correlations`, with
     earlier: tuple["GroupBlock", ...] = ()  # the blocks that come before this one in it.
+    borrows: bool = False  # Whether a shared one is listed with another block: that of the first formula.
 
     @property
     def standard_site(self) -> str:
@@ -47,7 +48,7 @@ class GroupBlock:
     @property
     def scales(self) -> tuple[Block, ...]:
         return *self.sds, *(
-            block for block in (*self.correlations, None if self.earlier else self.shared, self.df) if block
+            block for block in (*self.correlations, None if self.borrows else self.shared, self.df) if block
         )
 
     @property

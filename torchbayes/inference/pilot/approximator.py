@@ -7,7 +7,7 @@ gradient and curvature under q. At a fixed point q is the best normal approximat
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +18,11 @@ from torchbayes.coordinates.conditional import Conditional, build_conditional, e
 from torchbayes.coordinates.global_map import GlobalCoordinates
 from torchbayes.coordinates.inputs import Input
 from torchbayes.coordinates.joint import MOST_ROWS, build_block, free_coefficients
-from torchbayes.coordinates.level_weights import Dispersion
+from torchbayes.coordinates.level_weights import with_level_weights
 from torchbayes.coordinates.messages import Expansion, with_messages
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.native.compiled import CompiledDensity
 from torchbayes.model import Program
-from torchbayes.model.likelihood import Likelihood, Modelled
 from torchbayes.numerics.arrays import Floats
 from torchbayes.numerics.quadrature import normal_nodes
 from torchbayes.parameters import Values
@@ -64,8 +63,8 @@ class Approximator:
         if self._matrices and not structure.is_exact:
             self._equations = structure.program.equations(structure.design)
 
-    def build(self, around: Around) -> Structure:
-        """One step towards the best q."""
+    def build(self, around: Around, *, weighs_levels: bool = False) -> Structure:
+        """One step towards the best q. Only near it may a mean's levels be given `level_weights`."""
         bare, (point, previous, effects) = self.bare, around
         if not self._matrices:
             return bare
@@ -78,7 +77,9 @@ class Approximator:
                 linear: build_conditional(linear, self._matrices[linear], weights, weights * target, scales)
             }
         else:
-            found = with_messages(self._expansions(previous, values, scales, effects), bare.groups, scales)
+            expansions = self._expansions(previous, values, scales, effects)
+            found = with_messages(expansions, bare.groups, scales)
+            found = with_level_weights(found, expansions, bare) if weighs_levels else found
             conditionals = {bare.inputs[number]: conditional for number, conditional in found.items()}
         blocks = (
             build_block(
@@ -121,7 +122,6 @@ class Approximator:
             expansions[k] = Expansion(
                 bare.inputs[k], None, self._fitted(bare.inputs[k], None, values, scales, None), 1.0, {}
             )
-        dispersions = self._dispersions(fitted)
         for number, linear in own.items():
             if not (linear in self._matrices or (number in of_means and len(of_means) > 1)):
                 continue
@@ -137,22 +137,10 @@ class Approximator:
             if linear in self._matrices:
                 parabola = curvatures[number] / kappa, (curvatures[number] * fitted[number] + gradient) / kappa
                 conditional = build_conditional(linear, self._matrices[linear], *parabola, scales)
-                if number in of_means and (dispersion := dispersions.get(bare.outcome_of(linear)[1])):
-                    conditional = dispersion.with_weights(conditional, linear, curvatures[number])
             expansions[number] = Expansion(
                 linear, conditional, fitted[number], kappa, curvatures, self._matrices.get(linear)
             )
         return expansions
-
-    def _dispersions(self, fitted: Mapping[int, Floats]) -> dict[Likelihood, Dispersion]:
-        """Those whose effects come before the means'."""
-        found, leading = {}, {each.parameter for each in self.bare.program.sites.predictors if each.leads}
-        for number, linear in enumerate(self.bare.inputs):
-            if linear.parameter in leading:
-                rows, likelihood, _ = self.bare.outcome_of(linear)
-                parameter = cast(Modelled, likelihood.named[rows.role])
-                found[likelihood] = Dispersion(number, linear, parameter, self._matrices[linear], fitted[number])
-        return found
 
     def _fitted(
         self,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from torchbayes.coordinates.level_weights import followers
 from torchbayes.coordinates.structure import Structure
 from torchbayes.engines.density import Density, Geometry
 from torchbayes.engines.native.compiled import CompiledDensity
@@ -24,7 +25,7 @@ ROUNDS = 8
 _SETTLED, _SMALL_GAIN = 0.5, 1.0
 # With fewer effects than this in the smaller stages, the joint mode is near enough to the mass.
 _WORTH_BLURRING = 100
-_FAR_WORSE = 1000.0  # In nats.
+_CLEARLY_WORSE, _FAR_WORSE = 20.0, 1000.0  # In nats.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +59,19 @@ def settling(approximator: Approximator, guess: Geometry, around: Around | None 
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
             break
         yield (pilot := at_mode(density, start))
+
+
+def with_levels_weighted(approximator: Approximator, pilot: Pilot) -> Pilot:
+    """One more round, with `level_weights`. Far from the mode they would pin the means to parabolas that do not fit."""
+    if not any(followers(pilot.structure)):
+        return pilot
+    geometry = pilot.mode.geometry
+    density = CompiledDensity(approximator.build(Around.of(pilot.density, geometry.centre), weighs_levels=True))
+    start = with_effects(geometry.head(pilot.structure.num_globals), density.size)
+    if not np.isfinite(density(start.centre[None])[0][0]):
+        return pilot
+    weighted = at_mode(density, start)
+    return weighted if weighted.mode.log_mass > pilot.mode.log_mass - _CLEARLY_WORSE else pilot
 
 
 def separate_hills(pilots: list[Pilot]) -> list[Pilot]:

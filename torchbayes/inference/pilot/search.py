@@ -22,6 +22,7 @@ from torchbayes.inference.pilot.pilot import (
     objective,
     separate_hills,
     settling,
+    with_levels_weighted,
     with_scales_held,
 )
 from torchbayes.inference.pilot.proposals import Proposals
@@ -50,9 +51,8 @@ def run_pilots(program: Program, cores: int = 1) -> list[Pilot]:
     approximator = Approximator(bare)
     pilots = _search(approximator, _last(settling(approximator, first_guess(bare))), curves, cores)
     pilots.sort(key=lambda pilot: -pilot.mode.log_mass)
-    return straighten(
-        separate_hills([each for each in pilots if each is pilots[0] or may_matter(each.mode, pilots[0].mode)])
-    )
+    pilots = separate_hills([each for each in pilots if each is pilots[0] or may_matter(each.mode, pilots[0].mode)])
+    return straighten([with_levels_weighted(approximator, each) for each in pilots])
 
 
 def _search(approximator: Approximator, first: Pilot, curves: Mapping[str, Curves], cores: int) -> list[Pilot]:
