@@ -20,9 +20,8 @@ from torchbayes.model.likelihood import Known
 from torchbayes.numerics.arrays import Floats, Integers
 
 ROUNDS = 8
-# The root mean square move of θ, in posterior sds, below which another round is not worth its time. Loose
-# parameters can swing to and fro by more, so twice as much will do if the log mass has gained less than this.
-_SETTLED, _SMALL_GAIN = 0.5, 1.0
+# The root mean square move of θ, in posterior sds, below which another round is not worth its time.
+_SETTLED = 0.5
 # With fewer effects than this in the smaller stages, the joint mode is near enough to the mass.
 _WORTH_BLURRING = 100
 _CLEARLY_WORSE, _FAR_WORSE = 20.0, 1000.0  # In nats.
@@ -46,11 +45,11 @@ def settling(approximator: Approximator, guess: Geometry, around: Around | None 
     start = with_effects(guess if around else _with_typical_scales(guess, density.structure), density.size)
     start = start if around and np.isfinite(density(start.centre[None])[0][0]) else _safe_start(density, start)
     yield (pilot := at_mode(density, start))
-    before = -np.inf
+    starts = [start.centre]
     for _ in range(ROUNDS - 1 if pilot.structure.depends_on_pilot else 0):
         mode, dense = pilot.mode.geometry, slice(pilot.structure.num_dense)
-        has_levelled, before = abs(pilot.mode.log_mass - before) < _SMALL_GAIN, pilot.mode.log_mass
-        if np.sqrt(np.mean(mode.whiten(start.centre)[dense] ** 2)) < _SETTLED * (2 if has_levelled else 1):
+        # Loose parameters can swing to and fro, and so come back every second round.
+        if np.sqrt(np.mean(mode.whiten(np.array(starts[-2:]))[:, dense] ** 2, axis=1)).min() < _SETTLED:
             break
         guess = mode.head(pilot.structure.num_globals)
         density = CompiledDensity(approximator.build(Around.of(pilot.density, mode.centre)))
@@ -58,6 +57,7 @@ def settling(approximator: Approximator, guess: Geometry, around: Around | None 
         if not np.isfinite(density(start.centre[None])[0][0]):
             # The new q(u | θ) has its mean beyond a wall of the likelihood, so the last one stands.
             break
+        starts.append(start.centre)
         yield (pilot := at_mode(density, start))
 
 
