@@ -18,6 +18,22 @@ def test_the_transform_has_its_inverse_its_jacobian_and_its_three_slopes():
     assert sd[[0, 4, 5]].tolist() == pytest.approx(expected, rel=0.002, abs=0)
 
 
+def test_so_has_one_with_a_bend_above_which_it_is_linear_in_the_variance():
+    knees = Knees(0.01, 300.0, bend=0.004)
+    t = torch.tensor([-30.0, -1, 0, 2, 500, 1000, 1e5], dtype=torch.float64, requires_grad=True)
+    sd, log_jacobian = knees.constrain(t[:, None])
+    (derivative,) = torch.autograd.grad(sd.sum(), t)
+    np.testing.assert_allclose(knees.unconstrain(sd.detach().numpy())[:, 0], t.detach(), atol=1e-8)
+    torch.testing.assert_close(log_jacobian, derivative.log())
+    assert (sd[5] / sd[4]).item() == pytest.approx(2**0.5, rel=0.01)
+
+
+def test_only_a_factor_of_many_levels_has_a_bend():
+    data = dataset(rows=600).assign(many=np.arange(600) % 60)
+    knees = run_pilot(tb.Regression("y ~ x + (1 | g) + (1 | many)", data).program).structure.coordinates.knees
+    assert knees["sd_many__Intercept"].bend < knees["sd_g__Intercept"].bend == np.inf
+
+
 def knees_of(data, **options):
     return run_pilot(tb.LinearRegression("y ~ x + (x | g)", data, **options).program).structure.coordinates.knees
 
