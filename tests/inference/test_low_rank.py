@@ -46,7 +46,7 @@ def test_the_move_gives_a_normal_its_covariance_and_has_the_jacobian_that_it_rep
         return np.zeros(len(points)), np.linalg.solve(covariance, (centre - points).T).T
 
     with isolated_pyro(seed=1):
-        move = LowRankMove(density, laplace, 10, cores=1)
+        move = LowRankMove(density, laplace, range(10), cores=1)
     start = Geometry(centre, move.global_scale, np.ones(12))
     theta, noise = np.hsplit(start.unwhiten(np.eye(14)), [2])
     steps = np.hstack([theta, move(theta, noise)]) - centre
@@ -69,7 +69,7 @@ def test_the_move_gives_two_predictors_their_links_within_levels_and_with_a_smal
 
     with isolated_pyro(seed=1):
         columns = [("h", 3), ("g", 200), ("g", 200)]
-        move = LowRankMove(density, Geometry(centre, np.eye(2), np.ones(403)), 3, cores=1, columns=columns)
+        move = LowRankMove(density, Geometry(centre, np.eye(2), np.ones(403)), range(3), cores=1, columns=columns)
     start = Geometry(np.r_[centre[:2], np.zeros(403)], move.global_scale, np.ones(403))
     theta, noise = np.hsplit(start.unwhiten(np.eye(405)), [2])
     steps = np.hstack([theta, move(theta, noise)]) - centre
@@ -77,3 +77,19 @@ def test_the_move_gives_two_predictors_their_links_within_levels_and_with_a_smal
     assert move.log_jacobian.item() == pytest.approx(
         np.linalg.slogdet(steps)[1] - np.linalg.slogdet(move.global_scale)[1]
     )
+
+
+def test_the_move_gives_crossed_factors_in_two_predictors_their_slight_links():
+    """θ has 2 coordinates. No effect is among the smaller ones of its own predictor."""
+    rng, whitened = np.random.default_rng(0), np.eye(302)
+    whitened[2:102, 102:] = 0.01 * rng.normal(size=(100, 200))
+    whitened[102:, 2:102] = whitened[2:102, 102:].T
+
+    def density(points, cores):
+        return np.zeros(len(points)), -points @ whitened
+
+    laplace = Geometry(np.zeros(302), np.eye(2), np.ones(300))
+    with isolated_pyro(seed=1):
+        move = LowRankMove(density, laplace, [], cores=1, columns=[("subject", 100), ("item", 200)])
+    steps = move(np.zeros((300, 2)), np.eye(300))
+    np.testing.assert_allclose(steps.T @ steps, np.linalg.inv(whitened)[2:, 2:], atol=1e-9)

@@ -77,8 +77,8 @@ def _structured(target: RegressionTarget, cores: int) -> tuple[Guide, int]:
     is_coupled = sum(bool(each and each.stages) for each in structure.conditionals) > 1
     if smaller or is_coupled:
         laplace, negligible = target.pilot.geometry, _NATS_IF_EXACT if structure.is_exact else NEGLIGIBLE_NATS
-        num_smaller = smaller[-1] + 1 - num_globals if smaller else 0
-        move = LowRankMove(target.pilot.density, laplace, num_smaller, cores, negligible, columns if is_coupled else ())
+        own = [at - num_globals for at in smaller]
+        move = LowRankMove(target.pilot.density, laplace, own, cores, negligible, columns if is_coupled else ())
         start = replace(laplace.head(), dense_scale=move.global_scale)
     # With many coordinates only the scales and the intercept shape the rest. The pilot has given every pair its
     # correlation, so the later links can be done without too.

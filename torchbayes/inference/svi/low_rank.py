@@ -8,7 +8,9 @@ C is near the identity in most directions. The others, such as the one that rais
 found by block Lanczos (Golub and Underwood 1977) from differences of the gradient: C ≈ I + U (Λ - I) U'. What is
 left out, R, costs the ELBO about |R|² / 4 nats, in the Frobenius norm.
 
-Where several predictors have effects, all this is done in the coordinates that `LevelRoots` has whitened.
+Where several predictors have effects, all this is done in the coordinates that `LevelRoots` has whitened. Each row then
+also couples its level of one factor in one predictor to its level of another in another, as a subject's sigma is
+coupled to an item's mean. That is slight, but of full rank, and over all rows it can cost a nat or more.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -21,14 +23,15 @@ from torchbayes.engines import Geometry, NativeDensity
 from torchbayes.inference.modes.laplace import positive_spectrum, times_hessian
 from torchbayes.inference.svi.held import in_precision_of, reader
 from torchbayes.inference.svi.level_roots import LevelRoots
-from torchbayes.numerics.arrays import Floats
-from torchbayes.numerics.ops import Value, concatenate, pad
+from torchbayes.numerics.arrays import Floats, Integers
+from torchbayes.numerics.ops import Value, concatenate
 
 _BLOCK, _SHORTEST_RUN = 8, 64  # In directions.
 NEGLIGIBLE_NATS = 0.25
 # In sds. A guide wants the mean curvature over its width, and a likelihood with kinks has no other.
 _STEP = 1.0
 _MOST_ENTRIES = 2_500_000  # Of U.
+_MOST_SPANNED, _PROBES = 300, 4
 
 
 class LowRankMove(nn.Module):
@@ -44,17 +47,18 @@ class LowRankMove(nn.Module):
         self,
         density: NativeDensity,
         laplace: Geometry,
-        num_smaller: int,
+        smaller: Sequence[int],
         cores: int,
         negligible: float = NEGLIGIBLE_NATS,
         columns: Sequence[tuple[Hashable, int]] = (),
     ) -> None:
-        """`laplace` is dense over θ. U is sought among the `num_smaller` effects after it, and R may cost `negligible`.
+        """`laplace` is dense over θ. U is sought among the `smaller` effects after it, and R may cost `negligible`.
 
         Where several predictors have effects, give the `columns` of `LevelRoots`. The move then reaches every effect.
         """
         super().__init__()
-        count, self.size = len(laplace.dense_scale), sum(levels for _, levels in columns) if columns else num_smaller
+        count = len(laplace.dense_scale)
+        self.size = sum(levels for _, levels in columns) if columns else smaller[-1] + 1
         own = slice(count, count + self.size)
 
         def products(vectors: Floats, moved: slice, read: slice) -> Floats:
@@ -63,13 +67,10 @@ class LowRankMove(nn.Module):
             return np.nan_to_num(found, posinf=0, neginf=0)
 
         def times_c(vectors: Floats) -> Floats:
-            whole = self._by_level(pad(vectors, after=self.size - vectors.shape[1]))
-            return self._by_level(products(whole, own, own), is_transposed=True)
+            return self._by_level(products(self._by_level(vectors), own, own), is_transposed=True)
 
         self.levels = LevelRoots(lambda vectors: products(vectors, own, own), columns) if columns else None
-        curvatures, directions = far_from_identity(lambda rows: times_c(rows)[:, :num_smaller], num_smaller, negligible)
-        if self.size > num_smaller:
-            curvatures, directions = _with_what_they_move(times_c, pad(directions.T, after=self.size - num_smaller))
+        curvatures, directions = _spectrum(times_c, self.size, smaller, columns, negligible)
         of_globals, mixed = np.hsplit(products(np.eye(count), slice(count), slice(own.stop)), [count])
         mixed = self._by_level(mixed, is_transposed=True)
         derivatives = -mixed - (mixed @ directions * (1 / curvatures - 1)) @ directions.T
@@ -110,6 +111,48 @@ class LowRankMove(nn.Module):
         read = reader(rows)
         directions = read(self.single_directions if rows.dtype == np.float32 else self.directions)
         return rows + (rows @ directions * read(self.stretches)) @ directions.T
+
+
+def _spectrum(
+    times_matrix: Callable[[Floats], Floats],
+    size: int,
+    smaller: Sequence[int],
+    columns: Sequence[tuple[Hashable, int]],
+    negligible: float,
+) -> tuple[Floats, Floats]:
+    """The diagonal of Λ, and U."""
+    if columns:
+        crossing = np.union1d(smaller, _beside_largest(columns)).astype(int)
+        if _is_worth_spanning(times_matrix, crossing, size, negligible):
+            return _with_what_they_move(times_matrix, _placed(np.eye(len(crossing)), crossing, size))
+
+    def among_smaller(rows: Floats) -> Floats:
+        return times_matrix(_placed(rows, smaller, size))[:, smaller]
+
+    curvatures, directions = far_from_identity(among_smaller, len(smaller), negligible)
+    rows = _placed(directions.T, smaller, size)
+    return _with_what_they_move(times_matrix, rows) if columns else (curvatures, rows.T)
+
+
+def _placed(rows: Floats, places: Sequence[int] | Integers, size: int) -> Floats:
+    whole = np.zeros((len(rows), size))
+    whole[:, places] = rows
+    return whole
+
+
+def _beside_largest(columns: Sequence[tuple[Hashable, int]]) -> Integers:
+    """The effects of all factors but the one that has the most."""
+    sizes = [sum(other[1] for other in columns if other == each) for each in columns]
+    is_other = [each != columns[int(np.argmax(sizes))] for each in columns]
+    return np.flatnonzero(np.repeat(is_other, [levels for _, levels in columns]))
+
+
+def _is_worth_spanning(times_matrix: Callable[[Floats], Floats], some: Integers, size: int, negligible: float) -> bool:
+    """Whether U can hold these effects and all that they move, and C couples them enough to the rest."""
+    if not 0 < len(some) <= min(_MOST_SPANNED, _MOST_ENTRIES / 2 / size):
+        return False
+    probes = _placed(torch.randn(_PROBES, len(some), dtype=torch.float64).sign().numpy(), some, size)
+    return bool(np.sum(np.delete(times_matrix(probes), some, axis=1) ** 2) / _PROBES / 2 > negligible)
 
 
 def _with_what_they_move(times_matrix: Callable[[Floats], Floats], rows: Floats) -> tuple[Floats, Floats]:
