@@ -18,6 +18,7 @@ def table(num_levels, rows_per_level, slope_sd=0.3):
     y = eta + np.exp(of_sigma - 0.5) * noise
     columns = {"g": g, "school": g // 4, "h": rng.integers(20, size=len(g)), "x": x, "z": z, "y": y}
     columns |= {"true_intercept": effects[0], "true_slope": effects[1], "true_sigma": of_sigma}
+    columns["item"] = np.arange(len(g)) % 37
     return pd.DataFrame(columns).assign(
         size=np.exp(y), kind=np.digitize(y, [-0.5, 0.5]) + 1, v=rng.normal(z + effects[0])
     )
@@ -42,6 +43,12 @@ def test_a_normal_mean_has_its_exact_conditional_at_any_sigmas(formulas):
     ("formulas", "family", "num_levels", "expected"),
     [
         (SHARED, "student", 600, [False, True]),
+        (
+            ["y ~ x + (x | p | g) + (1 | q | item)", "sigma ~ (1 | p | g) + (1 | q | item)"],
+            "gaussian",
+            60,
+            [0, 0, 1, 1],
+        ),
         (["y ~ x + (x | p | g) + (1 | h)", "sigma ~ z + (z | p | g) + (1 | h)"], "gaussian", 40, [0, 0, 1, 1]),
         (["y ~ x + (1 | g) + (1 | h)", "sigma ~ 0 + (1 | school)"], "gaussian", 40, [False, False, True]),
         (["size ~ x + (1 | gr(g, dist = 'student'))", "shape ~ x + (1 | g)"], "gamma", 40, [False, True]),
@@ -64,7 +71,7 @@ def test_the_compiled_density_is_the_pyro_models(formulas, family, num_levels, e
         (["y ~ x + (1 | p | mm(g, h))", "sigma ~ (1 | p | mm(g, h))"], "gaussian", 40),
         (["y ~ x + (1 | g)", "sigma1 ~ (1 | g)"], "mixture(gaussian, gaussian)", 40),
     ],
-    ids=["few levels", "the smaller factor", "coupled levels", "a mixture"],
+    ids=["few levels", "a nested factor", "coupled levels", "a mixture"],
 )
 def test_sigma_does_not_lead_where_the_mean_may_need_a_joint_block_or_has_other_sigmas(formulas, family, num_levels):
     assert not any(

@@ -161,7 +161,7 @@ def effects_matrix(linear: Input) -> sparse.csr_array:
         for index, matrix in term.members:
             columns.append(start + index[:, None] + len(term.levels) * np.arange(len(term.coefficients)))
             values.append(matrix)
-        start += len(term.levels) * len(term.coefficients)
+        start += term.num_effects
     entries = np.hstack(values)
     pointers = entries.shape[1] * np.arange(num_rows + 1)
     return sparse.csr_array((entries.ravel(), np.hstack(columns).ravel(), pointers), shape=(num_rows, start))

@@ -158,7 +158,7 @@ def build_inputs(program: Program, design: Design, rough: Mapping[str, Rough] | 
     has_added_noise = any(isinstance(term, TrueValues) and not term.latents[0].is_sampled for term in sites.terms)
     for rows, predictor in zip(design.predictors, sites.predictors, strict=True):
         groups = [(next(numbers), term) for term in rows.groups]
-        groups.sort(key=lambda pair: (len(pair[1].levels) * len(pair[1].coefficients), pair[1].is_plain))
+        groups.sort(key=lambda pair: (pair[1].num_effects, pair[1].is_plain))
         mixings = {number: each for number, _ in groups if (each := sites.groups[number].mixing) is not None}
         if rows.is_latent:
             own = _linear(rows, predictor, rows.offset, np.ones(design.num_rows))

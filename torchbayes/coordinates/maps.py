@@ -84,7 +84,7 @@ class StructuredCoordinates:
     def constrain_sites(self, points: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """The same for points that hold, after θ, the model's standardised sites themselves."""
         terms = self.structure.program.groups
-        sizes = [len(term.levels) * len(term.coefficients) for term, _ in terms]
+        sizes = [term.num_effects for term, _ in terms]
         head, *rest = points.split([self.structure.num_globals, *sizes], dim=-1)
         values, log_jacobian = self.globals.constrain(head)
         for (term, sites), piece in zip(terms, rest, strict=True):

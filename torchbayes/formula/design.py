@@ -69,6 +69,10 @@ class GroupTerm:
         return (self.index, self.matrix), *self.others
 
     @property
+    def num_effects(self) -> int:
+        return len(self.levels) * len(self.coefficients)
+
+    @property
     def is_plain(self) -> bool:
         """Whether its levels' effects are normal and independent of all others, and each row has one level."""
         return not (self.others or self.is_student or self.shared_as or self.covariance is not None)

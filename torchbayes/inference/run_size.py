@@ -46,7 +46,7 @@ class RunSize:
         """
         terms = source.groups if isinstance(source, Program) else ()
         num_parameters, num_draws = len(source.parameter_names), self._in_all(self.draws)
-        num_effects = sum(len(term.levels) * len(term.coefficients) for term, _ in terms)
+        num_effects = sum(term.num_effects for term, _ in terms)
         if may_defer and num_draws <= _USUAL_DRAWS:
             num_effects = 0
         size = num_parameters + num_effects

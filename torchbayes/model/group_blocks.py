@@ -4,9 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from functools import partial
+from itertools import combinations, starmap
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
 
 from torchbayes.errors import FormulaError
 from torchbayes.formula.design import GroupTerm, Predictor, Response
@@ -52,11 +55,25 @@ class GroupPart(NamedTuple):
 
     @property
     def may_be_joined(self) -> bool:
-        """Whether a sampler may want its effects in a joint block: they are coupled or few, or are not the most."""
-        if self.term.others or self.term.covariance is not None:
-            return True
-        sizes = [len(term.levels) * len(term.coefficients) for term in self.predictor.groups]
-        return len(self.term.levels) <= FEW_ENOUGH_TO_JOIN or sizes.pop(self.number) <= max(sizes, default=0)
+        """Whether a sampler may need its effects in a joint block.
+
+        One takes the factors that are few or coupled, or not fully crossed, and with them all others but the largest.
+        """
+        terms = self.predictor.groups
+        if all(each is self.term or each.num_effects < self.term.num_effects for each in terms):
+            return _is_few_or_coupled(self.term)
+        return any(map(_is_few_or_coupled, terms)) or not all(starmap(_are_crossed, combinations(terms, 2)))
+
+
+def _is_few_or_coupled(term: GroupTerm) -> bool:
+    return len(term.levels) <= FEW_ENOUGH_TO_JOIN or bool(term.others) or term.covariance is not None
+
+
+def _are_crossed(first: GroupTerm, second: GroupTerm) -> bool:
+    """Whether the rows link every level of both to every other."""
+    size, ends = len(first.levels) + len(second.levels), (first.index, len(first.levels) + second.index)
+    links = sparse.coo_array((np.ones(len(first.index)), ends), (size, size))
+    return bool(csgraph.connected_components(links, directed=False)[0] == 1)
 
 
 def leading_dispersions(parts: Sequence[GroupPart]) -> set[str]:

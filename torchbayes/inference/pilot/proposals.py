@@ -233,7 +233,7 @@ class Proposals:
     def _frozen(self, linear: Input) -> list[int]:
         """The covariances; and the family's own, if the effects can fit so many rows that sigma would vanish."""
         _, likelihood, response = self.structure.outcome_of(linear)
-        num_effects = sum(len(term.levels) * len(term.coefficients) for _, term in linear.groups)
+        num_effects = sum(term.num_effects for _, term in linear.groups)
         own = [each.block.name for each in likelihood.named.values() if isinstance(each, Constant)]
         return self._positions(self.covariances + own * bool(num_effects > _CLUSTER * row_weights(response).sum()))
 
