@@ -20,7 +20,7 @@ from torchbayes.numerics.threads import lazily_in_threads
 
 AnyParticles = Particles | CompiledParticles
 # The penalty's k, and its d times the root of the number of particles.
-_SHRINKAGE, _CHANCE_SIZE = 3.0, 0.28
+_SHRINKAGE, _CHANCE_SIZE = 2.5, 0.16
 
 
 class FixedElbo:
@@ -69,8 +69,8 @@ class FlowElbo(FixedElbo):
     as a control variate. So the flow stays at the pilot's normal where that is enough.
 
     From such a start, few pairs of coordinates need coupling, but hundreds would each fit a little of the particles'
-    noise. Those that are `sparse` pay k d² log(1 + c² / d²) / 2 for a value c. That divides one of the noise's size d
-    by about 1 + k, and hardly moves a large one (as in Fan and Li 2001).
+    noise. Those that are `sparse` pay k d (√(d² + c²) - d) for a value c, which is a smooth lasso (Tibshirani 1996). It
+    divides a small value by 1 + k, and takes only k d from a large one.
     """
 
     def __init__(
@@ -96,6 +96,6 @@ class FlowElbo(FixedElbo):
     def __call__(self, model: Any, vector: Floats) -> tuple[float, Floats]:
         loss, gradient = super().__call__(model, vector)
         variance = _CHANCE_SIZE**2 / self.count
-        ratios = 1 + vector**2 / variance
-        loss += float(self._control @ vector + variance / 2 * self._shrinkage @ np.log(ratios))
-        return loss, gradient * self._units + self._control + self._shrinkage * vector / ratios
+        roots = np.sqrt(1 + vector**2 / variance)
+        loss += float(self._control @ vector + variance * self._shrinkage @ (roots - 1))
+        return loss, gradient * self._units + self._control + self._shrinkage * vector / roots
