@@ -41,8 +41,8 @@ _FEWEST_ESS, _LEAST_SHARE = 50, 0.1  # The weights' effective draws, and those a
 _WIDEST_SPREAD = 1.3
 # A family's own parameter changes the shape of every effect. Where the log ratios in its tail have this sd, and so many
 # times their usual one, the guide has lost its ridge. The weights cannot tell what mass lies along it.
-_LOST_SPREAD, _LOST_OVER_ALL = 1.5, 1.75
-_SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.65, 4096  # From this share of that sd, the guide is judged on so many draws.
+_LOST_SPREAD, _LOST_OVER_ALL = 1.3, 1.55
+_SUSPICIOUS, _DRAWS_FOR_RIDGES = 0.75, 4096  # From this share of that sd, the guide is judged on so many draws.
 _ESS_TO_BLAME = 200
 # Among so many quantities some seem off by chance. So an error is taken to be likely only less so many of its doubts.
 _LIKELY = 1.5
