@@ -15,7 +15,7 @@ _STRETCH, _HIGHEST_CHANCE = 3.0, 0.3
 # So many coordinates are stretched on average: of all θ, of each ridge besides, and of the effects.
 _OF_THETA, _OF_RIDGE, _OF_EFFECTS = 0.6, 0.4, 0.4
 # A shoulder can lie a little way out in many coordinates at once. So this share of the draws widen all of θ, by as much
-# as takes them so many sds further from its centre.
+# as takes them so many sds further from its centre. Chains need all their jumps for the ridges.
 _TOGETHER, _FURTHER = 0.25, 2.4
 
 
@@ -37,19 +37,15 @@ class Stretching:
         self._widening = np.where(np.arange(len(chances)) < num_globals, 1 + _FURTHER / max(1, num_globals) ** 0.5, 1)
 
     @classmethod
-    def to_judge(cls, target: RegressionTarget) -> "Stretching":
+    def to_judge(cls, target: RegressionTarget, *, seeks_shoulder: bool = False) -> "Stretching":
         """Unless the likelihood is log-concave, an effect that has few rows can have long tails of its own."""
         structure = target.structure
         effects: list[int] = []
         if not (structure.is_exact or structure.program.sites.is_log_concave):
             for stage, end in zip(structure.stages, structure.ends, strict=True):
                 effects += (end - len(stage.shift) + sparsest(structure.program.groups[stage.term][0])).tolist()
-        return cls(
-            structure.num_globals,
-            ridge_coordinates(target),
-            effects,
-            _TOGETHER * (not structure.program.sites.is_log_concave),
-        )
+        together = _TOGETHER if seeks_shoulder and not structure.program.sites.is_log_concave else 0.0
+        return cls(structure.num_globals, ridge_coordinates(target), effects, together)
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[Floats, NDArray[np.bool_]]:
         """The noise of its coordinates, and whether each draw has any that is stretched."""

@@ -122,7 +122,7 @@ class _Sample:
     def __init__(self, target: RegressionTarget, shape: Shape, rng: np.random.Generator, cores: int) -> None:
         self._target, self._rng, self._cores = target, rng, cores
         self._particles = CompiledParticles(shape, target.density.size, target.cost, cores)
-        self._stretching = Stretching.to_judge(target)
+        self._stretching = Stretching.to_judge(target, seeks_shoulder=True)
         self.log_weights, self.log_ratios = np.zeros(0), np.zeros(0)  # log q - log r, and log p - log q
         self.plain_log_ratios = np.zeros(0)  # Where nothing was stretched.
         self._pieces: list[Floats] = []
