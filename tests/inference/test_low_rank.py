@@ -93,3 +93,16 @@ def test_the_move_gives_crossed_factors_in_two_predictors_their_slight_links():
         move = LowRankMove(density, laplace, [], cores=1, columns=[("subject", 100), ("item", 200)])
     steps = move(np.zeros((300, 2)), np.eye(300))
     np.testing.assert_allclose(steps.T @ steps, np.linalg.inv(whitened)[2:, 2:], atol=1e-9)
+
+
+def test_the_move_reaches_the_effects_of_a_joint_block_before_the_smaller_ones():
+    whitened = np.eye(12)
+    whitened[2:, 2:] = with_spectrum(np.linspace(0.2, 3, 10))
+
+    def density(points, cores):
+        return np.zeros(len(points)), -points @ whitened
+
+    with isolated_pyro(seed=1):
+        move = LowRankMove(density, Geometry(np.zeros(12), np.eye(2), np.ones(10)), range(4, 10), cores=1)
+    steps = move(np.zeros((10, 2)), np.eye(10))
+    np.testing.assert_allclose(steps.T @ steps, np.linalg.inv(whitened)[2:, 2:], atol=1e-9)

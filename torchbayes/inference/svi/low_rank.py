@@ -24,7 +24,7 @@ from torchbayes.inference.modes.laplace import positive_spectrum, times_hessian
 from torchbayes.inference.svi.held import in_precision_of, reader
 from torchbayes.inference.svi.level_roots import LevelRoots
 from torchbayes.numerics.arrays import Floats, Integers
-from torchbayes.numerics.ops import Value, concatenate
+from torchbayes.numerics.ops import Value, concatenate, pad
 
 _BLOCK, _SHORTEST_RUN = 8, 64  # In directions.
 NEGLIGIBLE_NATS = 0.25
@@ -126,12 +126,14 @@ def _spectrum(
         if _is_worth_spanning(times_matrix, crossing, size, negligible):
             return _with_what_they_move(times_matrix, _placed(np.eye(len(crossing)), crossing, size))
 
-    def among_smaller(rows: Floats) -> Floats:
-        return times_matrix(_placed(rows, smaller, size))[:, smaller]
-
-    curvatures, directions = far_from_identity(among_smaller, len(smaller), negligible)
-    rows = _placed(directions.T, smaller, size)
-    return _with_what_they_move(times_matrix, rows) if columns else (curvatures, rows.T)
+    # With the effects before them, such as a joint block's, which they trade off against.
+    count = max(smaller, default=-1) + 1
+    curvatures, directions = far_from_identity(
+        lambda rows: times_matrix(pad(rows, after=size - count))[:, :count], count, negligible
+    )
+    if size > count:
+        return _with_what_they_move(times_matrix, pad(directions.T, after=size - count))
+    return curvatures, directions
 
 
 def _placed(rows: Floats, places: Sequence[int] | Integers, size: int) -> Floats:
