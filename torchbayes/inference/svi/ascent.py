@@ -31,6 +31,7 @@ _FEWEST_PARTICLES, _MOST_PARTICLES = 16, 512
 # The weight of a tail is a fourth moment, which fewer particles than this would overfit. Tails are worth
 # several times the budget.
 _PARTICLES_FOR_TAILS, _BUDGET_FOR_TAILS = 128, 12_000_000
+_FEW_COORDINATES = 8  # With no more, a flow needs many of its couplings, and they fit little noise.
 _MOST_TURNS, _STEPS_PER_TURN = 10, 4  # The corrections and the flow take turns.
 _SETTLED_GAIN = 0.02  # The nats below which a step of the corrections, or a turn of the flow, is the last.
 # The corrections' particles, as multiples of the flow's. They double while their noise may hide more nats than the
@@ -110,8 +111,8 @@ def fit_own_guide(
         # A normal density first. Far from the top, the flow's skews and bends would stand in for its links, and stick.
         for early in (["location", "log_scale"], ["location", "log_scale", "links"]):
             _climb_flow(problem, FlowElbo(particles, early, noise), ascent, _ROUGH_GAIN)
-    is_near = flow.num_shaping is not None and not problem.starts_far
-    elbo = FlowElbo(particles, _learnt(flow, count), noise, sparse=COUPLINGS if is_near else ())
+    is_sparse = flow.num_shaping is not None and flow.size > _FEW_COORDINATES and not problem.starts_far
+    elbo = FlowElbo(particles, _learnt(flow, count), noise, sparse=COUPLINGS if is_sparse else ())
     if particles.shape.corrections:
         _take_turns(problem, elbo, ascent, rng)
     else:
