@@ -43,6 +43,7 @@ _MOST_TAIL_OVER_BULK = 1.25
 _LEAST_UNPAIRED = 0.1
 # Paired chains start at the guide, and take a while to fill a tail that it lacks. Until then they understate an error.
 _UNDERSTATEMENT_BY_ESS = (500, 2000), (1.5, 1.0)
+_UNDERSTATEMENT_OF_TAIL = 1.25  # However long they run, where other evidence suspects one.
 _FEW_VALUES = 30  # A quantity that has no more, such as an indicator, is judged by its mean alone.
 TAIL = 0.025
 # A quantity whose sd is more than this share of its interval, such as a half-Cauchy scale, has a mean that no run can
@@ -141,6 +142,7 @@ def decide(
     if not (has_mixed or (at_least(_ALARM) > (1 if are_paired else _SURELY_CAUGHT)).any()):
         return unmixed._replace(least_error=least_error)
     understatement = float(np.interp(ess, *_UNDERSTATEMENT_BY_ESS)) if are_paired else 1.0
+    understatement = max(understatement, _UNDERSTATEMENT_OF_TAIL) if suspects_tail else understatement
     is_open = ~((at_most(_BEYOND_DOUBT) < _SURELY_CAUGHT) & (at_most(_MARGIN, understatement) < 1))
     in_doubt = moving.copy()
     if is_open.any():
